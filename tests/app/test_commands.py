@@ -1,0 +1,86 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from tests.support.servers import run
+from tests.support.toy import user
+
+
+def test_export_holds_what_rest_gives_while_the_server_runs(tape, tmp_path):
+    tape.chat([user("Go")], "/g/x/t/a", temperature=0.5)
+    tape.chat([user("Go")], "/g/x/t/a")
+    tape.chat([user("Go")], "/g/y/t/b")
+    environ = os.environ | {"TOKENTAPE_DATA_DIR": str(tmp_path / "data"), "TOKENTAPE_GROUP": "x"}
+
+    for kind in ("jsonl", "parquet"):
+        result = run("export", tmp_path / kind, "--file-type", kind, env=environ)
+        assert "2 records from 1 trajectory" in result.stdout, result.stderr
+
+    expected = tape.records("a")
+    (lines,), (table,) = (
+        (tmp_path / "jsonl").rglob("*.jsonl"),
+        (tmp_path / "parquet").rglob("*.parquet"),
+    )
+    assert [json.loads(line) for line in lines.read_bytes().splitlines()] == expected
+    for row, record in zip(pq.read_table(table).to_pylist(), expected, strict=True):
+        assert row.keys() == record.keys()
+        for name in ("id", "token_ids", "flags", "loss_mask", "split_reason"):
+            assert row[name] == record[name]
+        assert row["logprobs"][-4:] == record["logprobs"][-4:]
+
+
+def test_the_worker_runs_alone_and_a_rebuild_changes_nothing(tape, tmp_path):
+    tape.chat([user("Go")], "/t/a")
+
+    once = run("worker", "--once", "--data-dir", tmp_path / "data")
+    assert (once.stdout, tape.trajectories()[0]["record_count"]) == (
+        "Built 1 record from 1 trajectory.\n",
+        1,
+    )
+    before = tape.records("a")
+    rebuilt = run("rebuild", "--data-dir", tmp_path / "data")
+
+    assert (rebuilt.stdout, tape.records("a")) == (once.stdout, before)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["serve", "--upstream", "localhost:8000"], "--upstream: expected an address"),
+        (["export", "out"], "no Tokentape data in tokentape-data"),
+        (["export", "out", "--since", "noon"], "--since: 'noon' is not an ISO 8601 time"),
+        (["migrate", "--db", "oracle://db"], "--db takes postgresql://"),
+    ],
+)
+def test_a_mistake_gets_one_line_that_names_it(tmp_path, arguments, cause):
+    result = run(*arguments, cwd=tmp_path)
+
+    assert result.returncode != 0
+    assert cause in result.stderr
+    assert len(result.stderr.splitlines()) == 1
+
+
+def test_the_demo_runs_from_a_built_wheel_outside_the_checkout(tmp_path):
+    root = Path(__file__).parents[2]
+    build = [
+        sys.executable,
+        "-m",
+        "hatchling",
+        "build",
+        "--target=wheel",
+        f"--directory={tmp_path}",
+    ]
+    subprocess.run(build, cwd=root, check=True, capture_output=True)
+    # `python -m` looks in the working folder first, so the wheel's files are the ones that run.
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
+
+    result = run("demo", "--data-dir", tmp_path / "data", cwd=tmp_path / "site")
+
+    assert "This is a recording" in result.stdout, result.stderr
+    assert "8 records from 6 trajectories" in result.stdout

@@ -1,0 +1,63 @@
+import os
+from contextlib import ExitStack, closing
+
+import pytest
+from hypothesis import settings
+
+from tests.support import toy
+from tests.support.postgres import Postgres
+from tests.support.servers import in_thread
+from tests.support.upstream import Upstream
+from tokentape.capture_store.database import Database
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+for _name in [name for name in os.environ if name.startswith("TOKENTAPE_")]:
+    del os.environ[_name]
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def db_url(request, tmp_path):
+    """An empty database of each kind."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/test.db"
+    return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture
+def database(db_url):
+    with closing(Database(db_url)) as opened:
+        yield opened
+
+
+@pytest.fixture
+def upstream():
+    """A vLLM that says "OK." until a test gives it another `answer`."""
+    with Upstream(answer=toy.answering()) as server:
+        yield server
+
+
+@pytest.fixture
+def start_tape(tmp_path):
+    """Starts servers that last until the end of the test. It takes their settings."""
+    with ExitStack() as stack:
+        yield lambda **settings: stack.enter_context(
+            in_thread(**{"data_dir": tmp_path / "data"} | settings)
+        )
+
+
+@pytest.fixture
+def tape(upstream, start_tape):
+    return start_tape(upstream=upstream.url)
+
+
+@pytest.fixture
+def tape_on_each_db(upstream, start_tape, db_url):
+    return start_tape(upstream=upstream.url, db=db_url)

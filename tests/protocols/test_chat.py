@@ -1,0 +1,53 @@
+from tokentape.protocols.chat import ChatAssembler
+
+
+def message_from(*deltas):
+    assembler = ChatAssembler({})
+    for delta in deltas:
+        assembler.add({"choices": [{"index": 0, "delta": delta}]})
+    return assembler.response()["choices"][0]["message"]
+
+
+def fragment(arguments, name=None, **fields):
+    return {"function": {"name": name, "arguments": arguments}} | fields
+
+
+def calls(message):
+    return [(call["id"], *call["function"].values()) for call in message["tool_calls"]]
+
+
+def test_content_reasoning_and_refusal_are_joined():
+    message = message_from(
+        {"role": "assistant", "reasoning": "a", "content": None},
+        {"role": "assistant", "reasoning": "b", "content": "c", "refusal": "n"},
+        {"content": "c", "refusal": "o"},
+    )
+
+    assert message == {"role": "assistant", "reasoning": "ab", "content": "cc", "refusal": "no"}
+
+
+def test_two_fragments_of_one_call_in_one_chunk_are_both_kept():
+    first = [fragment("{", "f", index=0, id="a"), fragment('"x"', index=0)]
+    second = [fragment("{}", "g", index=1, id="b"), fragment(":1}", "f", index=0, id="a")]
+
+    message = message_from({"tool_calls": first}, {"tool_calls": second})
+
+    assert calls(message) == [("a", "f", '{"x":1}'), ("b", "g", "{}")]
+
+
+def test_calls_without_an_index_are_told_apart_by_id():
+    fragments = [fragment("{", "f", id="a"), fragment("}"), fragment("{}", "f", id="b")]
+
+    message = message_from(*({"tool_calls": [piece]} for piece in fragments))
+
+    assert calls(message) == [("a", "f", "{}"), ("b", "f", "{}")]
+
+
+def test_a_reply_is_finished_only_when_every_choice_is():
+    assembler = ChatAssembler({"n": 2})
+    states = []
+    for index in (1, 0):
+        assembler.add({"choices": [{"index": index, "delta": {}, "finish_reason": "stop"}]})
+        states.append(assembler.finished)
+
+    assert states == [False, True]

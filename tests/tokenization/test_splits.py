@@ -1,0 +1,84 @@
+import pytest
+
+from tests.support.draws import A, B, draw
+from tests.support.toy import tool_call, user
+from tokentape.tokenization.records import build_records
+
+RESPELLED = [1, 10, 3, 20, 29, 2, 1, 11, 3]
+EARLY = [1, 13, 3, 20, 21, 2, 1, 11, 3]
+SYSTEM = {"role": "system", "content": "It is noon."}
+HI = {"role": "assistant", "content": "Hi"}
+THOUGHT = HI | {"reasoning": "Hm"}
+CALL = {"role": "assistant", "tool_calls": [tool_call("a", '{"x":1}')]}
+RESPACED = {"role": "assistant", "tool_calls": [tool_call("a", '{"x": 1}')]}
+
+
+def split(prompt, messages, reply=HI, generation=None, **request):
+    first = draw(*A, request={"messages": [user("Q")]}, reply=reply, generation=generation)
+    records = build_records(
+        [first, draw(prompt, [22, 2], request={"messages": messages} | request)]
+    )
+    reason = records[1].split_reason
+    assert reason.record_id == records[0].id
+    return reason.kind, reason.token
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "echo", "expected"),
+    [
+        (RESPELLED, HI, HI, ("reply_retokenized", 4)),
+        (RESPELLED, HI, HI | {"refusal": None, "tool_calls": []}, ("reply_retokenized", 4)),
+        (RESPELLED, THOUGHT, THOUGHT, ("reply_retokenized", 4)),
+        (RESPELLED, THOUGHT, HI, ("reasoning_dropped", 4)),
+        ([1, 10, 3, 21, 2, 1, 11, 3], THOUGHT, THOUGHT, ("reasoning_dropped", 3)),
+        (RESPELLED, HI | {"content": "<think>Hm</think>Hi"}, HI, ("reasoning_dropped", 4)),
+        (RESPELLED, CALL, RESPACED, ("arguments_rewritten", 4)),
+        (RESPELLED, HI, HI | {"content": "Bye"}, ("reply_edited", 4)),
+        (EARLY, HI, HI, ("prompt_rerendered", 1)),
+    ],
+)
+def test_the_way_a_reply_came_back_names_the_cause(prompt, reply, echo, expected):
+    assert split(prompt, [user("Q"), echo, user("R")], reply) == expected
+
+
+@pytest.mark.parametrize(
+    ("messages", "fields", "kind"),
+    [
+        ([user("Q"), HI, user("R")], {"tools": [{"type": "function"}]}, "tools_changed"),
+        ([SYSTEM, user("Q"), HI, user("R")], {}, "system_changed"),
+        ([user("Q"), HI, user("R")], {"chat_template_kwargs": {"a": 1}}, "template_changed"),
+        ([user("Summary"), HI, user("R")], {}, "context_edited"),
+        ([SYSTEM, user("Another task")], {}, "new_conversation"),
+    ],
+)
+def test_a_change_before_the_reply_names_the_cause(messages, fields, kind):
+    assert split(EARLY, messages, **fields) == (kind, 1)
+
+
+def test_a_stop_string_is_named():
+    messages = [user("Q"), HI, user("R")]
+
+    assert split(RESPELLED, messages, generation={"stop_reason": "\n"}) == ("stop_string", 4)
+
+
+@pytest.mark.parametrize(
+    ("exchanges", "expected"),
+    [
+        ([draw(*A), draw(A[0], [20, 24, 2])], ("retry", 4)),
+        ([draw(*A, [20, 24, 2])], ("choice", 4)),
+        ([draw(*A), draw(*B, model="judge")], ("model_changed", 0)),
+    ],
+)
+def test_siblings_are_named(exchanges, expected):
+    reason = build_records(exchanges)[1].split_reason
+
+    assert (reason.kind, reason.token) == expected
+
+
+def test_a_branch_parts_from_its_sibling():
+    def turn(prompt, question):
+        return draw(prompt, [22, 2], request={"messages": [user("Q"), HI, user(question)]})
+
+    records = build_records([draw(*A), turn(B[0], "R"), turn([*B[0][:-2], 12, 3], "S")])
+
+    assert (records[1].split_reason.kind, records[1].split_reason.token) == ("branch", 7)

@@ -1,0 +1,3 @@
+from tokentape.cli.main import main
+
+main()

@@ -1,0 +1,35 @@
+"""What the routes read from and write to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from tokentape.capture_store.database import Database
+from tokentape.capture_store.recorder import Recorder
+from tokentape.worker.reader import RecordReader
+
+
+@dataclass(frozen=True, slots=True)
+class Backend:
+    database: Database
+    recorder: Recorder
+    records: RecordReader
+    sync: Callable[[], None]
+    """Brings every call answered so far into the database, or raises StoreError."""
+
+
+def _as_it_is(request: Request) -> Backend:
+    backend: Backend = request.app.state.backend
+    return backend
+
+
+def _up_to_date(request: Request) -> Backend:
+    backend = _as_it_is(request)
+    backend.sync()
+    return backend
+
+
+Store = Annotated[Backend, Depends(_up_to_date)]
+UnsyncedStore = Annotated[Backend, Depends(_as_it_is)]

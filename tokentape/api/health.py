@@ -1,0 +1,29 @@
+"""Routes for whatever watches the server."""
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from tokentape.api.backend import UnsyncedStore
+from tokentape.api.responses import Json, error_response
+
+router = APIRouter()
+
+
+@router.get("/healthz")
+async def healthz() -> Json:
+    """The process is alive."""
+    return Json({"status": "ok"})
+
+
+@router.get("/readyz")
+def readyz(store: UnsyncedStore) -> Json:
+    """Calls are being captured. With the database away they still are, into the journal."""
+    if error := store.recorder.journal_error:
+        return error_response(503, f"Calls are not being captured: {error}")
+    return Json({"status": "ok"})
+
+
+@router.get("/metrics")
+def metrics(request: Request) -> Response:
+    """Prometheus metrics."""
+    return Response(generate_latest(request.app.state.metrics), media_type=CONTENT_TYPE_LATEST)

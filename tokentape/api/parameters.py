@@ -1,0 +1,106 @@
+"""The query parameters that lists share: filters, limit and cursor."""
+
+import base64
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Depends, Query, Request
+
+from tokentape.api.responses import Json, invalid, page
+from tokentape.model import clock, jsonio
+from tokentape.model.jsonio import JsonObject
+from tokentape.model.trajectory import Filters
+
+_T = TypeVar("_T")
+
+DEFAULT_LIMIT = 100
+MAX_LIMIT = 1000
+_METADATA = "metadata."
+
+Limit = Annotated[int, Query(ge=1, le=MAX_LIMIT)]
+Cursor = Annotated[str | None, Query(description="The `next_cursor` of the page before.")]
+_Time = Annotated[str | None, Query(description="ISO 8601; compared with `created_at`.")]
+_Reward = Annotated[float | None, Query(allow_inf_nan=False)]
+
+
+def _filters(
+    request: Request,
+    model: str | None = None,
+    run: str | None = None,
+    group: str | None = None,
+    since: _Time = None,
+    until: _Time = None,
+    min_reward: _Reward = None,
+    max_reward: _Reward = None,
+    finished: bool | None = None,
+) -> Filters:
+    metadata = tuple(
+        (name.removeprefix(_METADATA), value)
+        for name, value in request.query_params.multi_items()
+        if name.startswith(_METADATA)
+    )
+    start, end = _time("since", since), _time("until", until)
+    return Filters(model, run, group, start, end, min_reward, max_reward, finished, metadata)
+
+
+Filtered = Annotated[Filters, Depends(_filters)]
+
+
+def only(*names: str, filters: bool = False) -> Any:
+    """Refuse other parameters, since a misspelt filter would quietly select everything."""
+    known = [*names, *(name for name in Filters.__slots__ if filters and name != "metadata")]
+
+    async def check(request: Request) -> None:
+        for name in request.query_params:
+            if name not in known and not (filters and name.startswith(_METADATA)):
+                choices = ", ".join([*known, *(["metadata.KEY"] if filters else [])])
+                raise invalid(f"{name!r} is no parameter of this route. It takes: {choices}.")
+
+    return Depends(check)
+
+
+def encode_cursor(*parts: int | str) -> str:
+    return base64.urlsafe_b64encode(jsonio.dumps(parts)).decode().rstrip("=")
+
+
+def decode_cursor(cursor: str | None, *kinds: type) -> Any:
+    """Return the cursor's parts, which must be of these types, or None without a cursor."""
+    if not cursor:
+        return None
+    try:
+        parts = jsonio.loads(base64.urlsafe_b64decode(cursor + "=="))
+    except ValueError:
+        parts = None
+    if (
+        not isinstance(parts, list)
+        or tuple(map(type, parts)) != kinds
+        or not all(map(_fits, parts))
+    ):
+        raise invalid("cursor: this is no `next_cursor` of this route.")
+    return tuple(parts)
+
+
+def paged(
+    items: Sequence[_T],
+    limit: int,
+    position: Callable[[_T], tuple[int | str, ...]],
+    to_json: Callable[[_T], JsonObject],
+) -> Json:
+    """Answer with `limit` items. One more than that shows that there is another page."""
+    has_more = len(items) > limit
+    cursor = encode_cursor(*position(items[limit - 1])) if has_more else None
+    return page(map(to_json, items[:limit]), cursor, has_more=has_more)
+
+
+def _fits(part: int | str) -> bool:
+    return part.isprintable() if isinstance(part, str) else 0 <= part < 1 << 63
+
+
+def _time(name: str, text: str | None) -> int | None:
+    if text is None:
+        return None
+    try:
+        # An unescaped "+" in a query string arrives as a space.
+        return clock.from_iso(text[:11] + text[11:].replace(" ", "+"))
+    except ValueError as error:
+        raise invalid(f"{name}: {error}.") from error

@@ -1,0 +1,62 @@
+"""Response bodies and errors."""
+
+from collections.abc import Iterable
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from tokentape.capture_store.database import StoreError
+from tokentape.model import jsonio
+from tokentape.model.jsonio import JsonObject
+
+_ERROR_TYPES = {400: "invalid_request", 503: "unavailable"}
+
+
+class Json(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return jsonio.dumps_strict(content)
+
+
+def page(items: Iterable[JsonObject], next_cursor: str | None, *, has_more: bool) -> Json:
+    return Json({"data": list(items), "next_cursor": next_cursor, "has_more": has_more})
+
+
+def invalid(message: str) -> HTTPException:
+    return HTTPException(400, message)
+
+
+def not_found(kind: str, name: str) -> HTTPException:
+    return HTTPException(404, f"There is no {kind} {name!r}.")
+
+
+def error_response(status: int, message: str, headers: Any = None) -> Json:
+    kind = _ERROR_TYPES.get(status) or HTTPStatus(status).name.lower()
+    return Json({"error": {"type": kind, "message": message}}, status, headers)
+
+
+def handle_errors(app: FastAPI) -> None:
+    @app.exception_handler(HTTPException)
+    async def refused(_: Request, error: HTTPException) -> Json:
+        return error_response(error.status_code, error.detail, error.headers)
+
+    @app.exception_handler(RequestValidationError)
+    async def malformed(_: Request, error: RequestValidationError) -> Json:
+        return error_response(400, "; ".join(map(_describe, error.errors())))
+
+    @app.exception_handler(StoreError)
+    async def unavailable(_: Request, error: StoreError) -> Json:
+        return error_response(503, str(error), {"retry-after": "1"})
+
+    @app.exception_handler(Exception)
+    async def crashed(_: Request, error: Exception) -> Json:
+        return error_response(500, f"{type(error).__name__}. The server's log has the details.")
+
+
+def _describe(problem: JsonObject) -> str:
+    place = ".".join(map(str, problem["loc"][1:])) or problem["loc"][0]
+    return f"{place}: {problem['msg'].removeprefix('Value error, ')}"

@@ -1,0 +1,142 @@
+"""The server's worker: a child process, so that building records never holds up the relay.
+
+It builds on request, over its standard input and output, and in the background unless told not
+to. It ends when its input closes, which also happens if the server is killed.
+"""
+
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+from tokentape.app import logs
+from tokentape.app.settings.worker import WorkerSettings
+from tokentape.capture_store.database import StoreError, StoreUnavailableError
+from tokentape.capture_store.records import Built
+
+logger = logging.getLogger(__name__)
+
+_RESTART_SECONDS = 1.0
+
+
+class WorkerProcess:
+    def __init__(self, settings: WorkerSettings, *, background: bool) -> None:
+        # Only these fields: the child has no use for the server's keys.
+        self._settings = {name: getattr(settings, name) for name in WorkerSettings.model_fields}
+        self._background = background
+        self._process: subprocess.Popen[bytes] | None = None
+        self._spawning = threading.Lock()
+        self._asking = threading.Lock()
+        self._stopping = threading.Event()
+
+    def start(self) -> None:
+        if self._background:
+            threading.Thread(target=self._supervise, name="supervise", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        with self._spawning:
+            if self._process:
+                # A build is one transaction, so there is nothing to wait for.
+                self._process.kill()
+                self._reap(self._process)
+
+    def build(self, trajectory_id: str) -> Built | None:
+        with self._asking:
+            try:
+                answer = self._ask(trajectory_id)
+            except StoreUnavailableError:
+                answer = self._ask(trajectory_id)  # It may have died just before we asked.
+        if isinstance(answer, Exception):
+            raise answer
+        built: Built | None = answer
+        return built
+
+    def _ask(self, trajectory_id: str) -> Any:
+        process = self._running()
+        assert process.stdout is not None
+        try:
+            _send(process, trajectory_id)
+            return pickle.load(process.stdout)
+        except (OSError, EOFError, ValueError, pickle.UnpicklingError) as error:
+            process.kill()
+            process.wait()
+            raise StoreUnavailableError("The worker ended while building records.") from error
+
+    def _supervise(self) -> None:
+        while not self._stopping.is_set():
+            with suppress(StoreUnavailableError):
+                status = self._running().wait()
+                if not self._stopping.is_set():
+                    logger.error("The worker ended with status %s. Starting it again.", status)
+            self._stopping.wait(_RESTART_SECONDS)
+
+    def _running(self) -> subprocess.Popen[bytes]:
+        with self._spawning:
+            if self._stopping.is_set():
+                raise StoreUnavailableError("The server is shutting down.")
+            if self._process is None or self._process.poll() is not None:
+                if self._process:
+                    self._reap(self._process)
+                try:
+                    # -P keeps files in the user's working folder from shadowing modules.
+                    command = [sys.executable, "-P", "-m", __name__]
+                    pipe = subprocess.PIPE
+                    self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe)
+                    _send(self._process, (self._settings, self._background))
+                except OSError as error:
+                    raise StoreUnavailableError(f"The worker cannot start: {error}") from error
+            return self._process
+
+    @staticmethod
+    def _reap(process: subprocess.Popen[bytes]) -> None:
+        with suppress(OSError), process:
+            pass
+
+
+def _send(process: subprocess.Popen[bytes], message: Any) -> None:
+    assert process.stdin is not None
+    pickle.dump(message, process.stdin)
+    process.stdin.flush()
+
+
+def _main() -> None:
+    from tokentape.app.building import make_builder, work  # Too heavy for the server to import.
+    from tokentape.app.store import open_database
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which then stops us.
+    os.nice(5)  # Where cores are short, the relay comes first.
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # A library that prints must not garble the answers.
+    logs.configure()
+    values, background = pickle.load(sys.stdin.buffer)
+    settings = WorkerSettings.model_construct(**values)
+    builder = make_builder(settings, open_database(settings))
+
+    def work_or_exit() -> None:
+        try:
+            work(settings, builder, threading.Event())
+        except Exception:
+            logger.exception("The worker failed.")
+            os._exit(1)
+
+    if background:
+        threading.Thread(target=work_or_exit, daemon=True).start()
+    with suppress(EOFError, BrokenPipeError):
+        while trajectory_id := pickle.load(sys.stdin.buffer):
+            try:
+                answer: Any = builder.build(trajectory_id)
+            except StoreError as error:
+                answer = error
+            pickle.dump(answer, answers)
+            answers.flush()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _main()

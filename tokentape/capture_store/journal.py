@@ -1,0 +1,149 @@
+"""The journal: append-only segment files of checksummed entries.
+
+An entry is with the operating system before `append` returns, so it survives the death of the
+process. It is not synced to the disk, so a power cut can lose what has not yet reached SQL.
+
+A process holds a lock on the segment that it appends to. Any process may read any segment, and
+whoever gets the lock may delete it once its entries are in SQL.
+"""
+
+import fcntl
+import os
+import struct
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokentape.model.names import new_id
+
+_MAGIC = b"TTJ\x01"  # The last byte is the format version.
+_HEAD = struct.Struct("<4sII")  # magic, length of the entry, its CRC
+_FRAME_SIZE = _HEAD.size + 4  # The head has its own CRC, to tell a torn entry from a wrong length.
+_SEGMENT_BYTES = 8 << 20
+_SUFFIX = ".journal"
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    path: Path
+    entries: list[bytes]
+    is_damaged: bool
+    is_ours: bool
+    """Whether we hold its lock, so that nothing more can be appended."""
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._lock = threading.Lock()
+        self._file: int | None = None
+        self._size = 0
+
+    def append(self, entry: bytes) -> None:
+        """Write one entry, or raise OSError."""
+        data = memoryview(frame(entry))
+        with self._lock:
+            if self._file is None:
+                self._file, self._size = self._create_segment(), 0
+            try:
+                self._size += len(data)
+                while data:
+                    data = data[os.write(self._file, data) :]
+            finally:
+                # After a failed write too, so that a torn entry is always a segment's last.
+                if data or self._size >= _SEGMENT_BYTES:
+                    self._close()
+
+    def seal(self) -> None:
+        """End the current segment, so that it can be drained and deleted."""
+        with self._lock:
+            self._close()
+
+    def paths(self) -> list[Path]:
+        """Return every process's segments, oldest first."""
+        return sorted(self.folder.glob(f"*{_SUFFIX}"))
+
+    def set_aside(self, entry: bytes) -> Path:
+        """Keep an entry that SQL refused. Moving its file back into the journal tries it again."""
+        path = self._rejected() / f"{new_id('entry')}{_SUFFIX}"
+        path.touch(0o600)
+        path.write_bytes(frame(entry))
+        return path
+
+    def discard(self, segment: Segment) -> None:
+        """Remove a drained segment. A damaged one is kept aside, for what may be left in it."""
+        if segment.is_damaged:
+            segment.path.rename(self._rejected() / segment.path.name)
+        else:
+            segment.path.unlink(missing_ok=True)
+
+    def _rejected(self) -> Path:
+        folder = self.folder / "rejected"
+        folder.mkdir(0o700, exist_ok=True)
+        return folder
+
+    def _close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            os.close(file)
+
+    def _create_segment(self) -> int:
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        while True:
+            path = self.folder / f"{new_id('segment')}{_SUFFIX}"
+            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+            # A drain may have taken the empty file for an abandoned one before we could lock it.
+            if _try_lock(file) and os.fstat(file).st_nlink:
+                return file
+            os.close(file)
+
+
+@contextmanager
+def open_segment(path: Path, *, even_if_in_use: bool) -> Iterator[Segment | None]:
+    """Read a segment, and hold its lock if that can be had. Give None if it is gone or skipped."""
+    try:
+        file = path.open("rb")
+    except FileNotFoundError:
+        yield None
+        return
+    with file:
+        is_ours = _try_lock(file.fileno()) and os.fstat(file.fileno()).st_nlink > 0
+        yield Segment(path, *parse(file.read()), is_ours) if is_ours or even_if_in_use else None
+
+
+def frame(entry: bytes) -> bytes:
+    head = _HEAD.pack(_MAGIC, len(entry), zlib.crc32(entry))
+    return b"".join((head, zlib.crc32(head).to_bytes(4, "little"), entry))
+
+
+def parse(data: bytes) -> tuple[list[bytes], bool]:
+    """Return the sound entries, and whether anything but a torn last entry was wrong."""
+    entries = []
+    is_damaged = False
+    position = 0
+    while 0 <= position <= len(data) - _FRAME_SIZE:
+        _, length, checksum = _HEAD.unpack_from(data, position)
+        start = position + _FRAME_SIZE
+        head, head_checksum = data[position : start - 4], data[start - 4 : start]
+        if not head.startswith(_MAGIC) or zlib.crc32(head).to_bytes(4, "little") != head_checksum:
+            is_damaged = True
+            position = data.find(_MAGIC, position + 1)
+            continue
+        entry = data[start : start + length]
+        position = start + length
+        if zlib.crc32(entry) == checksum:
+            entries.append(entry)
+        elif len(entry) == length:
+            is_damaged = True
+    return entries, is_damaged
+
+
+def _try_lock(file: int) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

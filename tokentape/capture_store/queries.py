@@ -1,0 +1,171 @@
+"""Reading trajectories, groups and exchanges."""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from tokentape.capture_store.bodies import BodyReader
+from tokentape.capture_store.database import batches
+from tokentape.capture_store.schema import exchanges, trajectories, trajectory_tags
+from tokentape.capture_store.trajectories import find_row, load_labels, tag_of
+from tokentape.model.exchange import Exchange, GroupedBy
+from tokentape.model.names import column_text
+from tokentape.model.trajectory import Filters, TrajectoryInfo
+
+Position = tuple[int, str]
+"""A place in a listing: the value that it is ordered by, and an id to break ties."""
+
+
+class Order(Enum):
+    CREATED = "created_at"
+    CHANGED = "revision"
+
+
+def get_trajectory(connection: Connection, name: str) -> TrajectoryInfo | None:
+    row = find_row(connection, name)
+    return describe(connection, [row])[0] if row else None
+
+
+def list_trajectories(
+    connection: Connection,
+    filters: Filters,
+    *,
+    order: Order = Order.CREATED,
+    descending: bool = False,
+    after: Position | None = None,
+    limit: int | None = None,
+) -> list[TrajectoryInfo]:
+    key = (trajectories.c[order.value], trajectories.c.id)
+    query = trajectories.select().where(*conditions(filters))
+    return describe(
+        connection, connection.execute(_page(query, key, after, limit, descending)).all()
+    )
+
+
+def list_group_heads(
+    connection: Connection, filters: Filters, after: Position | None, limit: int
+) -> list[sa.Row[Any]]:
+    """Return the latest changed trajectory of each group that has a member passing the filters."""
+    head, newer, member = trajectories.alias("head"), trajectories.alias("newer"), trajectories
+
+    def beside_head(other: sa.FromClause) -> sa.ColumnElement[bool]:
+        is_same_run = other.c.run.is_not_distinct_from(head.c.run)
+        return (other.c.group_name == head.c.group_name) & is_same_run
+
+    is_newer = sa.tuple_(newer.c.revision, newer.c.id) > sa.tuple_(head.c.revision, head.c.id)
+    query = sa.select(head.c.revision, head.c.id, head.c.run, head.c.group_name).where(
+        head.c.group_name.is_not(None),
+        ~sa.exists().where(beside_head(newer), is_newer),
+        sa.exists().where(beside_head(member), *conditions(filters)),
+    )
+    return list(connection.execute(_page(query, (head.c.revision, head.c.id), after, limit)))
+
+
+def runs_of_group(connection: Connection, group: str) -> list[str | None]:
+    query = sa.select(trajectories.c.run).where(trajectories.c.group_name == column_text(group))
+    return list(connection.scalars(query.distinct().limit(20)))
+
+
+def group_members(connection: Connection, run: str | None, group: str) -> list[TrajectoryInfo]:
+    query = trajectories.select().filter_by(run=column_text(run), group_name=column_text(group))
+    return describe(connection, connection.execute(query.order_by("created_at", "id")).all())
+
+
+def list_exchanges(
+    connection: Connection,
+    trajectory_id: str,
+    after: Position | None = None,
+    limit: int | None = None,
+) -> list[Exchange]:
+    query = exchanges.select().where(exchanges.c.trajectory_id == trajectory_id)
+    key = (exchanges.c.started_at, exchanges.c.id)
+    return _load_exchanges(connection, connection.execute(_page(query, key, after, limit)).all())
+
+
+def get_exchange(connection: Connection, name: str) -> Exchange | None:
+    """Return the exchange with this id, or else the latest with this response id."""
+    for column in (exchanges.c.id, exchanges.c.response_id):
+        query = exchanges.select().where(column == column_text(name))
+        if row := connection.execute(query.order_by(exchanges.c.started_at.desc())).first():
+            return _load_exchanges(connection, [row])[0]
+    return None
+
+
+def conditions(filters: Filters) -> list[sa.ColumnElement[bool]]:
+    column = trajectories.c
+    comparisons = (
+        (column.run.__eq__, column_text(filters.run)),
+        (column.group_name.__eq__, column_text(filters.group)),
+        (column.created_at.__ge__, filters.since),
+        (column.created_at.__lt__, filters.until),
+        (column.reward.__ge__, filters.min_reward),
+        (column.reward.__le__, filters.max_reward),
+        (column.finished.__eq__, filters.finished),
+    )
+    found: list[sa.ColumnElement[bool]] = [
+        compare(value) for compare, value in comparisons if value is not None
+    ]
+    if filters.model is not None:
+        has_model = exchanges.c.model == column_text(filters.model)
+        found.append(sa.exists().where(exchanges.c.trajectory_id == column.id, has_model))
+    for key, value in filters.metadata:
+        tagged = sa.select(trajectory_tags.c.trajectory_id).filter_by(tag=tag_of(key, value))
+        found.append(column.id.in_(tagged))
+    return found
+
+
+def describe(connection: Connection, rows: Sequence[sa.Row[Any]]) -> list[TrajectoryInfo]:
+    """Complete rows of `trajectories` with what their exchanges add up to."""
+    found = {
+        row.id: TrajectoryInfo(
+            id=row.id,
+            run=row.run,
+            group=row.group_name,
+            reward=row.reward,
+            metrics=load_labels(row.metrics),
+            metadata=load_labels(row.metadata),
+            finished=row.finished,
+            has_gap=row.has_gap,
+            revision=row.revision,
+            created_at=row.created_at,
+            updated_at=row.updated_at,
+            record_count=None if row.stale else row.record_count,
+            build_error=row.build_error,
+        )
+        for row in rows
+    }
+    key = (exchanges.c.trajectory_id, exchanges.c.model, exchanges.c.grouping_tie)
+    totals = sa.select(*key, sa.func.count()).group_by(*key)
+    for ids in batches(list(found)):
+        for owner, model, tie, count in connection.execute(totals.where(key[0].in_(ids))):
+            info = found[owner]
+            info.exchange_count += count
+            info.grouping_tie |= tie
+            info.models = sorted({*info.models, model} - {None})
+    return list(found.values())
+
+
+def _page(
+    query: sa.Select[Any],
+    key: tuple[sa.ColumnElement[Any], sa.ColumnElement[Any]],
+    after: Position | None,
+    limit: int | None,
+    descending: bool = False,
+) -> sa.Select[Any]:
+    if after is not None:
+        place = sa.tuple_(sa.literal(after[0], sa.BigInteger), sa.literal(after[1], sa.Text))
+        query = query.where(sa.tuple_(*key) < place if descending else sa.tuple_(*key) > place)
+    return query.order_by(*(part.desc() if descending else part for part in key)).limit(limit)
+
+
+def _load_exchanges(connection: Connection, rows: Sequence[sa.Row[Any]]) -> list[Exchange]:
+    ids = [row.id for row in rows]
+    found = BodyReader(connection, ids).exchanges(ids)
+    for exchange, row in zip(found, rows, strict=True):
+        # Linking may have changed these since the body was written.
+        exchange.trajectory_id, exchange.parent_id = row.trajectory_id, row.parent_id
+        exchange.grouped_by, exchange.grouping_tie = GroupedBy(row.grouped_by), row.grouping_tie
+    return found

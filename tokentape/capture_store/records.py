@@ -1,0 +1,142 @@
+"""Stored records, and the queue of trajectories whose records are behind."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from tokentape.capture_store.database import Write
+from tokentape.capture_store.layout import decode_record, encode_record
+from tokentape.capture_store.queries import conditions, list_exchanges
+from tokentape.capture_store.schema import records, trajectories
+from tokentape.capture_store.sections import Sections, apply_patch, make_patch, pack, unpack
+from tokentape.model import clock
+from tokentape.model.exchange import Exchange
+from tokentape.model.names import column_text
+from tokentape.model.record import Record
+from tokentape.model.trajectory import Filters, TrajectoryInfo
+
+RecordRow = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Built:
+    """A trajectory with its records, as they were at one moment."""
+
+    trajectory: TrajectoryInfo
+    records: list[Record]
+
+    def __post_init__(self) -> None:
+        info = self.trajectory
+        info.record_count = len(self.records)
+        for record in self.records:
+            record.trajectory_id, record.revision = info.id, info.revision
+            record.run, record.group, record.reward = info.run, info.group, info.reward
+            record.record_count = len(self.records)
+
+
+def load_records(connection: Connection, trajectory_id: str) -> list[Record]:
+    """Assemble the stored records of a trajectory that is not stale."""
+    layouts = _stored_layouts(connection, trajectory_id)
+    if not layouts:
+        return []
+    exchanges = {exchange.id: exchange for exchange in list_exchanges(connection, trajectory_id)}
+    return [decode_record(sections, exchanges) for sections in _unpatched(layouts)]
+
+
+def to_rows(built: Sequence[Record], exchanges: Sequence[Exchange]) -> list[RecordRow]:
+    """Encode records, which is best done before taking the write lock."""
+    by_id = {exchange.id: exchange for exchange in exchanges}
+    rows = []
+    previous: Sections = {}
+    for ordinal, record in enumerate(built):
+        sections = encode_record(record, by_id)
+        patches = {name: make_patch(previous.get(name, b""), s) for name, s in sections.items()}
+        previous = sections
+        split = record.split_reason
+        rows.append(
+            {
+                "ordinal": ordinal,
+                "id": record.id,
+                "model": column_text(record.model),
+                "token_count": len(record.token_ids),
+                "loss_token_count": int(record.loss_mask.sum()),
+                "split_kind": split.kind.value if split else None,
+                "repeated_token_count": split.token if split else 0,
+                "attribution_failure": column_text(record.attribution_failure),
+                "layout": pack(patches),
+            }
+        )
+    return rows
+
+
+def save_records(
+    write: Write, source: sa.Row[Any], rows: list[RecordRow], error: str | None
+) -> int:
+    """Store what was built from the trajectory row `source`, unless its exchanges have changed.
+
+    Return the revision under which these records may be handed out.
+    """
+    connection, is_it = write.connection, trajectories.c.id == source.id
+    current = connection.execute(trajectories.select().where(is_it)).first()
+    values: dict[str, Any] = {"leased_until": 0}
+    revision: int = source.revision
+    if current is not None and current.exchanges_revision == source.exchanges_revision:
+        values |= {"stale": False, "record_count": len(rows), "build_error": column_text(error)}
+        if _stored_layouts(connection, source.id) != [row["layout"] for row in rows]:
+            connection.execute(records.delete().where(records.c.trajectory_id == source.id))
+            if rows:
+                connection.execute(records.insert().values(trajectory_id=source.id), rows)
+            # Other records from the same exchanges: whoever has the old ones must hear of it.
+            if current.built_revision == source.exchanges_revision:
+                values["revision"] = write.revision
+                revision = write.revision if current.revision == revision else revision
+        values["built_revision"] = source.exchanges_revision
+    connection.execute(trajectories.update().where(is_it).values(values))
+    return revision
+
+
+def due(connection: Connection, idle_since: int, limit: int) -> list[str]:
+    """Return trajectories that are behind, finished or idle, and that no worker has taken."""
+    column = trajectories.c
+    query = sa.select(column.id).where(
+        column.stale,
+        column.leased_until < clock.now(),
+        sa.or_(column.finished, column.updated_at <= idle_since),
+    )
+    return list(connection.scalars(query.order_by(column.updated_at).limit(limit)))
+
+
+def lease(write: Write, idle_since: int, until: int, limit: int) -> list[str]:
+    """Take due trajectories. If this worker dies, another takes them once the lease is over."""
+    ids = due(write.connection, idle_since, limit)
+    taken = trajectories.update().where(trajectories.c.id.in_(ids))
+    write.connection.execute(taken.values(leased_until=until))
+    return ids
+
+
+def stale_ids(connection: Connection, filters: Filters, limit: int | None = None) -> list[str]:
+    query = sa.select(trajectories.c.id).where(trajectories.c.stale, *conditions(filters))
+    return list(connection.scalars(query.order_by(trajectories.c.updated_at).limit(limit)))
+
+
+def mark_stale(write: Write, *where: sa.ColumnElement[bool]) -> None:
+    write.connection.execute(trajectories.update().where(*where).values(stale=True))
+
+
+def _stored_layouts(connection: Connection, trajectory_id: str) -> list[bytes]:
+    query = sa.select(records.c.layout).filter_by(trajectory_id=trajectory_id)
+    return list(connection.scalars(query.order_by(records.c.ordinal)))
+
+
+def _unpatched(layouts: list[bytes]) -> Iterator[Sections]:
+    sections: Sections = {}
+    for layout in layouts:
+        previous, sections = sections, {}
+        for name, patch in unpack(layout).items():
+            buffer = bytearray(previous.get(name, b""))
+            apply_patch(buffer, patch)
+            sections[name] = bytes(buffer)
+        yield sections

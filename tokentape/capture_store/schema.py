@@ -1,0 +1,158 @@
+"""The tables. Times are microseconds since the epoch. What users wrote is bytes, not SQL text."""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+REVISION = "0001"
+"""The newest Alembic revision. Naming it here spares most starts the import of Alembic."""
+
+metadata = MetaData()
+
+
+def _required(name: str, kind: Any, **options: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False, **options)
+
+
+def _owner(name: str, target: str, **options: Any) -> Column[str]:
+    return Column(name, Text, ForeignKey(target, ondelete="CASCADE"), nullable=False, **options)
+
+
+# One row. Every write begins by raising it, so writers take turns and commit in revision order.
+revision_counter = Table("revision_counter", metadata, _required("value", BigInteger))
+
+trajectories = Table(
+    "trajectories",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("run", Text),
+    Column("group_name", Text),
+    Column("reward", Double),
+    Column("metrics", LargeBinary),
+    Column("metadata", LargeBinary),
+    _required("finished", Boolean, default=False),
+    _required("has_gap", Boolean, default=False),
+    _required("created_at", BigInteger),
+    _required("updated_at", BigInteger),
+    _required("revision", BigInteger),
+    # The revision at which its exchanges last changed, and the one that the records were built of.
+    _required("exchanges_revision", BigInteger, default=0),
+    _required("built_revision", BigInteger, default=0),
+    _required("stale", Boolean, default=False),
+    _required("leased_until", BigInteger, default=0),
+    _required("record_count", Integer, default=0),
+    Column("build_error", Text),
+    Index("trajectories_by_creation", "created_at", "id"),
+    Index("trajectories_by_revision", "revision", "id"),
+    Index("trajectories_by_run", "run", "created_at"),
+    Index("trajectories_by_group", "group_name", "run", "revision"),
+    Index("trajectories_to_build", "stale", "updated_at"),
+)
+
+# A digest of each metadata key with its value, which any database can index.
+trajectory_tags = Table(
+    "trajectory_tags",
+    metadata,
+    Column("tag", BigInteger, primary_key=True, autoincrement=False),
+    _owner("trajectory_id", "trajectories.id", primary_key=True, index=True),
+)
+
+trajectory_aliases = Table(
+    "trajectory_aliases",
+    metadata,
+    Column("alias", Text, primary_key=True),
+    _owner("trajectory_id", "trajectories.id", index=True),
+    # The exchange for which the alias was made up. The alias follows it if it moves again.
+    _required("exchange_id", Text),
+)
+
+# Keeps a journal that is replayed from bringing a deleted trajectory back.
+tombstones = Table(
+    "tombstones",
+    metadata,
+    Column("trajectory_id", Text, primary_key=True),
+    _required("deleted_at", BigInteger),
+)
+
+exchanges = Table(
+    "exchanges",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _owner("trajectory_id", "trajectories.id"),
+    Column("parent_id", Text, index=True),
+    # Whether it is the successor of its parent, and not a failed call or a second branch.
+    _required("succeeds_parent", Boolean),
+    _required("grouped_by", Text),
+    _required("grouping_tie", Boolean),
+    Column("thread", Text),
+    _required("origin", Text),
+    _required("caller", Text),
+    _required("protocol", Text),
+    Column("model", Text),
+    _required("status", Text),
+    Column("evidence_problem", Text),
+    Column("response_id", Text, index=True),
+    _required("started_at", BigInteger, index=True),
+    _required("ended_at", BigInteger),
+    Index("exchanges_by_trajectory", "trajectory_id", "started_at", "id"),
+    Index("exchanges_by_model", "model", "trajectory_id"),
+)
+
+exchange_bodies = Table(
+    "exchange_bodies",
+    metadata,
+    _owner("exchange_id", "exchanges.id", primary_key=True),
+    # The exchange against which `patches` were made, and the work of applying the whole chain.
+    Column("base_id", Text, index=True),
+    _required("chain_cost", BigInteger),
+    _required("own", LargeBinary),
+    _required("patches", LargeBinary),
+)
+
+offered_keys = Table(
+    "offered_keys",
+    metadata,
+    Column("key", BigInteger, primary_key=True, autoincrement=False),
+    _owner("exchange_id", "exchanges.id", primary_key=True, index=True),
+    sqlite_with_rowid=False,
+)
+
+# Kept only while an exchange's true parent may still be in another replica's journal.
+sought_keys = Table(
+    "sought_keys",
+    metadata,
+    _owner("exchange_id", "exchanges.id", primary_key=True),
+    Column("rank", Integer, primary_key=True, autoincrement=False),
+    _required("key", BigInteger, index=True),
+    _required("conclusive", Boolean),
+    _required("must_be_unique", Boolean),
+)
+
+records = Table(
+    "records",
+    metadata,
+    _owner("trajectory_id", "trajectories.id", primary_key=True),
+    Column("ordinal", Integer, primary_key=True, autoincrement=False),
+    _required("id", Text),
+    Column("model", Text),
+    _required("token_count", Integer),
+    _required("loss_token_count", Integer),
+    Column("split_kind", Text),
+    # How many of its tokens an earlier record of the trajectory already holds.
+    _required("repeated_token_count", Integer),
+    Column("attribution_failure", Text),
+    # Patches against the record before it.
+    _required("layout", LargeBinary),
+)

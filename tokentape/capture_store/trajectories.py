@@ -1,0 +1,118 @@
+"""Naming, labelling and deleting trajectories."""
+
+import hashlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from tokentape.capture_store.bodies import detach_dependents
+from tokentape.capture_store.database import Write
+from tokentape.capture_store.schema import (
+    exchanges,
+    tombstones,
+    trajectories,
+    trajectory_aliases,
+    trajectory_tags,
+)
+from tokentape.model import clock, jsonio
+from tokentape.model.jsonio import JsonObject
+from tokentape.model.names import column_text
+
+_MERGED_BY_KEY = ("metrics", "metadata")
+
+
+def resolve_aliases(connection: Connection, names: Collection[str]) -> dict[str, str]:
+    """Map each name to the id of its trajectory. A name that is no alias stands for itself."""
+    query = trajectory_aliases.select().where(trajectory_aliases.c.alias.in_(names))
+    found = {row.alias: row.trajectory_id for row in connection.execute(query)}
+    return {name: found.get(name, name) for name in names}
+
+
+def find_row(connection: Connection, name: str) -> sa.Row[Any] | None:
+    """Return the trajectory with this id or alias."""
+    if column_text(name) != name:
+        return None
+    key = resolve_aliases(connection, [name])[name]
+    return connection.execute(trajectories.select().where(trajectories.c.id == key)).first()
+
+
+def touched(write: Write, *, exchanges_changed: bool = False) -> dict[str, Any]:
+    """Return the column values that mark a trajectory as changed in this transaction."""
+    values: dict[str, Any] = {"revision": write.revision, "updated_at": clock.now()}
+    if exchanges_changed:
+        values |= {"exchanges_revision": write.revision, "stale": True}
+    return values
+
+
+def ensure_trajectory(write: Write, name: str) -> str:
+    """Return the id for an id or alias, creating the trajectory if there is none."""
+    if row := find_row(write.connection, name):
+        return str(row.id)
+    values = {"id": name, "created_at": clock.now()} | touched(write)
+    write.connection.execute(trajectories.insert(), values)
+    return name
+
+
+def set_labels(write: Write, name: str, labels: Mapping[str, Any]) -> str:
+    """Set `reward`, `run`, `group` or `finished`, and merge `metrics` or `metadata` by key.
+
+    None removes a value. Setting what is there already is no change, and keeps the revision.
+    """
+    connection = write.connection
+    key = ensure_trajectory(write, name)
+    is_it = trajectories.c.id == key
+    stored = connection.execute(trajectories.select().where(is_it)).one()._asdict()
+    values = {"group_name" if label == "group" else label: v for label, v in labels.items()}
+    for column in values.keys() & _MERGED_BY_KEY:
+        merged = {} if values[column] is None else load_labels(stored[column]) | values[column]
+        kept = {label: value for label, value in merged.items() if value is not None}
+        values[column] = jsonio.dumps_strict(kept) if kept else None
+    changed = {column: value for column, value in values.items() if value != stored[column]}
+    if changed:
+        connection.execute(trajectories.update().where(is_it).values(changed | touched(write)))
+    if "metadata" in changed:
+        connection.execute(trajectory_tags.delete().where(trajectory_tags.c.trajectory_id == key))
+        if tags := {tag_of(*item) for item in load_labels(changed["metadata"]).items()}:
+            rows = [{"tag": tag, "trajectory_id": key} for tag in tags]
+            connection.execute(trajectory_tags.insert(), rows)
+    return key
+
+
+def merge_labels(write: Write, source: str, target: str) -> None:
+    """Give `target` what was set on `source`, where it has no value of its own."""
+    query = trajectories.select().where(trajectories.c.id.in_([source, target]))
+    rows = {row.id: row._asdict() for row in write.connection.execute(query)}
+    old, new = rows[source], rows[target]
+    labels = {name: old[name] for name in ("reward", "run", "group_name") if new[name] is None}
+    labels |= {name: old[name] or new[name] for name in ("finished", "has_gap")}
+    labels |= {name: load_labels(old[name]) | load_labels(new[name]) for name in _MERGED_BY_KEY}
+    set_labels(write, target, labels | {"created_at": min(old["created_at"], new["created_at"])})
+
+
+def delete_trajectory(write: Write, name: str) -> bool:
+    """Delete a trajectory with its exchanges and records. Return whether there was one."""
+    connection = write.connection
+    row = find_row(connection, name)
+    if row is None:
+        return False
+    aliases = sa.select(trajectory_aliases.c.alias).filter_by(trajectory_id=row.id)
+    names = [row.id, *connection.scalars(aliases)]
+    detach_dependents(connection, sa.select(exchanges.c.id).filter_by(trajectory_id=row.id))
+    connection.execute(trajectories.delete().where(trajectories.c.id == row.id))
+    connection.execute(tombstones.delete().where(tombstones.c.trajectory_id.in_(names)))
+    graves = [{"trajectory_id": key, "deleted_at": clock.now()} for key in names]
+    connection.execute(tombstones.insert(), graves)
+    return True
+
+
+def load_labels(stored: bytes | None) -> JsonObject:
+    return jsonio.loads_exact(stored) if stored else {}
+
+
+def tag_of(key: str, value: Any) -> int:
+    """Digest one metadata entry. A value that is not a string counts as its JSON."""
+    text = value if isinstance(value, str) else jsonio.dumps_strict(value).decode()
+    digest = hashlib.blake2b(jsonio.text_bytes(f"{len(key)}:{key}{text}"), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)

@@ -1,0 +1,67 @@
+"""`tokentape worker`, `rebuild` and `migrate`."""
+
+import signal
+import threading
+from contextlib import closing
+
+from pydantic import Field
+from rich.progress import track
+
+from tokentape.app.building import make_builder, work
+from tokentape.app.settings.store import StoreSettings
+from tokentape.app.settings.worker import BuildSettings, WorkerSettings
+from tokentape.app.store import open_database, synced_database
+from tokentape.capture_store.database import Database
+from tokentape.capture_store.queries import conditions
+from tokentape.capture_store.records import mark_stale, stale_ids
+from tokentape.cli.filters import FilterOptions
+from tokentape.cli.output import CommandError, counted, err, out
+from tokentape.model.trajectory import Filters
+
+
+class WorkerOptions(WorkerSettings):
+    once: bool = Field(default=False, description="Build all that is behind, then exit.")
+
+
+def worker(settings: WorkerOptions) -> None:
+    """Build records from captured exchanges."""
+    if settings.once:
+        with synced_database(settings) as database:
+            _catch_up(settings, database, Filters())
+        return
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    with closing(open_database(settings)) as database:
+        work(settings, make_builder(settings, database), stop)
+
+
+def rebuild(settings: BuildSettings, selection: FilterOptions) -> None:
+    """Derive records again from the exchanges. Their ids stay the same."""
+    filters = selection.to_filters()
+    with synced_database(settings) as database:
+        with database.writing() as write:
+            mark_stale(write, *conditions(filters))
+        _catch_up(settings, database, filters)
+
+
+def migrate(settings: StoreSettings) -> None:
+    """Bring the database's schema up to date."""
+    with closing(open_database(settings)) as database:
+        database.migrate()
+        out.print(f"{database.name} is up to date.")
+
+
+def _catch_up(settings: BuildSettings, database: Database, filters: Filters) -> None:
+    builder = make_builder(settings, database)
+    with database.reading() as connection:
+        behind = stale_ids(connection, filters)
+    records, failed = 0, []
+    for name in track(behind, "Building", console=err, transient=True, disable=not err.is_terminal):
+        if built := builder.build(name):
+            records += len(built.records)
+            failed += [name] if built.trajectory.build_error else []
+    built_from = counted(len(behind) - len(failed), "trajectory", "trajectories")
+    out.print(f"Built {counted(records, 'record')} from {built_from}.")
+    if failed:
+        raise CommandError(f"{len(failed):,} could not be built, among them {failed[0]!r}.")

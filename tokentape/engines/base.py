@@ -1,0 +1,57 @@
+"""The engine adapter. This base is the one for any upstream that is neither vLLM nor SGLang."""
+
+from collections.abc import Awaitable, Callable
+
+from tokentape.model.exchange import Protocol
+from tokentape.model.jsonio import JsonObject, as_object
+
+Fetch = Callable[[str], Awaitable[JsonObject]]
+"""GETs a path of the engine, and gives an empty object if it has nothing there."""
+
+
+class Ask:
+    """The switches added to one request, and the way to remove their traces from its reply."""
+
+    def __init__(self) -> None:
+        self.switches: JsonObject = {}
+
+    def hide(self, body: JsonObject) -> bool:
+        """Make a response or chunk what it would have been without the switches, in place.
+
+        Return False for a chunk that would not have been sent at all.
+        """
+        return True
+
+    def _turn_on(self, request: JsonObject, name: str) -> None:
+        # Any other value is the caller's own: either it is on, or the engine is to refuse it.
+        if request.get(name) is None or request[name] is False:
+            self.switches[name] = True
+
+    def _ask_for_logprobs(self, protocol: Protocol, request: JsonObject) -> None:
+        if protocol is Protocol.CHAT:
+            self._turn_on(request, "logprobs")
+        elif request.get("logprobs") is None:
+            self.switches["logprobs"] = 0
+
+    def _ask_for_usage(self, request: JsonObject) -> None:
+        """Usage is the independent count that shows whether a stream lost ids."""
+        options = request.get("stream_options")
+        is_valid = request.get("stream") is True and isinstance(options, dict | None)
+        if is_valid and not as_object(options).get("include_usage"):
+            self.switches["stream_options"] = as_object(options) | {"include_usage": True}
+
+
+class Engine:
+    name = "generic"
+    gives_evidence = False
+    ends_on_eos = False
+    """Whether a natural finish that names no stop proves that the last id is the EOS."""
+    echoes_with_ids = True
+    """Whether Completions still echoes the prompt when it is asked for ids."""
+
+    def ask(self, protocol: Protocol, request: JsonObject) -> Ask:
+        return Ask()
+
+    async def base_models(self, cards: list[JsonObject], fetch: Fetch) -> dict[str, str]:
+        """Map each served model name to the path or hub id of its tokenizer."""
+        return {}

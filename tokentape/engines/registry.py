@@ -1,0 +1,13 @@
+"""The known engines, by the name that each gives as `owned_by` in `/v1/models`."""
+
+from tokentape.engines.base import Engine
+from tokentape.engines.sglang import Sglang
+from tokentape.engines.vllm import Vllm
+from tokentape.model.jsonio import JsonObject
+
+ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (Vllm, Sglang, Engine)}
+
+
+def detect(cards: list[JsonObject]) -> type[Engine]:
+    owners = (str(card.get("owned_by")) for card in cards)
+    return next((ENGINES[owner] for owner in owners if owner in ENGINES), Engine)

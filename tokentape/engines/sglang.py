@@ -1,0 +1,65 @@
+"""SGLang."""
+
+from tokentape.engines.base import Ask, Engine, Fetch
+from tokentape.model.exchange import Protocol
+from tokentape.model.jsonio import JsonObject, as_object, objects
+
+_SGLEXT_FIELDS = {
+    "return_input_ids_in_sglext": "input_ids",
+    "return_output_ids_in_sglext": "output_ids",
+}
+
+
+class Sglang(Engine):
+    name = "sglang"
+    gives_evidence = True
+
+    def ask(self, protocol: Protocol, request: JsonObject) -> Ask:
+        return _SglangAsk(protocol, request)
+
+    async def base_models(self, cards: list[JsonObject], fetch: Fetch) -> dict[str, str]:
+        info = await fetch("/model_info")
+        path = info.get("tokenizer_path") or info.get("model_path")
+        # The one base model serves every name, known or not.
+        return {"*": path} if isinstance(path, str) else {}
+
+
+class _SglangAsk(Ask):
+    def __init__(self, protocol: Protocol, request: JsonObject) -> None:
+        super().__init__()
+        # `return_token_ids` is refused on a Chat stream.
+        for switch in _SGLEXT_FIELDS if protocol is Protocol.CHAT else ["return_token_ids"]:
+            self._turn_on(request, switch)
+        self._ask_for_logprobs(protocol, request)
+        self._ask_for_usage(request)
+
+    def hide(self, body: JsonObject) -> bool:
+        switches = self.switches
+        choices = objects(body.get("choices"))
+        if extension := as_object(body.get("sglext")):
+            ours = [field for switch, field in _SGLEXT_FIELDS.items() if switch in switches]
+            body["sglext"] = {key: value for key, value in extension.items() if key not in ours}
+            if not body["sglext"]:
+                del body["sglext"]
+                if not choices and not body.get("usage"):
+                    return False
+        if not choices:
+            return not (body.get("usage") and "stream_options" in switches)
+        is_evidence_only = "logprobs" in switches and _only_carries_logprobs(choices)
+        for choice in choices:
+            if "logprobs" in switches and "logprobs" in choice:
+                choice["logprobs"] = None
+            if "return_token_ids" in switches:
+                choice.pop("token_ids", None)
+                choice.pop("prompt_token_ids", None)
+        return not is_evidence_only
+
+
+def _only_carries_logprobs(choices: list[JsonObject]) -> bool:
+    return all(
+        choice.get("logprobs")
+        and not choice.get("finish_reason")
+        and isinstance(choice.get("delta"), dict)
+        and all(value is None for value in choice["delta"].values())
+        for choice in choices
+    )

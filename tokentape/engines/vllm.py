@@ -1,0 +1,110 @@
+"""vLLM."""
+
+from tokentape.engines.base import Ask, Engine, Fetch
+from tokentape.model.exchange import Protocol
+from tokentape.model.jsonio import JsonObject, objects
+from tokentape.protocols.choices import choice_count
+from tokentape.protocols.completions import prompts_of
+
+
+class Vllm(Engine):
+    name = "vllm"
+    gives_evidence = True
+    ends_on_eos = True
+    echoes_with_ids = False
+
+    def __init__(self) -> None:
+        self.fingerprint: str | None = None
+
+    def ask(self, protocol: Protocol, request: JsonObject) -> Ask:
+        return _VllmAsk(self, protocol, request)
+
+    async def base_models(self, cards: list[JsonObject], fetch: Fetch) -> dict[str, str]:
+        roots = {card.get("id"): card.get("root") for card in cards}
+        # A LoRA's own root is the adapter, which need not hold a tokenizer.
+        found = {card.get("id"): roots.get(card.get("parent") or card.get("id")) for card in cards}
+        return {str(model): root for model, root in found.items() if isinstance(root, str)}
+
+
+class _VllmAsk(Ask):
+    def __init__(self, engine: Vllm, protocol: Protocol, request: JsonObject) -> None:
+        super().__init__()
+        self._engine = engine
+        self._finish_chunks: list[JsonObject] = []
+        self._unsent_echoes: dict[int, str] = {}
+        self._blanked: list[str] = []
+        self._ask_for_usage(request)
+        self._turn_on(request, "return_weight_versions")
+        if protocol is Protocol.COMPLETIONS and request.get("echo"):
+            self._ask_with_echo(request)
+        else:
+            self._turn_on(request, "return_token_ids")
+            self._ask_for_logprobs(protocol, request)
+            if "return_token_ids" in self.switches:
+                self._blanked.append("prompt_token_ids")
+        if protocol is Protocol.CHAT and "logprobs" in self.switches:
+            if request.get("top_logprobs"):
+                del self.switches["logprobs"]  # Invalid without it, and so it must stay.
+            elif request.get("top_logprobs", 0) is None:
+                self.switches["top_logprobs"] = 0  # A null there turns logprobs off.
+        self._blanked += [
+            field
+            for switch, field in (
+                ("logprobs", "logprobs"),
+                ("return_token_ids", "token_ids"),
+                ("return_weight_versions", "weight_versions"),
+            )
+            if switch in self.switches
+        ]
+
+    def _ask_with_echo(self, request: JsonObject) -> None:
+        """With `return_token_ids`, vLLM leaves the echoed prompt out of the text."""
+        self._ask_for_logprobs(Protocol.COMPLETIONS, request)
+        if "logprobs" in self.switches and request.get("prompt_logprobs") is None:
+            self._blanked.append("prompt_logprobs")
+        if request.get("return_token_ids"):
+            return
+        prompts = prompts_of(request)
+        if all(isinstance(p, str) for p in prompts) and not request.get("truncate_prompt_tokens"):
+            self._turn_on(request, "return_token_ids")
+            count = choice_count(request)
+            self._unsent_echoes = dict(enumerate(p for p in prompts for _ in range(count)))
+            if not request.get("stream"):  # An echoing stream has them unasked.
+                self._blanked.append("prompt_token_ids")
+        elif "logprobs" in self.switches:
+            # We cannot spell this prompt, so the ids travel in logprobs that nobody else reads.
+            self._turn_on(request, "return_tokens_as_token_ids")
+
+    def hide(self, body: JsonObject) -> bool:
+        choices = objects(body.get("choices"))
+        if "stream_options" in self.switches and not self._hide_usage(body, choices):
+            return False
+        if "prompt_token_ids" in body and "prompt_token_ids" in self._blanked:
+            body["prompt_token_ids"] = None
+        for choice in choices:
+            for field in self._blanked:
+                if field in choice:
+                    choice[field] = None
+            if self._unsent_echoes and isinstance(choice.get("text"), str):
+                choice["text"] = self._unsent_echoes.pop(choice["index"], "") + choice["text"]
+        return "return_token_ids" not in self.switches or not _only_carried_evidence(choices)
+
+    def _hide_usage(self, chunk: JsonObject, choices: list[JsonObject]) -> bool:
+        """Drop the usage, and move the fingerprint back from it to the finish chunks."""
+        usage = chunk.pop("usage", None)
+        if any(choice.get("finish_reason") for choice in choices):
+            self._finish_chunks.append(chunk)
+        elif usage and not choices:
+            self._engine.fingerprint = chunk.get("system_fingerprint")
+        else:
+            return True
+        # The last finish chunk is still held by the relay, so this reaches the agent.
+        for finish in self._finish_chunks if self._engine.fingerprint else ():
+            finish["system_fingerprint"] = self._engine.fingerprint
+        return bool(choices)
+
+
+def _only_carried_evidence(choices: list[JsonObject]) -> bool:
+    if len(choices) != 1 or choices[0].get("delta") != {}:
+        return False
+    return not choices[0].get("finish_reason") and not choices[0].get("logprobs")

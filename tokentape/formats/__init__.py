@@ -1,0 +1,1 @@
+"""A record in each trainer's shape. Pure functions."""

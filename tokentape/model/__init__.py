@@ -1,0 +1,1 @@
+"""Exchanges, trajectories and records as plain typed data."""

@@ -1,0 +1,196 @@
+"""An exchange, and the generations in it."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentape.model import clock
+from tokentape.model.jsonio import Document, JsonObject, as_object
+
+TokenIds = NDArray[np.int32]
+Logprobs = NDArray[np.float64]
+
+LOGPROB_CLAMP = -9999.0
+"""What vLLM writes for a logprob that is missing or minus infinity."""
+
+
+class Protocol(StrEnum):
+    CHAT = "chat"
+    COMPLETIONS = "completions"
+    MESSAGES = "messages"
+    RESPONSES = "responses"
+
+
+class Status(StrEnum):
+    COMPLETE = "complete"
+    ERROR = "error"
+    ABORTED = "aborted"
+    DISCONNECTED = "disconnected"
+
+
+class GroupedBy(StrEnum):
+    """The rule that put an exchange into its trajectory."""
+
+    URL = "url"
+    HEADER = "header"
+    CLIENT = "client"
+    PREVIOUS_RESPONSE = "previous_response_id"
+    REPLY = "reply"
+    NEW = "new"
+
+
+class EvidenceProblem(StrEnum):
+    TOKEN_IDS_MISSING = "token_ids_missing"
+    PROMPT_IDS_MISSING = "prompt_ids_missing"
+    IDS_MALFORMED = "ids_malformed"
+    IDS_CONFLICT = "ids_conflict"
+    TOKEN_COUNT_MISMATCH = "token_count_mismatch"
+    PROMPT_COUNT_MISMATCH = "prompt_count_mismatch"
+    CHOICES_MALFORMED = "choices_malformed"
+    NOT_A_SAMPLE = "not_a_sample"
+    LOGPROBS_MISSING = "logprobs_missing"
+    LOGPROB_COUNT_MISMATCH = "logprob_count_mismatch"
+    LOGPROBS_NOT_FINITE = "logprobs_not_finite"
+
+    @property
+    def spares_ids(self) -> bool:
+        """Whether the ids are exact all the same, and so still good for SFT."""
+        return self.startswith("logprob")
+
+
+@dataclass(slots=True, eq=False)
+class Generation:
+    """One draw from the model, as the engine reported it. None means that it reported nothing."""
+
+    index: int = 0
+    prompt_token_ids: TokenIds | None = None
+    token_ids: TokenIds | None = None
+    logprobs: Logprobs | None = None
+    prompt_logprobs: Logprobs | None = None
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+    """The stop token or stop string that matched."""
+    stop_tokens: int = 0
+    """How many of the last ids the engine's report proves to be the stop."""
+    evidence_problem: EvidenceProblem | None = None
+    message: JsonObject = field(default_factory=dict)
+    """The reply as a Chat message."""
+    prompt_index: int = 0
+    weight_versions: list[JsonObject] | None = None
+
+    @property
+    def has_exact_ids(self) -> bool:
+        return (
+            self.prompt_token_ids is not None
+            and self.token_ids is not None
+            and (self.evidence_problem is None or self.evidence_problem.spares_ids)
+        )
+
+    def to_json(self) -> JsonObject:
+        return {
+            "index": self.index,
+            "prompt_token_ids": self.prompt_token_ids,
+            "token_ids": self.token_ids,
+            "logprobs": self.logprobs,
+            "finish_reason": self.finish_reason,
+            "stop_reason": self.stop_reason,
+            "weight_versions": self.weight_versions,
+            "evidence_problem": self.evidence_problem,
+        }
+
+
+@dataclass(slots=True, eq=False)
+class Exchange:
+    """One HTTP request and its response, rebuilt whole if it was streamed."""
+
+    id: str
+    trajectory_id: str
+    protocol: Protocol
+    model: str | None
+    status: Status
+    http_status: int | None
+    started_at: int
+    ended_at: int
+    request_body: Document
+    response_body: Document
+    generations: list[Generation] = field(default_factory=list)
+    first_byte_at: int | None = None
+    streamed: bool = False
+    response_id: str | None = None
+    error: str | None = None
+    grouped_by: GroupedBy = GroupedBy.NEW
+    grouping_tie: bool = False
+    parent_id: str | None = None
+    """The exchange whose reply this request holds, where that is known."""
+    thread: str | None = None
+    """The client's own name for a sub-agent's conversation."""
+    purpose: str | None = None
+    """What a side call was for. None is the agent's ordinary work."""
+    chat_body: Document | None = None
+    """The request as Chat, if it came in another chat protocol."""
+    translated: bool = False
+    """Whether `chat_body` went upstream in place of the agent's own request."""
+    overrides: JsonObject = field(default_factory=dict)
+    """The fields that the proxy set in the request that it sent upstream."""
+    sampling: JsonObject = field(default_factory=dict)
+    engine: str | None = None
+    base_model: str | None = None
+    """The path or hub id from which the engine says it loaded its tokenizer."""
+    logprobs_mode: str = "unknown"
+    notes: JsonObject = field(default_factory=dict)
+    """Whatever else the proxy did to this call, by topic."""
+
+    @property
+    def request(self) -> Any:
+        return self.request_body.value
+
+    @property
+    def response(self) -> Any:
+        return self.response_body.value
+
+    @property
+    def chat_request(self) -> JsonObject:
+        """The request in the one shape that code below the protocols reads."""
+        return as_object((self.chat_body or self.request_body).value)
+
+    @property
+    def upstream_request(self) -> Any:
+        sent = self.chat_request if self.translated else self.request
+        return sent | self.overrides if isinstance(sent, dict) else sent
+
+    @property
+    def evidence_problem(self) -> EvidenceProblem | None:
+        return next((g.evidence_problem for g in self.generations if g.evidence_problem), None)
+
+    def to_json(self) -> JsonObject:
+        first_byte = self.first_byte_at
+        return {
+            "id": self.id,
+            "trajectory_id": self.trajectory_id,
+            "protocol": self.protocol,
+            "model": self.model,
+            "status": self.status,
+            "http_status": self.http_status,
+            "error": self.error,
+            "streamed": self.streamed,
+            "response_id": self.response_id,
+            "started_at": clock.to_iso(self.started_at),
+            "first_byte_at": None if first_byte is None else clock.to_iso(first_byte),
+            "ended_at": clock.to_iso(self.ended_at),
+            "grouped_by": self.grouped_by,
+            "grouping_tie": self.grouping_tie,
+            "parent_id": self.parent_id,
+            "thread": self.thread,
+            "purpose": self.purpose,
+            "engine": self.engine,
+            "base_model": self.base_model,
+            "sampling": self.sampling,
+            "logprobs_mode": self.logprobs_mode,
+            "notes": self.notes,
+            "request": self.request,
+            "response": self.response,
+            "generations": [generation.to_json() for generation in self.generations],
+        }

@@ -1,0 +1,112 @@
+"""JSON as real traffic spells it.
+
+orjson is the fast path. It rejects NaN, infinity and lone surrogates, all of which agents and
+engines do send, so each function falls back to the standard library.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import orjson
+
+JsonObject = dict[str, Any]
+
+
+class _NonFinite(float):
+    """NaN or infinity read from the wire. orjson refuses the subclass instead of writing null."""
+
+
+def loads(data: bytes | str) -> Any:
+    """Parse JSON. Raise ValueError if it is not."""
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:
+        return loads_exact(data)
+
+
+def loads_exact(data: bytes | str) -> Any:
+    """Parse slowly, but keep integers beyond 64 bits, which orjson rounds."""
+    try:
+        return json.loads(data, parse_constant=_NonFinite)
+    except RecursionError:
+        raise ValueError("JSON is nested too deeply") from None
+
+
+def load_object(data: bytes | str) -> JsonObject | None:
+    """Return the JSON object in `data`, or None if it holds anything else."""
+    try:
+        value = loads(data)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def dumps(value: Any) -> bytes:
+    """Write a value the way it was read: a NaN from the wire stays NaN."""
+    try:
+        return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+    except orjson.JSONEncodeError:
+        return json.dumps(value, separators=(",", ":"), default=np.ndarray.tolist).encode()
+
+
+def dumps_strict(value: Any) -> bytes:
+    """Write JSON that every parser reads: NaN and infinity become null."""
+    try:
+        return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+    except orjson.JSONEncodeError:
+        finite = json.loads(dumps(value), parse_constant=lambda _: None)
+        return json.dumps(finite, separators=(",", ":")).encode()
+
+
+def text_bytes(text: str) -> bytes:
+    """Encode text for hashing, lone surrogates included."""
+    return text.encode("utf-8", "surrogatepass")
+
+
+def objects(value: Any) -> list[JsonObject]:
+    """Return the objects in what should be a list of them, and nothing for any other value."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def as_object(value: Any) -> JsonObject:
+    """Return what should be an object, and an empty one for any other value."""
+    return value if isinstance(value, dict) else {}
+
+
+class Document:
+    """A body that is fetched and parsed only when needed.
+
+    Every request repeats the conversation so far, so touching them all would be quadratic.
+    """
+
+    __slots__ = ("_source", "_value")
+
+    def __init__(self, source: bytes | Callable[[], bytes]) -> None:
+        self._source = source
+        self._value: Any = None
+
+    @classmethod
+    def of(cls, value: Any) -> "Document":
+        return cls(dumps(value))
+
+    @property
+    def raw(self) -> bytes:
+        return self._source if isinstance(self._source, bytes) else self._source()
+
+    @property
+    def value(self) -> Any:
+        """The parsed body: its text if it is not JSON, and None if it is empty."""
+        if self._value is None and (raw := self.raw):
+            try:
+                self._value = loads(raw)
+            except ValueError:
+                self._value = raw.decode(errors="replace")
+        return self._value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Document) and self.raw == other.raw
+
+    def __reduce__(self) -> tuple[type["Document"], tuple[bytes]]:
+        return Document, (self.raw,)

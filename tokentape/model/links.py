@@ -1,0 +1,56 @@
+"""What ties a request to the earlier reply that it holds, for calls that name no trajectory.
+
+A reply *offers* keys and a request *seeks* them. The relay matches them in memory, and ingest
+matches them again in SQL, where every replica's calls meet. Both choose by `choose_parent`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
+
+
+@dataclass(frozen=True, slots=True)
+class Seek:
+    key: int
+    conclusive: bool
+    """Whether it identifies the request's last reply, and not just some related one."""
+    must_be_unique: bool
+    """Whether it proves too little to choose among several replies that offer it."""
+
+
+@dataclass(slots=True)
+class Links:
+    seeks: list[Seek] = field(default_factory=list)
+    """The strongest proof first."""
+    offers: list[int] = field(default_factory=list)
+
+
+class Candidate(Protocol):
+    @property
+    def has_successor(self) -> bool: ...
+
+    @property
+    def trajectory_id(self) -> str: ...
+
+
+C = TypeVar("C", bound=Candidate)
+
+
+@dataclass(frozen=True, slots=True)
+class Match(Generic[C]):
+    parent: C
+    tie: bool
+    firm: bool
+    """Whether the request is the parent's first successor, so that no better parent can turn up."""
+
+
+def choose_parent(seeks: Sequence[Seek], offering: Callable[[int], Sequence[C]]) -> Match[C] | None:
+    """Find the reply that a request continues. `offering` lists a key's replies, best first."""
+    for seek in seeks:
+        candidates = offering(seek.key)
+        tie = len({candidate.trajectory_id for candidate in candidates}) > 1
+        if not candidates or (tie and seek.must_be_unique):
+            continue
+        parent = next((c for c in candidates if not c.has_successor), candidates[0])
+        return Match(parent, tie, firm=seek.conclusive and not parent.has_successor)
+    return None

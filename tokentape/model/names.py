@@ -1,0 +1,34 @@
+"""Ids that we make, and the rules for names that users choose."""
+
+import os
+import time
+
+MAX_NAME_LENGTH = 256
+
+
+def new_id(prefix: str) -> str:
+    """Return a unique id. Later ones sort later, which keeps inserts at the end of an index."""
+    return f"{prefix}_{time.time_ns() // 1_000_000:011x}{os.urandom(7).hex()}"
+
+
+def check_name(kind: str, name: str) -> str:
+    """Return the name of a run, group or trajectory, or raise ValueError saying what is wrong."""
+    if not 0 < len(name) <= MAX_NAME_LENGTH:
+        raise ValueError(f"a {kind} name has 1 to {MAX_NAME_LENGTH} characters, not {len(name)}")
+    if not name.isprintable():
+        raise ValueError(f"the {kind} name {name!r} holds a character that cannot be printed")
+    if name in (".", "..") or (kind == "trajectory" and "/" in name):
+        raise ValueError(f"the {kind} name {name!r} cannot be one segment of a URL path")
+    return name
+
+
+def printable(text: str) -> str:
+    """Spell control characters and lone surrogates as escapes, for SQL, logs and terminals."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def column_text(text: str | None) -> str | None:
+    """Return a form of any text that every database can hold and index."""
+    return None if text is None else printable(str(text))[:MAX_NAME_LENGTH]

@@ -1,0 +1,118 @@
+"""A record: one tokenized history, which is what a trainer reads."""
+
+from dataclasses import asdict, dataclass, field
+from enum import IntFlag, StrEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentape.model.exchange import Logprobs, TokenIds
+from tokentape.model.jsonio import JsonObject
+from tokentape.model.split import SplitReason
+
+Flags = NDArray[np.uint8]
+
+
+class TokenFlag(IntFlag):
+    EXACT = 1
+    """The engine reported this id."""
+    SAMPLED = 2
+    """The engine reported this id as output, under exactly the tokens before it."""
+    ASSISTANT = 4
+    STOP = 8
+    OUTPUT = 16
+    """It traces back to a captured response."""
+    CONTENT = 128
+
+
+class SpanKind(StrEnum):
+    SYSTEM = "system"
+    USER = "user"
+    TOOL_RESULT = "tool_result"
+    TOOL_SCHEMA = "tool_schema"
+    REASONING = "reasoning"
+    TEXT = "text"
+    TOOL_CALL = "tool_call"
+    SCAFFOLD = "scaffold"
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The tokens `start:end`, and the Chat message that they are from."""
+
+    start: int
+    end: int
+    kind: SpanKind
+    exchange_id: str | None = None
+    message_index: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RecordGeneration:
+    """Where a generation's output lies in a record, and how it was sampled."""
+
+    start: int
+    end: int
+    exchange_id: str
+    index: int
+    trained: bool
+    """False in every record but the first that holds this generation."""
+    finish_reason: str | None = None
+    evidence_problem: str | None = None
+    sampling: JsonObject = field(default_factory=dict)
+    weight_versions: list[JsonObject] | None = None
+    logprobs_mode: str = "unknown"
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    id: str
+    model: str | None
+    token_ids: TokenIds
+    logprobs: Logprobs
+    """`logprobs[i]` scores `token_ids[i]`. NaN is unknown."""
+    flags: Flags
+    generations: list[RecordGeneration]
+    purpose: str | None = None
+    split_reason: SplitReason | None = None
+    spans: list[Span] = field(default_factory=list)
+    content_attribution_complete: bool = False
+    attribution_failure: str | None = None
+    trajectory_id: str | None = None
+    revision: int = 0
+    record_count: int = 1
+    run: str | None = None
+    group: str | None = None
+    reward: float | None = None
+
+    @property
+    def loss_mask(self) -> NDArray[np.uint8]:
+        """1 on the sampled tokens that no earlier record of the trajectory trains."""
+        mask = np.zeros(len(self.token_ids), np.uint8)
+        for generation in self.generations:
+            mask[generation.start : generation.end] = generation.trained
+        mask[self.flags & TokenFlag.SAMPLED.value == 0] = 0
+        mask[:1] = 0  # Nothing predicts the first token.
+        return mask
+
+    def to_json(self) -> JsonObject:
+        return {
+            "id": self.id,
+            "revision": self.revision,
+            "trajectory_id": self.trajectory_id,
+            "record_count": self.record_count,
+            "run": self.run,
+            "group": self.group,
+            "model": self.model,
+            "purpose": self.purpose,
+            "reward": self.reward,
+            "token_ids": self.token_ids,
+            "logprobs": self.logprobs,
+            "flags": self.flags,
+            "loss_mask": self.loss_mask,
+            "generations": [asdict(generation) for generation in self.generations],
+            "content_attribution_complete": self.content_attribution_complete,
+            "attribution_failure": self.attribution_failure,
+            "spans": [asdict(span) for span in self.spans],
+            "split_reason": self.split_reason and self.split_reason.to_json(),
+        }

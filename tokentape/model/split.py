@@ -1,0 +1,71 @@
+"""Why a trajectory has more than one record."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from tokentape.model.jsonio import JsonObject
+
+
+class SplitKind(StrEnum):
+    CHOICE = "choice"
+    RETRY = "retry"
+    BRANCH = "branch"
+    MODEL_CHANGED = "model_changed"
+    NEW_CONVERSATION = "new_conversation"
+    TOOLS_CHANGED = "tools_changed"
+    SYSTEM_CHANGED = "system_changed"
+    TEMPLATE_CHANGED = "template_changed"
+    CONTEXT_EDITED = "context_edited"
+    REPLY_EDITED = "reply_edited"
+    REASONING_DROPPED = "reasoning_dropped"
+    ARGUMENTS_REWRITTEN = "arguments_rewritten"
+    STOP_STRING = "stop_string"
+    REPLY_RETOKENIZED = "reply_retokenized"
+    PROMPT_RERENDERED = "prompt_rerendered"
+
+
+ADVICE = {
+    SplitKind.CHOICE: "One call drew several choices. Each is a record; nothing needs to change.",
+    SplitKind.RETRY: "The same prompt was sent again. If the agent timed out, raise its timeout.",
+    SplitKind.BRANCH: "The agent went on from an earlier turn in a second way. The shared turns "
+    "are trained once.",
+    SplitKind.MODEL_CHANGED: "The call went to another model. A record holds one model's tokens.",
+    SplitKind.NEW_CONVERSATION: "The call shares no turn with an earlier one, as with a sub-agent.",
+    SplitKind.TOOLS_CHANGED: "The tool definitions changed. Send the same tools, in the same "
+    "order, on every turn.",
+    SplitKind.SYSTEM_CHANGED: "The system text changed. Move what varies, such as the time, into "
+    "the newest message.",
+    SplitKind.TEMPLATE_CHANGED: "The chat template or its arguments changed. Keep them the same "
+    "on every turn.",
+    SplitKind.CONTEXT_EDITED: "Earlier messages were edited, cut or summarized. Only append to "
+    "keep one record.",
+    SplitKind.REPLY_EDITED: "The agent changed the model's reply before sending it back. Send it "
+    "back as it came.",
+    SplitKind.REASONING_DROPPED: "The agent or the chat template dropped earlier reasoning. Send "
+    "it back, and use a template that keeps it.",
+    SplitKind.ARGUMENTS_REWRITTEN: "The agent rewrote a tool call's arguments. Send back the "
+    "string that the model wrote.",
+    SplitKind.STOP_STRING: "The reply ended at a stop string, which was sampled but not sent "
+    "back. Stop on a token instead.",
+    SplitKind.REPLY_RETOKENIZED: "The reply came back unchanged, but the template or tokenizer "
+    "spelled it with other ids than were sampled. Only sending ids avoids that.",
+    SplitKind.PROMPT_RERENDERED: "The messages only grew, but the template wrote earlier ones "
+    "differently. Use a template whose output only grows.",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class SplitReason:
+    """This record equals the record `record_id` before position `token`, and differs from there."""
+
+    kind: SplitKind
+    token: int
+    record_id: str
+
+    def to_json(self) -> JsonObject:
+        return {
+            "kind": self.kind,
+            "token": self.token,
+            "record_id": self.record_id,
+            "advice": ADVICE[self.kind],
+        }

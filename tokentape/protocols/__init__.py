@@ -1,0 +1,1 @@
+"""The wire protocols. Bytes in, values out, no I/O."""

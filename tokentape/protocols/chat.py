@@ -1,0 +1,94 @@
+"""OpenAI Chat Completions."""
+
+from typing import Any
+
+from tokentape.model.exchange import Protocol
+from tokentape.model.jsonio import JsonObject, objects
+from tokentape.protocols.base import Wire
+from tokentape.protocols.choices import ChoicesAssembler, choice_count, error_body
+
+# Some servers repeat these in every fragment; all other strings arrive in pieces.
+_SENT_WHOLE = frozenset({"role", "id", "type", "format"})
+
+
+class _Pieces(list[str]):
+    """A string that is still arriving."""
+
+
+class _Calls(dict[int, JsonObject]):
+    """Tool calls that are still arriving, by index."""
+
+
+class ChatAssembler(ChoicesAssembler):
+    def __init__(self, request: JsonObject) -> None:
+        super().__init__(choice_count(request))
+
+    def response(self) -> JsonObject:
+        return super().response() | {"object": "chat.completion"}
+
+    def _merge_field(self, choice: JsonObject, key: str, value: Any) -> None:
+        if key == "delta":
+            _merge_delta(choice.setdefault("message", {}), value)
+        else:
+            choice[key] = value
+
+    def _complete(self, index: int, choice: JsonObject) -> JsonObject:
+        message = {"role": "assistant", "content": None} | _joined(choice.get("message", {}))
+        message["role"] = message["role"] or "assistant"
+        if message.get("tool_calls"):
+            message["content"] = message["content"] or None
+        return super()._complete(index, choice | {"message": message})
+
+
+def _merge_delta(target: JsonObject, delta: JsonObject) -> None:
+    for key, value in delta.items():
+        held = target.get(key)
+        if value is None:
+            target.setdefault(key)
+        elif key in _SENT_WHOLE:
+            target[key] = held or value
+        elif isinstance(value, str):
+            if held is None:
+                target[key] = _Pieces([value])
+            elif key != "name" or held != [value]:
+                held.append(value)
+        elif key == "tool_calls":
+            target[key] = _merge_calls(held or _Calls(), objects(value))
+        elif isinstance(value, dict):
+            target[key] = held or {}
+            _merge_delta(target[key], value)
+        else:
+            target[key] = (held or []) + value if isinstance(value, list) else value
+
+
+def _merge_calls(calls: _Calls, fragments: list[JsonObject]) -> _Calls:
+    for fragment in fragments:
+        index = fragment.get("index")
+        if not isinstance(index, int):
+            # Without an index, a new id starts a new call.
+            last = max(calls, default=-1)
+            is_new = last < 0 or fragment.get("id") not in (None, "", calls[last].get("id"))
+            index = last + is_new
+        _merge_delta(calls.setdefault(index, {}), fragment)
+    return calls
+
+
+def _joined(value: Any) -> Any:
+    if isinstance(value, _Pieces):
+        return "".join(value)
+    if isinstance(value, _Calls):
+        return [_whole_call(_joined(value[index])) for index in sorted(value)]
+    if isinstance(value, dict):
+        return {key: _joined(item) for key, item in value.items()}
+    return value
+
+
+def _whole_call(call: JsonObject) -> JsonObject:
+    call.pop("index", None)
+    if isinstance(function := call.get("function"), dict):
+        call["type"] = call.get("type") or "function"
+        function["arguments"] = function.get("arguments") or ""
+    return call
+
+
+CHAT = Wire(Protocol.CHAT, "/chat/completions", ChatAssembler, error_body)

@@ -1,0 +1,88 @@
+"""What Chat Completions and Completions share: a stream of chunks with numbered choices."""
+
+from typing import Any
+
+from tokentape.model.jsonio import JsonObject, as_object, objects
+
+_APPENDED = ("token_ids", "response_token_ids")
+
+
+class ChoicesAssembler:
+    """Merges chunks by choice index. Subclasses merge what is particular to their protocol."""
+
+    def __init__(self, expected_choices: int) -> None:
+        self.error: str | None = None
+        self._expected = expected_choices
+        self._envelope: JsonObject = {}
+        self._choices: dict[int, JsonObject] = {}
+        self._finished: set[int] = set()
+
+    @property
+    def finished(self) -> bool:
+        return len(self._finished) >= max(self._expected, len(self._choices))
+
+    def add(self, event: JsonObject) -> None:
+        self.error = self.error or error_message(event)
+        envelope = self._envelope
+        for key, value in event.items():
+            if key == "sglext" and isinstance(value, dict):
+                envelope[key] = as_object(envelope.get(key)) | value
+            elif value is not None or key not in envelope:
+                envelope[key] = value
+        for part in objects(event.get("choices")):
+            index = part.get("index", 0)
+            self._merge(self._choices.setdefault(index, {}), part)
+            if part.get("finish_reason"):
+                self._finished.add(index)
+
+    def response(self) -> JsonObject:
+        choices = [self._complete(index, dict(self._choices[index])) for index in self._choices]
+        return self._envelope | {"choices": sorted(choices, key=lambda choice: choice["index"])}
+
+    def _merge(self, choice: JsonObject, part: JsonObject) -> None:
+        for key, value in part.items():
+            if value is None:
+                choice.setdefault(key)
+            elif key == "logprobs" and isinstance(value, dict):
+                if not isinstance(choice.get(key), dict):
+                    choice[key] = {}
+                for name, entries in value.items():
+                    _append(choice[key], name, entries)
+            elif key in _APPENDED:
+                _append(choice, key, value)
+            else:
+                self._merge_field(choice, key, value)
+
+    def _merge_field(self, choice: JsonObject, key: str, value: Any) -> None:
+        choice[key] = value
+
+    def _complete(self, index: int, choice: JsonObject) -> JsonObject:
+        return {"index": index, "finish_reason": None} | choice
+
+
+def _append(target: JsonObject, key: str, items: Any) -> None:
+    held = target.get(key)
+    if held is None:
+        target[key] = list(items) if isinstance(items, list) else items
+    elif isinstance(held, list) and items is not None:
+        # A value of the wrong type is kept, so that the evidence check finds it.
+        held.extend(items if isinstance(items, list) else [[items]])
+
+
+def choice_count(request: JsonObject) -> int:
+    """Return `n`: how many choices the request wants for each prompt."""
+    count = request.get("n")
+    return count if isinstance(count, int) and count > 0 else 1
+
+
+def error_message(body: JsonObject) -> str | None:
+    """Return the message of an error body or event, nested as OpenAI's or flat as SGLang's."""
+    error = body if body.get("object") == "error" else body.get("error")
+    if not error:
+        return None
+    return str(error.get("message") or error if isinstance(error, dict) else error)
+
+
+def error_body(status: int, code: str, message: str) -> JsonObject:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}

@@ -1,0 +1,1 @@
+"""The relay between agents and engines."""

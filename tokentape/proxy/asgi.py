@@ -1,0 +1,106 @@
+"""The little of HTTP that the relay needs, straight on ASGI."""
+
+import io
+import zlib
+from collections.abc import Iterable
+
+import zstandard
+from starlette.types import Receive, Send
+
+from tokentape.model import jsonio
+from tokentape.model.jsonio import JsonObject
+
+Headers = list[tuple[bytes, bytes]]
+
+MAX_BODY_BYTES = 64 << 20
+
+# They describe one connection or one encoding of the body, and so do not cross a proxy.
+_HOP_HEADERS = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
+    b"transfer-encoding upgrade host expect content-length content-encoding accept-encoding".split()
+)
+
+
+class RefusalError(Exception):
+    """The proxy itself answers this call, with an error."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status, self.code, self.message = status, code, message
+
+
+class ClientLeftError(Exception):
+    pass
+
+
+async def read_body(receive: Receive, headers: dict[bytes, bytes]) -> bytes:
+    """Return the request's body, decompressed."""
+    _check_size(int(headers.get(b"content-length", 0)))
+    parts = []
+    size = 0
+    while True:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ClientLeftError
+        parts.append(message.get("body", b""))
+        _check_size(size := size + len(parts[-1]))
+        if not message.get("more_body"):
+            return _decompress(b"".join(parts), headers.get(b"content-encoding", b""))
+
+
+async def wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+    lowered = [(name.lower(), value) for name, value in headers]
+    named = b",".join(value for name, value in lowered if name == b"connection")
+    dropped = _HOP_HEADERS.union(named.lower().replace(b" ", b"").split(b","))
+    return [(name, value) for name, value in lowered if name not in dropped]
+
+
+async def start(send: Send, status: int, headers: Headers) -> None:
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+
+
+async def write(send: Send, data: bytes, *, last: bool = False) -> None:
+    await send({"type": "http.response.body", "body": data, "more_body": not last})
+
+
+async def respond(send: Send, status: int, headers: Headers, body: bytes) -> None:
+    await start(send, status, [*headers, (b"content-length", b"%d" % len(body))])
+    await write(send, body, last=True)
+
+
+async def respond_json(send: Send, status: int, headers: Headers, body: JsonObject) -> None:
+    headers = [*headers, (b"content-type", b"application/json")]
+    await respond(send, status, headers, jsonio.dumps_strict(body))
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        message = f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB."
+        raise RefusalError(413, "body_too_large", message)
+
+
+def _decompress(body: bytes, header: bytes) -> bytes:
+    encoding = header.decode("latin-1").strip().lower()
+    if encoding in ("", "identity"):
+        return body
+    try:
+        if encoding == "zstd":
+            reader = zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True)
+            plain, is_whole = io.BufferedReader(reader).read(MAX_BODY_BYTES + 1), True
+        elif encoding in ("gzip", "x-gzip", "deflate"):
+            inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+            plain, is_whole = inflater.decompress(body, MAX_BODY_BYTES + 1), inflater.eof
+        else:
+            message = f"Content-Encoding {encoding!r} is not supported. Use gzip, zstd or none."
+            raise RefusalError(415, "unsupported_encoding", message)
+    except (zlib.error, zstandard.ZstdError):
+        plain, is_whole = b"", False
+    _check_size(len(plain))
+    if not (is_whole and plain):
+        raise RefusalError(400, "corrupt_body", f"The request body is not valid {encoding} data.")
+    return plain

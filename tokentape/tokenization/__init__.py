@@ -1,0 +1,1 @@
+"""From exchanges to histories and records. No SQL and no server."""

@@ -1,0 +1,66 @@
+"""What the engine's evidence alone says about a record's tokens."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from tokentape.model.exchange import LOGPROB_CLAMP, Exchange, Generation, Logprobs, Protocol
+from tokentape.model.record import Record, RecordGeneration, TokenFlag
+from tokentape.tokenization.histories import History
+
+
+def record_from_ids(history: History) -> Record:
+    last = history.turns[-1]
+    token_ids = np.concatenate([last.prompt, last.output])
+    flags = np.full(len(token_ids), TokenFlag.EXACT, np.uint8)
+    generations = []
+    for position, turn in enumerate(history.turns):
+        start, end = len(turn.prompt), turn.length
+        flags[start:end] |= (TokenFlag.SAMPLED | TokenFlag.OUTPUT).value
+        if turn.exchange.protocol is not Protocol.COMPLETIONS:
+            flags[start:end] |= TokenFlag.ASSISTANT.value
+        flags[end - turn.generation.stop_tokens : end] |= TokenFlag.STOP.value
+        trained = position >= history.first_own
+        generations.append(place(turn.exchange, turn.generation, start, end, trained=trained))
+    placed = ((len(turn.prompt), turn.generation) for turn in history.turns)
+    return Record(
+        id=history.id,
+        model=history.model,
+        token_ids=token_ids,
+        logprobs=sampled_logprobs(len(token_ids), placed),
+        flags=flags,
+        generations=generations,
+        purpose=history.turns[history.first_own].exchange.purpose,
+    )
+
+
+def place(
+    exchange: Exchange, generation: Generation, start: int, end: int, *, trained: bool
+) -> RecordGeneration:
+    return RecordGeneration(
+        start=start,
+        end=end,
+        exchange_id=exchange.id,
+        index=generation.index,
+        trained=trained,
+        finish_reason=generation.finish_reason,
+        evidence_problem=generation.evidence_problem,
+        sampling=exchange.sampling,
+        weight_versions=generation.weight_versions,
+        logprobs_mode=exchange.logprobs_mode,
+    )
+
+
+def sampled_logprobs(length: int, placed: Iterable[tuple[int, Generation]]) -> Logprobs:
+    """Lay out the logprobs of generations whose outputs start at the given positions."""
+    logprobs = np.full(length, np.nan)
+    # Newest first, so that a later score of the prompt never replaces a sampled logprob.
+    for start, generation in reversed(list(placed)):
+        scored, sampled, ids = generation.prompt_logprobs, generation.logprobs, generation.token_ids
+        if scored is not None and len(scored) == start <= length:
+            logprobs[:start] = scored
+        if ids is not None and start + len(ids) <= length:
+            is_aligned = sampled is not None and len(sampled) == len(ids)
+            logprobs[start : start + len(ids)] = sampled if is_aligned else np.nan
+    logprobs[np.isinf(logprobs) | (logprobs <= LOGPROB_CLAMP)] = np.nan
+    return logprobs

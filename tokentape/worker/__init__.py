@@ -1,0 +1,1 @@
+"""Keeps each trajectory's stored records up to date."""
