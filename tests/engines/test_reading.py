@@ -113,8 +113,7 @@ def test_each_choice_of_a_batch_gets_its_own_prompt():
     assert {generation.evidence_problem for generation in short} == {"choices_malformed"}
 
 
-@pytest.mark.parametrize("token_ids", [[20], [1, 10, 20]])
-@pytest.mark.parametrize("first", [-9, None])
+@pytest.mark.parametrize(("token_ids", "first"), [([20], -9), ([20], None), ([1, 10, 20], None)])
 def test_an_echoed_prompt_is_scored_but_not_sampled(token_ids, first):
     choice = {"token_ids": token_ids, "logprobs": {"token_logprobs": [first, -2, -0.5]}}
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 import pytest
 
 from tests.support import recordings
-from tests.support.recordings import chunks_of
+from tests.support.recordings import chunks_of, coalesced
 from tests.support.servers import in_thread
 from tests.support.upstream import Upstream
 from tokentape.engines.registry import ENGINES
@@ -160,7 +160,7 @@ def test_the_agent_sees_what_the_engine_alone_would_send(replay, plain_name, evi
     assert evidence.request.items() <= sent.json.items()
     assert response.headers["content-type"] == plain.headers["content-type"]
     seen = chunks_of(response.content) if plain.is_stream else [json.loads(response.content)]
-    assert without(seen, VARYING) == without(plain.documents, VARYING)
+    assert coalesced(without(seen, VARYING)) == coalesced(without(plain.documents, VARYING))
     assert response.content.endswith(b"data: [DONE]\n\n") == plain.is_stream
     (generation,) = exchange["generations"]
     assert generation["evidence_problem"] is None

@@ -38,6 +38,21 @@ def chunks_of(stream):
     return [json.loads(line) for line in lines if line != b"[DONE]"]
 
 
+def coalesced(chunks):
+    """Join chunks that differ only in their text, since engines batch tokens as timing has it."""
+    joined = []
+    for chunk in chunks:
+        (choice,) = chunk.get("choices") or [{}]
+        delta = choice.get("delta") or {}
+        name = next((key for key in ("content", "reasoning_content") if delta.get(key)), None)
+        text = delta.pop(name) if name else ""
+        if name and joined and joined[-1][:2] == [chunk, name]:
+            joined[-1][2] += text
+        else:
+            joined.append([chunk, name, text])
+    return joined
+
+
 def load(name):
     """Load a case such as `vllm/smol_chat_plain`."""
     engine, case = name.split("/")

@@ -11,7 +11,8 @@ _ROLES = {"system": 4, "user": 1, "tool": 5, "assistant": 3}
 
 def _ids(message, *, with_reasoning=False):
     text = (message.get("reasoning") or "") * with_reasoning + (message.get("content") or "")
-    text += "".join(json.dumps(call["function"]) for call in message.get("tool_calls") or [])
+    calls = message.get("tool_calls") or []
+    text += "".join(json.dumps(call["function"], sort_keys=True) for call in calls)
     return [byte + 10 for byte in text.encode("utf-8", "surrogatepass")] + [2]
 
 

@@ -82,17 +82,18 @@ class _VllmAsk(Ask):
         if "prompt_token_ids" in body and "prompt_token_ids" in self._blanked:
             body["prompt_token_ids"] = None
         for choice in choices:
+            if self._unsent_echoes and choice.get("token_ids") is not None:
+                echo = self._unsent_echoes.pop(choice.get("index", 0), "")
+                choice["text"] = f"{echo}{choice.get('text') or ''}"
             for field in self._blanked:
                 if field in choice:
                     choice[field] = None
-            if self._unsent_echoes and isinstance(choice.get("text"), str):
-                choice["text"] = self._unsent_echoes.pop(choice["index"], "") + choice["text"]
         return "return_token_ids" not in self.switches or not _only_carried_evidence(choices)
 
     def _hide_usage(self, chunk: JsonObject, choices: list[JsonObject]) -> bool:
         """Drop the usage, and move the fingerprint back from it to the finish chunks."""
         usage = chunk.pop("usage", None)
-        if any(choice.get("finish_reason") for choice in choices):
+        if any(c.get("finish_reason") for c in choices) and "system_fingerprint" not in chunk:
             self._finish_chunks.append(chunk)
         elif usage and not choices:
             self._engine.fingerprint = chunk.get("system_fingerprint")

@@ -91,7 +91,12 @@ def _decompress(body: bytes, header: bytes) -> bytes:
     try:
         if encoding == "zstd":
             reader = zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True)
-            plain, is_whole = io.BufferedReader(reader).read(MAX_BODY_BYTES + 1), True
+            plain = io.BufferedReader(reader).read(MAX_BODY_BYTES + 1)
+            _check_size(len(plain))
+            # Only the reader can stop at a limit, and only this can tell that data was cut off.
+            checker = zstandard.ZstdDecompressor().decompressobj()
+            checker.decompress(body)
+            is_whole = checker.eof
         elif encoding in ("gzip", "x-gzip", "deflate"):
             inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
             plain, is_whole = inflater.decompress(body, MAX_BODY_BYTES + 1), inflater.eof
