@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-live lint format pins
+.PHONY: demo test test-live test-agents lint format pins
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -18,6 +18,9 @@ test: $(INSTALLED)
 # Starts the lab's engines, and leaves them up for the next run. `lab/lab down` stops them.
 test-live: $(INSTALLED)
 	$(BIN)/pytest -m live --timeout 1800
+
+test-agents: $(INSTALLED)
+	$(BIN)/pytest -m agents --timeout 1800
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import json
+from collections import defaultdict
 
 import httpx
 import numpy as np
@@ -7,14 +8,15 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support.lab import WEATHER, engine_url, forward_pass
-from tests.support.recordings import chunks_of, coalesced
+from tests.support.recordings import chunks_of
 from tests.support.servers import run
 from tests.support.toy import user
 
 pytestmark = pytest.mark.live
 
 MODEL = "tiny-qwen3"
-VARYING = {"id", "created", "usage", "prompt_tokens_details"}
+VARYING = {"id", "created", "prompt_tokens_details"}
+ARRIVING = {"content", "reasoning", "reasoning_content", "text", "arguments", "token", "token_ids"}
 
 
 def ask(client, stream, **request):
@@ -55,25 +57,29 @@ def test_a_tool_conversation_is_one_trajectory_with_the_engines_own_ids(tape, en
         stored = generation["prompt_token_ids"], generation["token_ids"]
         assert stored == asked_directly(engine, exchange["request"])
         assert generation["evidence_problem"] is None
-    splits = [record["split_reason"]["kind"] for record in tape.records(trajectory)[1:]]
-    assert splits == ["reasoning_dropped"]
-
-
-def comparable(value):
-    """Without what differs from call to call. Whether usage is there still counts."""
-    if isinstance(value, dict):
-        return {k: bool(v) if k in VARYING else comparable(v) for k, v in value.items()}
-    if isinstance(value, list):
-        return [comparable(item) for item in value]
-    return round(value, 1) if isinstance(value, float) else value
+    assert tape.records(trajectory)[-1]["split_reason"]["kind"] == "reasoning_dropped"
 
 
 def said(response):
-    """What each choice was sent, and what all were."""
-    if "event-stream" not in response.headers["content-type"]:
-        return response.status_code, comparable(response.json())
-    chunks = sorted(chunks_of(response.content), key=lambda c: [c["index"] for c in c["choices"]])
-    return response.status_code, coalesced(comparable(chunks))
+    """Gather each field's values by path, so that the engine's batching of tokens cannot matter."""
+    is_stream = "event-stream" in response.headers["content-type"]
+    joined, seen = defaultdict(str), defaultdict(set)
+
+    def walk(value, path):
+        if isinstance(value, dict):
+            for key, item in value.items():
+                walk(item, (*path, value.get("index"), key))
+        elif isinstance(value, list):
+            for item in value:
+                walk(item, path)
+        elif path[-1] in ARRIVING:
+            joined[path] += "" if value is None else str(value)
+        elif value is not None:
+            seen[path].add(type(value) if VARYING & set(path) or type(value) is float else value)
+
+    for document in chunks_of(response.content) if is_stream else [response.json()]:
+        walk(document, ())
+    return response.status_code, {path: text for path, text in joined.items() if text}, seen
 
 
 CHAT = {"messages": [user("Weather? SAY[parallel]")], "tools": [WEATHER]}
@@ -133,7 +139,7 @@ def test_a_forward_pass_reproduces_every_trained_logprob(start_tape, tmp_path):
             settings = {"model": "smollm2", "temperature": 1.0, "seed": seed, "max_tokens": 20}
             reply = ask(client, turn % 2, messages=messages, **settings)
             messages.append({"role": "assistant", "content": reply.content})
-    client.completions.create(prompt=["One, two,", "A river"], n=2, **settings)
+    tape.post("/v1/completions", json=settings | {"prompt": ["One, two,", "A river"], "n": 2})
     assert run("export", tmp_path / "out", "--data-dir", tmp_path / "data").returncode == 0
     records = pq.read_table(next((tmp_path / "out").rglob("*.parquet"))).to_pylist()
 

@@ -96,3 +96,12 @@ def test_a_record_keeps_its_id_as_it_grows_and_in_any_order_of_arrival():
     first, second = draw(*A), draw(*B)
 
     assert build_records([first])[0].id == build_records([second, first])[0].id
+
+
+def test_a_reply_that_a_retry_replaced_is_labelled():
+    def purposes(*exchanges):
+        return [record.purpose for record in build_records(exchanges)]
+
+    assert purposes(draw(*A), draw(*B), draw(B[0], [23, 2])) == ["replaced_retry", None]
+    assert purposes(draw(*A), draw(A[0], [24, 2]), draw(*B)) == [None, None]
+    assert purposes(draw(*A), draw(*A, sampling={"seed": 1})) == [None, None]

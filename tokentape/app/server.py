@@ -14,6 +14,7 @@ from tokentape.api.backend import Backend
 from tokentape.app.metrics import CountingSink
 from tokentape.app.settings.server import ServerSettings
 from tokentape.app.store import open_database, open_recorder
+from tokentape.app.ui import mount_viewer
 from tokentape.app.worker_process import WorkerProcess
 from tokentape.capture_store.database import StoreUnavailableError
 from tokentape.proxy.app import Proxy
@@ -40,7 +41,9 @@ class App:
             logprobs_mode=settings.logprobs_mode,
         )
         reader = RecordReader(database, self._worker.build)
-        self._api = create_api(Backend(database, recorder, reader, recorder.sync), metrics)
+        backend = Backend(database, recorder, reader, recorder.sync)
+        self._api = create_api(backend, metrics)
+        mount_viewer(self._api, backend, settings)
         self._api.router.lifespan_context = self.lifespan
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -16,7 +16,7 @@ from sqlalchemy import (
     Text,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 """The newest Alembic revision. Naming it here spares most starts the import of Alembic."""
 
 metadata = MetaData()
@@ -155,4 +155,24 @@ records = Table(
     Column("attribution_failure", Text),
     # Patches against the record before it.
     _required("layout", LargeBinary),
+)
+
+# What an administrator has set for all replicas: a pause, the weight version, pins, upstreams.
+controls = Table(
+    "controls",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("value", LargeBinary),
+    _required("revision", BigInteger, index=True),
+)
+
+replicas = Table(
+    "replicas",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _required("journal_id", Text),
+    _required("seen_at", BigInteger),
+    # It has applied the controls up to this revision, and has since drained its journal.
+    _required("acknowledged", BigInteger),
+    _required("in_flight", Integer),
 )

@@ -33,3 +33,6 @@ def export(
     out.print(f"Wrote {counted(result.records, 'record')} from {source} to {result.path}.")
     if result.without_records:
         out.print(f"{result.without_records:,} had no trainable call. /api/v1/stats says why.")
+
+
+COMMANDS = {"export": export}

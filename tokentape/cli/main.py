@@ -1,31 +1,25 @@
 """The `tokentape` command."""
 
+import pkgutil
 import sys
-from collections.abc import Callable
+from importlib import import_module
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from tokentape import cli
 from tokentape.app import logs
 from tokentape.capture_store.database import StoreError
-from tokentape.cli import demo, export, maintenance, serve
 from tokentape.cli.options import with_settings
 from tokentape.cli.output import CommandError, err, out
 from tokentape.model.names import printable
 
-COMMANDS: dict[str, Callable[..., None]] = {
-    "serve": serve.serve,
-    "demo": demo.demo,
-    "export": export.export,
-    "worker": maintenance.worker,
-    "rebuild": maintenance.rebuild,
-    "migrate": maintenance.migrate,
-}
-
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _name, _command in COMMANDS.items():
-    app.command(_name)(with_settings(_command))
+# A module of this package adds commands by naming them in its `COMMANDS`.
+for _module in pkgutil.iter_modules(cli.__path__, f"{cli.__name__}."):
+    for _name, _command in getattr(import_module(_module.name), "COMMANDS", {}).items():
+        app.command(_name)(with_settings(_command))
 
 
 def _print_version(is_asked: bool) -> None:

@@ -27,3 +27,6 @@ def listen(host: str, port: int) -> socket.socket:
         raise CommandError(
             f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port."
         ) from error
+
+
+COMMANDS = {"serve": serve}

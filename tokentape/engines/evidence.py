@@ -3,6 +3,7 @@
 import array
 import math
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ class Report:
     logprobs: list[Any] | None = None
     pieces: list[Any] = field(default_factory=list)
     """The text of each scored token."""
+    piece_bytes: list[Any] = field(default_factory=list)
+    """The bytes of each, where the protocol has them."""
 
 
 def settle(generation: Generation, report: Report, *, ends_on_eos: bool = False) -> None:
@@ -39,6 +42,8 @@ def settle(generation: Generation, report: Report, *, ends_on_eos: bool = False)
     generation.evidence_problem = (
         generation.evidence_problem or output_problem or prompt_problem or _absence(generation)
     )
+    if generation.token_ids is None and report.logprobs:
+        generation.pieces = _piece_bytes(report)
     if generation.token_ids is not None and generation.finish_reason in NATURAL_FINISHES:
         generation.stop_tokens = _stop_tokens(generation, generation.token_ids, report, ends_on_eos)
 
@@ -102,6 +107,15 @@ def _agreed_ids(carriers: list[Any]) -> tuple[TokenIds | None, EvidenceProblem |
         return None, None
     agree = all(np.array_equal(found[0], other) for other in found[1:])
     return found[0], None if agree else EvidenceProblem.IDS_CONFLICT
+
+
+def _piece_bytes(report: Report) -> list[str] | None:
+    pairs = zip_longest(report.pieces, report.piece_bytes)
+    try:
+        found = [bytes(data) if type(data) is list else text.encode() for text, data in pairs]
+    except (AttributeError, TypeError, ValueError):
+        return None
+    return [data.decode("latin-1") for data in found] or None
 
 
 def _absence(generation: Generation) -> EvidenceProblem | None:

@@ -78,6 +78,10 @@ def _record_schema(pa: Any) -> Any:
             "content_attribution_complete": pa.bool_(),
             "attribution_failure": text,
             "spans": pa.list_(pa.struct(extent | {"kind": text, "message_index": number})),
+            "edited": pa.bool_(),
+            "top_token_ids": pa.list_(pa.list_(pa.int32())),
+            "top_logprobs": pa.list_(pa.list_(pa.float64())),
+            "routed_experts": pa.list_(pa.list_(pa.list_(pa.int32()))),
             "split_reason": pa.struct(
                 {"kind": text, "token": number, "record_id": text, "advice": text}
             ),

@@ -80,6 +80,13 @@ class Generation:
     """The reply as a Chat message."""
     prompt_index: int = 0
     weight_versions: list[JsonObject] | None = None
+    pieces: list[str] | None = None
+    """Where there are logprobs but no ids: the bytes of each scored token, one to a character."""
+    top_token_ids: TokenIds | None = None
+    """The likeliest tokens at each sampled position, a row each. -1 pads a row."""
+    top_logprobs: Logprobs | None = None
+    routed_experts: NDArray[np.int32] | None = None
+    """By position, layer and rank, for every token but the last."""
 
     @property
     def has_exact_ids(self) -> bool:

@@ -78,6 +78,13 @@ class Record:
     spans: list[Span] = field(default_factory=list)
     content_attribution_complete: bool = False
     attribution_failure: str | None = None
+    edited: bool = False
+    """Whether a user changed the history, so that its logprobs belong to another prompt."""
+    top_token_ids: TokenIds | None = None
+    """A row for each SAMPLED token, in order. Only if top logprobs were captured."""
+    top_logprobs: Logprobs | None = None
+    routed_experts: NDArray[np.int32] | None = None
+    """By position, layer and rank, for every token but the last. Only if they were captured."""
     trajectory_id: str | None = None
     revision: int = 0
     record_count: int = 1
@@ -114,5 +121,9 @@ class Record:
             "content_attribution_complete": self.content_attribution_complete,
             "attribution_failure": self.attribution_failure,
             "spans": [asdict(span) for span in self.spans],
+            "edited": self.edited,
+            "top_token_ids": self.top_token_ids,
+            "top_logprobs": self.top_logprobs,
+            "routed_experts": self.routed_experts,
             "split_reason": self.split_reason and self.split_reason.to_json(),
         }

@@ -24,6 +24,45 @@ class Assembler(Interface):
     def response(self) -> JsonObject: ...
 
 
+class UntranslatableError(ValueError):
+    """The request holds something that has no faithful Chat form. The message names it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Previous:
+    """The earlier exchange that a request continues by naming its response id."""
+
+    request: JsonObject
+    response: JsonObject
+    chat_request: JsonObject
+
+
+class Translation(Interface):
+    """One call, turned into Chat on the way up and back into the agent's protocol on the way down.
+
+    `error` is None unless the reply failed, was aborted or was cut short.
+    """
+
+    @property
+    def chat_request(self) -> JsonObject: ...
+
+    @property
+    def notes(self) -> JsonObject:
+        """What the exchange should say of the translation, such as tools that were left out."""
+
+    def events(self, chunk: JsonObject) -> bytes:
+        """Return the events for one Chat chunk. None of them ends the reply."""
+
+    def keep_alive(self) -> bytes:
+        """Return events that hold off the agent's idle timeout, also before the first chunk."""
+
+    def last_events(self, chat_response: JsonObject, error: str | None) -> bytes:
+        """Return the events that end the stream, given the rebuilt Chat response."""
+
+    def response(self, chat_response: JsonObject, error: str | None) -> JsonObject:
+        """Return the whole response. After a stream it has the ids and items of the events."""
+
+
 @dataclass(frozen=True, slots=True)
 class Wire:
     protocol: Protocol
@@ -33,3 +72,5 @@ class Wire:
     """Starts an assembler for the reply to a request."""
     error_body: Callable[[int, str, str], JsonObject]
     """Shapes an HTTP status, a code and a message as this protocol's error."""
+    translate: Callable[[JsonObject, Previous | None], Translation] | None = None
+    """Starts a translation, or raises UntranslatableError. None where engines give evidence."""

@@ -145,4 +145,18 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("exchange_id", "rank"),
     )
     op.create_index(op.f("ix_sought_keys_key"), "sought_keys", ["key"], unique=False)
+    op.create_table(
+        "controls",
+        sa.Column("name", sa.Text(), primary_key=True),
+        sa.Column("value", sa.LargeBinary(), nullable=True),
+        sa.Column("revision", sa.BigInteger(), nullable=False, index=True),
+    )
+    op.create_table(
+        "replicas",
+        sa.Column("id", sa.Text(), primary_key=True),
+        sa.Column("journal_id", sa.Text(), nullable=False),
+        sa.Column("seen_at", sa.BigInteger(), nullable=False),
+        sa.Column("acknowledged", sa.BigInteger(), nullable=False),
+        sa.Column("in_flight", sa.Integer(), nullable=False),
+    )
     op.execute("INSERT INTO revision_counter (value) VALUES (0)")
