@@ -3,6 +3,7 @@
 A field that is added later needs a default, so that older data keeps opening.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from functools import partial
@@ -14,6 +15,7 @@ from tokentape.capture_store.sections import Sections, pack, unpack
 from tokentape.model import jsonio
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import (
+    ARRAY_TYPES,
     EvidenceProblem,
     Exchange,
     Generation,
@@ -27,18 +29,12 @@ from tokentape.model.links import Links, Seek
 Buffer = bytes | memoryview
 
 DOCUMENTS = ("request_body", "response_body", "chat_body")
-ARRAYS = {
-    "prompt_token_ids": "<i4",
-    "token_ids": "<i4",
-    "logprobs": "<f8",
-    "prompt_logprobs": "<f8",
-}
-RESENT_ARRAYS = ("prompt_token_ids", "prompt_logprobs")
+RESENT_ARRAYS = ("prompt_token_ids", "prompt_logprobs", "routed_experts")
 RESENT = (*DOCUMENTS, *RESENT_ARRAYS)
 """The sections that repeat the conversation so far, and are therefore stored as patches."""
 
 _EXCHANGE_FIELDS = [f.name for f in fields(Exchange) if f.name not in (*DOCUMENTS, "generations")]
-_GENERATION_FIELDS = [f.name for f in fields(Generation) if f.name not in ARRAYS]
+_GENERATION_FIELDS = [f.name for f in fields(Generation) if f.name not in ARRAY_TYPES]
 
 
 def to_sections(exchange: Exchange) -> Sections:
@@ -48,7 +44,7 @@ def to_sections(exchange: Exchange) -> Sections:
         for generation in exchange.generations
     ]
     sections = {name: body.raw for name in DOCUMENTS if (body := getattr(exchange, name))}
-    for name, dtype in ARRAYS.items():
+    for name, dtype in ARRAY_TYPES.items():
         # The choices of one call share their prompt, which is then kept once.
         offsets: dict[bytes, int] = {}
         size = 0
@@ -57,7 +53,7 @@ def to_sections(exchange: Exchange) -> Sections:
                 data = np.asarray(values, dtype).tobytes()
                 if data not in offsets:
                     offsets[data], size = size, size + len(data)
-                described[name] = [offsets[data], len(values)]
+                described[name] = [offsets[data], *values.shape]
         if offsets:
             sections[name] = b"".join(offsets)
     return sections | {"head": jsonio.dumps(head)}
@@ -99,9 +95,10 @@ def decode_capture(entry: bytes) -> Capture:
 
 
 def _generation(described: JsonObject, sections: Mapping[str, Buffer]) -> Generation:
-    for name, dtype in ARRAYS.items():
+    for name, dtype in ARRAY_TYPES.items():
         if name in described:
-            offset, count = described[name]
-            described[name] = np.frombuffer(sections[name], dtype, count, offset)
+            offset, *shape = described[name]
+            flat = np.frombuffer(sections[name], dtype, math.prod(shape), offset)
+            described[name] = flat.reshape(shape)
     problem = described.pop("evidence_problem")
     return Generation(**described, evidence_problem=EvidenceProblem(problem) if problem else None)

@@ -12,6 +12,18 @@ from tokentape.model.jsonio import Document, JsonObject, as_object
 
 TokenIds = NDArray[np.int32]
 Logprobs = NDArray[np.float64]
+Experts = NDArray[np.int16]
+
+ARRAY_TYPES = {
+    "prompt_token_ids": "<i4",
+    "token_ids": "<i4",
+    "logprobs": "<f8",
+    "prompt_logprobs": "<f8",
+    "top_token_ids": "<i4",
+    "top_logprobs": "<f8",
+    "routed_experts": "<i2",
+}
+"""The fields of a generation that are arrays."""
 
 LOGPROB_CLAMP = -9999.0
 """What vLLM writes for a logprob that is missing or minus infinity."""
@@ -85,7 +97,7 @@ class Generation:
     top_token_ids: TokenIds | None = None
     """The likeliest tokens at each sampled position, a row each. -1 pads a row."""
     top_logprobs: Logprobs | None = None
-    routed_experts: NDArray[np.int32] | None = None
+    routed_experts: Experts | None = None
     """By position, layer and rank, for every token but the last."""
 
     @property
@@ -97,16 +109,7 @@ class Generation:
         )
 
     def to_json(self) -> JsonObject:
-        return {
-            "index": self.index,
-            "prompt_token_ids": self.prompt_token_ids,
-            "token_ids": self.token_ids,
-            "logprobs": self.logprobs,
-            "finish_reason": self.finish_reason,
-            "stop_reason": self.stop_reason,
-            "weight_versions": self.weight_versions,
-            "evidence_problem": self.evidence_problem,
-        }
+        return {name: getattr(self, name) for name in self.__slots__}
 
 
 @dataclass(slots=True, eq=False)
@@ -199,5 +202,8 @@ class Exchange:
             "notes": self.notes,
             "request": self.request,
             "response": self.response,
+            "chat_request": self.chat_body and self.chat_body.value,
+            "translated": self.translated,
+            "overrides": self.overrides,
             "generations": [generation.to_json() for generation in self.generations],
         }

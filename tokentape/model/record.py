@@ -6,7 +6,7 @@ from enum import IntFlag, StrEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentape.model.exchange import Logprobs, TokenIds
+from tokentape.model.exchange import Experts, Logprobs, TokenIds
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.split import SplitReason
 
@@ -83,7 +83,7 @@ class Record:
     top_token_ids: TokenIds | None = None
     """A row for each SAMPLED token, in order. Only if top logprobs were captured."""
     top_logprobs: Logprobs | None = None
-    routed_experts: NDArray[np.int32] | None = None
+    routed_experts: Experts | None = None
     """By position, layer and rank, for every token but the last. Only if they were captured."""
     trajectory_id: str | None = None
     revision: int = 0
