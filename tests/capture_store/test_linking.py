@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.draws import A, draw
 from tests.support.toy import tool_call, user
-from tokentape.capture_store import queries
+from tokentape.capture_store import linking, queries
 from tokentape.capture_store.ingest import Ingester
 from tokentape.capture_store.trajectories import set_labels
 from tokentape.model.capture import Capture
@@ -85,3 +85,16 @@ def test_a_merged_id_stays_an_alias_and_keeps_its_reward(database):
         tagged = queries.list_trajectories(connection, Filters(metadata=(("task", "a"),)))
     assert (info.id, info.reward, info.exchange_count) == (first.exchange.trajectory_id, 1.0, 2)
     assert tagged == [info]
+
+
+def test_a_reply_does_not_wake_the_calls_that_began_before_it(database):
+    reply = {"role": "assistant", "content": "Hi"}
+    earlier = serve(Grouper(), [user("Go")], reply)
+    waiting = serve(Grouper(), [user("Go"), reply, user("On")], reply)
+    later = serve(Grouper(), [user("Go")], reply)
+    Ingester(database).ingest([waiting])
+
+    with database.reading() as connection:
+        woken = [linking._waiting_for(connection, [capture]) for capture in (earlier, later)]
+
+    assert woken == [[waiting.exchange.id], []]

@@ -1,6 +1,7 @@
 """Connections and transactions, on SQLite or PostgreSQL."""
 
 import fcntl
+import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,12 @@ _SQLITE_SETTINGS = (
     "wal_autocheckpoint=128",
     "journal_size_limit=524288",
 )
+_PAGES_FREED_AT_ONCE = 2048
+# A machine that freezes or vanishes while it holds the write lock would stop all the others.
+_SILENCE_SECONDS = 30
+# SQLSTATEs that fault the database and not the data: it is a read-only standby, our rights or our
+# tables are gone, or its files are damaged.
+_UNUSABLE_STATES = ("25006", "42501", "42P01", "XX")
 
 
 class StoreError(Exception):
@@ -61,9 +68,17 @@ class Database:
     def writing(self) -> Iterator[Write]:
         self.check_schema()
         counter = schema.revision_counter
+        raised = counter.update().values(value=counter.c.value + 1)
         with self._transaction(writes=True) as connection:
-            connection.execute(counter.update().values(value=counter.c.value + 1))
-            yield Write(connection, connection.execute(counter.select()).scalar_one())
+            if self.is_sqlite:
+                connection.execute(raised)
+                revision = connection.scalar(counter.select())
+            else:
+                limit = ("idle_in_transaction_session_timeout", f"{_SILENCE_SECONDS}s", True)
+                revision = connection.scalar(
+                    raised.returning(counter.c.value, sa.func.set_config(*limit))
+                )
+            yield Write(connection, revision)
 
     def check_schema(self) -> None:
         """Migrate SQLite or an empty database. A shared one is upgraded only on request."""
@@ -87,6 +102,21 @@ class Database:
                 connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
             upgrade(connection)
 
+    def reclaim_space(self) -> None:
+        """Free what deletions have left behind, without stopping readers or writers for long."""
+        with self._connection() as connection:
+            if not self.is_sqlite:
+                tables = ", ".join(schema.metadata.tables)
+                connection.execution_options(isolation_level="AUTOCOMMIT")
+                connection.exec_driver_sql(f"VACUUM (ANALYZE) {tables}")
+                return
+            driver: Any = connection.connection.driver_connection
+            free = connection.exec_driver_sql("PRAGMA freelist_count").scalar_one()
+            for _ in range(0, free, _PAGES_FREED_AT_ONCE):
+                # `execute` would stop after the first page.
+                driver.executescript(f"PRAGMA incremental_vacuum({_PAGES_FREED_AT_ONCE})")
+            connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+
     def close(self) -> None:
         self._engine.dispose()
 
@@ -98,18 +128,21 @@ class Database:
 
     @contextmanager
     def _transaction(self, *, writes: bool) -> Iterator[Connection]:
+        with self._connection() as connection:
+            if self.is_sqlite:
+                connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+            elif not writes:
+                connection.execution_options(isolation_level="REPEATABLE READ")
+            yield connection
+            connection.commit()
+
+    @contextmanager
+    def _connection(self) -> Iterator[Connection]:
         try:
             with self._engine.connect() as connection:
-                if self.is_sqlite:
-                    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
-                elif not writes:
-                    connection.execution_options(isolation_level="REPEATABLE READ")
                 yield connection
-                connection.commit()
-        except (exc.DBAPIError, exc.TimeoutError) as error:
-            # Plain DatabaseError is how SQLite reports a damaged file.
-            kinds = (exc.OperationalError, exc.InterfaceError, exc.TimeoutError)
-            if not isinstance(error, kinds) and type(error) is not exc.DatabaseError:
+        except (exc.DBAPIError, exc.TimeoutError, sqlite3.OperationalError) as error:
+            if isinstance(error, exc.DBAPIError) and not _is_outage(error):
                 raise
             cause = str(getattr(error, "orig", error)).partition("\n")[0]
             raise StoreUnavailableError(f"{self.name} is unavailable: {cause}") from error
@@ -118,6 +151,15 @@ class Database:
 def batches(items: Sequence[_T], size: int = 500) -> Iterator[Sequence[_T]]:
     """Split a list to stay below the databases' limits on bound parameters."""
     return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _is_outage(error: exc.DBAPIError) -> bool:
+    return (
+        isinstance(error, exc.OperationalError | exc.InterfaceError)
+        or error.connection_invalidated
+        or type(error) is exc.DatabaseError  # How SQLite reports a damaged file.
+        or str(getattr(error.orig, "sqlstate", "")).startswith(_UNUSABLE_STATES)
+    )
 
 
 def _create_engine(place: str | Path) -> sa.Engine:
@@ -132,7 +174,14 @@ def _create_engine(place: str | Path) -> sa.Engine:
         return sa.create_engine(
             url.set(drivername="postgresql+psycopg"),
             pool_pre_ping=True,
-            connect_args={"connect_timeout": 5, "tcp_user_timeout": 30_000},
+            connect_args={
+                "connect_timeout": 5,
+                "tcp_user_timeout": _SILENCE_SECONDS * 1000,
+                "keepalives_idle": 10,
+                "keepalives_interval": 5,
+                # A prepared plan would outlive the table sizes and filter values that it suited.
+                "prepare_threshold": None,
+            },
             **options,
         )
     if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
@@ -156,4 +205,6 @@ def _set_up_sqlite(connection: Any, path: Path) -> None:
         # SQLite does not wait for this change, so two first starts would collide.
         with path.with_name(f"{path.name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
+            # Only a file that is still empty can be made able to shrink.
+            connection.execute("PRAGMA auto_vacuum=INCREMENTAL")
             connection.execute("PRAGMA journal_mode=WAL")

@@ -61,7 +61,7 @@ def is_inferred(capture: Capture) -> bool:
 def link(write: Write, captures: Sequence[Capture]) -> dict[str, str]:
     """Link new calls and those that waited for them. Return the parents found for the new ones."""
     connection = write.connection
-    awaited = _waiting_for(connection, [key for c in captures for key in c.links.offers])
+    awaited = _waiting_for(connection, captures)
     parents = {}
     for capture in filter(is_inferred, captures):
         key, seeks = capture.exchange.id, capture.links.seeks
@@ -80,8 +80,12 @@ def link(write: Write, captures: Sequence[Capture]) -> dict[str, str]:
     return parents
 
 
-def _waiting_for(connection: Connection, keys: list[int]) -> list[str]:
-    query = sa.select(exchanges.c.started_at, exchanges.c.id).join(sought_keys)
+def _waiting_for(connection: Connection, captures: Sequence[Capture]) -> list[str]:
+    keys = [key for capture in captures for key in capture.links.offers]
+    # A call cannot continue a later one. Without this, a common reply would wake all who ever
+    # sought it, each time that it is given.
+    is_later = exchanges.c.started_at > min(capture.exchange.started_at for capture in captures)
+    query = sa.select(exchanges.c.started_at, exchanges.c.id).join(sought_keys).where(is_later)
     found = {
         tuple(row)
         for batch in batches(keys)

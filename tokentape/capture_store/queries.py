@@ -89,7 +89,9 @@ def get_exchange(connection: Connection, name: str) -> Exchange | None:
     """Return the exchange with this id, or else the latest with this response id."""
     for column in (exchanges.c.id, exchanges.c.response_id):
         query = exchanges.select().where(column == column_text(name))
-        if row := connection.execute(query.order_by(exchanges.c.started_at.desc())).first():
+        if row := connection.execute(
+            query.order_by(exchanges.c.started_at.desc()).limit(1)
+        ).first():
             return _load_exchanges(connection, [row])[0]
     return None
 

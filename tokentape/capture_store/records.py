@@ -20,6 +20,8 @@ from tokentape.model.trajectory import Filters, TrajectoryInfo
 
 RecordRow = dict[str, Any]
 
+_MAX_LEASES = 4
+
 
 @dataclass(slots=True)
 class Built:
@@ -81,7 +83,7 @@ def save_records(
     """
     connection, is_it = write.connection, trajectories.c.id == source.id
     current = connection.execute(trajectories.select().where(is_it)).first()
-    values: dict[str, Any] = {"leased_until": 0}
+    values: dict[str, Any] = {"leased_until": 0, "leases": 0}
     revision: int = source.revision
     if current is not None and current.exchanges_revision == source.exchanges_revision:
         values |= {"stale": False, "record_count": len(rows), "build_error": column_text(error)}
@@ -111,9 +113,18 @@ def due(connection: Connection, idle_since: int, limit: int) -> list[str]:
 
 def lease(write: Write, idle_since: int, until: int, limit: int) -> list[str]:
     """Take due trajectories. If this worker dies, another takes them once the lease is over."""
-    ids = due(write.connection, idle_since, limit)
-    taken = trajectories.update().where(trajectories.c.id.in_(ids))
-    write.connection.execute(taken.values(leased_until=until))
+    connection, column = write.connection, trajectories.c
+    ids = due(connection, idle_since, limit)
+    abandoned = trajectories.select().where(column.id.in_(ids), column.leases > 0)
+    # It may be what killed its last worker, so it must not take others with it again.
+    if suspect := connection.execute(abandoned).first():
+        if suspect.leases >= _MAX_LEASES:
+            error = f"{suspect.leases} workers died while building it, perhaps for lack of memory."
+            save_records(write, suspect, [], error)
+            return []
+        ids = [suspect.id]
+    taken = trajectories.update().where(column.id.in_(ids))
+    connection.execute(taken.values(leased_until=until, leases=column.leases + 1))
     return ids
 
 

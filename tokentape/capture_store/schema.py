@@ -52,6 +52,8 @@ trajectories = Table(
     _required("built_revision", BigInteger, default=0),
     _required("stale", Boolean, default=False),
     _required("leased_until", BigInteger, default=0),
+    # How many workers have taken it since it was last built.
+    _required("leases", Integer, default=0),
     _required("record_count", Integer, default=0),
     Column("build_error", Text),
     Index("trajectories_by_creation", "created_at", "id"),
@@ -104,7 +106,7 @@ exchanges = Table(
     _required("status", Text),
     Column("evidence_problem", Text),
     Column("response_id", Text, index=True),
-    _required("started_at", BigInteger, index=True),
+    _required("started_at", BigInteger),
     _required("ended_at", BigInteger),
     Index("exchanges_by_trajectory", "trajectory_id", "started_at", "id"),
     Index("exchanges_by_model", "model", "trajectory_id"),

@@ -1,14 +1,14 @@
 """Naming, labelling and deleting trajectories."""
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from tokentape.capture_store.bodies import detach_dependents
-from tokentape.capture_store.database import Write
+from tokentape.capture_store.database import Write, batches
 from tokentape.capture_store.schema import (
     exchanges,
     tombstones,
@@ -93,18 +93,24 @@ def merge_labels(write: Write, source: str, target: str) -> None:
 
 def delete_trajectory(write: Write, name: str) -> bool:
     """Delete a trajectory with its exchanges and records. Return whether there was one."""
-    connection = write.connection
-    row = find_row(connection, name)
-    if row is None:
-        return False
-    aliases = sa.select(trajectory_aliases.c.alias).filter_by(trajectory_id=row.id)
-    names = [row.id, *connection.scalars(aliases)]
-    detach_dependents(connection, sa.select(exchanges.c.id).filter_by(trajectory_id=row.id))
-    connection.execute(trajectories.delete().where(trajectories.c.id == row.id))
-    connection.execute(tombstones.delete().where(tombstones.c.trajectory_id.in_(names)))
+    if row := find_row(write.connection, name):
+        delete_trajectories(write, [row.id])
+    return row is not None
+
+
+def delete_trajectories(write: Write, ids: Sequence[str]) -> None:
+    connection, aliases = write.connection, trajectory_aliases.c
+    names = [
+        *ids,
+        *connection.scalars(sa.select(aliases.alias).where(aliases.trajectory_id.in_(ids))),
+    ]
+    doomed = sa.select(exchanges.c.id).where(exchanges.c.trajectory_id.in_(ids))
+    detach_dependents(connection, doomed)
+    connection.execute(trajectories.delete().where(trajectories.c.id.in_(ids)))
+    for keys in batches(names):
+        connection.execute(tombstones.delete().where(tombstones.c.trajectory_id.in_(keys)))
     graves = [{"trajectory_id": key, "deleted_at": clock.now()} for key in names]
     connection.execute(tombstones.insert(), graves)
-    return True
 
 
 def load_labels(stored: bytes | None) -> JsonObject:

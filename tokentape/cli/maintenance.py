@@ -1,26 +1,47 @@
-"""`tokentape worker`, `rebuild` and `migrate`."""
+"""`tokentape worker`, `rebuild`, `prune` and `migrate`."""
 
+import re
 import signal
 import threading
 from contextlib import closing
 
-from pydantic import Field
+from pydantic import Field, field_validator
 from rich.progress import track
 
 from tokentape.app.building import make_builder, work
 from tokentape.app.settings.store import StoreSettings
 from tokentape.app.settings.worker import BuildSettings, WorkerSettings
 from tokentape.app.store import open_database, synced_database
+from tokentape.capture_store import pruning
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.queries import conditions
 from tokentape.capture_store.records import mark_stale, stale_ids
 from tokentape.cli.filters import FilterOptions
 from tokentape.cli.output import CommandError, counted, err, out
+from tokentape.model import clock
 from tokentape.model.trajectory import Filters
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600, "w": 7 * 24 * 3600}
 
 
 class WorkerOptions(WorkerSettings):
     once: bool = Field(default=False, description="Build all that is behind, then exit.")
+
+
+class PruneOptions(StoreSettings):
+    older_than: str = Field(description="The time since the last call or label: 12h, 30d, 2w.")
+    dry_run: bool = Field(default=False, description="Only count what would be deleted.")
+
+    @field_validator("older_than")
+    @classmethod
+    def _check_age(cls, text: str) -> str:
+        if not re.fullmatch(r"[0-9]{1,6}[smhdw]", text):
+            raise ValueError(f"expected a number and s, m, h, d or w, such as 30d, got {text!r}")
+        return text
+
+    @property
+    def age(self) -> int:
+        return int(self.older_than[:-1]) * _UNIT_SECONDS[self.older_than[-1]] * clock.SECOND
 
 
 def worker(settings: WorkerOptions) -> None:
@@ -45,6 +66,19 @@ def rebuild(settings: BuildSettings, selection: FilterOptions) -> None:
         _catch_up(settings, database, filters)
 
 
+def prune(settings: PruneOptions, selection: FilterOptions) -> None:
+    """Delete old trajectories with their exchanges and records, and free their space."""
+    before = clock.now() - settings.age
+    action = pruning.count_old if settings.dry_run else pruning.prune
+    with synced_database(settings) as database:
+        found = action(database, before, selection.to_filters())
+    verb, what = (
+        "Would delete" if settings.dry_run else "Deleted",
+        counted(found, "trajectory", "trajectories"),
+    )
+    out.print(f"{verb} {what} last changed before {clock.to_iso(before)}.")
+
+
 def migrate(settings: StoreSettings) -> None:
     """Bring the database's schema up to date."""
     with closing(open_database(settings)) as database:
@@ -67,4 +101,4 @@ def _catch_up(settings: BuildSettings, database: Database, filters: Filters) -> 
         raise CommandError(f"{len(failed):,} could not be built, among them {failed[0]!r}.")
 
 
-COMMANDS = {"worker": worker, "rebuild": rebuild, "migrate": migrate}
+COMMANDS = {"worker": worker, "rebuild": rebuild, "prune": prune, "migrate": migrate}

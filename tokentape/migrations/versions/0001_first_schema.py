@@ -32,6 +32,7 @@ def upgrade() -> None:
         sa.Column("built_revision", sa.BigInteger(), nullable=False),
         sa.Column("stale", sa.Boolean(), nullable=False),
         sa.Column("leased_until", sa.BigInteger(), nullable=False),
+        sa.Column("leases", sa.Integer(), nullable=False),
         sa.Column("record_count", sa.Integer(), nullable=False),
         sa.Column("build_error", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("id"),
@@ -70,7 +71,6 @@ def upgrade() -> None:
     )
     op.create_index(op.f("ix_exchanges_parent_id"), "exchanges", ["parent_id"], unique=False)
     op.create_index(op.f("ix_exchanges_response_id"), "exchanges", ["response_id"], unique=False)
-    op.create_index(op.f("ix_exchanges_started_at"), "exchanges", ["started_at"], unique=False)
     op.create_table(
         "records",
         sa.Column("trajectory_id", sa.Text(), nullable=False),
