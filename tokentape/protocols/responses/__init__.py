@@ -1,0 +1,15 @@
+"""OpenAI Responses."""
+
+from tokentape.model.exchange import Protocol
+from tokentape.protocols.base import Wire
+from tokentape.protocols.choices import error_body
+from tokentape.protocols.responses.assembler import ResponsesAssembler
+from tokentape.protocols.responses.items import chat_messages, reply_message
+from tokentape.protocols.responses.request import to_chat
+from tokentape.protocols.responses.translation import ResponsesTranslation
+
+__all__ = ["RESPONSES", "chat_messages", "reply_message", "to_chat"]
+
+RESPONSES = Wire(
+    Protocol.RESPONSES, "/responses", ResponsesAssembler, error_body, ResponsesTranslation
+)

@@ -1,0 +1,165 @@
+"""One Responses call, served from Chat.
+
+An agent runs a tool as soon as its item is done. So from the first call on, items stay open until
+the reply has ended, and those of a reply that failed are never done.
+"""
+
+import time
+
+from tokentape.model import jsonio
+from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.names import new_id
+from tokentape.protocols import sse
+from tokentape.protocols.base import Previous
+from tokentape.protocols.responses.output import Event, Item, item_for
+from tokentape.protocols.responses.request import convert, wants_logprobs
+from tokentape.protocols.translating import Kind, Part, Reply, Usage, first_choice
+
+_INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_NATURAL_ENDS = ("stop", "tool_calls", "function_call")
+_ECHOED = {
+    "model": "",
+    "parallel_tool_calls": True,
+    "tool_choice": "auto",
+    "text": {"format": {"type": "text"}},
+    "store": True,
+    "metadata": {},
+    **dict.fromkeys(("instructions", "previous_response_id", "max_output_tokens", "reasoning")),
+    **dict.fromkeys(("temperature", "top_p", "top_logprobs", "user", "prompt_cache_key")),
+}
+
+
+class ResponsesTranslation:
+    def __init__(self, request: JsonObject, previous: Previous | None = None) -> None:
+        converted = convert(request, previous)
+        self.chat_request, self.notes = converted.chat_request, converted.notes
+        self._toolbox = converted.toolbox
+        self._wants_logprobs = wants_logprobs(request)
+        self._begun: JsonObject = {
+            "id": new_id("resp"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+            "tools": converted.tools,
+            **{k: usual if request.get(k) is None else request[k] for k, usual in _ECHOED.items()},
+        }
+        self._reply = Reply()
+        self._items: dict[Part, Item] = {}
+        self._open: list[Item] = []
+        self._sequence = 0
+        self._closing: bytes | None = None
+
+    def events(self, chunk: JsonObject) -> bytes:
+        return self._grow(self._reply.add(chunk), chunk)
+
+    def keep_alive(self) -> bytes:
+        """Codex does not count SSE comments as signs of life."""
+        kinds = ("in_progress",) if self._sequence else ("created", "in_progress")
+        return b"".join(self._event(kind, {"response": self._begun}) for kind in kinds)
+
+    def last_events(self, chat_response: JsonObject, error: str | None) -> bytes:
+        response = self.response(chat_response, error)
+        return (self._closing or b"") + self._event(response["status"], {"response": response})
+
+    def response(self, chat_response: JsonObject, error: str | None) -> JsonObject:
+        ending = _ending(chat_response, error)
+        if self._closing is None:
+            self._closing = self._end(chat_response, ending["status"])
+        output = [item.json() for item in self._items.values()]
+        return self._begun | ending | {"output": output, "usage": _usage(chat_response)}
+
+    def _grow(self, growth: list[tuple[Part, str]], body: JsonObject) -> bytes:
+        events = [] if self._sequence else [self.keep_alive()]
+        for part, text in growth:
+            if part not in self._items:
+                events.append(self._start(part))
+            item = self._items[part]
+            if text and (event := item.grown(text, self._logprobs(body))):
+                events.append(self._about(item, event))
+        return b"".join(events)
+
+    def _end(self, chat_response: JsonObject, status: str) -> bytes:
+        # A reply that was not streamed arrives here, whole.
+        unseen = [] if self._items else Reply.of(chat_response).parts
+        has_answer = any(part.kind is not Kind.REASONING for part in [*self._items, *unseen])
+        if status == "completed" and not has_answer:
+            unseen.append(Part(Kind.TEXT, []))  # Agents take a message for the end of a turn.
+        events = self._grow([(part, part.text) for part in unseen], chat_response)
+        if status != "failed":
+            return events + self._close(status)
+        for item in self._open:
+            item.status = "incomplete"
+        return events
+
+    def _start(self, part: Part) -> bytes:
+        is_calling = bool(self._open) and self._open[0].part.kind is Kind.CALL
+        events = [] if is_calling else [self._close("completed")]
+        item = self._items[part] = item_for(part, len(self._items), self._toolbox)
+        self._open.append(item)
+        added = {"output_index": item.index, "item": item.json(is_empty=True)}
+        events.append(self._event("output_item.added", added))
+        return b"".join(events + [self._about(item, event) for event in item.opened()])
+
+    def _close(self, last_status: str) -> bytes:
+        """End the open items. Only the last of them can have been cut short."""
+        items, self._open = self._open, []
+        events = []
+        for item in items:
+            item.status = last_status if item is items[-1] else "completed"
+            events += [self._about(item, event) for event in item.closed()]
+            done = {"output_index": item.index, "item": item.json()}
+            events.append(self._event("output_item.done", done))
+        return b"".join(events)
+
+    def _about(self, item: Item, event: Event) -> bytes:
+        return self._event(event[0], {"item_id": item.id, "output_index": item.index, **event[1]})
+
+    def _event(self, kind: str, fields: JsonObject) -> bytes:
+        name = f"response.{kind}"
+        data = jsonio.dumps_strict({"type": name, "sequence_number": self._sequence, **fields})
+        self._sequence += 1
+        return sse.encode(data, name.encode())
+
+    def _logprobs(self, body: JsonObject) -> list[JsonObject]:
+        if not self._wants_logprobs:
+            return []
+        scored = objects(as_object(first_choice(body).get("logprobs")).get("content"))
+        return [
+            _score(entry) | {"top_logprobs": list(map(_score, objects(entry.get("top_logprobs"))))}
+            for entry in scored
+        ]
+
+
+def _score(entry: JsonObject) -> JsonObject:
+    spelling = entry.get("bytes") or []
+    return {"token": entry.get("token"), "logprob": entry.get("logprob"), "bytes": spelling}
+
+
+def _ending(chat_response: JsonObject, error: str | None) -> JsonObject:
+    finish = first_choice(chat_response).get("finish_reason")
+    if error is None and finish in _NATURAL_ENDS:
+        return {"status": "completed"}
+    if error is None and isinstance(finish, str) and finish in _INCOMPLETE_REASONS:
+        return {
+            "status": "incomplete",
+            "incomplete_details": {"reason": _INCOMPLETE_REASONS[finish]},
+        }
+    message = error or f"The engine ended the reply early, with the finish reason {finish!r}."
+    return {"status": "failed", "error": {"code": "server_error", "message": message}}
+
+
+def _usage(chat_response: JsonObject) -> JsonObject | None:
+    if not chat_response.get("usage"):
+        return None
+    usage = Usage.of(chat_response)
+    return {
+        "input_tokens": usage.prompt,
+        "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+        "output_tokens": usage.output,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+        "total_tokens": usage.prompt + usage.output,
+    }
