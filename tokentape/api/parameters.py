@@ -4,9 +4,9 @@ import base64
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Depends, Query, Request
+from fastapi import Depends, Query, Request, Response
 
-from tokentape.api.responses import Json, invalid, page
+from tokentape.api.responses import invalid, written_page
 from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.trajectory import Filters
@@ -15,6 +15,8 @@ _T = TypeVar("_T")
 
 DEFAULT_LIMIT = 100
 MAX_LIMIT = 1000
+_MAX_PAGE_BYTES = 32 << 20
+_MAX_METADATA_FILTERS = 32
 _METADATA = "metadata."
 
 Limit = Annotated[int, Query(ge=1, le=MAX_LIMIT)]
@@ -39,6 +41,8 @@ def _filters(
         for name, value in request.query_params.multi_items()
         if name.startswith(_METADATA)
     )
+    if len(metadata) > _MAX_METADATA_FILTERS:
+        raise invalid(f"A query takes at most {_MAX_METADATA_FILTERS} metadata filters.")
     start, end = _time("since", since), _time("until", until)
     return Filters(model, run, group, start, end, min_reward, max_reward, finished, metadata)
 
@@ -54,7 +58,9 @@ def only(*names: str, filters: bool = False) -> Any:
         for name in request.query_params:
             if name not in known and not (filters and name.startswith(_METADATA)):
                 choices = ", ".join([*known, *(["metadata.KEY"] if filters else [])])
-                raise invalid(f"{name!r} is no parameter of this route. It takes: {choices}.")
+                raise invalid(
+                    f"{name!r} is no parameter of this route. It takes: {choices or 'none'}."
+                )
 
     return Depends(check)
 
@@ -85,11 +91,20 @@ def paged(
     limit: int,
     position: Callable[[_T], tuple[int | str, ...]],
     to_json: Callable[[_T], JsonObject],
-) -> Json:
-    """Answer with `limit` items. One more than that shows that there is another page."""
-    has_more = len(items) > limit
-    cursor = encode_cursor(*position(items[limit - 1])) if has_more else None
-    return page(map(to_json, items[:limit]), cursor, has_more=has_more)
+) -> Response:
+    """Answer with up to `limit` items. One more than that shows that there is another page.
+
+    Each exchange holds the whole conversation so far, so a page is bounded in bytes as well.
+    """
+    written: list[bytes] = []
+    size = 0
+    for item in items[:limit]:
+        written.append(jsonio.dumps_strict(to_json(item)))
+        if (size := size + len(written[-1])) >= _MAX_PAGE_BYTES:
+            break
+    has_more = len(items) > len(written)
+    cursor = encode_cursor(*position(items[len(written) - 1])) if has_more else None
+    return written_page(written, cursor)
 
 
 def _fits(part: int | str) -> bool:

@@ -6,24 +6,36 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
+from tokentape.api import schemas
 from tokentape.capture_store.database import StoreError
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 
-_ERROR_TYPES = {400: "invalid_request", 503: "unavailable"}
+_ERROR_TYPES = {400: "invalid_request", 413: "body_too_large", 503: "unavailable"}
+
+ERRORS: dict[int | str, JsonObject] = {
+    "4XX": {"model": schemas.Error, "description": "The request is refused."},
+    503: {"model": schemas.Error, "description": "Try again."},
+}
+"""The `responses` of a router."""
 
 
-class Json(Response):
-    media_type = "application/json"
-
+class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
         return jsonio.dumps_strict(content)
 
 
 def page(items: Iterable[JsonObject], next_cursor: str | None, *, has_more: bool) -> Json:
     return Json({"data": list(items), "next_cursor": next_cursor, "has_more": has_more})
+
+
+def written_page(items: Iterable[bytes], next_cursor: str | None) -> Response:
+    """Return a page whose items are JSON already."""
+    rest = jsonio.dumps({"next_cursor": next_cursor, "has_more": next_cursor is not None})
+    return Response(b'{"data":[%b],%b' % (b",".join(items), rest[1:]), media_type=Json.media_type)
 
 
 def invalid(message: str) -> HTTPException:

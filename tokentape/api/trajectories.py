@@ -1,12 +1,11 @@
 """Routes for trajectories and what is in them."""
 
-from typing import Annotated, Any
-
 from fastapi import APIRouter, Response
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from sqlalchemy import Connection
 
+from tokentape.api import schemas
 from tokentape.api.backend import Backend, Store
+from tokentape.api.labels import OPENAPI_BODY, Changes
 from tokentape.api.parameters import (
     DEFAULT_LIMIT,
     Cursor,
@@ -16,36 +15,28 @@ from tokentape.api.parameters import (
     only,
     paged,
 )
-from tokentape.api.responses import Json, invalid, not_found
+from tokentape.api.responses import ERRORS, Json, invalid, not_found
 from tokentape.capture_store import queries
+from tokentape.capture_store.database import StoreUnavailableError
 from tokentape.capture_store.records import Built
-from tokentape.capture_store.trajectories import delete_trajectory, set_labels
+from tokentape.capture_store.trajectories import LabelError, delete_trajectory, set_labels
 from tokentape.model.exchange import Exchange
 from tokentape.model.names import check_name
 from tokentape.model.trajectory import TrajectoryInfo
 from tokentape.tokenization.conversations import describe_history
 
-router = APIRouter()
+router = APIRouter(responses=ERRORS)
 _PAGED = [only("limit", "cursor")]
 
 
-class Labels(BaseModel):
-    """What is left out stays as it is, and null removes. Metrics and metadata merge by key."""
-
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    reward: Annotated[float, Field(allow_inf_nan=False)] | None = None
-    run: Annotated[str, AfterValidator(lambda name: check_name("run", name))] | None = None
-    group: Annotated[str, AfterValidator(lambda name: check_name("group", name))] | None = None
-    metrics: dict[str, bool | int | float | None] | None = None
-    metadata: dict[str, Any] | None = None
-    finished: bool = False
-
-
-@router.get("/trajectories", dependencies=[only("limit", "cursor", filters=True)])
+@router.get(
+    "/trajectories",
+    response_model=schemas.TrajectoryPage,
+    dependencies=[only("limit", "cursor", filters=True)],
+)
 def list_trajectories(
     store: Store, filters: Filtered, limit: Limit = DEFAULT_LIMIT, cursor: Cursor = None
-) -> Json:
+) -> Response:
     """List trajectories, oldest first. `metadata.KEY=VALUE` filters too."""
     after = decode_cursor(cursor, int, str)
     with store.database.reading() as connection:
@@ -53,23 +44,25 @@ def list_trajectories(
     return paged(found, limit, lambda info: (info.created_at, info.id), TrajectoryInfo.to_json)
 
 
-@router.get("/trajectories/{id}")
+@router.get("/trajectories/{id}", response_model=schemas.Trajectory)
 def get_trajectory(store: Store, id: str) -> Json:
     with store.database.reading() as connection:
         info = _existing(connection, id)
     return Json((_built(store, id).trajectory if info.record_count is None else info).to_json())
 
 
-@router.patch("/trajectories/{id}")
-def update_trajectory(store: Store, id: str, labels: Labels) -> Json:
+@router.patch("/trajectories/{id}", response_model=schemas.Trajectory, openapi_extra=OPENAPI_BODY)
+def update_trajectory(store: Store, id: str, changes: Changes) -> Json:
     """Set a trajectory's labels, creating it if need be."""
     try:
         check_name("trajectory", id)
     except ValueError as error:
         raise invalid(f"Invalid id: {error}.") from error
-    changes = {name: getattr(labels, name) for name in labels.model_fields_set}
-    with store.database.writing() as write:
-        return Json(_existing(write.connection, set_labels(write, id, changes)).to_json())
+    try:
+        with store.database.writing() as write:
+            return Json(_existing(write.connection, set_labels(write, id, changes)).to_json())
+    except LabelError as error:
+        raise invalid(f"{error}.") from error
 
 
 @router.delete("/trajectories/{id}", status_code=204)
@@ -80,10 +73,12 @@ def remove_trajectory(store: Store, id: str) -> Response:
     return Response(status_code=204)
 
 
-@router.get("/trajectories/{id}/exchanges", dependencies=_PAGED)
+@router.get(
+    "/trajectories/{id}/exchanges", response_model=schemas.ExchangePage, dependencies=_PAGED
+)
 def list_exchanges(
     store: Store, id: str, limit: Limit = DEFAULT_LIMIT, cursor: Cursor = None
-) -> Json:
+) -> Response:
     after = decode_cursor(cursor, int, str)
     with store.database.reading() as connection:
         found = queries.list_exchanges(connection, _existing(connection, id).id, after, limit + 1)
@@ -92,32 +87,34 @@ def list_exchanges(
     )
 
 
-@router.get("/trajectories/{id}/records", dependencies=_PAGED)
+@router.get("/trajectories/{id}/records", response_model=schemas.RecordPage, dependencies=_PAGED)
 def list_records(
     store: Store, id: str, limit: Limit = DEFAULT_LIMIT, cursor: Cursor = None
-) -> Json:
+) -> Response:
     (start,) = decode_cursor(cursor, int) or (0,)
     numbered = list(enumerate(_built(store, id).records, 1))[start:]
     return paged(numbered, limit, lambda item: (item[0],), lambda item: item[1].to_json())
 
 
-@router.get("/trajectories/{id}/histories", dependencies=_PAGED)
+@router.get("/trajectories/{id}/histories", response_model=schemas.HistoryPage, dependencies=_PAGED)
 def list_histories(
     store: Store, id: str, limit: Limit = DEFAULT_LIMIT, cursor: Cursor = None
-) -> Json:
+) -> Response:
     """List the conversation behind each record, as Chat messages."""
     (start,) = decode_cursor(cursor, int) or (0,)
     built = _built(store, id)
     with store.database.reading() as connection:
         found = queries.list_exchanges(connection, _existing(connection, id).id)
     exchanges = {exchange.id: exchange for exchange in found}
+    if any(g.exchange_id not in exchanges for record in built.records for g in record.generations):
+        raise StoreUnavailableError(f"Calls of {id!r} were regrouped during this read.")
     numbered = list(enumerate(built.records, 1))[start:]
     return paged(
         numbered, limit, lambda item: (item[0],), lambda item: describe_history(item[1], exchanges)
     )
 
 
-@router.get("/exchanges/{id}")
+@router.get("/exchanges/{id:path}", response_model=schemas.ExchangeDetail)
 def get_exchange(store: Store, id: str) -> Json:
     """Get an exchange by its id, or by the response id that the agent saw."""
     with store.database.reading() as connection:

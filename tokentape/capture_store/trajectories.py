@@ -1,7 +1,8 @@
 """Naming, labelling and deleting trajectories."""
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -20,7 +21,14 @@ from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import column_text
 
+MAX_LABEL_BYTES = 1 << 20
+_MAX_LABEL_KEYS = 1000
+_MAX_LABEL_DEPTH = 32
 _MERGED_BY_KEY = ("metrics", "metadata")
+
+
+class LabelError(ValueError):
+    """Metrics or metadata that cannot be stored. The message says why."""
 
 
 def resolve_aliases(connection: Connection, names: Collection[str]) -> dict[str, str]:
@@ -60,6 +68,12 @@ def set_labels(write: Write, name: str, labels: Mapping[str, Any]) -> str:
 
     None removes a value. Setting what is there already is no change, and keeps the revision.
     """
+    return _set_labels(write, name, labels, _checked_json)
+
+
+def _set_labels(
+    write: Write, name: str, labels: Mapping[str, Any], encode: Callable[[str, JsonObject], bytes]
+) -> str:
     connection = write.connection
     key = ensure_trajectory(write, name)
     is_it = trajectories.c.id == key
@@ -68,7 +82,7 @@ def set_labels(write: Write, name: str, labels: Mapping[str, Any]) -> str:
     for column in values.keys() & _MERGED_BY_KEY:
         merged = {} if values[column] is None else load_labels(stored[column]) | values[column]
         kept = {label: value for label, value in merged.items() if value is not None}
-        values[column] = jsonio.dumps_strict(kept) if kept else None
+        values[column] = encode(column, kept) if kept else None
     changed = {column: value for column, value in values.items() if value != stored[column]}
     if changed:
         connection.execute(trajectories.update().where(is_it).values(changed | touched(write)))
@@ -88,7 +102,9 @@ def merge_labels(write: Write, source: str, target: str) -> None:
     labels = {name: old[name] for name in ("reward", "run", "group_name") if new[name] is None}
     labels |= {name: old[name] or new[name] for name in ("finished", "has_gap")}
     labels |= {name: load_labels(old[name]) | load_labels(new[name]) for name in _MERGED_BY_KEY}
-    set_labels(write, target, labels | {"created_at": min(old["created_at"], new["created_at"])})
+    labels["created_at"] = min(old["created_at"], new["created_at"])
+    # Both halves were accepted, so their sum is not held to the limits.
+    _set_labels(write, target, labels, lambda _, merged: jsonio.dumps_strict(merged))
 
 
 def delete_trajectory(write: Write, name: str) -> bool:
@@ -122,3 +138,23 @@ def tag_of(key: str, value: Any) -> int:
     text = value if isinstance(value, str) else jsonio.dumps_strict(value).decode()
     digest = hashlib.blake2b(jsonio.text_bytes(f"{len(key)}:{key}{text}"), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
+
+
+def _checked_json(name: str, labels: JsonObject) -> bytes:
+    if len(labels) > _MAX_LABEL_KEYS:
+        raise LabelError(f"{name} would have more than {_MAX_LABEL_KEYS:,} keys")
+    _check_value(name, labels, 1)
+    data = jsonio.dumps_strict(labels)
+    if len(data) > MAX_LABEL_BYTES:
+        raise LabelError(f"{name} would be larger than {MAX_LABEL_BYTES >> 20} MiB")
+    return data
+
+
+def _check_value(name: str, value: Any, depth: int) -> None:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise LabelError(f"{name} holds {value}, which is not a finite number")
+    if isinstance(value, dict | list):
+        if depth > _MAX_LABEL_DEPTH:
+            raise LabelError(f"{name} is nested more than {_MAX_LABEL_DEPTH} deep")
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_value(name, item, depth + 1)

@@ -1,0 +1,187 @@
+"""The shapes of responses, for /openapi.json.
+
+Routes write their JSON directly, since validating a million ids would take longer than reading
+them. A test holds the real responses to these shapes.
+"""
+
+from datetime import datetime
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel, Field
+
+from tokentape.model.exchange import EvidenceProblem, GroupedBy, Protocol, Status
+from tokentape.model.jsonio import JsonObject
+from tokentape.model.record import RecordGeneration, Span
+from tokentape.model.split import SplitKind
+
+_T = TypeVar("_T")
+
+
+class Problem(BaseModel):
+    type: str
+    message: str
+
+
+class Error(BaseModel):
+    error: Problem
+
+
+class _Page(BaseModel, Generic[_T]):
+    data: list[_T]
+    next_cursor: str | None
+    has_more: bool
+
+
+class Trajectory(BaseModel):
+    id: str
+    run: str | None
+    group: str | None
+    reward: float | None
+    metrics: dict[str, bool | int | float]
+    metadata: JsonObject
+    finished: bool
+    has_gap: bool = Field(description="Whether a call was answered but could not be captured.")
+    grouping_tie: bool = Field(description="Whether a call fitted another trajectory as well.")
+    revision: int = Field(description="Rises with every change, across the whole store.")
+    created_at: datetime
+    updated_at: datetime
+    models: list[str]
+    exchange_count: int
+    record_count: int | None = Field(description="Null while the records are yet to be built.")
+    build_error: str | None
+
+
+class Group(BaseModel):
+    id: str
+    run: str | None
+    revision: int
+    finished: bool
+    trajectories: list[Trajectory]
+
+
+class Generation(BaseModel):
+    index: int
+    prompt_token_ids: list[int] | None
+    token_ids: list[int] | None
+    logprobs: list[float | None] | None
+    finish_reason: str | None
+    stop_reason: int | str | None
+    weight_versions: list[JsonObject] | None
+    evidence_problem: EvidenceProblem | None
+
+
+class Exchange(BaseModel):
+    id: str
+    trajectory_id: str
+    protocol: Protocol
+    model: str | None
+    status: Status
+    http_status: int | None
+    error: str | None
+    streamed: bool
+    response_id: str | None
+    started_at: datetime
+    first_byte_at: datetime | None
+    ended_at: datetime
+    grouped_by: GroupedBy
+    grouping_tie: bool
+    parent_id: str | None
+    thread: str | None
+    purpose: str | None
+    engine: str | None
+    base_model: str | None
+    sampling: JsonObject
+    logprobs_mode: str
+    notes: JsonObject
+    request: Any = Field(description="As the agent sent it.")
+    response: Any = Field(description="As the agent saw it, rebuilt whole if it was streamed.")
+    generations: list[Generation]
+
+
+class ExchangeDetail(Exchange):
+    upstream_request: Any = Field(description="The request as the engine got it.")
+
+
+class SplitReason(BaseModel):
+    kind: SplitKind
+    token: int
+    record_id: str
+    advice: str
+
+
+class Record(BaseModel):
+    id: str
+    revision: int
+    trajectory_id: str
+    record_count: int
+    run: str | None
+    group: str | None
+    model: str | None
+    purpose: str | None
+    reward: float | None
+    token_ids: list[int]
+    logprobs: list[float | None] = Field(description="Entry i scores token i. Null is unknown.")
+    flags: list[int] = Field(description="The bits of `TokenFlag`.")
+    loss_mask: list[int]
+    generations: list[RecordGeneration]
+    content_attribution_complete: bool
+    attribution_failure: str | None
+    spans: list[Span]
+    edited: bool
+    top_token_ids: list[list[int]] | None
+    top_logprobs: list[list[float | None]] | None
+    routed_experts: list[list[list[int]]] | None
+    split_reason: SplitReason | None
+
+
+class History(BaseModel):
+    """Completions has `prompt` and `completion`, and all other protocols `messages` and `tools`."""
+
+    id: str
+    trajectory_id: str
+    model: str | None
+    protocol: Protocol
+    purpose: str | None
+    exchange_ids: list[str]
+    split_reason: SplitReason | None
+    messages: list[JsonObject] | None = None
+    tools: Any = None
+    prompt: Any = None
+    completion: str | None = None
+
+
+class Stats(BaseModel):
+    trajectories: int
+    trajectories_pending: int
+    trajectories_failed: int
+    trajectories_with_gap: int
+    exchanges: int
+    exchanges_by_status: dict[str, int]
+    evidence_problems: dict[str, int]
+    records: int
+    records_per_trajectory: float | None
+    tokens: int
+    loss_tokens: int
+    splits: dict[str, int]
+    split_tokens: dict[str, int]
+    attribution_failures: dict[str, int]
+
+
+class TrajectoryPage(_Page[Trajectory]):
+    pass
+
+
+class GroupPage(_Page[Group]):
+    pass
+
+
+class ExchangePage(_Page[Exchange]):
+    pass
+
+
+class RecordPage(_Page[Record]):
+    pass
+
+
+class HistoryPage(_Page[History]):
+    pass
