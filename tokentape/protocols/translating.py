@@ -15,6 +15,13 @@ from tokentape.model.names import new_id
 
 Content = str | list[JsonObject]
 
+ENGINE_SETTINGS = (
+    *("top_k", "min_p", "seed", "min_tokens", "ignore_eos", "stop_token_ids", "logit_bias"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+    *("chat_template_kwargs", "cache_salt", "priority", "lora_path"),
+)
+"""Fields of the engines' Chat that a caller may add to a request in either protocol."""
+
 
 def text_part(text: str) -> JsonObject:
     return {"type": "text", "text": text}
@@ -27,9 +34,10 @@ def content_of(parts: list[JsonObject], separator: str = "\n") -> Content:
     return separator.join(part["text"] for part in parts if part["text"])
 
 
-def chat_tool(name: str, description: Any, parameters: Any) -> JsonObject:
+def chat_tool(name: str, description: Any, parameters: Any, *, strict: bool = False) -> JsonObject:
     """Return a function tool. Templates print it, so the order of its keys is part of a prompt."""
     function = {"name": name, "description": description, "parameters": parameters}
+    function["strict"] = strict or None
     return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
 
 
@@ -54,8 +62,9 @@ def arranged(messages: list[JsonObject]) -> list[JsonObject]:
     conversation that grows turn by turn gives messages that only grow.
     """
     result: list[JsonObject] = []
-    for is_assistant, run in groupby(messages, lambda message: message["role"] == "assistant"):
-        result += run if is_assistant else _turn(list(run), result[-1] if result else None)
+    for is_assistant, group in groupby(messages, lambda message: message["role"] == "assistant"):
+        run = list(group)
+        result += run if is_assistant else _turn(run, result[-1] if result else None)
     return result
 
 

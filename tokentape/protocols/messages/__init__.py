@@ -1,0 +1,18 @@
+"""Anthropic Messages."""
+
+from tokentape.model.exchange import Protocol
+from tokentape.protocols.base import Wire
+from tokentape.protocols.messages.assembler import MessagesAssembler
+from tokentape.protocols.messages.errors import error_body
+from tokentape.protocols.messages.request import to_chat
+from tokentape.protocols.messages.translation import MessagesTranslation
+
+__all__ = ["MESSAGES", "to_chat"]
+
+MESSAGES = Wire(
+    Protocol.MESSAGES,
+    "/messages",
+    lambda _request: MessagesAssembler(),
+    error_body,
+    lambda request, _previous: MessagesTranslation(request),
+)

@@ -1,0 +1,155 @@
+"""A Chat reply as a Messages response, and its chunks as Messages events.
+
+One block is open at a time. Clients run a tool as soon as its block is closed, so a call stays
+open until its arguments are whole, and a failed reply ends in an error with nothing closed.
+"""
+
+from tokentape.model import jsonio
+from tokentape.model.jsonio import JsonObject, as_object
+from tokentape.model.names import new_id
+from tokentape.protocols import sse
+from tokentape.protocols.messages.blocks import SIGNATURE, opening_block, whole_block
+from tokentape.protocols.messages.errors import error_body
+from tokentape.protocols.messages.request import convert
+from tokentape.protocols.translating import Kind, Part, Reply, Usage, first_choice
+
+_DELTA = b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":'
+_DELTAS = {
+    Kind.REASONING: _DELTA + b'{"type":"thinking_delta","thinking":%b}}\n\n',
+    Kind.TEXT: _DELTA + b'{"type":"text_delta","text":%b}}\n\n',
+    Kind.CALL: _DELTA + b'{"type":"input_json_delta","partial_json":%b}}\n\n',
+}
+_STOP_REASONS = {
+    **dict.fromkeys(("stop", "tool_calls", "function_call"), "end_turn"),
+    **dict.fromkeys(("length", "repetition"), "max_tokens"),
+    "content_filter": "refusal",
+}
+
+
+class MessagesTranslation:
+    def __init__(self, request: JsonObject) -> None:
+        self.chat_request, self.notes = convert(request)
+        # Claude Code merges replies that share an id, so the engine's is not trusted.
+        self._id = new_id("msg")
+        self._reply = Reply()
+        self._is_started = False
+        self._open = -1
+        self._pieces_sent = 0
+
+    def events(self, chunk: JsonObject) -> bytes:
+        start = self._start()
+        return start + self._catch_up(is_over=False) if self._reply.add(chunk) else start
+
+    def keep_alive(self) -> bytes:
+        return self._start() + _event("ping")
+
+    def last_events(self, chat_response: JsonObject, error: str | None) -> bytes:
+        if failure := _failure(chat_response, error):
+            return _event("error", error=failure)
+        parts = self._reply.parts
+        ending = self._ending(chat_response, parts)
+        return b"".join(
+            [
+                self._start(),
+                self._catch_up(is_over=True),
+                self._close() if parts else b"",
+                _event("message_delta", delta=ending, usage=_usage(chat_response)),
+                _event("message_stop"),
+            ]
+        )
+
+    def response(self, chat_response: JsonObject, error: str | None) -> JsonObject:
+        parts = self._reply.parts or Reply.of(chat_response).parts
+        message = self._message([whole_block(part) for part in parts], chat_response)
+        if failure := _failure(chat_response, error):
+            return message | {"error": failure}
+        return message | self._ending(chat_response, parts)
+
+    def _message(self, content: list[JsonObject], chat_response: JsonObject) -> JsonObject:
+        return {
+            "id": self._id,
+            "type": "message",
+            "role": "assistant",
+            "model": self.chat_request.get("model") or chat_response.get("model") or "",
+            "content": content,
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": _usage(chat_response),
+        }
+
+    def _ending(self, chat_response: JsonObject, parts: list[Part]) -> JsonObject:
+        choice = first_choice(chat_response)
+        reason = _STOP_REASONS[choice["finish_reason"]]
+        matched = choice.get("stop_reason") or choice.get("matched_stop")
+        if reason == "end_turn" and any(part.kind is Kind.CALL for part in parts):
+            reason = "tool_use"
+        elif reason == "end_turn" and matched in self.chat_request.get("stop", ()):
+            return {"stop_reason": "stop_sequence", "stop_sequence": matched}
+        return {"stop_reason": reason, "stop_sequence": None}
+
+    def _start(self) -> bytes:
+        if self._is_started:
+            return b""
+        self._is_started = True
+        return _event("message_start", message=self._message([], {}))
+
+    def _catch_up(self, *, is_over: bool) -> bytes:
+        """Return the events for all that has arrived and can be sent in order."""
+        parts = self._reply.parts
+        events = self._new_text() if self._open >= 0 else b""
+        while self._open + 1 < len(parts):
+            if self._open >= 0:
+                if not is_over and _is_unfinished(parts[self._open]):
+                    break
+                events += self._close()
+            self._open += 1
+            self._pieces_sent = 0
+            block = opening_block(parts[self._open])
+            events += _event("content_block_start", index=self._open, content_block=block)
+            events += self._new_text()
+        return events
+
+    def _new_text(self) -> bytes:
+        part = self._reply.parts[self._open]
+        text = "".join(part.pieces[self._pieces_sent :])
+        self._pieces_sent = len(part.pieces)
+        return _DELTAS[part.kind] % (self._open, jsonio.dumps(text)) if text else b""
+
+    def _close(self) -> bytes:
+        stop = _event("content_block_stop", index=self._open)
+        if self._reply.parts[self._open].kind is not Kind.REASONING:
+            return stop
+        signature = {"type": "signature_delta", "signature": SIGNATURE}
+        return _event("content_block_delta", index=self._open, delta=signature) + stop
+
+
+def _is_unfinished(part: Part) -> bool:
+    return part.kind is Kind.CALL and jsonio.load_object(part.text) is None
+
+
+def _failure(chat_response: JsonObject, error: str | None) -> JsonObject | None:
+    finish = first_choice(chat_response).get("finish_reason")
+    if error is None and isinstance(finish, str) and finish in _STOP_REASONS:
+        return None
+    # Engines report some bad requests only inside a stream, with the status as the code.
+    code = (as_object(chat_response.get("error")) or chat_response).get("code")
+    status = code if isinstance(code, int) and code >= 400 else 503 if finish == "abort" else 500
+    message = error or f"The engine ended the reply early, with the finish reason {finish!r}."
+    return as_object(error_body(status, "", message)["error"])
+
+
+def _usage(chat_response: JsonObject) -> JsonObject:
+    usage = Usage.of(chat_response)
+    counts: JsonObject = {
+        "input_tokens": usage.prompt - usage.cached,
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": usage.cached,
+        "output_tokens": usage.output,
+    }
+    if usage.reasoning:
+        counts["output_tokens_details"] = {"thinking_tokens": usage.reasoning}
+    return counts
+
+
+def _event(name: str, **fields: object) -> bytes:
+    return sse.encode(jsonio.dumps({"type": name, **fields}), name.encode())
