@@ -1,9 +1,12 @@
 """Routes over many trajectories. A feed's last cursor can be polled for what has changed since."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Depends, Query
 from sqlalchemy import Connection
 
 from tokentape.api.backend import Backend, Store
@@ -18,32 +21,70 @@ from tokentape.api.parameters import (
 )
 from tokentape.api.responses import Json, invalid, not_found, page
 from tokentape.capture_store import queries
+from tokentape.capture_store.queries import Position
 from tokentape.capture_store.records import stale_ids
 from tokentape.capture_store.stats import collect_stats
+from tokentape.formats.options import Format, FormatError, FormatOptions, Include, LeftOut
+from tokentape.formats.rows import Shaper
+from tokentape.formats.selection import Source
 from tokentape.model.jsonio import JsonObject
-from tokentape.model.record import Record
 from tokentape.model.trajectory import Filters
 
 router = APIRouter()
 
 _MAX_PAGE_TOKENS = 2_000_000
 _CATCH_UP_SECONDS = 5.0
+_FORMAT_OPTIONS = ("format", "max_tokens", "include", "scale_advantages")
 
 
-@router.get("/records", dependencies=[only("limit", "cursor", filters=True)])
+def _format_options(
+    filters: Filtered,
+    format: Format = Format.RECORDS,
+    max_tokens: Annotated[int | None, Query(ge=1)] = None,
+    include: Annotated[list[Include] | None, Query()] = None,
+    scale_advantages: bool = False,
+) -> FormatOptions:
+    with _refusing():
+        wanted = frozenset(include or ())
+        return FormatOptions(format, filters.model, max_tokens, wanted, scale_advantages)
+
+
+@router.get("/records", dependencies=[only("limit", "cursor", *_FORMAT_OPTIONS, filters=True)])
 def feed_records(
-    store: Store, filters: Filtered, limit: Limit = DEFAULT_LIMIT, cursor: Cursor = None
+    store: Store,
+    filters: Filtered,
+    options: Annotated[FormatOptions, Depends(_format_options)],
+    limit: Limit = DEFAULT_LIMIT,
+    cursor: Cursor = None,
 ) -> Json:
-    """List records in the order in which their trajectories last changed."""
-    position = decode_cursor(cursor, int, str, int) or (0, "", 0)
+    """List records, or a trainer's rows, in the order in which their trajectories last changed."""
+    revision, name, delivered, model = decode_cursor(cursor, int, str, int, str) or (0, "", 0, "")
+    shaper = Shaper(options, model or None)
     found: list[JsonObject] = []
+    left_out: Counter[LeftOut] = Counter()
     tokens = 0
-    for after, record in _records_after(store, filters, *position):
-        if len(found) == limit or tokens >= _MAX_PAGE_TOKENS:
-            return page(found, encode_cursor(*position), has_more=True)
-        found.append(record.to_json())
-        position, tokens = after, tokens + len(record.token_ids)
-    return page(found, encode_cursor(*position), has_more=False)
+    has_more = False
+    for source, start in _sources_after(store, filters, options, (revision, name), delivered):
+        if has_more := len(found) == limit or tokens >= _MAX_PAGE_TOKENS:
+            break
+        with _refusing():
+            shaped = shaper.shape(source)
+        if not start:
+            left_out += shaped.left_out
+        longest = max((len(record.token_ids) for record in source.records), default=1)
+        room = min(limit - len(found), max(1, (_MAX_PAGE_TOKENS - tokens) // longest))
+        rows = shaped.rows[start : start + room]
+        found += rows
+        tokens += len(rows) * longest + _resent_tokens(source, options)
+        has_more = start + room < len(shaped.rows)
+        revision, name = source.trajectory.revision, source.trajectory.id
+        delivered = start + room if has_more else 0
+        if has_more:
+            break
+    position = encode_cursor(revision, name, delivered, shaper.model or "")
+    return Json(
+        {"data": found, "next_cursor": position, "has_more": has_more, "left_out": dict(left_out)}
+    )
 
 
 @router.get("/groups", dependencies=[only("limit", "cursor", filters=True)])
@@ -87,22 +128,31 @@ def get_stats(store: Store, filters: Filtered) -> Json:
         return Json(collect_stats(connection, filters))
 
 
-def _records_after(
-    store: Backend, filters: Filters, revision: int, trajectory_id: str, delivered: int
-) -> Iterator[tuple[tuple[int, str, int], Record]]:
-    """`delivered` counts the trajectory's records that earlier pages held, or is 0 after all."""
-    unfinished = store.records.read(trajectory_id) if delivered else None
-    if unfinished and unfinished.trajectory.revision == revision:
-        yield from _numbered((revision, trajectory_id), unfinished.records, delivered)
-    for position, built in store.records.changes(filters, (revision, trajectory_id)):
-        yield from _numbered(position, built.records, 0)
+def _sources_after(
+    store: Backend, filters: Filters, options: FormatOptions, after: Position, delivered: int
+) -> Iterator[tuple[Source, int]]:
+    """`delivered` counts the trajectory's rows that earlier pages held, or is 0 after all."""
+    unfinished = store.records.source(after[1], options) if delivered else None
+    if unfinished and (unfinished.trajectory.revision, unfinished.trajectory.id) == after:
+        yield unfinished, delivered
+    for _, source in store.records.changes(filters, options, after):
+        yield source, 0
 
 
-def _numbered(
-    position: tuple[int, str], records: list[Record], start: int
-) -> Iterator[tuple[tuple[int, str, int], Record]]:
-    for count, record in enumerate(records[start:], start + 1):
-        yield (*position, count % len(records)), record
+def _resent_tokens(source: Source, options: FormatOptions) -> int:
+    """Estimate the size of rows that hold every call's whole prompt."""
+    if options.format not in (Format.ART, Format.EXCHANGES):
+        return 0
+    prompts = (g.prompt_token_ids for e in source.exchanges.values() for g in e.generations)
+    return sum(len(prompt) for prompt in prompts if prompt is not None)
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except FormatError as error:
+        raise invalid(str(error)) from error
 
 
 def _group(connection: Connection, run: str | None, name: str) -> JsonObject:

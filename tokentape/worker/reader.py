@@ -4,8 +4,11 @@ from collections.abc import Callable, Iterator
 
 from tokentape.capture_store import queries
 from tokentape.capture_store.database import Database
+from tokentape.capture_store.export_groups import Baselines
 from tokentape.capture_store.queries import Order, Position
 from tokentape.capture_store.records import Built, load_records
+from tokentape.formats.options import Format, FormatOptions
+from tokentape.formats.selection import Source
 from tokentape.model.trajectory import Filters
 
 Build = Callable[[str], Built | None]
@@ -28,13 +31,35 @@ class RecordReader:
                 return Built(info, load_records(connection, info.id))
         return self.build(name)
 
+    def source(
+        self, name: str, options: FormatOptions, baselines: Baselines | None = None
+    ) -> Source | None:
+        """Return what a trajectory's rows in this format are made from."""
+        is_dump = options.format is Format.EXCHANGES
+        while True:
+            built = None if is_dump else self.read(name)
+            if built and options.format is Format.RECORDS:
+                return Source(built.trajectory, built.records)
+            with self.database.reading() as connection:
+                info = built.trajectory if built else queries.get_trajectory(connection, name)
+                if info is None:
+                    return None
+                exchanges = {e.id: e for e in queries.list_exchanges(connection, info.id)}
+            records = built.records if built else []
+            # Otherwise a call has just moved to another trajectory.
+            if all(g.exchange_id in exchanges for record in records for g in record.generations):
+                baselines = baselines or Baselines(self.database, options)
+                advantage = baselines.advantage(info.run, info.group, info.reward)
+                return Source(info, records, exchanges, advantage)
+
     def changes(
-        self, filters: Filters, after: Position | None = None
-    ) -> Iterator[tuple[Position, Built]]:
+        self, filters: Filters, options: FormatOptions, after: Position | None = None
+    ) -> Iterator[tuple[Position, Source]]:
         """Yield trajectories in the order of their last change, each with its place in that order.
 
         One that changes meanwhile is met again later, under its new revision.
         """
+        baselines = Baselines(self.database, options)
         while True:
             with self.database.reading() as connection:
                 page = queries.list_trajectories(
@@ -42,9 +67,9 @@ class RecordReader:
                 )
             for info in page:
                 after = (info.revision, info.id)
-                built = self.read(info.id)
-                if built and (built.trajectory.revision, built.trajectory.id) == after:
-                    yield after, built
+                source = self.source(info.id, options, baselines)
+                if source and (source.trajectory.revision, source.trajectory.id) == after:
+                    yield after, source
             if not page:
                 return
 

@@ -1,0 +1,130 @@
+"""OpenAI's chat JSONL. It is made from messages alone, so it needs neither ids nor a tokenizer."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tokentape.formats.options import FormatOptions, LeftOut
+from tokentape.formats.selection import GenerationKey, Source, is_other_model, unwanted_purpose
+from tokentape.model import jsonio
+from tokentape.model.exchange import Exchange, Generation, Protocol
+from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.messages import answer_of, call_signature, calls_of, text_of
+from tokentape.tokenization.histories import generations_in_order
+from tokentape.tokenization.purposes import REPLACED_RETRY
+
+
+@dataclass(slots=True, eq=False)
+class _Turn:
+    exchange: Exchange
+    generation: Generation
+    purpose: str | None
+    position: int
+    """Where its reply stands among the messages."""
+    parent: "_Turn | None"
+    is_continued: bool = False
+
+
+def reply_of(generation: Generation) -> JsonObject:
+    filled = {key: value for key, value in generation.message.items() if value not in (None, [])}
+    return {"role": "assistant", "content": None} | filled
+
+
+def chat_rows(
+    source: Source, options: FormatOptions, left_out: Counter[LeftOut]
+) -> Iterator[JsonObject]:
+    """Yield each conversation that nothing continues. Its replies have weight 1 in one row only."""
+    turns = _turns(source)
+    if not turns:
+        left_out[LeftOut.NO_RECORDS] += 1
+    taken: set[_Turn] = set()
+    for last in turns:
+        if last.is_continued:
+            continue
+        reason = _why_not(last, options)
+        if reason is LeftOut.SIDE_CALL and last.parent and last.parent not in taken:
+            # A request for a summary ends many an ordinary conversation.
+            left_out[reason] += 1
+            last, reason = last.parent, _why_not(last.parent, options)
+        if reason:
+            left_out[reason] += 1
+            continue
+        trained = set()
+        turn: _Turn | None = last
+        while turn and turn not in taken:
+            taken.add(turn)
+            if not unwanted_purpose(turn.purpose, options):
+                trained.add(turn.position)
+            turn = turn.parent
+        request = last.exchange.chat_request
+        messages = [
+            message | {"weight": int(n in trained)} if _is_reply(message) else message
+            for n, message in enumerate(_messages(last.exchange, last.generation))
+        ]
+        tools = {"tools": request["tools"]} if request.get("tools") else {}
+        yield {"model": last.exchange.model, "messages": messages} | tools
+
+
+def _turns(source: Source) -> list[_Turn]:
+    replaced: set[GenerationKey] = {
+        (last.exchange_id, last.index)
+        for record in source.records
+        if record.purpose == REPLACED_RETRY
+        for last in record.generations[-1:]
+    }
+    turns = []
+    by_conversation: dict[bytes, _Turn] = {}
+    for exchange, generation in generations_in_order(source.exchanges.values()):
+        if exchange.protocol is Protocol.COMPLETIONS:
+            continue
+        digest = hashlib.blake2b(jsonio.dumps([exchange.model, exchange.chat_request.get("tools")]))
+        parent = None
+        *prompt, reply = _messages(exchange, generation)
+        for message in prompt:
+            digest.update(_meaning(message))
+            parent = by_conversation.get(digest.digest(), parent)
+        digest.update(_meaning(reply))
+        if parent:
+            parent.is_continued = True
+        purpose = (
+            REPLACED_RETRY if (exchange.id, generation.index) in replaced else exchange.purpose
+        )
+        turns.append(_Turn(exchange, generation, purpose, len(prompt), parent))
+        by_conversation[digest.digest()] = turns[-1]
+    return turns
+
+
+def _messages(exchange: Exchange, generation: Generation) -> list[JsonObject]:
+    return [*objects(exchange.chat_request.get("messages")), reply_of(generation)]
+
+
+def _is_reply(message: JsonObject) -> bool:
+    return message.get("role") == "assistant"
+
+
+def _meaning(message: JsonObject) -> bytes:
+    """What stays the same however an agent spells a message when it sends it back."""
+    text = answer_of(message).strip() if _is_reply(message) else text_of(message)
+    return jsonio.dumps([message.get("role"), text, list(map(call_signature, calls_of(message)))])
+
+
+def _why_not(turn: _Turn, options: FormatOptions) -> LeftOut | None:
+    if is_other_model(turn.exchange.model, options):
+        return LeftOut.OTHER_MODEL
+    if reason := unwanted_purpose(turn.purpose, options):
+        return reason
+    if options.max_tokens is None:
+        return None
+    length = _length(turn)
+    if length is None:
+        return LeftOut.LENGTH_UNKNOWN
+    return LeftOut.TOO_LONG if length > options.max_tokens else None
+
+
+def _length(turn: _Turn) -> int | None:
+    prompt, output = turn.generation.prompt_token_ids, turn.generation.token_ids
+    if prompt is not None and output is not None:
+        return len(prompt) + len(output)
+    total = as_object(as_object(turn.exchange.response).get("usage")).get("total_tokens")
+    return total if isinstance(total, int) else None

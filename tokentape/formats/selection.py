@@ -1,0 +1,116 @@
+"""Which records of a trajectory become rows, and which of their tokens are trained.
+
+A generation is trained in the first record that is kept and holds it. So leaving a record out
+passes its shared turns on to the next one, and never trains a turn twice.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentape.formats.options import Format, FormatOptions, Include, LeftOut
+from tokentape.model.exchange import Exchange
+from tokentape.model.jsonio import objects
+from tokentape.model.names import column_text
+from tokentape.model.record import Record, TokenFlag
+from tokentape.model.trajectory import TrajectoryInfo
+from tokentape.tokenization.purposes import REPLACED_RETRY
+
+GenerationKey = tuple[str, int]
+"""An exchange's id, and a generation's index in it."""
+
+_MEDIA = ("image", "video", "audio", "file", "document")
+
+
+@dataclass(slots=True)
+class Source:
+    """All that the rows of one trajectory are made from."""
+
+    trajectory: TrajectoryInfo
+    records: Sequence[Record]
+    exchanges: Mapping[str, Exchange] = field(default_factory=dict)
+    """By id, oldest first. Every format but `records` needs them."""
+    advantage: float | None = None
+
+
+def select(source: Source, options: FormatOptions, left_out: Counter[LeftOut]) -> Iterator[Record]:
+    """Yield the records that are kept, each with the generations that it trains marked so."""
+    taken: set[GenerationKey] = set()
+    for record in source.records:
+        generations = []
+        for generation in record.generations:
+            is_free = (generation.exchange_id, generation.index) not in taken
+            trained = is_free and _is_wanted(source, generation.exchange_id, options)
+            generations.append(replace(generation, trained=trained))
+        kept = replace(record, generations=generations)
+        if reason := _why_not(kept, source, options):
+            left_out[reason] += 1
+        else:
+            taken |= {(g.exchange_id, g.index) for g in generations}
+            yield kept
+
+
+def imitation_mask(record: Record) -> NDArray[np.uint8]:
+    """The loss mask for SFT, which may also learn from replies whose ids were only rendered."""
+    mask = np.zeros(len(record.token_ids), np.uint8)
+    for generation in record.generations:
+        mask[generation.start : generation.end] = generation.trained
+    mask[:1] = 0
+    return mask
+
+
+def unwanted_purpose(purpose: str | None, options: FormatOptions) -> LeftOut | None:
+    if purpose == REPLACED_RETRY:
+        return None if Include.RETRIES in options.include else LeftOut.REPLACED_RETRY
+    return None if purpose is None or Include.SIDE_CALLS in options.include else LeftOut.SIDE_CALL
+
+
+def is_other_model(model: str | None, options: FormatOptions) -> bool:
+    return options.model is not None and column_text(model) != column_text(options.model)
+
+
+def _is_wanted(source: Source, exchange_id: str, options: FormatOptions) -> bool:
+    """A side call can also be one turn of an ordinary record, as a request for a summary is."""
+    if options.format is Format.RECORDS:
+        return True
+    return unwanted_purpose(source.exchanges[exchange_id].purpose, options) is None
+
+
+def _why_not(record: Record, source: Source, options: FormatOptions) -> LeftOut | None:
+    if is_other_model(record.model, options):
+        return LeftOut.OTHER_MODEL
+    if options.max_tokens is not None and len(record.token_ids) > options.max_tokens:
+        return LeftOut.TOO_LONG
+    if options.format is Format.RECORDS:
+        return None
+    if reason := unwanted_purpose(record.purpose, options):
+        return reason
+    mask = imitation_mask(record) == 1
+    if not mask.any():
+        return LeftOut.NO_LOSS
+    last = source.exchanges[record.generations[-1].exchange_id]
+    if Include.IMAGES not in options.include and _has_media(last):
+        return LeftOut.IMAGES
+    return _why_not_on_policy(record, mask) if options.format.is_rl else None
+
+
+def _why_not_on_policy(record: Record, mask: NDArray[np.bool_]) -> LeftOut | None:
+    if record.edited:
+        return LeftOut.EDITED
+    is_exact = (record.flags & TokenFlag.EXACT.value).all()
+    if not is_exact or not (record.flags[mask] & TokenFlag.SAMPLED.value).all():
+        return LeftOut.INEXACT
+    return None if np.isfinite(record.logprobs[mask]).all() else LeftOut.LOGPROBS_MISSING
+
+
+def _has_media(exchange: Exchange) -> bool:
+    """The ids hold only placeholders for these, so a trainer would see another prompt."""
+    return any(
+        word in str(part.get("type", list(part)))
+        for message in objects(exchange.chat_request.get("messages"))
+        for part in objects(message.get("content"))
+        for word in _MEDIA
+    )

@@ -1,0 +1,120 @@
+"""The shapes of the trainers that take token ids. Each makes one row of one record."""
+
+import hashlib
+from collections.abc import Callable
+
+import numpy as np
+
+from tokentape.formats.options import Format
+from tokentape.formats.selection import Source, imitation_mask
+from tokentape.model import clock, jsonio
+from tokentape.model.jsonio import JsonObject
+from tokentape.model.record import Record, TokenFlag
+
+_IGNORED_LABEL = -100
+
+
+class _Sequence:
+    """A record as RL trainers see it: a prompt that ends at the first loss token, and the rest."""
+
+    def __init__(self, record: Record) -> None:
+        self.ids, self.mask = record.token_ids, record.loss_mask
+        # Trainers multiply by the mask, and NaN times 0 would still be NaN.
+        self.logprobs = np.where(self.mask, record.logprobs, 0.0)
+        self.start = int(self.mask.argmax())
+
+
+def token_row(format: Format, record: Record, source: Source) -> JsonObject:
+    row = {"id": record.id, "model": record.model} | _SHAPES[format](record, source)
+    row |= dict.fromkeys(("top_token_ids", "top_logprobs"))
+    if record.top_token_ids is not None and record.top_logprobs is not None:
+        trained = record.loss_mask[record.flags & TokenFlag.SAMPLED.value != 0] == 1
+        row["top_token_ids"] = record.top_token_ids[trained]
+        row["top_logprobs"] = record.top_logprobs[trained]
+    return row
+
+
+def _trl_sft(record: Record, _: Source) -> JsonObject:
+    labels = np.where(imitation_mask(record), record.token_ids, _IGNORED_LABEL)
+    return {"input_ids": record.token_ids, "labels": labels}
+
+
+def _trl_grpo(record: Record, _: Source) -> JsonObject:
+    whole = _Sequence(record)
+    return {
+        "prompt_ids": whole.ids[: whole.start],
+        "completion_ids": whole.ids[whole.start :],
+        "logprobs": whole.logprobs[whole.start :],
+        "env_mask": whole.mask[whole.start :],
+    }
+
+
+def _verl(record: Record, source: Source) -> JsonObject:
+    whole = _Sequence(record)
+    calls = [source.exchanges[generation.exchange_id] for generation in record.generations]
+    seconds = sum(call.ended_at - call.started_at for call in calls) / clock.SECOND
+    return {
+        "prompt_ids": whole.ids[: whole.start],
+        "response_ids": whole.ids[whole.start :],
+        "response_mask": whole.mask[whole.start :],
+        "response_logprobs": whole.logprobs[whole.start :],
+        "reward_score": source.trajectory.reward,
+        "num_turns": 2 * len(calls),
+        "metrics": {"generate_sequences": seconds},
+        "routed_experts": record.routed_experts,
+    }
+
+
+def _slime(record: Record, source: Source) -> JsonObject:
+    whole, info = _Sequence(record), source.trajectory
+    was_cut = record.generations[-1].finish_reason == "length"
+    versions = (
+        str(version.get("version"))
+        for generation in record.generations
+        if generation.trained
+        for version in generation.weight_versions or ()
+    )
+    return {
+        "tokens": whole.ids,
+        "response_length": len(whole.ids) - whole.start,
+        "loss_mask": whole.mask[whole.start :],
+        "rollout_log_probs": whole.logprobs[whole.start :],
+        "status": "truncated" if was_cut else "completed",
+        "index": _number(record.id),
+        "rollout_id": _number(info.id),
+        "group_index": _number(info.run, info.group) if info.group else _number(info.id),
+        "weight_versions": list(dict.fromkeys(versions)),
+        "rollout_routed_experts": record.routed_experts,
+    }
+
+
+def _tinker(record: Record, source: Source) -> JsonObject:
+    """Position i of the loss's inputs is about the token that follows input i."""
+    whole = _Sequence(record)
+    advantages = np.where(whole.mask, source.advantage or 0.0, 0.0)
+
+    def shifted(values: np.ndarray, dtype: str) -> JsonObject:
+        return {"data": values[1:].astype(dtype), "dtype": dtype, "shape": [len(values) - 1]}
+
+    return {
+        "model_input": {"chunks": [{"type": "encoded_text", "tokens": whole.ids[:-1]}]},
+        "loss_fn_inputs": {
+            "target_tokens": shifted(whole.ids, "int64"),
+            "logprobs": shifted(whole.logprobs, "float32"),
+            "advantages": shifted(advantages, "float32"),
+        },
+    }
+
+
+def _number(*names: str | None) -> int:
+    """slime wants integers. These are the same in every export, and exact as a double."""
+    return int.from_bytes(hashlib.blake2b(jsonio.dumps(names), digest_size=8).digest()) >> 11
+
+
+_SHAPES: dict[Format, Callable[[Record, Source], JsonObject]] = {
+    Format.TRL_SFT: _trl_sft,
+    Format.TRL_GRPO: _trl_grpo,
+    Format.VERL: _verl,
+    Format.SLIME: _slime,
+    Format.TINKER: _tinker,
+}
