@@ -149,7 +149,7 @@ def test_what_is_left_out_or_ignored_is_noted():
     assert translation.chat_request == {"messages": [user("Hi")]}
     assert translation.notes == {
         "tools_left_out": ["web_search", "tool_search"],
-        "fields_ignored": ["truncation"],
+        "settings_ignored": ["truncation"],
     }
 
 

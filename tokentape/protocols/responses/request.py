@@ -63,7 +63,7 @@ def convert(request: JsonObject, previous: Previous | None) -> Converted:
     chat = {k: v for k, v in request.items() if k not in _NOT_PASSED_ON and v is not None}
     chat |= {"messages": messages} | toolbox.chat_fields(request.get("tool_choice"))
     chat |= {k: v for k, v in _settings(request, "tools" in chat).items() if v is not None}
-    notes = {"tools_left_out": toolbox.left_out, "fields_ignored": _ignored(request)}
+    notes = {"tools_left_out": toolbox.left_out, "settings_ignored": _ignored(request)}
     return Converted(chat, {k: v for k, v in notes.items() if v}, toolbox, tools)
 
 
