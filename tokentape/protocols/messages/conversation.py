@@ -4,7 +4,7 @@ import json
 from itertools import groupby
 
 from tokentape.model.jsonio import JsonObject
-from tokentape.protocols.messages.fields import Node
+from tokentape.protocols.fields import Node
 from tokentape.protocols.translating import (
     arranged,
     assistant_message,
@@ -59,7 +59,7 @@ def _system(blocks: list[Node]) -> list[JsonObject]:
     parts = []
     for block in blocks:
         if block.tag != "text":
-            raise block.refusal(f"a {block.tag!r} block in system text")
+            raise block.refusal(f"system content of the type {block.tag!r}")
         text = block.need("text", str)
         parts.append(text_part(text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text))
     content = content_of(parts)
@@ -117,4 +117,4 @@ def _document(source: Node) -> list[JsonObject]:
         return [text_part(source.need("data", str))]
     if source.tag == "content":
         return _parts(source.blocks("content"))
-    raise source.refusal(f"a document that is not text (its source is {source.tag!r})")
+    raise source.refusal(f"a document from a {source.tag!r} source", "Send its text instead.")

@@ -1,8 +1,8 @@
 """A Messages request as a Chat request."""
 
 from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.protocols.fields import Node
 from tokentape.protocols.messages.conversation import chat_messages
-from tokentape.protocols.messages.fields import Node
 from tokentape.protocols.messages.tools import chat_tools
 from tokentape.protocols.translating import ENGINE_SETTINGS
 

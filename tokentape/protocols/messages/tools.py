@@ -3,7 +3,7 @@
 import json
 
 from tokentape.model.jsonio import JsonObject, objects
-from tokentape.protocols.messages.fields import Node
+from tokentape.protocols.fields import Node
 from tokentape.protocols.translating import chat_tool
 
 _SEARCH = "tool_search_tool"
@@ -22,7 +22,7 @@ def chat_tools(request: Node) -> tuple[JsonObject, list[str]]:
         elif kind.startswith(_HOSTED):
             hosted.append(kind)
         else:
-            raise tool.refusal(f"a {kind!r} tool, whose schema only Anthropic's models know,")
+            raise tool.refusal(f"a {kind!r} tool", "Declare it with an input_schema instead.")
     choice = request.child("tool_choice")
     # Without the hosted search, nothing would ever load a deferred tool.
     if not any(kind.startswith(_SEARCH) for kind in hosted):

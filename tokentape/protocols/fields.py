@@ -50,6 +50,8 @@ class Node:
     def tag(self) -> str:
         return self.need("type", str)
 
-    def refusal(self, what: str) -> UntranslatableError:
+    def refusal(self, what: str, advice: str = "") -> UntranslatableError:
         place = self.path.removesuffix(".")
-        return UntranslatableError(f"{place}: {what} has no form in Chat Completions.")
+        return UntranslatableError(
+            f"{place}: {what} has no form in Chat Completions. {advice}".rstrip()
+        )
