@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-live test-agents lint format pins
+.PHONY: demo test test-live test-agents test-long fuzz lint format pins
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -21,6 +21,13 @@ test-live: $(INSTALLED)
 
 test-agents: $(INSTALLED)
 	$(BIN)/pytest -m agents --timeout 1800
+
+test-long: $(INSTALLED)
+	$(BIN)/pytest -m long --timeout 3600
+
+fuzz: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet atheris
+	$(BIN)/python -m tests.fuzz.run
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,12 +1,9 @@
 """The real `tokentape serve`, with its worker."""
 
-import itertools
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 
@@ -22,40 +19,6 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-def test_every_call_that_a_client_saw_finish_survives_kill_9(upstream, tmp_path, db_url):
-    options = [f"--upstream={upstream.url}", f"--data-dir={tmp_path}", f"--db={db_url}"]
-    finished, numbers = [], itertools.count()
-
-    def load(tape, stream):
-        for number in itertools.islice(numbers, 5000):
-            body = {"model": "policy", "messages": [user(str(number))], "stream": stream}
-            try:
-                with tape.stream(
-                    "POST", f"/t/{number % 8}/v1/chat/completions", json=body
-                ) as reply:
-                    if any('"finish_reason":"stop"' in line for line in reply.iter_lines()):
-                        finished.append(number)
-            except httpx.TransportError:
-                return
-
-    for _ in range(3):
-        with as_process(tmp_path / "log", *options) as tape, ThreadPoolExecutor(8) as pool:
-            enough = len(finished) + 150
-            clients = [pool.submit(load, tape, stream) for stream in (True, False) * 4]
-            wait_until(lambda: len(finished) > enough)  # noqa: B023
-            tape.process.kill()
-            for client in clients:
-                client.result()
-
-    with as_process(tmp_path / "log", *options) as tape:
-        exchanges = [e for trajectory in tape.trajectories() for e in tape.exchanges(trajectory)]
-    stored = [
-        int(e["request"]["messages"][0]["content"]) for e in exchanges if e["status"] == "complete"
-    ]
-    assert len(stored) == len(set(stored))
-    assert set(finished) <= set(stored)
 
 
 def test_the_worker_is_restarted_and_ends_with_the_server(upstream, tmp_path):

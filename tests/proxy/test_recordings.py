@@ -136,8 +136,8 @@ def test_a_stream_gives_the_same_however_its_bytes_are_split(case):
         call = Call(wire, Identity(), Placement("t", GroupedBy.URL, None), b"", case.request, 0)
         call.ask = ENGINES[case.engine]().ask(wire.protocol, case.request)
         stream = Stream(call, 200)
-        passed = b"".join(stream.feed(piece) for piece in [*pieces, b""]) + stream.release()
-        return passed, stream.outcome()
+        passed = b"".join(stream.feed(piece) for piece in [*pieces, b""])
+        return passed + stream.ending(stream.outcome()), stream.outcome()
 
     rng = random.Random(case.name)
     splits = [split(case.body, rng) for _ in range(20)] + [[bytes([b]) for b in case.body]]

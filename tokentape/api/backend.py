@@ -6,8 +6,10 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
+from tokentape.capture_store.cluster import Cluster
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.recorder import Recorder
+from tokentape.model.jsonio import JsonObject
 from tokentape.worker.reader import RecordReader
 
 
@@ -18,6 +20,9 @@ class Backend:
     records: RecordReader
     sync: Callable[[], None]
     """Brings every call answered so far into the database, or raises StoreError."""
+    cluster: Cluster
+    upstreams: Callable[[], list[JsonObject]]
+    admin_key: str | None
 
 
 def _as_it_is(request: Request) -> Backend:

@@ -20,7 +20,14 @@ def readyz(store: UnsyncedStore) -> Json:
     """Calls are being captured. With the database away they still are, into the journal."""
     if error := store.recorder.journal_error:
         return error_response(503, f"Calls are not being captured: {error}")
-    return Json({"status": "ok"})
+    return Json(
+        {
+            "status": "ok",
+            "database": store.recorder.database_error is None,
+            "upstream": any(u["healthy"] and not u["drained"] for u in store.upstreams()),
+            "lost_calls": store.recorder.lost_calls,
+        }
+    )
 
 
 @router.get("/metrics")

@@ -3,8 +3,9 @@
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -12,7 +13,6 @@ from starlette.types import ASGIApp
 _BACKLOG = 4096
 # Longer than clients keep an idle connection, or one would be closed just as it is reused.
 _KEEPALIVE_SECONDS = 120
-_DRAIN_SECONDS = 30
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -25,7 +25,9 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def make_server(app: ASGIApp, *, lifespan: bool = True) -> uvicorn.Server:
+def make_server(
+    app: Callable[..., Any], *, lifespan: bool = True, drain_seconds: int = 30
+) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         interface="asgi3",
@@ -33,7 +35,7 @@ def make_server(app: ASGIApp, *, lifespan: bool = True) -> uvicorn.Server:
         ws="none",
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEPALIVE_SECONDS,
-        timeout_graceful_shutdown=_DRAIN_SECONDS,
+        timeout_graceful_shutdown=drain_seconds,
         log_config=None,
         access_log=False,
         proxy_headers=False,

@@ -1,8 +1,39 @@
 """Logging for Tokentape's own processes. An application that embeds it keeps its own."""
 
+import json
 import logging
+import os
+
+from tokentape.app.settings.store import ENV_PREFIX
+from tokentape.model import clock
+from tokentape.model.names import printable
+
+FORMAT_VARIABLE = f"{ENV_PREFIX}LOG_FORMAT"
+"""How child processes learn the format."""
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
+        # Users' text must not be able to forge a line or steer a terminal.
+        return f"{self.formatTime(record)} {record.levelname} {printable(record.message)}"
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": clock.to_iso(int(record.created * clock.SECOND)),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "pid": record.process,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
 
 
 def configure(level: int = logging.INFO) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if os.environ.get(FORMAT_VARIABLE) == "json" else _Text())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("tokentape").setLevel(level)

@@ -1,9 +1,10 @@
-"""The whole server as one ASGI application: proxy, REST, journal drain and worker."""
+"""The whole server as one ASGI application: proxy, REST, viewer, journal drain and worker."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry
@@ -11,17 +12,25 @@ from starlette.types import Receive, Scope, Send
 
 from tokentape.api.app import create_api
 from tokentape.api.backend import Backend
-from tokentape.app.metrics import CountingSink
+from tokentape.app.guard import Guard
+from tokentape.app.metrics import CountingSink, StateCollector
+from tokentape.app.relaying import make_proxy, response_lookup
+from tokentape.app.replica import Replica
+from tokentape.app.settings.proxy import parse_pins
 from tokentape.app.settings.server import ServerSettings
-from tokentape.app.store import open_database, open_recorder
+from tokentape.app.store import open_database, open_recorder, sync_all
 from tokentape.app.ui import mount_viewer
 from tokentape.app.worker_process import WorkerProcess
+from tokentape.capture_store.cluster import Cluster
 from tokentape.capture_store.database import StoreUnavailableError
-from tokentape.proxy.app import Proxy
+from tokentape.proxy.pool import Pool
+from tokentape.proxy.steering import Steering
 from tokentape.proxy.upstream import Upstream
 from tokentape.worker.reader import RecordReader
 
 logger = logging.getLogger(__name__)
+
+_MAX_HEARTBEAT_SECONDS = 5.0
 
 
 class App:
@@ -31,39 +40,63 @@ class App:
             database.check_schema()
         except StoreUnavailableError as error:
             logger.warning("%s. Calls will wait in the journal.", error)
-        self._recorder = recorder = open_recorder(settings, database)
+        self._recorder = recorder = open_recorder(settings, database, settings.max_journal_mb << 20)
         self._worker = WorkerProcess(settings, background=not settings.no_worker)
+        connect = partial(Upstream, engine=settings.engine, key=settings.upstream_key)
+        self._pool = pool = Pool(settings.upstream, connect)
+        steering = Steering(parse_pins(settings.pin))
+        cluster = Cluster(database, recorder.journal, settings.replica_timeout)
+        heartbeat = min(settings.replica_timeout / 4, _MAX_HEARTBEAT_SECONDS)
+        self._replica = Replica(cluster, recorder, steering, pool, heartbeat)
+        sync = partial(sync_all, recorder, cluster)
+
         metrics = CollectorRegistry()
-        self._proxy = Proxy(
-            Upstream(settings.upstream, settings.engine, settings.upstream_key),
-            CountingSink(recorder, metrics),
-            run=settings.run,
-            logprobs_mode=settings.logprobs_mode,
-        )
+        metrics.register(StateCollector(database, recorder, pool))
+        sink = CountingSink(recorder, metrics)
+        self._proxy = make_proxy(settings, pool, steering, sink, response_lookup(database, sync))
+
         reader = RecordReader(database, self._worker.build)
-        backend = Backend(database, recorder, reader, recorder.sync)
-        self._api = create_api(backend, metrics)
-        mount_viewer(self._api, backend, settings)
-        self._api.router.lifespan_context = self.lifespan
+        backend = Backend(
+            database, recorder, reader, sync, cluster, pool.describe, settings.admin_key
+        )
+        api = create_api(backend, metrics)
+        mount_viewer(api, backend, settings)
+        api.router.lifespan_context = self.lifespan
+        self._api = Guard(api, settings.admin_key, any_host=settings.insecure)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_proxied = scope["type"] == "http" and self._proxy.handles(scope)
-        await (self._proxy if is_proxied else self._api)(scope, receive, send)
+        if scope["type"] == "websocket" and "websocket.http.response" in scope.get(
+            "extensions", {}
+        ):
+            await send({"type": "websocket.http.response.start", "status": 426, "headers": []})
+            await send({"type": "websocket.http.response.body", "body": b""})
+        elif scope["type"] == "http" and self._proxy.handles(scope):
+            await self._proxy(scope, receive, send)
+        else:
+            await self._api(scope, receive, send)
 
     @asynccontextmanager
     async def lifespan(self, _: object = None) -> AsyncIterator[None]:
         """Run the background parts. An ASGI server does this itself."""
         self._recorder.start()
         self._worker.start()
-        discovery = asyncio.create_task(self._proxy.upstream.discover([]))
+        await self._replica.join()
+        following = asyncio.create_task(self._replica.run())
+        watching = asyncio.create_task(self._pool.watch())
         try:
             yield
         finally:
-            discovery.cancel()
-            await self._proxy.upstream.close()
-            await asyncio.to_thread(self._recorder.stop)
-            await asyncio.to_thread(self._worker.stop)
-            self._database.close()
+            watching.cancel()
+            self._replica.stop()
+            await following
+            await self._pool.close()
+            await asyncio.to_thread(self._stop_storing)
+
+    def _stop_storing(self) -> None:
+        self._worker.stop()
+        if self._recorder.stop():
+            self._replica.leave()
+        self._database.close()
 
 
 def create_app(**settings: Any) -> App:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from tokentape.app.settings.store import StoreSettings
+from tokentape.capture_store.cluster import Cluster
 from tokentape.capture_store.database import Database, StoreError
 from tokentape.capture_store.journal import Journal
 from tokentape.capture_store.recorder import Recorder
@@ -13,8 +14,16 @@ def open_database(settings: StoreSettings) -> Database:
     return Database(settings.db or settings.sqlite_file)
 
 
-def open_recorder(settings: StoreSettings, database: Database) -> Recorder:
-    return Recorder(Journal(settings.data_dir / "journal"), database)
+def open_recorder(
+    settings: StoreSettings, database: Database, max_bytes: int | None = None
+) -> Recorder:
+    return Recorder(Journal(settings.data_dir / "journal", max_bytes), database)
+
+
+def sync_all(recorder: Recorder, cluster: Cluster) -> None:
+    """Bring every call that any replica has answered into SQL, or raise StoreError."""
+    recorder.sync()
+    cluster.sync_others()
 
 
 @contextmanager
@@ -26,5 +35,6 @@ def synced_database(settings: StoreSettings, *, create: bool = False) -> Iterato
             "that `tokentape serve` uses."
         )
     with closing(open_database(settings)) as database:
-        open_recorder(settings, database).sync()
+        recorder = open_recorder(settings, database)
+        sync_all(recorder, Cluster(database, recorder.journal, settings.replica_timeout))
         yield database

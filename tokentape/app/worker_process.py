@@ -11,8 +11,9 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from tokentape.app import logs
 from tokentape.app.settings.worker import WorkerSettings
@@ -21,6 +22,7 @@ from tokentape.capture_store.records import Built
 
 logger = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
 _RESTART_SECONDS = 1.0
 
 
@@ -47,21 +49,29 @@ class WorkerProcess:
                 self._reap(self._process)
 
     def build(self, trajectory_id: str) -> Built | None:
-        with self._asking:
-            try:
-                answer = self._ask(trajectory_id)
-            except StoreUnavailableError:
-                answer = self._ask(trajectory_id)  # It may have died just before we asked.
-        if isinstance(answer, Exception):
-            raise answer
-        built: Built | None = answer
+        built: Built | None = self._answer(trajectory_id)
         return built
 
-    def _ask(self, trajectory_id: str) -> Any:
+    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Run a top-level `function(settings, *arguments)` in the child."""
+        result: _T = self._answer((function, *arguments))
+        return result
+
+    def _answer(self, request: Any) -> Any:
+        with self._asking:
+            try:
+                answer = self._ask(request)
+            except StoreUnavailableError:
+                answer = self._ask(request)  # It may have died just before we asked.
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def _ask(self, request: Any) -> Any:
         process = self._running()
         assert process.stdout is not None
         try:
-            _send(process, trajectory_id)
+            _send(process, request)
             return pickle.load(process.stdout)
         except (OSError, EOFError, ValueError, pickle.UnpicklingError) as error:
             process.kill()
@@ -128,11 +138,15 @@ def _main() -> None:
     if background:
         threading.Thread(target=work_or_exit, daemon=True).start()
     with suppress(EOFError, BrokenPipeError):
-        while trajectory_id := pickle.load(sys.stdin.buffer):
+        while request := pickle.load(sys.stdin.buffer):
             try:
-                answer: Any = builder.build(trajectory_id)
+                is_build = isinstance(request, str)
+                answer = builder.build(request) if is_build else request[0](settings, *request[1:])
             except StoreError as error:
                 answer = error
+            except Exception as error:
+                logger.exception("The worker could not answer.")
+                answer = RuntimeError(repr(error))  # Not every exception can be pickled.
             pickle.dump(answer, answers)
             answers.flush()
     os._exit(0)

@@ -7,13 +7,15 @@ A process holds a lock on the segment that it appends to. Any process may read a
 whoever gets the lock may delete it once its entries are in SQL.
 """
 
+import errno
 import fcntl
 import os
 import struct
+import tempfile
 import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,8 +38,11 @@ class Segment:
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, max_bytes: int | None = None) -> None:
         self.folder = folder
+        self.backlog_bytes = 0
+        """As last measured, plus what this process has appended since."""
+        self._max_bytes = max_bytes
         self._lock = threading.Lock()
         self._file: int | None = None
         self._size = 0
@@ -46,6 +51,8 @@ class Journal:
         """Write one entry, or raise OSError."""
         data = memoryview(frame(entry))
         with self._lock:
+            self._check_limit(len(data))
+            self.backlog_bytes += len(data)
             if self._file is None:
                 self._file, self._size = self._create_segment(), 0
             try:
@@ -61,6 +68,25 @@ class Journal:
         """End the current segment, so that it can be drained and deleted."""
         with self._lock:
             self._close()
+
+    def create_folder(self) -> None:
+        self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self.folder.mkdir(0o700, exist_ok=True)
+
+    def measure(self) -> None:
+        total = 0
+        for path in self.paths():
+            with suppress(FileNotFoundError):
+                total += path.stat().st_size
+        self.backlog_bytes = total
+
+    def check_room(self, size: int) -> None:
+        """Raise OSError unless an entry of this size could be appended."""
+        self._check_limit(size)
+        self.create_folder()
+        with tempfile.TemporaryFile(dir=self.folder) as trial:
+            trial.write(bytes(size))
+            trial.flush()
 
     def paths(self) -> list[Path]:
         """Return every process's segments, oldest first."""
@@ -80,6 +106,10 @@ class Journal:
         else:
             segment.path.unlink(missing_ok=True)
 
+    def _check_limit(self, size: int) -> None:
+        if self._max_bytes and self.backlog_bytes + size > self._max_bytes:
+            raise OSError(errno.ENOSPC, f"The journal is full ({self._max_bytes >> 20} MiB)")
+
     def _rejected(self) -> Path:
         folder = self.folder / "rejected"
         folder.mkdir(0o700, exist_ok=True)
@@ -91,12 +121,12 @@ class Journal:
             os.close(file)
 
     def _create_segment(self) -> int:
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        self.create_folder()
         while True:
             path = self.folder / f"{new_id('segment')}{_SUFFIX}"
             file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
             # A drain may have taken the empty file for an abandoned one before we could lock it.
-            if _try_lock(file) and os.fstat(file).st_nlink:
+            if try_lock(file) and os.fstat(file).st_nlink:
                 return file
             os.close(file)
 
@@ -110,7 +140,7 @@ def open_segment(path: Path, *, even_if_in_use: bool) -> Iterator[Segment | None
         yield None
         return
     with file:
-        is_ours = _try_lock(file.fileno()) and os.fstat(file.fileno()).st_nlink > 0
+        is_ours = try_lock(file.fileno()) and os.fstat(file.fileno()).st_nlink > 0
         yield Segment(path, *parse(file.read()), is_ours) if is_ours or even_if_in_use else None
 
 
@@ -141,7 +171,7 @@ def parse(data: bytes) -> tuple[list[bytes], bool]:
     return entries, is_damaged
 
 
-def _try_lock(file: int) -> bool:
+def try_lock(file: int) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

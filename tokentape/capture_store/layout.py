@@ -13,7 +13,7 @@ from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange, Generation, Logprobs, TokenIds
 from tokentape.model.record import Record, Span, SpanKind
 from tokentape.model.split import SplitKind, SplitReason
-from tokentape.tokenization.sampled import place, sampled_logprobs
+from tokentape.tokenization.sampled import add_extras, place, sampled_logprobs
 
 _PLAIN_FIELDS = ("id", "model", "purpose", "content_attribution_complete", "attribution_failure")
 
@@ -64,15 +64,20 @@ def decode_record(sections: Sections, exchanges: Mapping[str, Exchange]) -> Reco
         record.token_ids = np.frombuffer(sections["token_ids"], "<i4")
     if "logprobs" in sections:
         record.logprobs = np.frombuffer(sections["logprobs"], "<f8")
+    add_extras(record, _placed(record, exchanges))
     return record
 
 
 def _assemble(record: Record, exchanges: Mapping[str, Exchange]) -> tuple[TokenIds, Logprobs]:
-    placed = [(g.start, _generation(exchanges[g.exchange_id], g.index)) for g in record.generations]
+    placed = _placed(record, exchanges)
     last = placed[-1][1] if placed else Generation()
     parts = [ids for ids in (last.prompt_token_ids, last.token_ids) if ids is not None]
     token_ids = np.concatenate(parts) if parts else np.empty(0, np.int32)
     return token_ids, sampled_logprobs(len(record.flags), placed)
+
+
+def _placed(record: Record, exchanges: Mapping[str, Exchange]) -> list[tuple[int, Generation]]:
+    return [(g.start, _generation(exchanges[g.exchange_id], g.index)) for g in record.generations]
 
 
 def _generation(exchange: Exchange, index: int) -> Generation:

@@ -2,10 +2,10 @@
 
 import logging
 import threading
-from contextlib import suppress
 
 from tokentape.capture_store.codec import decode_capture, encode_capture
 from tokentape.capture_store.database import Database, StoreError
+from tokentape.capture_store.gaps import Gaps
 from tokentape.capture_store.ingest import Ingester
 from tokentape.capture_store.journal import Journal, Segment, open_segment
 from tokentape.model.capture import Capture
@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 _BATCH_SECONDS = 0.25
 _RETRY_SECONDS = 1.0
+_ROOM_FOR_A_CALL = 256 << 10
 
 
 class Recorder:
@@ -21,22 +22,25 @@ class Recorder:
         self.journal = journal
         self.journal_error: str | None = None
         """Why the latest call could not be journaled, if it could not."""
+        self.database_error: str | None = None
         self.lost_calls = 0
         self._ingester = Ingester(database)
-        self._gaps: set[str] = set()
+        self._gaps = Gaps(journal)
         self._draining = threading.Lock()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def record(self, capture: Capture) -> None:
-        """Make a call durable. This never raises and never waits for SQL."""
+    def record(self, capture: Capture) -> bool:
+        """Make a call durable, and return whether it is. This never raises or waits for SQL."""
         try:
             self.journal.append(encode_capture(capture))
         except Exception as error:
-            self.journal_error = str(error)
+            if isinstance(error, OSError):
+                self.journal_error = str(error)
             self.record_gap(capture.exchange.trajectory_id, f"cannot write the journal: {error}")
-        else:
-            self.journal_error = None
+            return False
+        self.journal_error = None
+        return True
 
     def record_gap(self, trajectory_id: str, cause: str) -> None:
         """Note a call that was served but not captured."""
@@ -49,17 +53,24 @@ class Recorder:
         self._drain(even_if_in_use=True)
 
     def start(self) -> None:
+        self._gaps.reserve()
+        self._check_journal()
         self._thread = threading.Thread(target=self._run, name="drain", daemon=True)
         self._thread.start()
 
-    def stop(self) -> None:
+    def stop(self) -> bool:
+        """Return whether all was drained. What was not stays in the journal for the next start."""
         self._stopping.set()
         if self._thread:
             self._thread.join()
-        # What cannot be drained now stays in the journal for the next start.
-        with suppress(StoreError, OSError):
+        try:
             self._drain(even_if_in_use=False)
-        self.journal.seal()
+        except (StoreError, OSError):
+            return False
+        finally:
+            self.journal.seal()
+            self._gaps.close()
+        return True
 
     def _run(self) -> None:
         failure = None
@@ -74,16 +85,34 @@ class Recorder:
                 if failure:
                     logger.info("The journal is drained again.")
                 failure = None
+            self.database_error = failure
+            if self.journal_error:
+                self._check_journal()
+
+    def _check_journal(self) -> None:
+        """Find out whether calls can be journaled, without losing one to learn it."""
+        try:
+            self.journal.measure()
+            self.journal.check_room(_ROOM_FOR_A_CALL)
+        except OSError as error:
+            if self.journal_error is None:
+                logger.error("The journal cannot be written: %s", error)
+            self.journal_error = str(error)
+        else:
+            self.journal_error = None
 
     def _drain(self, *, even_if_in_use: bool) -> None:
         with self._draining:
-            # The backlog goes first: sealing during an outage would only multiply the files.
-            self._drain_segments(even_if_in_use=False)
-            self.journal.seal()
-            self._drain_segments(even_if_in_use=even_if_in_use)
-            if gaps := set(self._gaps):
-                self._ingester.mark_gaps(gaps)
-                self._gaps -= gaps
+            try:
+                # The backlog goes first: sealing during an outage would only multiply the files.
+                self._drain_segments(even_if_in_use=False)
+                self.journal.seal()
+                self._drain_segments(even_if_in_use=even_if_in_use)
+            finally:
+                self.journal.measure()
+            with self._gaps.taken(even_if_in_use=even_if_in_use) as gaps:
+                if gaps:
+                    self._ingester.mark_gaps(gaps)
 
     def _drain_segments(self, *, even_if_in_use: bool) -> None:
         for path in self.journal.paths():

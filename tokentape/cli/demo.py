@@ -55,7 +55,7 @@ def demo(options: DemoOptions) -> None:
         replay = serving(Replay(recording), listen("127.0.0.1", 0), lifespan=False)
         # Built without the environment, so that the demo never writes to the user's own database.
         settings = ServerSettings.model_construct(
-            upstream=stack.enter_context(replay), data_dir=folder, run="demo", logprobs_mode="raw"
+            upstream=[stack.enter_context(replay)], data_dir=folder, run="demo", logprobs_mode="raw"
         )
         url = stack.enter_context(serving(App(settings), listener))
         client = stack.enter_context(httpx.Client(base_url=url, timeout=120, trust_env=False))

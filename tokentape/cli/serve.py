@@ -1,21 +1,39 @@
 """`tokentape serve`."""
 
+import logging
+import os
+import resource
 import socket
+from contextlib import closing, suppress
 
+from tokentape.app import logs
 from tokentape.app.settings.server import ServerSettings
-from tokentape.cli.output import CommandError, err
+from tokentape.app.store import open_database
+from tokentape.capture_store.database import StoreUnavailableError
+from tokentape.cli.output import CommandError
+
+logger = logging.getLogger(__name__)
+
+_OPEN_FILES = 65_536
 
 
 def serve(settings: ServerSettings) -> None:
-    """Relay and record agents' calls, and serve the REST API."""
-    from tokentape.app.listening import make_server, url_of  # Other commands need no server.
-    from tokentape.app.server import App
+    """Relay and record agents' calls, and serve the REST API and the viewer."""
+    from tokentape.app import processes  # Other commands need no server.
+    from tokentape.app.listening import url_of
 
+    os.environ[logs.FORMAT_VARIABLE] = settings.log_format
+    logs.configure()
+    _allow_many_connections()
     listener = listen(settings.host, settings.port)
-    app = App(settings)
+    # A store that is set up wrongly ends the command here. One that is only away does not.
+    with closing(open_database(settings)) as database, suppress(StoreUnavailableError):
+        database.check_schema()
+    if settings.api_key and not settings.admin_key:
+        logger.warning("Without --admin-key, an agent on this machine can set its own reward.")
     url = url_of(listener)
-    err.print(f"Tokentape is listening on {url}. Point agents at it: OPENAI_BASE_URL={url}/v1")
-    make_server(app).run([listener])
+    logger.info("Tokentape is listening on %s. For agents: OPENAI_BASE_URL=%s/v1", url, url)
+    processes.run(settings, listener)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -27,6 +45,15 @@ def listen(host: str, port: int) -> socket.socket:
         raise CommandError(
             f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port."
         ) from error
+
+
+def _allow_many_connections() -> None:
+    """Each stream takes two sockets, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 COMMANDS = {"serve": serve}

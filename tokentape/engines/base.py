@@ -1,12 +1,24 @@
 """The engine adapter. This base is the one for any upstream that is neither vLLM nor SGLang."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from tokentape.model.exchange import Protocol
 from tokentape.model.jsonio import JsonObject, as_object
 
 Fetch = Callable[[str], Awaitable[JsonObject]]
 """GETs a path of the engine, and gives an empty object if it has nothing there."""
+
+
+@dataclass(frozen=True, slots=True)
+class Extras:
+    """Evidence that is captured only on request. 0 is off."""
+
+    top_logprobs: int = 0
+    experts_per_token: int = 0
+
+
+NO_EXTRAS = Extras()
 
 
 class Ask:
@@ -33,6 +45,9 @@ class Ask:
         elif request.get("logprobs") is None:
             self.switches["logprobs"] = 0
 
+    def _ask_for_top(self, protocol: Protocol, count: int) -> None:
+        self.switches["top_logprobs" if protocol is Protocol.CHAT else "logprobs"] = count
+
     def _ask_for_usage(self, request: JsonObject) -> None:
         """Usage is the independent count that shows whether a stream lost ids."""
         options = request.get("stream_options")
@@ -44,12 +59,13 @@ class Ask:
 class Engine:
     name = "generic"
     gives_evidence = False
+    tokenize_path = "/tokenize"
     ends_on_eos = False
     """Whether a natural finish that names no stop proves that the last id is the EOS."""
     echoes_with_ids = True
     """Whether Completions still echoes the prompt when it is asked for ids."""
 
-    def ask(self, protocol: Protocol, request: JsonObject) -> Ask:
+    def ask(self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS) -> Ask:
         return Ask()
 
     async def base_models(self, cards: list[JsonObject], fetch: Fetch) -> dict[str, str]:

@@ -24,6 +24,8 @@ class Outcome:
     """The body as it came, unless it was a stream."""
     error: str | None = None
     disconnected: bool = False
+    is_ours: bool = False
+    """Whether the proxy answered, and not the upstream."""
 
     @classmethod
     def of_body(cls, http_status: int, body: bytes) -> "Outcome":
@@ -58,7 +60,7 @@ def read_exchange(
 ) -> Exchange:
     """Return the exchange of one call. `request` is what the engine got, in `protocol`.
 
-    `fields` sets or replaces fields of the exchange, and must hold `trajectory_id` and `started_at`.
+    `fields` sets or replaces fields of the exchange, at least `trajectory_id` and `started_at`.
     """
     response = outcome.response or {}
     generations = read_generations(engine, protocol, request, response) if outcome.succeeded else []
@@ -66,7 +68,7 @@ def read_exchange(
     if not (error or outcome.disconnected or generations):
         error = f"The upstream answered HTTP {outcome.http_status} with no reply."
     model, response_id = request.get("model") or response.get("model"), response.get("id")
-    values = {
+    values: dict[str, Any] = {
         "id": new_id("ex"),
         "protocol": protocol,
         "model": model if isinstance(model, str) else None,

@@ -5,6 +5,9 @@ from typing import Any
 
 from tokentape.engines.base import Engine
 from tokentape.engines.evidence import Report, check_counts, ids_in_pieces, read_logprobs, settle
+from tokentape.engines.extras import read_extras
+from tokentape.engines.native_messages import read_messages
+from tokentape.engines.native_responses import read_responses
 from tokentape.model.exchange import EvidenceProblem, Generation, Protocol
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.protocols.choices import choice_count
@@ -50,6 +53,7 @@ def _read_chat(engine: Engine, request: JsonObject, response: JsonObject) -> lis
             report.output_carriers.append([entry["token_id"] for entry in entries])
         generation.message = dict(as_object(choice.get("message")))
         settle(generation, report, ends_on_eos=engine.ends_on_eos)
+        read_extras(generation, request, response, choice)
     check_counts(generations, as_object(response.get("usage")))
     return generations
 
@@ -82,6 +86,7 @@ def _read_completions(
         report.output_carriers.append(ids_in_pieces(report.pieces))
         generation.message = {"role": "assistant", "content": text}
         settle(generation, report, ends_on_eos=engine.ends_on_eos)
+        read_extras(generation, request, response, choice)
     check_counts(generations, as_object(response.get("usage")))
     return generations
 
@@ -147,4 +152,6 @@ def _as_list(value: Any) -> list[Any]:
 _READERS: dict[Protocol, Callable[[Engine, JsonObject, JsonObject], list[Generation]]] = {
     Protocol.CHAT: _read_chat,
     Protocol.COMPLETIONS: _read_completions,
+    Protocol.MESSAGES: read_messages,
+    Protocol.RESPONSES: read_responses,
 }

@@ -1,21 +1,24 @@
 """SGLang."""
 
-from tokentape.engines.base import Ask, Engine, Fetch
+from tokentape.engines.base import NO_EXTRAS, Ask, Engine, Extras, Fetch
 from tokentape.model.exchange import Protocol
 from tokentape.model.jsonio import JsonObject, as_object, objects
 
 _SGLEXT_FIELDS = {
     "return_input_ids_in_sglext": "input_ids",
     "return_output_ids_in_sglext": "output_ids",
+    "return_routed_experts": "routed_experts",
 }
+_CHAT_ID_SWITCHES = ("return_input_ids_in_sglext", "return_output_ids_in_sglext")
 
 
 class Sglang(Engine):
     name = "sglang"
     gives_evidence = True
+    tokenize_path = "/v1/tokenize"
 
-    def ask(self, protocol: Protocol, request: JsonObject) -> Ask:
-        return _SglangAsk(protocol, request)
+    def ask(self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS) -> Ask:
+        return _SglangAsk(protocol, request, extras)
 
     async def base_models(self, cards: list[JsonObject], fetch: Fetch) -> dict[str, str]:
         info = await fetch("/model_info")
@@ -25,13 +28,20 @@ class Sglang(Engine):
 
 
 class _SglangAsk(Ask):
-    def __init__(self, protocol: Protocol, request: JsonObject) -> None:
+    def __init__(self, protocol: Protocol, request: JsonObject, extras: Extras) -> None:
         super().__init__()
         # `return_token_ids` is refused on a Chat stream.
-        for switch in _SGLEXT_FIELDS if protocol is Protocol.CHAT else ["return_token_ids"]:
+        for switch in _CHAT_ID_SWITCHES if protocol is Protocol.CHAT else ["return_token_ids"]:
             self._turn_on(request, switch)
         self._ask_for_logprobs(protocol, request)
         self._ask_for_usage(request)
+        if extras.experts_per_token:
+            self._turn_on(request, "return_routed_experts")
+        # Top tokens come with their ids only in the meta info, which only whole Chat replies have.
+        has_meta_info = protocol is Protocol.CHAT and not request.get("stream")
+        if extras.top_logprobs and has_meta_info and "logprobs" in self.switches:
+            self._ask_for_top(protocol, extras.top_logprobs)
+            self._turn_on(request, "return_meta_info")
 
     def hide(self, body: JsonObject) -> bool:
         switches = self.switches
@@ -49,6 +59,8 @@ class _SglangAsk(Ask):
         for choice in choices:
             if "logprobs" in switches and "logprobs" in choice:
                 choice["logprobs"] = None
+            if "return_meta_info" in switches:
+                choice.pop("meta_info", None)
             if "return_token_ids" in switches:
                 choice.pop("token_ids", None)
                 choice.pop("prompt_token_ids", None)

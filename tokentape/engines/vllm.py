@@ -1,6 +1,6 @@
 """vLLM."""
 
-from tokentape.engines.base import Ask, Engine, Fetch
+from tokentape.engines.base import NO_EXTRAS, Ask, Engine, Extras, Fetch
 from tokentape.model.exchange import Protocol
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.protocols.choices import choice_count
@@ -16,8 +16,8 @@ class Vllm(Engine):
     def __init__(self) -> None:
         self.fingerprint: str | None = None
 
-    def ask(self, protocol: Protocol, request: JsonObject) -> Ask:
-        return _VllmAsk(self, protocol, request)
+    def ask(self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS) -> Ask:
+        return _VllmAsk(self, protocol, request, extras)
 
     async def base_models(self, cards: list[JsonObject], fetch: Fetch) -> dict[str, str]:
         roots = {card.get("id"): card.get("root") for card in cards}
@@ -27,7 +27,9 @@ class Vllm(Engine):
 
 
 class _VllmAsk(Ask):
-    def __init__(self, engine: Vllm, protocol: Protocol, request: JsonObject) -> None:
+    def __init__(
+        self, engine: Vllm, protocol: Protocol, request: JsonObject, extras: Extras
+    ) -> None:
         super().__init__()
         self._engine = engine
         self._finish_chunks: list[JsonObject] = []
@@ -47,6 +49,10 @@ class _VllmAsk(Ask):
                 del self.switches["logprobs"]  # Invalid without it, and so it must stay.
             elif request.get("top_logprobs", 0) is None:
                 self.switches["top_logprobs"] = 0  # A null there turns logprobs off.
+        # Ids in place of token text would show to a caller who reads the logprobs too.
+        if extras.top_logprobs and "logprobs" in self.switches:
+            self._ask_for_top(protocol, extras.top_logprobs)
+            self._turn_on(request, "return_tokens_as_token_ids")
         self._blanked += [
             field
             for switch, field in (

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import fields
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from tokentape.model.exchange import (
 )
 from tokentape.model.jsonio import Document, JsonObject
 
+_T = TypeVar("_T", Exchange, Generation)
+
+_INFINITE = {math.inf: "Infinity", -math.inf: "-Infinity"}
 _BODIES = {"request": "request_body", "response": "response_body", "chat_request": "chat_body"}
 _TIMES = ("started_at", "first_byte_at", "ended_at")
 
@@ -90,9 +93,9 @@ def _known(kind: type, dumped: JsonObject) -> JsonObject:
     return {field.name: dumped[field.name] for field in fields(kind) if field.name in dumped}
 
 
-def _checked(item: Any) -> Any:
+def _checked(item: _T) -> _T:
     for field in fields(item):
-        expected = {JsonObject: dict}.get(field.type, field.type)
+        expected: Any = dict if field.type == JsonObject else field.type
         is_simple = expected in (str, int, bool, dict, str | None, int | None)
         if is_simple and not isinstance(getattr(item, field.name), expected):
             raise ValueError(f"{field.name} has the wrong type")
@@ -103,9 +106,6 @@ def _plain(array: np.ndarray) -> Any:
     if not np.isinf(array).any():
         return array
     return [_plain(item) if array.ndim > 1 else _INFINITE.get(item, float(item)) for item in array]
-
-
-_INFINITE = {math.inf: "Infinity", -math.inf: "-Infinity"}
 
 
 def _is_strict_json(raw: bytes) -> bool:

@@ -46,6 +46,7 @@ class Status(StrEnum):
 class GroupedBy(StrEnum):
     """The rule that put an exchange into its trajectory."""
 
+    KEY = "key"
     URL = "url"
     HEADER = "header"
     CLIENT = "client"

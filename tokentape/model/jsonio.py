@@ -13,9 +13,15 @@ import orjson
 
 JsonObject = dict[str, Any]
 
+_CONTAINERS = (dict, list)
+
 
 class _NonFinite(float):
     """NaN or infinity read from the wire. orjson refuses the subclass instead of writing null."""
+
+
+class TooDeepError(ValueError):
+    pass
 
 
 def loads(data: bytes | str) -> Any:
@@ -31,7 +37,7 @@ def loads_exact(data: bytes | str) -> Any:
     try:
         return json.loads(data, parse_constant=_NonFinite)
     except RecursionError:
-        raise ValueError("JSON is nested too deeply") from None
+        raise TooDeepError("JSON is nested too deeply") from None
 
 
 def load_object(data: bytes | str) -> JsonObject | None:
@@ -58,6 +64,20 @@ def dumps_strict(value: Any) -> bytes:
     except orjson.JSONEncodeError:
         finite = json.loads(dumps(value), parse_constant=lambda _: None)
         return json.dumps(finite, separators=(",", ":")).encode()
+
+
+def is_deeper_than(value: Any, limit: int) -> bool:
+    level = [value] if isinstance(value, _CONTAINERS) else []
+    for _ in range(limit):
+        if not level:
+            return False
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if isinstance(child, _CONTAINERS)
+        ]
+    return bool(level)
 
 
 def text_bytes(text: str) -> bytes:

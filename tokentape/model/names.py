@@ -2,6 +2,7 @@
 
 import os
 import time
+from urllib.parse import urlsplit
 
 MAX_NAME_LENGTH = 256
 
@@ -32,3 +33,13 @@ def printable(text: str) -> str:
 def column_text(text: str | None) -> str | None:
     """Return a form of any text that every database can hold and index."""
     return None if text is None else printable(str(text))[:MAX_NAME_LENGTH]
+
+
+def upstream_name(url: str) -> str:
+    """Return an upstream's address without its login and `/v1`. Raise ValueError if it is none."""
+    parts = urlsplit(url)
+    is_plain = url.isascii() and url.isprintable() and not set(url) & set(" ?#\\")
+    if not (is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0):
+        raise ValueError("expected an address such as http://localhost:8000")
+    path = parts.path.rstrip("/").removesuffix("/v1")
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"

@@ -2,5 +2,7 @@
 
 from tokentape.protocols.chat import CHAT
 from tokentape.protocols.completions import COMPLETIONS
+from tokentape.protocols.messages import MESSAGES
+from tokentape.protocols.responses import RESPONSES
 
-WIRES = (CHAT, COMPLETIONS)
+WIRES = (CHAT, COMPLETIONS, MESSAGES, RESPONSES)

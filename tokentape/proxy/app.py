@@ -1,135 +1,125 @@
 """The proxy as an ASGI application."""
 
 import asyncio
-import logging
+import re
+import time
 from collections.abc import Coroutine
-from typing import Any, Protocol
+from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
-from tokentape.model import clock, jsonio
-from tokentape.model.capture import Capture
-from tokentape.model.exchange import Exchange, Status
-from tokentape.model.names import new_id
+from tokentape.model import clock
+from tokentape.model.exchange import GroupedBy
 from tokentape.protocols.base import Wire
-from tokentape.protocols.choices import error_body
+from tokentape.protocols.chat import CHAT
 from tokentape.protocols.registry import WIRES
 from tokentape.proxy import asgi, routes
+from tokentape.proxy.access import Access
 from tokentape.proxy.asgi import ClientLeftError, RefusalError
-from tokentape.proxy.call import Call, Outcome
-from tokentape.proxy.grouping import Grouper
+from tokentape.proxy.call import Call
+from tokentape.proxy.capturing import Capturing
+from tokentape.proxy.clients import Clients
+from tokentape.proxy.dispatch import Dispatcher
+from tokentape.proxy.incoming import Incoming, as_chat, parse_request
 from tokentape.proxy.relay import Relay
-from tokentape.proxy.upstream import UPSTREAM_ERRORS, Upstream
+from tokentape.proxy.side_routes import SideRoutes
 
-logger = logging.getLogger(__name__)
-
-_WIRES = {f"/v1{wire.path}": wire for wire in WIRES}
 _OWN_PREFIXES = ("/v1/", "/r/", "/g/", "/t/")
-
-
-class Sink(Protocol):
-    """Where captured calls go. Neither method may raise or wait."""
-
-    def record(self, capture: Capture) -> None: ...
-
-    def record_gap(self, trajectory_id: str, cause: str) -> None: ...
+_COUNTING = ("/v1/messages/count_tokens", "/v1/responses/input_tokens")
+_ONE_RESPONSE = re.compile(r"/v1/responses/([\w-]+)")
 
 
 class Proxy:
     def __init__(
-        self, upstream: Upstream, sink: Sink, *, run: str | None, logprobs_mode: str
+        self, access: Access, dispatcher: Dispatcher, capturing: Capturing, *, run: str | None
     ) -> None:
-        self.upstream = upstream
-        self._sink = sink
+        self._access = access
+        self._dispatcher = dispatcher
+        self._capturing = capturing
+        self._side = SideRoutes(dispatcher, capturing.responses)
+        self._clients = Clients()
         self._run = run
-        self._logprobs_mode = logprobs_mode
-        self._grouper = Grouper()
-        self._origin = new_id("proxy")
-        self._problems_told: set[str] = set()
 
     def handles(self, scope: Scope) -> bool:
-        path = scope["path"]
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
         return path.startswith(_OWN_PREFIXES) or routes.is_passed_through(scope["method"], path)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        names, path = routes.split_path(scope["raw_path"])
-        method, wire = scope["method"], _WIRES.get(path)
+        raw_path = scope["raw_path"].removeprefix(scope.get("root_path", "").encode())
+        names, path = routes.split_path(raw_path)
+        # Also for the routes below a protocol's own, so that their errors have its shape.
+        wire = next((w for w in WIRES if path.startswith(f"/v1{w.path}")), CHAT)
         try:
-            if wire and method == "POST":
-                await self._relay(wire, names, scope, receive, send)
-            elif routes.is_passed_through(method, path):
-                body = await asgi.read_body(receive, dict(scope["headers"]))
-                await _while_connected(self._pass_through(path, body, scope, send), receive)
-            else:
-                message = (
-                    f"Tokentape does not serve {method} {path}. The base URL is "
-                    "[/r/RUN][/g/GROUP][/t/TRAJECTORY]/v1, and engines' admin routes stay closed."
-                )
-                raise RefusalError(405 if wire else 404, "unknown_route", message)
+            incoming = await self._admit(names, path, scope, receive)
+            await _while_connected(self._route(wire, incoming, scope, send), receive)
         except RefusalError as refusal:
-            shape = wire.error_body if wire else error_body
-            error = shape(refusal.status, refusal.code, refusal.message)
-            await asgi.respond_json(send, refusal.status, [], error)
+            error = wire.error_body(refusal.status, refusal.code, refusal.message)
+            await asgi.respond_json(send, refusal.status, error)
         except ClientLeftError:
             pass
 
-    async def _relay(
-        self, wire: Wire, names: dict[str, bytes], scope: Scope, receive: Receive, send: Send
-    ) -> None:
+    async def _admit(
+        self, names: dict[str, bytes], path: str, scope: Scope, receive: Receive
+    ) -> Incoming:
         headers = dict(scope["headers"])
-        identity = routes.identify(names, headers)
+        if headers.get(b"upgrade", b"").lower() == b"websocket":
+            raise RefusalError(426, "websocket_unsupported", "Use HTTP, not a WebSocket.")
+        identity = routes.identify(names, headers, self._access.admit(headers))
         identity.run = identity.run or self._run
         body = await asgi.read_body(receive, headers)
-        # What is no JSON object goes on as it is, for the engine to refuse in its own words.
-        request = jsonio.load_object(body) or {}
-        placement = self._grouper.place(identity, wire.protocol, request, scope.get("client"))
-        call = Call(
-            wire, identity, placement, body, request, clock.now(), routes.credential(headers)
+        forwarded = scope["headers"]
+        if self._access.is_ours(routes.credential(headers)):
+            forwarded = [header for header in forwarded if header[0] not in routes.KEY_HEADERS]
+        query = scope["query_string"]
+        return Incoming(
+            scope["method"], path, query, forwarded, identity, body, parse_request(body)
         )
-        relay = Relay(call, self.upstream, send, self._record)
-        await _while_connected(relay.run(scope["query_string"], scope["headers"]), receive)
 
-    async def _pass_through(self, path: str, body: bytes, scope: Scope, send: Send) -> None:
-        query, headers = scope["query_string"], scope["headers"]
-        async with await self.upstream.request(
-            scope["method"], path, query, headers, body
-        ) as reply:
-            await asgi.start(send, reply.status, asgi.end_to_end(reply.raw_headers))
-            try:
-                async for data in reply.content.iter_any():
-                    await asgi.write(send, data)
-            except UPSTREAM_ERRORS:
-                return
-            await asgi.write(send, b"", last=True)
-
-    def _record(self, call: Call, outcome: Outcome) -> None:
-        placement, identity = call.placement, call.identity
-        try:
-            exchange = call.to_exchange(outcome)
-            exchange.base_model = self.upstream.base_model(exchange.model)
-            exchange.logprobs_mode = self._logprobs_mode
-            self._grouper.settle(placement, exchange)
-        except Exception as error:
-            logger.exception("A reply could not be read.")
-            self._sink.record_gap(placement.trajectory_id, repr(error))
-            return
-        links, origin = placement.links, self._origin
-        self._sink.record(
-            Capture(exchange, identity.run, identity.group, links, origin, identity.caller)
-        )
-        if call.engine.gives_evidence and exchange.status is Status.COMPLETE:
-            self._tell_of_problem(exchange)
-
-    def _tell_of_problem(self, exchange: Exchange) -> None:
-        problem = exchange.evidence_problem
-        if problem and problem not in self._problems_told:
-            self._problems_told.add(problem)
-            logger.warning(
-                "%s at %s gave incomplete evidence for %r: %s (exchange %s). Such calls are stored "
-                "but %s. /api/v1/stats counts them.",
-                *(exchange.engine, self.upstream.name, exchange.model, problem, exchange.id),
-                "are fit for SFT only" if problem.spares_ids else "cannot be trained on",
+    async def _route(self, wire: Wire, incoming: Incoming, scope: Scope, send: Send) -> None:
+        method, path = incoming.method, incoming.path
+        is_model_route = path == f"/v1{wire.path}"
+        if method == "POST" and is_model_route:
+            self._capturing.check_ready()
+            call = await self._begin(wire, incoming, scope)
+            await Relay(call, self._dispatcher, send, self._capturing.record).run()
+        elif method == "POST" and path in _COUNTING:
+            await self._side.count_tokens(wire, incoming, send)
+        elif method == "GET" and (found := _ONE_RESPONSE.fullmatch(path)):
+            await self._side.get_response(found[1], incoming, send)
+        elif routes.is_passed_through(method, path):
+            await self._side.pass_through(incoming, send)
+        else:
+            message = (
+                f"Tokentape does not serve {method} {path}. The base URL is "
+                "[/r/RUN][/g/GROUP][/t/TRAJECTORY]/v1, and engines' admin routes stay closed."
             )
+            raise RefusalError(405 if is_model_route else 404, "unknown_route", message)
+
+    async def _begin(self, wire: Wire, incoming: Incoming, scope: Scope) -> Call:
+        began, started_at = time.perf_counter(), clock.now()
+        identity, request, headers = incoming.identity, incoming.request, dict(scope["headers"])
+        self._clients.recognize(identity, headers, request)
+        needed = self._dispatcher.may_translate()
+        chat = await as_chat(wire, incoming, self._capturing.responses, needed=needed)
+        if chat.previous and identity.trajectory is None:
+            identity.trajectory = chat.previous.trajectory_id
+            identity.grouped_by = GroupedBy.PREVIOUS_RESPONSE
+        if wire.translate:
+            request = chat.translation.chat_request if chat.translation else {}
+        return Call(
+            wire,
+            identity,
+            self._capturing.grouper.place(identity, wire.protocol, request, scope.get("client")),
+            incoming.body,
+            incoming.request,
+            started_at,
+            secret=routes.credential(headers),
+            query=incoming.query,
+            headers=incoming.headers,
+            translation=chat.translation,
+            untranslatable=chat.refusal,
+            own_seconds=time.perf_counter() - began,
+        )
 
 
 async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
@@ -140,7 +130,8 @@ async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) ->
     try:
         await task
     except asyncio.CancelledError:
-        if not watcher.done():
+        # Only our own cancellation, at shutdown, concerns the server.
+        if (current := asyncio.current_task()) and current.cancelling():
             raise
     finally:
         watcher.cancel()

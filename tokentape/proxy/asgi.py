@@ -13,6 +13,8 @@ from tokentape.model.jsonio import JsonObject
 Headers = list[tuple[bytes, bytes]]
 
 MAX_BODY_BYTES = 64 << 20
+JSON_HEADERS = [(b"content-type", b"application/json")]
+_SHORTEST_SECRET = 8
 
 # They describe one connection or one encoding of the body, and so do not cross a proxy.
 _HOP_HEADERS = frozenset(
@@ -73,9 +75,13 @@ async def respond(send: Send, status: int, headers: Headers, body: bytes) -> Non
     await write(send, body, last=True)
 
 
-async def respond_json(send: Send, status: int, headers: Headers, body: JsonObject) -> None:
-    headers = [*headers, (b"content-type", b"application/json")]
-    await respond(send, status, headers, jsonio.dumps_strict(body))
+async def respond_json(send: Send, status: int, body: JsonObject) -> None:
+    await respond(send, status, JSON_HEADERS, jsonio.dumps_strict(body))
+
+
+def redact(text: bytes, secret: bytes) -> bytes:
+    """Servers quote a key that they refuse. One as short as "x" is a placeholder, not a secret."""
+    return text.replace(secret, b"[redacted]") if len(secret) >= _SHORTEST_SECRET else text
 
 
 def _check_size(size: int) -> None:

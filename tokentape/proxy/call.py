@@ -3,32 +3,18 @@
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
-from tokentape.engines.base import Ask, Engine
-from tokentape.engines.reading import read_generations, sampling_settings
-from tokentape.model import clock, jsonio
-from tokentape.model.exchange import Exchange, Generation, Status
+from tokentape.engines.base import Ask, Engine, Extras
+from tokentape.engines.exchanges import Outcome, read_exchange
+from tokentape.engines.extras import EXPERTS_PER_TOKEN
+from tokentape.model import jsonio
+from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import Document, JsonObject
-from tokentape.model.names import new_id
-from tokentape.protocols.base import Wire
+from tokentape.protocols.base import Translation, Wire
+from tokentape.protocols.chat import CHAT
 from tokentape.protocols.choices import error_message
-from tokentape.proxy.asgi import Headers
+from tokentape.proxy.asgi import Headers, RefusalError, redact
 from tokentape.proxy.grouping import Placement
 from tokentape.proxy.routes import Identity
-
-_SHORTEST_SECRET = 8
-
-
-@dataclass(slots=True)
-class Outcome:
-    """How a call ended."""
-
-    http_status: int | None = None
-    response: JsonObject | None = None
-    """The upstream's whole response, evidence included."""
-    raw: bytes = b""
-    """The body, where it was no JSON object."""
-    error: str | None = None
-    disconnected: bool = False
 
 
 @dataclass(slots=True)
@@ -40,94 +26,134 @@ class Call:
     request: JsonObject
     started_at: int
     secret: bytes = b""
+    query: bytes = b""
+    headers: Headers = field(default_factory=list)
+    """The agent's headers that may go upstream."""
+    translation: Translation | None = None
+    """The call as Chat. It is also made for a native call, whose exchange needs that form."""
+    untranslatable: RefusalError | None = None
+    is_translated: bool = False
     engine: Engine = field(default_factory=Engine)
+    extras: Extras = field(default_factory=Extras)
+    pins: JsonObject = field(default_factory=dict)
     ask: Ask = field(default_factory=Ask)
+    base_model: str | None = None
+    weight_version: str | None = None
     first_byte_at: int | None = None
     streamed: bool = False
     is_recorded: bool = False
+    own_seconds: float = 0.0
+    """The time spent here before the request went up and after its reply came down."""
     notes: JsonObject = field(default_factory=dict)
 
     @property
     def reply_headers(self) -> Headers:
         return [(b"x-trajectory-id", quote(self.placement.trajectory_id, safe=":@+,=").encode())]
 
+    @property
+    def translating(self) -> Translation | None:
+        return self.translation if self.is_translated else None
+
+    @property
+    def upstream_wire(self) -> Wire:
+        return CHAT if self.is_translated else self.wire
+
+    @property
+    def upstream_request(self) -> JsonObject:
+        """The request in the upstream's protocol, pinned, but without the evidence switches."""
+        request = self.translating.chat_request if self.translating else self.request
+        return request | self.pins if self.pins else request
+
     def upstream_body(self) -> bytes:
-        """Return the agent's bytes with the switches in them."""
-        switches = self.ask.switches
-        if not switches:
+        """Return the request to send. The agent's own bytes are kept wherever they can be."""
+        added = self.pins | self.ask.switches
+        if self.translating:
+            return jsonio.dumps(self.translating.chat_request | added)
+        if not added:
             return self.body
         body = self.body.rstrip()
-        if (
-            body.startswith(b"{")
-            and body.endswith(b"}")
-            and self.request.keys().isdisjoint(switches)
-        ):
-            return b"%b,%b" % (body[:-1], jsonio.dumps(switches)[1:])
-        return jsonio.dumps(jsonio.loads_exact(self.body) | switches)
+        if body.startswith(b"{") and body.endswith(b"}") and self.request.keys().isdisjoint(added):
+            return b"%b,%b" % (body[:-1], jsonio.dumps(added)[1:])
+        return jsonio.dumps(jsonio.loads_exact(self.body) | added)
 
-    def to_exchange(self, outcome: Outcome) -> Exchange:
-        response = outcome.response or {}
-        succeeded = outcome.http_status is not None and 200 <= outcome.http_status < 300
-        generations = []
-        if succeeded:
-            generations = read_generations(self.engine, self.wire.protocol, self.request, response)
-        error = outcome.error or error_message(response)
-        if not error and not outcome.disconnected and not (succeeded and generations):
-            error = f"The upstream answered HTTP {outcome.http_status} with no reply."
-        model = self.request.get("model") or response.get("model")
-        response_id = response.get("id")
+    def finish(self, outcome: Outcome) -> tuple[Exchange, bytes]:
+        """Return the exchange, and the body that the agent gets if the reply is not streamed."""
         parent = self.placement.parent
-        return Exchange(
-            id=new_id("ex"),
+        experts = {EXPERTS_PER_TOKEN: self.extras.experts_per_token}
+        exchange = read_exchange(
+            self.upstream_wire.protocol,
+            self.body,
+            self.upstream_request | self.ask.switches | experts,
+            outcome,
+            self.engine,
             trajectory_id=self.placement.trajectory_id,
-            protocol=self.wire.protocol,
-            model=model if isinstance(model, str) else None,
-            status=_status(outcome, error, generations),
-            http_status=outcome.http_status,
             started_at=self.started_at,
             first_byte_at=self.first_byte_at,
-            ended_at=clock.now(),
-            request_body=Document(self.body),
-            response_body=Document(self._seen_by_agent(outcome, is_error=bool(error))),
-            generations=generations,
             streamed=self.streamed,
-            response_id=response_id if isinstance(response_id, str) else None,
-            error=error and self._redact(jsonio.text_bytes(error)).decode(errors="replace"),
             grouped_by=self.placement.grouped_by,
             grouping_tie=self.placement.tie,
             parent_id=parent.exchange_id if parent else None,
             thread=self.identity.thread,
             purpose=self.identity.purpose,
-            overrides=self.ask.switches,
-            sampling=sampling_settings(self.request),
-            engine=self.engine.name,
+            translated=self.is_translated,
+            overrides=self.pins | self.ask.switches,
+            base_model=self.base_model,
             notes=self.notes,
         )
+        exchange.protocol = self.wire.protocol
+        if self.translation:
+            exchange.chat_body = Document.of(self.translation.chat_request)
+        response = self.answer(outcome)
+        is_untouched = response is outcome.response and outcome.raw
+        body = outcome.raw if response is None or is_untouched else jsonio.dumps(response)
+        if self.translating and response:
+            exchange.response_id = response.get("id")
+            exchange.notes |= self.translating.notes
+        exchange.response_body = Document(self._to_store(response, body, exchange))
+        if exchange.error:
+            exchange.error = redact(jsonio.text_bytes(exchange.error), self.secret).decode(
+                errors="replace"
+            )
+        return exchange, body
 
-    def without_evidence(self, response: JsonObject) -> JsonObject:
-        """Return a whole response as it would be had nothing been added to the request."""
-        if not self.ask.switches or not isinstance(response.get("choices"), list):
+    def answer(self, outcome: Outcome) -> JsonObject | None:
+        """Return the whole response as the agent is to see it, or None if it is no JSON object."""
+        response = outcome.response
+        if self.translating and not outcome.is_ours:
+            if outcome.succeeded:
+                return self.translating.response(response or {}, failure_of(outcome))
+            if outcome.http_status:
+                message = error_message(response or {}) or outcome.raw.decode(errors="replace")
+                return self.wire.error_body(outcome.http_status, "upstream_error", message)
+        if (
+            response is None
+            or not self.ask.switches
+            or not isinstance(response.get("choices"), list)
+        ):
             return response
         copy = response | {"choices": [dict(c) for c in jsonio.objects(response["choices"])]}
-        self.engine.ask(self.wire.protocol, self.request | {"stream": False}).hide(copy)
+        whole = self.upstream_request | {"stream": False}
+        self.engine.ask(self.wire.protocol, whole, self.extras).hide(copy)
         return copy
 
-    def _seen_by_agent(self, outcome: Outcome, *, is_error: bool) -> bytes:
-        body = outcome.raw
-        if outcome.response is not None:
-            body = jsonio.dumps(self.without_evidence(outcome.response))
-        return self._redact(body) if is_error else body
-
-    def _redact(self, text: bytes) -> bytes:
-        """Servers quote a key that they refuse."""
-        is_secret = len(self.secret) >= _SHORTEST_SECRET
-        return text.replace(self.secret, b"[redacted]") if is_secret else text
+    def _to_store(self, response: JsonObject | None, body: bytes, exchange: Exchange) -> bytes:
+        if response and any(g.routed_experts is not None for g in exchange.generations):
+            # They cover the whole conversation, and the generations hold them in linear space.
+            choices = [
+                c | {"routed_experts": None} for c in jsonio.objects(response.get("choices"))
+            ]
+            return jsonio.dumps(response | {"choices": choices}) if choices else body
+        return redact(body, self.secret) if exchange.error else body
 
 
-def _status(outcome: Outcome, error: str | None, generations: list[Generation]) -> Status:
-    finishes = {generation.finish_reason for generation in generations}
+def failure_of(outcome: Outcome) -> str | None:
+    """Say why a Chat reply is not to be taken for a whole one, if it is not."""
+    response = outcome.response or {}
+    finishes = [choice.get("finish_reason") for choice in jsonio.objects(response.get("choices"))]
+    if error := outcome.error or error_message(response):
+        return error
     if outcome.disconnected:
-        return Status.DISCONNECTED
-    if "abort" in finishes:
-        return Status.ABORTED
-    return Status.ERROR if error or "error" in finishes else Status.COMPLETE
+        return "The client hung up."
+    if "abort" in finishes or "error" in finishes:
+        return "The engine aborted this reply."
+    return None if finishes else "The upstream's answer holds no reply."

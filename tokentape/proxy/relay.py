@@ -1,107 +1,103 @@
 """The one path of every model call: agent to upstream and back, with the journal before the end."""
 
 import asyncio
-import logging
+import time
 from collections.abc import Callable
 
 import aiohttp
 from starlette.types import Send
 
-from tokentape.engines.base import Ask
+from tokentape.engines.exchanges import Outcome
 from tokentape.model import clock, jsonio
+from tokentape.protocols import sse
 from tokentape.proxy import asgi
-from tokentape.proxy.asgi import Headers, RefusalError
-from tokentape.proxy.call import Call, Outcome
+from tokentape.proxy.asgi import RefusalError
+from tokentape.proxy.call import Call, failure_of
+from tokentape.proxy.dispatch import Dispatcher
+from tokentape.proxy.downstream import Downstream
 from tokentape.proxy.stream import Stream
 from tokentape.proxy.upstream import UPSTREAM_ERRORS, Upstream
 
-logger = logging.getLogger(__name__)
-
-# Engines word a refusal of our switches in many ways, so any refusal of the body is tried again.
-_REFUSALS = (400, 422)
 HOLD_SECONDS = 5.0
 """How long a finished reply waits for the ids and usage that follow it."""
+
+Record = Callable[[Call, Outcome], bytes]
+"""Journals a call and returns its body. Raises RefusalError if that was required and failed."""
 
 
 class Relay:
     """Serves one call. Cancelling `run` means that the agent hung up."""
 
-    def __init__(
-        self, call: Call, upstream: Upstream, send: Send, record: Callable[[Call, Outcome], None]
-    ) -> None:
+    def __init__(self, call: Call, dispatcher: Dispatcher, send: Send, record: Record) -> None:
         self._call = call
-        self._upstream = upstream
-        self._send = send
-        self._record_call = record
+        self._dispatcher = dispatcher
+        self._agent = Downstream(send, call.reply_headers)
+        self._record = record
         self._stream: Stream | None = None
 
-    async def run(self, query: bytes, headers: Headers) -> None:
-        call = self._call
+    async def run(self) -> None:
+        watch = self._start_watch() if self._call.request.get("stream") else None
         try:
-            async with await self._open(query, headers) as response:
-                call.first_byte_at = clock.now()
-                if response.content_type == "text/event-stream" and response.ok:
-                    await self._pass_stream(response)
-                else:
-                    await self._pass_body(response)
-        except RefusalError as refusal:
-            body = call.wire.error_body(refusal.status, refusal.code, refusal.message)
-            self._record(Outcome(refusal.status, body))
-            await asgi.respond_json(self._send, refusal.status, call.reply_headers, body)
+            try:
+                await self._serve()
+            except RefusalError as refusal:
+                await self._refuse(refusal)
         except asyncio.CancelledError:
-            stream = self._stream
-            self._record(
-                stream.outcome(disconnected=True) if stream else Outcome(disconnected=True)
-            )
+            if not self._call.is_recorded:
+                stream = self._stream
+                left = stream.outcome(disconnected=True) if stream else Outcome(disconnected=True)
+                self._record(self._call, left)
             raise
+        finally:
+            if watch:
+                watch.cancel()
 
-    async def _open(self, query: bytes, headers: Headers) -> aiohttp.ClientResponse:
-        call, upstream = self._call, self._upstream
-        await upstream.discover(headers)
-        call.engine = upstream.engine
-        if call.request:
-            call.ask = call.engine.ask(call.wire.protocol, call.request)
-        path = f"/v1{call.wire.path}"
-        response = await upstream.request("POST", path, query, headers, call.upstream_body())
-        if response.status in _REFUSALS and call.ask.switches:
-            response.close()
-            call.ask = Ask()
-            response = await upstream.request("POST", path, query, headers, call.upstream_body())
-            if response.ok:
-                call.notes["switches_refused"] = True
-        return response
-
-    async def _pass_body(self, response: aiohttp.ClientResponse) -> None:
+    async def _serve(self) -> None:
+        steering = self._dispatcher.steering
+        await steering.enter()
         try:
-            body = await response.read()
-        except UPSTREAM_ERRORS as error:
-            raise self._upstream.failure(error) from error
-        parsed = jsonio.load_object(body)
-        self._record(Outcome(response.status, parsed, body))
-        if parsed is not None and (hidden := self._call.without_evidence(parsed)) is not parsed:
-            body = jsonio.dumps(hidden)
-        await asgi.respond(self._send, response.status, self._reply_headers(response), body)
+            upstream, response = await self._dispatcher.send(self._call)
+            with upstream.serving():
+                async with response:
+                    self._call.first_byte_at = clock.now()
+                    is_stream = response.content_type == "text/event-stream" and response.ok
+                    await (self._pass_stream if is_stream else self._pass_body)(upstream, response)
+        finally:
+            steering.leave()
 
-    async def _pass_stream(self, response: aiohttp.ClientResponse) -> None:
-        self._call.streamed = True
-        stream = self._stream = Stream(self._call, response.status)
-        await asgi.start(self._send, response.status, self._reply_headers(response))
+    async def _pass_body(self, upstream: Upstream, response: aiohttp.ClientResponse) -> None:
+        raw = await upstream.read(response)
+        began = time.perf_counter()
+        outcome = Outcome.of_body(response.status, raw)
+        self._call.own_seconds += time.perf_counter() - began
+        body = self._record(self._call, outcome)
+        status, headers = response.status, asgi.end_to_end(response.raw_headers)
+        if self._call.is_translated:
+            if outcome.succeeded and (failure := failure_of(outcome)):
+                raise RefusalError(502, "upstream_error", failure)
+            if self._agent.has_started:
+                raise RefusalError(status, "upstream_error", failure_of(outcome) or "No stream.")
+            headers = [h for h in headers if h[0] != b"content-type"] + asgi.JSON_HEADERS
+        await self._agent.respond(status, headers, body)
+
+    async def _pass_stream(self, upstream: Upstream, response: aiohttp.ClientResponse) -> None:
+        call, agent = self._call, self._agent
+        call.streamed = True
+        stream = self._stream = Stream(call, response.status)
+        await agent.start(response.status, asgi.end_to_end(response.raw_headers))
         try:
             while data := await self._read(response, stream):
                 ready = stream.feed(data)
-                if stream.is_done and stream.is_holding:
-                    self._record(stream.outcome())
-                    ready += stream.release()
+                if stream.is_done:
+                    ready += self._end(stream)
                 if ready:
-                    await asgi.write(self._send, ready)
+                    await agent.write(ready)
         except UPSTREAM_ERRORS as error:
-            self._record(stream.outcome(broken_by=self._upstream.failure(error).message))
-            # The response is left unfinished, so that the agent sees the break as well.
-            await asgi.write(self._send, stream.release())
-            return
-        ready = stream.feed(b"")
-        self._record(stream.outcome())
-        await asgi.write(self._send, ready + stream.release(), last=True)
+            ending = self._end(stream, upstream.failure(error).message)
+            # Left unfinished, a relayed stream breaks for the agent just as it did for us.
+            await agent.write(ending, last=call.is_translated)
+        else:
+            await agent.write(stream.feed(b"") + self._end(stream), last=True)
 
     async def _read(self, response: aiohttp.ClientResponse, stream: Stream) -> bytes:
         if stream.is_holding:
@@ -109,16 +105,49 @@ class Relay:
                 async with asyncio.timeout(HOLD_SECONDS):
                     return await response.content.readany()
             except TimeoutError:
-                self._record(stream.outcome())
-                await asgi.write(self._send, stream.release())
+                await self._agent.write(self._end(stream))
         return await response.content.readany()
 
-    def _reply_headers(self, response: aiohttp.ClientResponse) -> Headers:
-        theirs = asgi.end_to_end(response.raw_headers)
-        ours = self._call.reply_headers
-        return [header for header in theirs if header[0] not in dict(ours)] + ours
+    def _end(self, stream: Stream, broken_by: str | None = None) -> bytes:
+        """Journal the call, once, and only then give out the events that end its reply."""
+        if self._call.is_recorded:
+            return b""
+        outcome = stream.outcome(broken_by=broken_by)
+        self._record(self._call, outcome)
+        return stream.ending(outcome)
 
-    def _record(self, outcome: Outcome) -> None:
-        if not self._call.is_recorded:
-            self._call.is_recorded = True
-            self._record_call(self._call, outcome)
+    async def _refuse(self, refusal: RefusalError) -> None:
+        call = self._call
+        error = call.wire.error_body(refusal.status, refusal.code, refusal.message)
+        if not call.is_recorded:
+            self._record(call, Outcome(refusal.status, error, is_ours=True))
+        if not self._agent.has_started:
+            await self._agent.respond(refusal.status, asgi.JSON_HEADERS, jsonio.dumps(error))
+        elif call.translation and (call.is_translated or not call.streamed):
+            await self._agent.write(call.translation.last_events({}, refusal.message), last=True)
+        else:
+            name = b"error" if call.wire.translate else None
+            await self._agent.write(sse.encode(jsonio.dumps(error), name), last=True)
+
+    def _start_watch(self) -> asyncio.Task[None]:
+        relay = asyncio.current_task()
+
+        async def watch() -> None:
+            await self._agent.watch(self._keep_alive)
+            if relay:
+                relay.cancel()
+
+        return asyncio.create_task(watch())
+
+    def _keep_alive(self) -> bytes:
+        """Only a stream that we write ourselves is kept alive. Others stay as they are."""
+        call = self._call
+        is_ours = call.is_translated or (call.first_byte_at is None and self._always_translates())
+        return (
+            call.translation.keep_alive()
+            if call.translation and is_ours and not call.is_recorded
+            else b""
+        )
+
+    def _always_translates(self) -> bool:
+        return all(map(self._dispatcher.translates_for, self._dispatcher.pool.active))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from urllib.parse import unquote, unquote_to_bytes
 
 from tokentape.model.exchange import GroupedBy
+from tokentape.model.keys import Grant
 from tokentape.model.names import check_name
 from tokentape.proxy.asgi import RefusalError
 
@@ -13,6 +14,7 @@ _BASE_URL = re.compile(
     rb"(?:/r/(?P<run>[^/]*))?(?:/g/(?P<group>[^/]*))?(?:/t/(?P<trajectory>[^/]*))?(?P<rest>.*)",
     re.DOTALL,
 )
+KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key")
 NAME_HEADERS = {
     "run": b"x-trajectory-run",
     "group": b"x-trajectory-group",
@@ -54,7 +56,9 @@ def is_passed_through(method: str, path: str) -> bool:
     return method in _PASSED_THROUGH and bool(_PASSED_THROUGH[method].fullmatch(path))
 
 
-def identify(in_url: dict[str, bytes], headers: dict[bytes, bytes]) -> Identity:
+def identify(
+    in_url: dict[str, bytes], headers: dict[bytes, bytes], grant: Grant | None
+) -> Identity:
     identity = Identity()
     for kind, header in NAME_HEADERS.items():
         spelled = in_url.get(kind, headers.get(header) or None)
@@ -62,14 +66,28 @@ def identify(in_url: dict[str, bytes], headers: dict[bytes, bytes]) -> Identity:
             setattr(identity, kind, _name(kind, spelled))
     if identity.trajectory is not None:
         identity.grouped_by = GroupedBy.URL if "trajectory" in in_url else GroupedBy.HEADER
-    if secret := credential(headers):
-        identity.caller = hashlib.blake2b(secret, digest_size=12, person=b"caller").hexdigest()
+    if grant:
+        _confine(identity, grant)
+    # A trajectory may get a new key when the old one runs out.
+    if secret := (grant.trajectory.encode() if grant else credential(headers)):
+        person = b"grant" if grant else b"caller"
+        identity.caller = hashlib.blake2b(secret, digest_size=12, person=person).hexdigest()
     return identity
 
 
 def credential(headers: dict[bytes, bytes]) -> bytes:
     bearer = headers.get(b"authorization", b"").rpartition(b" ")[2]
     return bearer or headers.get(b"x-api-key") or headers.get(b"api-key") or b""
+
+
+def _confine(identity: Identity, grant: Grant) -> None:
+    for kind in NAME_HEADERS:
+        named, granted = getattr(identity, kind), getattr(grant, kind)
+        if named not in (None, granted):
+            message = f"This key is not for the {kind} {named!r}."
+            raise RefusalError(403, "wrong_trajectory", message)
+        setattr(identity, kind, granted)
+    identity.grouped_by = identity.grouped_by or GroupedBy.KEY
 
 
 def _name(kind: str, spelled: bytes) -> str:

@@ -4,6 +4,8 @@ import asyncio
 import logging
 import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import aiohttp
@@ -13,46 +15,81 @@ from tokentape.engines.base import Engine
 from tokentape.engines.registry import ENGINES, detect
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, objects
-from tokentape.proxy.asgi import Headers, RefusalError, end_to_end
-from tokentape.proxy.routes import NAME_HEADERS
+from tokentape.model.names import upstream_name
+from tokentape.proxy.asgi import Headers, RefusalError, end_to_end, redact
+from tokentape.proxy.routes import KEY_HEADERS, NAME_HEADERS, credential
 
 logger = logging.getLogger(__name__)
 
 UPSTREAM_ERRORS = (aiohttp.ClientError, TimeoutError)
 
 _API_PATH = re.compile(r"/v\d+\w*(/openai)?$")
-_CREDENTIAL_HEADERS = ("authorization", "x-api-key", "api-key")
+_PROBE_HEADERS = (*KEY_HEADERS, b"anthropic-version")
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
 _REDISCOVER_SECONDS = 30
 # Both engines close an idle connection after 5 s, and reusing it just then would fail the call.
 _KEEPALIVE_SECONDS = 3
 
 
-def parse_url(text: str) -> URL:
-    """Check an upstream's address. Raise ValueError if it is none."""
-    url = URL(text.strip())
-    if url.scheme not in ("http", "https") or not url.host or url.query_string:
-        raise ValueError("expected an address such as http://localhost:8000")
-    return url
-
-
 class Upstream:
     def __init__(self, url: str, engine: str = "auto", key: str | None = None) -> None:
-        parsed = parse_url(url)
-        self.name = str(parsed.with_user(None)).rstrip("/")
+        parsed = URL(url)
+        self.name = upstream_name(url)
         self.engine = ENGINES.get(engine, Engine)()
+        self.models: list[str] = []
+        self.is_healthy = True
+        self.is_drained = False
+        self._in_flight = 0
         self._root = _API_PATH.sub("", self.name)
         self._api = self.name if self._root != self.name else f"{self.name}/v1"
-        self._authorization = f"Bearer {key}" if key else None
+        self._key = key
+        self._login = None
         if parsed.user and not key:
-            self._authorization = aiohttp.encode_basic_auth(parsed.user, parsed.password or "")
+            self._login = aiohttp.encode_basic_auth(parsed.user, parsed.password or "")
         self._detects = engine == "auto"
         self._base_models: dict[str, str] = {}
         self._discovered_at: float | None = None
         self._discovery: asyncio.Task[None] | None = None
         self._session: aiohttp.ClientSession | None = None
 
-    def base_model(self, model: str | None) -> str | None:
+    @property
+    def is_discovered(self) -> bool:
+        return self._discovered_at is not None
+
+    def describe(self) -> JsonObject:
+        return {
+            "url": self.name,
+            "engine": self.engine.name if self.is_discovered or not self._detects else None,
+            "models": self.models,
+            "healthy": self.is_healthy,
+            "drained": self.is_drained,
+            "in_flight": self._in_flight,
+        }
+
+    def serves(self, model: object) -> bool:
+        """SGLang names a LoRA as `base:adapter`."""
+        return model in self.models or str(model).partition(":")[0] in self.models
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        self._in_flight += 1
+        try:
+            yield
+        finally:
+            self._in_flight -= 1
+
+    async def check_health(self) -> None:
+        try:
+            await self.fetch([], "/health")
+        except UPSTREAM_ERRORS as error:
+            # A server that wants a key is alive all the same.
+            self._set_health(getattr(error, "status", 500) < 500)
+        else:
+            self._set_health(True)
+        if self.is_healthy:
+            await self.discover([])
+
+    def base_model(self, model: object) -> str | None:
         return self._base_models.get(str(model)) or self._base_models.get("*")
 
     async def discover(self, headers: Headers) -> None:
@@ -81,7 +118,7 @@ class Upstream:
         if query:
             url = URL(f"{url}?{query.decode('latin-1')}", encoded=True)
         try:
-            return await self._connected().request(
+            response = await self._connected().request(
                 method,
                 url,
                 headers=self._headers(headers),
@@ -91,7 +128,18 @@ class Upstream:
         except UPSTREAM_ERRORS as error:
             # What comes up at this address next may be another engine.
             self._discovered_at = None
+            self._set_health(False)
             raise self.failure(error) from error
+        self._set_health(response.status != 503)
+        return response
+
+    async def read(self, response: aiohttp.ClientResponse) -> bytes:
+        """Return a whole body. An error that quotes our key does not pass it on."""
+        try:
+            body = await response.read()
+        except UPSTREAM_ERRORS as error:
+            raise self.failure(error) from error
+        return body if response.ok or not self._key else redact(body, self._key.encode())
 
     def failure(self, error: BaseException) -> RefusalError:
         # The text of other errors may hold the URL's query, and with it a key.
@@ -108,11 +156,12 @@ class Upstream:
             self._session = None
 
     async def _discover(self, headers: Headers) -> None:
-        fetch = partial(self._fetch, [h for h in headers if h[0].decode() in _CREDENTIAL_HEADERS])
+        fetch = partial(self.fetch, headers)
         try:
             cards = objects((await fetch("/v1/models")).get("data"))
             if self._detects and type(self.engine) is not (found := detect(cards)):
                 self.engine = found()
+            self.models = [str(card.get("id")) for card in cards]
             self._base_models = await self.engine.base_models(cards, fetch)
         except UPSTREAM_ERRORS as error:
             if isinstance(error, TimeoutError):  # Or every call would wait this long.
@@ -132,8 +181,16 @@ class Upstream:
                 self.name,
             )
 
-    async def _fetch(self, headers: Headers, path: str) -> JsonObject:
+    def _set_health(self, is_healthy: bool) -> None:
+        if is_healthy != self.is_healthy:
+            level, state = (logging.INFO, "back") if is_healthy else (logging.WARNING, "down")
+            logger.log(level, "The upstream %s is %s.", self.name, state)
+        self.is_healthy = is_healthy
+
+    async def fetch(self, headers: Headers, path: str) -> JsonObject:
+        """GET a path with the caller's credentials alone."""
         session, url = self._connected(), self._url(path)
+        headers = [header for header in headers if header[0] in _PROBE_HEADERS]
         async with session.get(
             url, headers=self._headers(headers), timeout=_PROBE_TIMEOUT, allow_redirects=False
         ) as response:
@@ -146,15 +203,22 @@ class Upstream:
         return URL(self._api + path[3:] if path.startswith("/v1/") else self._root + path)
 
     def _headers(self, headers: Headers) -> list[tuple[str, str]]:
-        kept = [
-            (name.decode("latin-1"), value.decode(errors="replace"))
-            for name, value in end_to_end(headers)
-            if name not in NAME_HEADERS.values()
-        ]
-        if self._authorization:
-            kept = [header for header in kept if header[0] not in _CREDENTIAL_HEADERS]
-            kept.append(("authorization", self._authorization))
-        return [*kept, ("accept-encoding", "identity")]
+        sent = dict(headers)
+        kept = [header for header in end_to_end(headers) if header[0] not in NAME_HEADERS.values()]
+        key = credential(sent)
+        if self._key or self._login:
+            key = (self._key or "").encode()
+            kept = [header for header in kept if header[0] not in KEY_HEADERS]
+            if key and b"anthropic-version" in sent and not self.engine.gives_evidence:
+                kept.append((b"x-api-key", key))
+        # Both engines read only a Bearer key, which Anthropic's clients do not send.
+        reads_bearer = self._key or self.engine.gives_evidence or not self.is_discovered
+        if self._login:
+            kept.append((b"authorization", self._login.encode()))
+        elif key and reads_bearer and b"authorization" not in dict(kept):
+            kept.append((b"authorization", b"Bearer " + key))
+        kept.append((b"accept-encoding", b"identity"))
+        return [(name.decode("latin-1"), value.decode(errors="replace")) for name, value in kept]
 
     def _connected(self) -> aiohttp.ClientSession:
         if self._session is None:

@@ -1,6 +1,6 @@
 """What the engine's evidence alone says about a record's tokens."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -22,8 +22,8 @@ def record_from_ids(history: History) -> Record:
         flags[end - turn.generation.stop_tokens : end] |= TokenFlag.STOP.value
         trained = position >= history.first_own
         generations.append(place(turn.exchange, turn.generation, start, end, trained=trained))
-    placed = ((len(turn.prompt), turn.generation) for turn in history.turns)
-    return Record(
+    placed = [(len(turn.prompt), turn.generation) for turn in history.turns]
+    record = Record(
         id=history.id,
         model=history.model,
         token_ids=token_ids,
@@ -31,6 +31,31 @@ def record_from_ids(history: History) -> Record:
         flags=flags,
         generations=generations,
         purpose=history.turns[history.first_own].exchange.purpose,
+    )
+    add_extras(record, placed)
+    return record
+
+
+def add_extras(record: Record, placed: Sequence[tuple[int, Generation]]) -> None:
+    """Give a record the top logprobs and routed experts that all its generations have."""
+    generations = [generation for _, generation in placed]
+    ids = [g.top_token_ids for g in generations if g.top_token_ids is not None]
+    logprobs = [g.top_logprobs for g in generations if g.top_logprobs is not None]
+    if len(ids) == len(logprobs) == len(placed) > 0:
+        record.top_token_ids, record.top_logprobs = _stacked(ids, -1), _stacked(logprobs, np.nan)
+    routed = [(start, g.routed_experts) for start, g in placed if g.routed_experts is not None]
+    if len(routed) == len(placed) > 0 and len(routed[-1][1]) == len(record.token_ids) - 1:
+        record.routed_experts = routed[-1][1].copy()
+        # A later prefill may route the same token otherwise than when it was sampled.
+        for start, experts in routed[:-1]:
+            if experts.shape[1:] == record.routed_experts.shape[1:]:
+                record.routed_experts[start - 1 : len(experts)] = experts[start - 1 :]
+
+
+def _stacked(tables: Sequence[np.ndarray], filler: float) -> np.ndarray:
+    width = max(table.shape[1] for table in tables)
+    return np.concatenate(
+        [np.pad(t, ((0, 0), (0, width - t.shape[1])), constant_values=filler) for t in tables]
     )
 
 

@@ -1,29 +1,62 @@
 """How calls are relayed."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
 from tokentape.app.settings.store import Settings
-from tokentape.model.names import check_name
+from tokentape.model import jsonio
+from tokentape.model.controls import Pins
+from tokentape.model.jsonio import JsonObject
+from tokentape.model.names import check_name, upstream_name
 
 
-def _check_upstream(url: str) -> str:
-    from tokentape.proxy.upstream import parse_url  # Commands that do not serve need no aiohttp.
+def _as_list(value: Any) -> Any:
+    return value.split() if isinstance(value, str) else value
 
-    parse_url(url)
-    return url
+
+def _check_upstreams(urls: list[str]) -> list[str]:
+    for url in urls:
+        upstream_name(url)
+    return urls
+
+
+def _check_pins(pairs: list[str]) -> list[str]:
+    parse_pins(pairs)
+    return pairs
+
+
+def parse_pins(pairs: list[str]) -> JsonObject:
+    values: JsonObject = {}
+    for pair in pairs:
+        name, _, text = pair.partition("=")
+        try:
+            values[name] = text if name == "model" else jsonio.loads(text)
+        except ValueError:
+            raise ValueError(f"expected NAME=NUMBER or model=NAME, got {pair!r}") from None
+    try:
+        return Pins(**values).model_dump(exclude_none=True)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = problem["msg"]
+        if problem["type"] == "extra_forbidden":
+            cause = f"only these can be pinned: {', '.join(Pins.model_fields)}"
+        raise ValueError(f"{problem['loc'][0]}: {cause}") from None
 
 
 class ProxySettings(Settings):
-    upstream: Annotated[str, AfterValidator(_check_upstream)] = Field(
-        description="The engine's address, with or without /v1.", repr=False
+    upstream: Annotated[list[str], BeforeValidator(_as_list), AfterValidator(_check_upstreams)] = (
+        Field(
+            description="An engine's address, with or without /v1. May be repeated.",
+            min_length=1,
+            repr=False,
+        )
     )
     engine: Literal["auto", "vllm", "sglang", "generic"] = Field(
-        default="auto", description="What the upstream is. By default it is asked."
+        default="auto", description="What the upstreams are. By default they are asked."
     )
-    upstream_key: str | None = Field(
-        default=None, description="The key sent upstream, in place of the agent's.", repr=False
+    native: bool = Field(
+        default=False, description="Relay Messages and Responses untouched, not as Chat."
     )
     run: Annotated[str, AfterValidator(lambda name: check_name("run", name))] | None = Field(
         default=None, description="The run of calls that name none."
@@ -31,4 +64,23 @@ class ProxySettings(Settings):
     logprobs_mode: Literal["raw", "processed", "unknown"] = Field(
         default="unknown",
         description="Whether the engine's logprobs are from before (raw) or after temperature.",
+    )
+    pin: Annotated[list[str], BeforeValidator(_as_list), AfterValidator(_check_pins)] = Field(
+        default=[],
+        description="NAME=VALUE, used in place of the agent's: model, a sampling setting, or "
+        "max_tokens as a cap. May be repeated.",
+    )
+    top_logprobs: int = Field(
+        default=0, ge=0, le=1024, description="Also capture this many of the likeliest tokens."
+    )
+    routed_experts: int = Field(
+        default=0,
+        ge=0,
+        description="Also capture routed experts, of a model that picks this many for a token.",
+    )
+    require_capture: bool = Field(
+        default=False, description="Refuse calls that cannot be captured, rather than serve them."
+    )
+    max_journal_mb: int = Field(
+        default=10_240, ge=1, description="How large the journal may grow while SQL is away."
     )

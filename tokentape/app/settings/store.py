@@ -28,6 +28,12 @@ class StoreSettings(Settings):
         repr=False,
     )
 
+    replica_timeout: float = Field(
+        default=60,
+        gt=0,
+        description="Seconds of silence after which a proxy is no longer waited for.",
+    )
+
     @property
     def sqlite_file(self) -> Path:
         return self.data_dir / "tokentape.db"

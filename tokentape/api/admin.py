@@ -1,0 +1,154 @@
+"""Routes that steer a running cluster. Each returns once every replica has taken the change on."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from fastapi import APIRouter
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from tokentape.api.backend import Backend, UnsyncedStore
+from tokentape.api.responses import Json, invalid, not_found, page
+from tokentape.capture_store.cluster import get_control, set_controls
+from tokentape.model import clock, controls, keys
+from tokentape.model.controls import Pins
+from tokentape.model.names import check_name, upstream_name
+
+router = APIRouter()
+
+_CONFIRM_SECONDS = 10.0
+_DAY = 86_400
+
+
+def _name(kind: str) -> Any:
+    return AfterValidator(lambda name: check_name(kind, name))
+
+
+def _without_login(url: str) -> str:
+    if "@" in url:
+        raise ValueError("an address with a login would be stored; use --upstream-key")
+    return upstream_name(url)
+
+
+TrajectoryId = Annotated[str, _name("trajectory")]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Pause(_Body):
+    timeout: float = Field(default=600, ge=0, le=_DAY, description="Seconds to wait for calls.")
+
+
+class WeightVersion(_Body):
+    weight_version: Annotated[str, _name("weight version")] | None = None
+
+
+class UpstreamAddress(_Body):
+    url: Annotated[str, Field(max_length=1024), AfterValidator(_without_login)]
+
+
+class KeyRequest(_Body):
+    run: Annotated[str, _name("run")] | None = None
+    group: Annotated[str, _name("group")] | None = None
+    expires_in: float = Field(default=_DAY, gt=0, le=365 * _DAY, description="Seconds.")
+
+
+@router.get("/control")
+def get_state(store: UnsyncedStore) -> Json:
+    """Get the pause, the weight version, the server's pins and the replicas."""
+    with store.database.reading() as connection:
+        paused, version, pins = (
+            get_control(connection, name)
+            for name in (controls.PAUSED, controls.WEIGHT_VERSION, controls.PINS)
+        )
+    replicas = [
+        {"id": row.id, "seen_at": clock.to_iso(row.seen_at)}
+        for row in store.cluster.live_replicas()
+    ]
+    state = {"paused": bool(paused), "weight_version": version, "pins": pins or {}}
+    return Json(state | {"replicas": replicas})
+
+
+@router.post("/pause")
+def pause(store: UnsyncedStore, body: Pause | None = None) -> Json:
+    """Make new calls wait, and return once the running ones are over. A 503 leaves it paused."""
+    with store.database.writing() as write:
+        revision = set_controls(write, {controls.PAUSED: True})
+    store.cluster.wait_for(revision, (body or Pause()).timeout, idle=True)
+    return get_state(store)
+
+
+@router.post("/resume")
+def resume(store: UnsyncedStore, body: WeightVersion | None = None) -> Json:
+    """Let calls go on, under a new weight version if one is given."""
+    version = body and body.weight_version
+    _set(store, {controls.PAUSED: False} | ({controls.WEIGHT_VERSION: version} if version else {}))
+    return get_state(store)
+
+
+@router.put("/weight-version")
+def set_weight_version(store: UnsyncedStore, body: WeightVersion) -> Json:
+    """Set the version of generations for which the engine names none."""
+    _set(store, {controls.WEIGHT_VERSION: body.weight_version})
+    return get_state(store)
+
+
+@router.put("/pins")
+def set_pins(store: UnsyncedStore, pins: Pins) -> Json:
+    """Replace the settings pinned for all calls. An empty object removes them."""
+    _set(store, {controls.PINS: pins.model_dump(exclude_none=True) or None})
+    return get_state(store)
+
+
+@router.put("/trajectories/{id}/pins")
+def set_trajectory_pins(store: UnsyncedStore, id: TrajectoryId, pins: Pins) -> Json:
+    """Replace the settings pinned for one trajectory, which outrank the server's."""
+    values = pins.model_dump(exclude_none=True)
+    _set(store, {controls.pins_of(id): values or None})
+    return Json({"trajectory_id": id, "pins": values})
+
+
+@router.post("/trajectories/{id}/keys")
+def issue_key(store: UnsyncedStore, id: TrajectoryId, body: KeyRequest | None = None) -> Json:
+    """Issue an API key with which an agent can write to this trajectory and no other."""
+    if not store.admin_key:
+        raise invalid("Trajectory keys are signed with the admin key. Start with --admin-key.")
+    wanted = body or KeyRequest()
+    expires_at = clock.now() + int(wanted.expires_in * clock.SECOND)
+    key = keys.sign(keys.Grant(id, wanted.run, wanted.group, expires_at), store.admin_key)
+    return Json({"trajectory_id": id, "key": key, "expires_at": clock.to_iso(expires_at)})
+
+
+@router.get("/upstreams")
+def list_upstreams(store: UnsyncedStore) -> Json:
+    """List the upstreams, with their health and running calls as this replica sees them."""
+    return page(store.upstreams(), None, has_more=False)
+
+
+@router.post("/upstreams")
+def add_upstream(store: UnsyncedStore, body: UpstreamAddress) -> Json:
+    """Add an upstream, or take a drained one back."""
+    return _set_upstream(store, body.url, "active")
+
+
+@router.post("/upstreams/drain")
+def drain_upstream(store: UnsyncedStore, body: UpstreamAddress) -> Json:
+    """Send an upstream no more calls. Those that are running finish."""
+    if all(upstream["url"] != body.url for upstream in store.upstreams()):
+        raise not_found("upstream", body.url)
+    return _set_upstream(store, body.url, "drained")
+
+
+def _set_upstream(store: Backend, url: str, state: str) -> Json:
+    with store.database.writing() as write:
+        states = get_control(write.connection, controls.UPSTREAMS) or {}
+        revision = set_controls(write, {controls.UPSTREAMS: states | {url: state}})
+    store.cluster.wait_for(revision, _CONFIRM_SECONDS)
+    return list_upstreams(store)
+
+
+def _set(store: Backend, values: Mapping[str, Any]) -> None:
+    with store.database.writing() as write:
+        revision = set_controls(write, values)
+    store.cluster.wait_for(revision, _CONFIRM_SECONDS)

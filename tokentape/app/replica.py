@@ -1,0 +1,87 @@
+"""Keeps one serving process in step with the controls, and answers requests to drain."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from typing import Any
+
+from tokentape.capture_store.cluster import Cluster, Membership, changed_controls
+from tokentape.capture_store.database import StoreError
+from tokentape.capture_store.recorder import Recorder
+from tokentape.model import controls
+from tokentape.proxy.pool import Pool
+from tokentape.proxy.steering import Steering
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.25
+# Reads on other machines wait for this poll.
+_POLL_SECONDS_WITH_PEERS = 0.025
+_RETRY_SECONDS = 1.0
+
+
+class Replica:
+    def __init__(
+        self, cluster: Cluster, recorder: Recorder, steering: Steering, pool: Pool, heartbeat: float
+    ) -> None:
+        self._database = cluster.database
+        self._membership = Membership(cluster)
+        self._recorder = recorder
+        self._steering = steering
+        self._pool = pool
+        self._heartbeat_seconds = heartbeat
+        self._applied = 0
+        self._reported: tuple[int, int] | None = None
+        self._reported_at = 0.0
+        self._has_peers = False
+        self._stopping = asyncio.Event()
+
+    async def join(self) -> None:
+        """Register, then take on the controls, so that no pause can fall between the two."""
+        with suppress(StoreError):
+            await asyncio.to_thread(self._membership.report, 0, 0)
+            await self._apply_changes()
+
+    async def run(self) -> None:
+        while not self._stopping.is_set():
+            try:
+                await self._apply_changes()
+                await self._report()
+                pause = _POLL_SECONDS_WITH_PEERS if self._has_peers else _POLL_SECONDS
+            except Exception as error:
+                if not isinstance(error, StoreError):
+                    logger.exception("The controls could not be read.")
+                pause = _RETRY_SECONDS
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), pause)
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def leave(self) -> None:
+        """Stop being waited for, once the journal is drained."""
+        with suppress(StoreError, OSError):
+            self._membership.leave()
+
+    async def _apply_changes(self) -> None:
+        changes, self._applied = await asyncio.to_thread(self._read_changes)
+        for name, value in changes.items():
+            if name == controls.UPSTREAMS:
+                self._pool.configure(value)
+            else:
+                self._steering.apply(name, value)
+
+    def _read_changes(self) -> tuple[dict[str, Any], int]:
+        with self._database.reading() as connection:
+            return changed_controls(connection, self._applied)
+
+    async def _report(self) -> None:
+        # Only a pause waits on the count, and otherwise it would change with every poll.
+        state = (self._applied, self._steering.in_flight if self._steering.is_paused else 0)
+        if state != self._reported:
+            await asyncio.to_thread(self._recorder.sync)
+        elif time.monotonic() - self._reported_at < self._heartbeat_seconds:
+            return
+        self._has_peers = await asyncio.to_thread(self._membership.report, *state)
+        self._reported, self._reported_at = state, time.monotonic()

@@ -1,0 +1,58 @@
+"""The agent's side of a stream: writing to it, keeping it alive, and giving up on it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from starlette.types import Send
+
+from tokentape.proxy import asgi
+from tokentape.proxy.asgi import Headers
+
+KEEP_ALIVE_SECONDS = 10.0
+STALL_SECONDS = 120.0
+"""How long an agent may leave a stream unread. It would hold an engine and a pause for ever."""
+
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8")]
+
+
+class Downstream:
+    def __init__(self, send: Send, own_headers: Headers) -> None:
+        self.has_started = False
+        self._send = send
+        self._own_headers = own_headers
+        self._is_writing = False
+        self._has_written = False
+
+    async def respond(self, status: int, headers: Headers, body: bytes) -> None:
+        await asgi.respond(self._send, status, self._with_own(headers), body)
+
+    async def start(self, status: int = 200, headers: Headers = _STREAM_HEADERS) -> None:
+        if not self.has_started:
+            self.has_started = True
+            await asgi.start(self._send, status, self._with_own(headers))
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        self._is_writing = True
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        self._is_writing, self._has_written = False, True
+
+    async def watch(self, keep_alive: Callable[[], bytes]) -> None:
+        """Fill each silence with `keep_alive`. Return once the agent has stopped reading."""
+        moved_at = time.monotonic()
+        while not self._is_writing or time.monotonic() - moved_at < STALL_SECONDS:
+            self._has_written = False
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if self._has_written or not self._is_writing:
+                moved_at = time.monotonic()
+            if not (self._has_written or self._is_writing) and (events := keep_alive()):
+                try:
+                    async with asyncio.timeout(STALL_SECONDS):
+                        await self.start()
+                        await self.write(events)
+                except TimeoutError:
+                    return
+
+    def _with_own(self, headers: Headers) -> Headers:
+        own = dict(self._own_headers)
+        return [header for header in headers if header[0] not in own] + self._own_headers

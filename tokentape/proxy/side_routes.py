@@ -1,0 +1,102 @@
+"""The routes beside the model calls. None of them is a turn, so none is captured."""
+
+import asyncio
+
+from starlette.types import Send
+
+from tokentape.model import jsonio
+from tokentape.model.exchange import Protocol
+from tokentape.model.jsonio import JsonObject, objects
+from tokentape.protocols.base import Wire
+from tokentape.protocols.choices import error_message
+from tokentape.proxy import asgi
+from tokentape.proxy.asgi import RefusalError
+from tokentape.proxy.dispatch import Dispatcher
+from tokentape.proxy.incoming import Incoming, as_chat
+from tokentape.proxy.previous import Responses
+from tokentape.proxy.upstream import UPSTREAM_ERRORS, Upstream
+
+_SHAPE_THE_PROMPT = (
+    "model",
+    "messages",
+    "tools",
+    "chat_template_kwargs",
+    "reasoning_effort",
+    "continue_final_message",
+    "add_generation_prompt",
+)
+
+
+class SideRoutes:
+    def __init__(self, dispatcher: Dispatcher, responses: Responses) -> None:
+        self._dispatcher = dispatcher
+        self._responses = responses
+
+    async def count_tokens(self, wire: Wire, incoming: Incoming, send: Send) -> None:
+        """Count the prompt that the same request would really get."""
+        incoming.request |= self._pinned_model(incoming)
+        upstream = await self._choose(incoming)
+        if not self._dispatcher.translates_for(upstream):
+            await self.pass_through(incoming, send)
+            return
+        chat = await as_chat(wire, incoming, self._responses, needed=True)
+        if chat.refusal or not chat.translation:
+            raise chat.refusal or RefusalError(404, "unknown_route", "Nothing to count.")
+        request = chat.translation.chat_request
+        body = jsonio.dumps({name: request[name] for name in _SHAPE_THE_PROMPT if name in request})
+        path = upstream.engine.tokenize_path
+        async with await upstream.request("POST", path, b"", incoming.headers, body) as reply:
+            answer = jsonio.load_object(await upstream.read(reply)) or {}
+        if not isinstance(answer.get("tokens"), list):
+            message = error_message(answer) or f"The engine's {path} gave HTTP {reply.status}."
+            raise RefusalError(502 if reply.ok else reply.status, "upstream_error", message)
+        kind = {"object": "response.input_tokens"} if wire.protocol is Protocol.RESPONSES else {}
+        await asgi.respond_json(send, 200, kind | {"input_tokens": len(answer["tokens"])})
+
+    async def get_response(self, response_id: str, incoming: Incoming, send: Send) -> None:
+        if exchange := await self._responses.find(response_id, incoming.identity.caller):
+            await asgi.respond(send, 200, asgi.JSON_HEADERS, exchange.response_body.raw)
+        elif self._dispatcher.translates_for(await self._choose(incoming)):
+            raise RefusalError(404, "not_found", f"Response with id {response_id!r} not found.")
+        else:
+            await self.pass_through(incoming, send)
+
+    async def pass_through(self, incoming: Incoming, send: Send) -> None:
+        if incoming.path == "/v1/models" and len(self._dispatcher.pool.active) > 1:
+            await self._list_all_models(incoming, send)
+            return
+        upstream = await self._choose(incoming)
+        sent = (incoming.method, incoming.path, incoming.query, incoming.headers, incoming.body)
+        async with await upstream.request(*sent) as reply:
+            headers = asgi.end_to_end(reply.raw_headers)
+            if not reply.ok:
+                await asgi.respond(send, reply.status, headers, await upstream.read(reply))
+                return
+            await asgi.start(send, reply.status, headers)
+            try:
+                async for data in reply.content.iter_any():
+                    await asgi.write(send, data)
+            except UPSTREAM_ERRORS:
+                return
+            await asgi.write(send, b"", last=True)
+
+    async def _list_all_models(self, incoming: Incoming, send: Send) -> None:
+        asked = (u.fetch(incoming.headers, "/v1/models") for u in self._dispatcher.pool.active)
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        lists = [answer for answer in answers if isinstance(answer, dict)]
+        if not lists:
+            raise RefusalError(502, "upstream_unavailable", "No upstream listed its models.")
+        cards = {
+            str(card.get("id")): card for found in lists for card in objects(found.get("data"))
+        }
+        await asgi.respond_json(send, 200, {"object": "list", "data": list(cards.values())})
+
+    def _pinned_model(self, incoming: Incoming) -> JsonObject:
+        trajectory_id = incoming.identity.trajectory or ""
+        pins = self._dispatcher.steering.pins(trajectory_id, Protocol.CHAT, {})
+        return {"model": pins["model"]} if "model" in pins and incoming.request else {}
+
+    async def _choose(self, incoming: Incoming) -> Upstream:
+        affinity = incoming.identity.trajectory or ""
+        model = incoming.request.get("model")
+        return (await self._dispatcher.pool.route(model, affinity, incoming.headers))[0]
