@@ -1,0 +1,203 @@
+"""What people look at: totals over time, groups, and the trajectories that have some problem."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Connection, func
+
+from tokentape.capture_store.database import batches
+from tokentape.capture_store.queries import Position, conditions, describe
+from tokentape.capture_store.schema import exchanges, records, trajectories
+from tokentape.model import clock
+from tokentape.model.exchange import Status
+from tokentape.model.names import column_text
+from tokentape.model.trajectory import Filters, TrajectoryInfo
+
+_STEP_SECONDS = (1, 5, 15, 60, 300, 900, 3600, 3 * 3600, 6 * 3600, 86400, 7 * 86400, 365 * 86400)
+_MAX_STEPS = 90
+_MAX_NAMES = 200
+
+
+class Topic(StrEnum):
+    STATUS = "status"
+    EVIDENCE = "evidence"
+    ATTRIBUTION = "attribution"
+    SPLIT = "split"
+    GAP = "gap"
+    BUILD = "build"
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    topic: Topic
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.topic}:{self.reason}" if self.reason else self.topic
+
+    @classmethod
+    def parse(cls, text: str) -> "Problem":
+        topic, _, reason = text.partition(":")
+        if topic not in list(Topic):
+            raise ValueError(f"{text!r} does not begin with one of: {', '.join(Topic)}")
+        return cls(Topic(topic), reason)
+
+
+@dataclass(frozen=True, slots=True)
+class Listed:
+    info: TrajectoryInfo
+    tokens: int
+    loss_tokens: int
+    failed_calls: int
+    calls_without_evidence: int
+
+
+@dataclass(frozen=True, slots=True)
+class Timeline:
+    """Values for each `step` microseconds from `start`."""
+
+    start: int
+    step: int
+    calls: list[int]
+    errors: list[int]
+    mean_rewards: list[float | None]
+    """Of the trajectories that began in each step."""
+
+
+def newest_trajectories(
+    connection: Connection,
+    filters: Filters,
+    limit: int,
+    problem: Problem | None = None,
+    older_than: Position | None = None,
+) -> list[TrajectoryInfo]:
+    key = (trajectories.c.created_at, trajectories.c.id)
+    query = trajectories.select().where(*conditions(filters))
+    if problem:
+        query = query.where(_has(problem))
+    if older_than:
+        place = sa.tuple_(sa.literal(older_than[0], sa.BigInteger), sa.literal(older_than[1]))
+        query = query.where(sa.tuple_(*key) < place)
+    query = query.order_by(*(part.desc() for part in key)).limit(limit)
+    return describe(connection, connection.execute(query).all())
+
+
+def with_totals(connection: Connection, infos: Sequence[TrajectoryInfo]) -> list[Listed]:
+    def totals(table: sa.Table, *sums: Any) -> dict[str, Sequence[int]]:
+        owner = table.c.trajectory_id
+        query = sa.select(owner, *sums).group_by(owner)
+        return {
+            row[0]: row[1:]
+            for ids in batches([info.id for info in infos])
+            for row in connection.execute(query.where(owner.in_(ids)))
+        }
+
+    tokens = totals(records, func.sum(records.c.token_count), func.sum(records.c.loss_token_count))
+    lacks_evidence = ~_has_failed() & exchanges.c.evidence_problem.is_not(None)
+    calls = totals(exchanges, _count(_has_failed()), _count(lacks_evidence))
+    return [Listed(i, *tokens.get(i.id, (0, 0)), *calls.get(i.id, (0, 0))) for i in infos]
+
+
+def newest_groups(
+    connection: Connection, filters: Filters, limit: int, offset: int
+) -> Sequence[sa.Row[Any]]:
+    column = trajectories.c
+    began = func.min(column.created_at).label("began")
+    query = (
+        sa.select(
+            column.run,
+            column.group_name,
+            began,
+            func.count().label("rollouts"),
+            func.count(column.reward).label("rewarded"),
+            func.min(column.reward).label("lowest"),
+            func.max(column.reward).label("highest"),
+            _mean_reward().label("mean"),
+        )
+        .where(column.group_name.is_not(None), *conditions(filters))
+        .group_by(column.run, column.group_name)
+        .order_by(began.desc(), column.run, column.group_name)
+    )
+    return connection.execute(query.limit(limit).offset(offset)).all()
+
+
+def names_in_use(connection: Connection) -> dict[str, list[str]]:
+    """Return runs and models to suggest in a filter."""
+    return {
+        name: list(
+            connection.scalars(
+                sa.select(c).where(c.is_not(None)).distinct().order_by(c).limit(_MAX_NAMES)
+            )
+        )
+        for name, c in (("run", trajectories.c.run), ("model", exchanges.c.model))
+    }
+
+
+def timeline(connection: Connection, filters: Filters) -> Timeline | None:
+    """Return None if no trajectory passes the filters."""
+    began, called = trajectories.c.created_at, exchanges.c.started_at
+
+    def select(moment: sa.Column[Any], *columns: Any) -> sa.Select[*tuple[Any, ...]]:
+        source = trajectories if moment is began else exchanges.join(trajectories)
+        return sa.select(*columns).select_from(source).where(*conditions(filters))
+
+    ends = [
+        end
+        for moment in (began, called)
+        for end in connection.execute(select(moment, func.min(moment), func.max(moment))).one()
+        if end is not None
+    ]
+    if not ends:
+        return None
+    steps = [seconds * clock.SECOND for seconds in _STEP_SECONDS]
+    step = next((s for s in steps if max(ends) - min(ends) < s * _MAX_STEPS), steps[-1])
+    places = range(min(ends) // step, max(ends) // step + 1)
+
+    def by_step(moment: sa.Column[Any], *measures: Any) -> dict[int, Sequence[Any]]:
+        place = (moment // sa.literal(step, sa.BigInteger)).label("place")
+        rows = connection.execute(select(moment, place, *measures).group_by("place"))
+        return {row[0]: row[1:] for row in rows}
+
+    calls = by_step(called, func.count(), _count(_has_failed()))
+    rewards = by_step(began, _mean_reward())
+    return Timeline(
+        start=places[0] * step,
+        step=step,
+        calls=[calls.get(place, (0, 0))[0] for place in places],
+        errors=[calls.get(place, (0, 0))[1] for place in places],
+        mean_rewards=[rewards.get(place, (None,))[0] for place in places],
+    )
+
+
+def _has(problem: Problem) -> sa.ColumnElement[bool]:
+    if problem.topic is Topic.GAP:
+        return trajectories.c.has_gap
+    if problem.topic is Topic.BUILD:
+        return trajectories.c.build_error.is_not(None)
+    column = {
+        Topic.STATUS: exchanges.c.status,
+        Topic.EVIDENCE: exchanges.c.evidence_problem,
+        Topic.ATTRIBUTION: records.c.attribution_failure,
+        Topic.SPLIT: records.c.split_kind,
+    }[problem.topic]
+    query = sa.exists().where(column.table.c.trajectory_id == trajectories.c.id)
+    if column.table is exchanges:
+        query = query.where(_has_failed() if problem.topic is Topic.STATUS else ~_has_failed())
+    return query.where(
+        column == column_text(problem.reason) if problem.reason else column.is_not(None)
+    )
+
+
+def _has_failed() -> sa.ColumnElement[bool]:
+    return exchanges.c.status != Status.COMPLETE.value
+
+
+def _count(condition: sa.ColumnElement[bool]) -> sa.ColumnElement[int]:
+    return func.count(sa.case((condition, 1)))
+
+
+def _mean_reward() -> sa.ColumnElement[float]:
+    return func.avg(trajectories.c.reward)

@@ -1,0 +1,93 @@
+"""What is wrong with the captured data, and what fixes it."""
+
+from dataclasses import dataclass
+
+from tokentape.capture_store.overview import Problem, Topic
+from tokentape.model import split
+from tokentape.model.exchange import EvidenceProblem, Status
+from tokentape.model.jsonio import JsonObject
+from tokentape.viewer.text import words
+
+_DOCTOR = "Run `tokentape doctor --upstream URL` to see what the engine returns."
+_NO_IDS = f"The upstream is not vLLM or SGLang, or a gateway in between drops the ids. {_DOCTOR}"
+_BAD_IDS = f"The engine's report does not add up, so these calls are not trained on. {_DOCTOR}"
+_BAD_LOGPROBS = f"The ids are exact and good for SFT, but RL needs logprobs. {_DOCTOR}"
+_ADVICE: dict[tuple[Topic, str], str] = {
+    (Topic.STATUS, Status.ERROR): "The engine refused the call, broke off or could not be "
+    "reached. Each example shows the error.",
+    (Topic.STATUS, Status.ABORTED): "The engine aborted the generation, as it does when weights "
+    "are updated. Pause Tokentape before an update.",
+    (Topic.STATUS, Status.DISCONNECTED): "The agent hung up before the reply ended. If it timed "
+    "out, raise its timeout.",
+    (Topic.EVIDENCE, EvidenceProblem.TOKEN_IDS_MISSING): _NO_IDS,
+    (Topic.EVIDENCE, EvidenceProblem.PROMPT_IDS_MISSING): _NO_IDS,
+    (Topic.EVIDENCE, EvidenceProblem.NOT_A_SAMPLE): "The call scored or filled in text instead of "
+    "sampling, so there is nothing to train on.",
+    **{(Topic.EVIDENCE, p): _BAD_LOGPROBS for p in EvidenceProblem if p.spares_ids},
+    **{(Topic.SPLIT, kind): text for kind, text in split.ADVICE.items()},
+    (Topic.ATTRIBUTION, "no_tokenizer"): "Pass `--tokenizer NAME_OR_PATH` to `tokentape serve`.",
+}
+_TOPICS = {
+    Topic.STATUS: ("Failed calls", "Each example shows what went wrong."),
+    Topic.EVIDENCE: ("Faulty evidence", _BAD_IDS),
+    Topic.ATTRIBUTION: (
+        "No attribution",
+        "Check that `--tokenizer` and `--chat-template` are what the engine uses, then run "
+        "`tokentape rebuild`. The ids and the loss mask are not affected.",
+    ),
+    Topic.SPLIT: ("Split", "A record ends wherever a prompt does not extend the tokens before it."),
+    Topic.GAP: (
+        "Calls were lost",
+        "The journal could not be written, so these stay out of RL exports. Check the free "
+        "space and permissions of `--data-dir`.",
+    ),
+    Topic.BUILD: (
+        "Records could not be built",
+        "Each example shows the error, and the server's log has the details. Run "
+        "`tokentape rebuild` once it is fixed.",
+    ),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    problem: Problem
+    count: int
+    unit: tuple[str, str]
+
+
+def title(problem: Problem) -> str:
+    topic = _TOPICS[problem.topic][0]
+    return f"{topic}: {words(problem.reason)}" if problem.reason else topic
+
+
+def advice(problem: Problem) -> str:
+    """Return the way out. Commands and options stand between backticks."""
+    return _ADVICE.get((problem.topic, problem.reason)) or _TOPICS[problem.topic][1]
+
+
+def findings(stats: JsonObject) -> list[Finding]:
+    """List the problems in `collect_stats`, the gravest first. Splits are not among them."""
+    calls, trajectories = ("call", "calls"), ("trajectory", "trajectories")
+    failed = {s: n for s, n in stats["exchanges_by_status"].items() if s != Status.COMPLETE}
+    tallies = (
+        (Topic.GAP, {"": stats["trajectories_with_gap"]}, trajectories),
+        (Topic.BUILD, {"": stats["trajectories_failed"]}, trajectories),
+        (Topic.EVIDENCE, stats["evidence_problems"], calls),
+        (Topic.STATUS, failed, calls),
+        (Topic.ATTRIBUTION, stats["attribution_failures"], ("record", "records")),
+    )
+    return [
+        Finding(Problem(topic, reason), count, unit)
+        for topic, tally, unit in tallies
+        for reason, count in sorted(tally.items(), key=lambda item: -item[1])
+        if count
+    ]
+
+
+def calls_with_exact_ids(stats: JsonObject) -> tuple[int, int]:
+    """Return how many of how many complete calls have them."""
+    complete = stats["exchanges_by_status"].get(Status.COMPLETE, 0)
+    spared = {problem for problem in EvidenceProblem if problem.spares_ids}
+    inexact = sum(n for reason, n in stats["evidence_problems"].items() if reason not in spared)
+    return complete - inexact, complete

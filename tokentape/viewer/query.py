@@ -1,0 +1,110 @@
+"""Filters as they stand in a page's address. They are those of the REST API, and `problem`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlencode
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from tokentape.capture_store.overview import Problem
+from tokentape.capture_store.queries import Position
+from tokentape.model import clock
+from tokentape.model.trajectory import Filters
+
+_METADATA = "metadata."
+
+
+def _reward(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(f"{text!r} is not a finite number")
+    return value
+
+
+def _truth(text: str) -> bool:
+    if text not in ("true", "false"):
+        raise ValueError(f"{text!r} is neither true nor false")
+    return text == "true"
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 19):
+        raise ValueError(f"{text!r} is not a whole number in range")
+    return int(text)
+
+
+def _position(text: str) -> Position:
+    created_at, _, name = text.partition(":")
+    if not name.isprintable():
+        raise ValueError(f"{name!r} is no trajectory id")
+    return _count(created_at), name
+
+
+_FILTERS: dict[str, Callable[[str], Any]] = {
+    "model": str,
+    "run": str,
+    "group": str,
+    "since": clock.from_iso,
+    "until": clock.from_iso,
+    "min_reward": _reward,
+    "max_reward": _reward,
+    "finished": _truth,
+}
+_OTHERS: dict[str, Callable[[str], Any]] = {
+    "problem": Problem.parse,
+    "older_than": _position,
+    "start": _count,
+    "branch": _count,
+}
+
+
+class Query:
+    def __init__(self, request: Request, *others: str) -> None:
+        """Read the filters and the named other parameters. Refuse the rest, and bad values."""
+        self._filtering: list[tuple[str, str]] = []
+        self._values: dict[str, Any] = {}
+        readers = _FILTERS | {name: _OTHERS[name] for name in others}
+        for name, text in request.query_params.multi_items():
+            if name == "metadata" and text:  # The form's one field for all keys.
+                key, equals, text = text.partition("=")
+                if not equals:
+                    raise HTTPException(400, f"metadata: expected KEY=VALUE, got {key!r}.")
+                name = _METADATA + key
+            if name.startswith(_METADATA) or (text and name in _FILTERS):
+                self._filtering.append((name, text))
+            if text and not name.startswith(_METADATA):
+                self._values[name] = _read(readers, name, text)
+        self.metadata = tuple(
+            (name.removeprefix(_METADATA), text)
+            for name, text in self._filtering
+            if name.startswith(_METADATA)
+        )
+        self.filters = Filters(**{name: self.get(name) for name in _FILTERS}, metadata=self.metadata)
+
+    def get(self, name: str) -> Any:
+        return self._values.get(name)
+
+    def typed(self, name: str) -> str:
+        """Return a filter as it was written."""
+        return dict(self._filtering).get(name, "")
+
+    @property
+    def is_filtering(self) -> bool:
+        return bool(self._filtering)
+
+    def link(self, **changes: Any) -> str:
+        """Return a query string with the same filters, but for these. None leaves one out."""
+        pairs = [pair for pair in self._filtering if pair[0] not in changes]
+        pairs += [(name, value) for name, value in changes.items() if value is not None]
+        return f"?{urlencode(pairs, safe=':')}" if pairs else ""
+
+
+def _read(readers: dict[str, Callable[[str], Any]], name: str, text: str) -> Any:
+    if name not in readers:
+        known = ", ".join([*readers, "metadata.KEY"])
+        raise HTTPException(400, f"{name!r} is no parameter of this page. It takes: {known}.")
+    try:
+        return readers[name](text)
+    except ValueError as error:
+        raise HTTPException(400, f"{name}: {error}.") from error

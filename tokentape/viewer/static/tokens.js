@@ -1,0 +1,214 @@
+// The token view. A record is laid out in blocks of plain text, and only the blocks near the
+// screen get an element for each token. So it scrolls at any length, and the browser can search it.
+
+const FLAGS = { EXACT: 1, SAMPLED: 2, ASSISTANT: 4, STOP: 8, OUTPUT: 16, CONTENT: 128 };
+const PROBABILITY_STEPS = [0.9, 0.5, 0.1, 0.01];
+// A block ends at the first line end after this many tokens, or at three times as many.
+const BLOCK_TOKENS = 300;
+
+const $ = (selector) => document.querySelector(selector);
+const [panel, tape, map, view] = ["#tokens", "#tape", "#map", "#view"].map($);
+const data = JSON.parse($("#tape-data").textContent);
+const count = data.ids.length;
+const stretches = data.stretches.map(([start, end, kind, exchange, message]) => ({
+  start, end, kind, exchange, message,
+}));
+const stretchOf = new Array(count);
+for (const stretch of stretches) stretchOf.fill(stretch, stretch.start, stretch.end);
+
+let blocks = [];
+let selected = 0;
+const nearScreen = new IntersectionObserver(
+  (entries) => entries.forEach(({ target, isIntersecting }) => draw(target, isIntersecting)),
+  { rootMargin: "100% 0px" },
+);
+
+function element(tag, className, text = "") {
+  return Object.assign(document.createElement(tag), { className, textContent: text });
+}
+
+function spelled(position) {
+  // A token that holds only the first bytes of a character has no text of its own.
+  return data.texts[position].replaceAll("\n", "↵\n") || "◌";
+}
+
+function classesOf(position) {
+  const logprob = data.logprobs[position];
+  const rarity = PROBABILITY_STEPS.filter((step) => Math.exp(logprob) < step).length;
+  const isSampled = data.flags[position] & FLAGS.SAMPLED;
+  return [
+    "token",
+    position % 2 && "odd",
+    data.loss[position] ? "trained" : isSampled && "repeated",
+    logprob !== null && `p${rarity}`,
+    position === data.split && "parts",
+    position === selected && "selected",
+  ].filter(Boolean).join(" ");
+}
+
+function draw(block, inDetail) {
+  if (block.inDetail === inDetail) return;
+  block.inDetail = inDetail;
+  const shown = view.elements.ids.checked ? (position) => `${data.ids[position]} ` : spelled;
+  const parts = [];
+  for (let position = block.start; position < block.end; ) {
+    const stretch = stretchOf[position];
+    const part = element("span", `stretch ${stretch.kind}`);
+    if (position === stretch.start && stretch.kind !== "scaffold") {
+      part.dataset.label = stretch.kind.replace("_", " ");
+    }
+    let text = "";
+    for (const end = Math.min(stretch.end, block.end); position < end; position++) {
+      if (inDetail) {
+        const token = element("span", classesOf(position), shown(position));
+        token.dataset.position = position;
+        part.append(token);
+      } else text += shown(position);
+    }
+    if (text) part.append(text);
+    parts.push(part);
+  }
+  block.replaceChildren(...parts);
+}
+
+function layOut() {
+  const showsIds = view.elements.ids.checked;
+  const endsLine = (position) =>
+    showsIds ? stretchOf[position].end === position + 1 : data.texts[position].endsWith("\n");
+  nearScreen.disconnect();
+  blocks = [];
+  for (let start = 0; start < count; start = blocks.at(-1).end) {
+    let end = Math.min(start + BLOCK_TOKENS, count);
+    while (end < Math.min(start + 3 * BLOCK_TOKENS, count) && !endsLine(end - 1)) end++;
+    const block = Object.assign(element("div", "block"), { start, end });
+    draw(block, false);
+    nearScreen.observe(block);
+    blocks.push(block);
+  }
+  tape.classList.toggle("ids", showsIds);
+  tape.replaceChildren(...blocks);
+}
+
+function drawMap() {
+  for (const { start, end, kind } of stretches) {
+    const part = element("span", kind);
+    part.style.flexGrow = end - start;
+    map.append(part);
+  }
+  map.append(element("i", "here"));
+}
+
+function sourceOf({ exchange, message }) {
+  if (!exchange) return "–";
+  const call = `call ${data.calls[exchange] ?? exchange}`;
+  const link = element("a", "", message === null ? call : `${call}, messages[${message}]`);
+  link.href = panel.dataset.exchanges + encodeURIComponent(exchange);
+  return link;
+}
+
+function inspect(position) {
+  const [logprob, flags] = [data.logprobs[position], data.flags[position]];
+  const probability = Number(Math.exp(logprob).toPrecision(3));
+  const fields = {
+    text: data.texts ? `"${data.texts[position].replaceAll("\n", "\\n").replaceAll("\t", "\\t")}"` : "–",
+    position,
+    id: data.ids[position],
+    kind: stretchOf[position].kind.replace("_", " "),
+    loss: data.loss[position] ? "trained" : "none",
+    logprob: logprob === null ? "unknown" : `${logprob.toFixed(4)} (p ${probability})`,
+    flags: Object.keys(FLAGS).filter((name) => flags & FLAGS[name]).join(" ") || "none",
+    source: sourceOf(stretchOf[position]),
+  };
+  for (const field of document.querySelectorAll("#inspector dd")) {
+    field.replaceChildren(fields[field.dataset.field]);
+  }
+}
+
+function select(position, scroll) {
+  selected = Math.max(0, Math.min(position, count - 1));
+  draw(blocks.find((block) => selected < block.end), true);
+  tape.querySelector(".selected")?.classList.remove("selected");
+  const token = tape.querySelector(`[data-position="${selected}"]`);
+  token.classList.add("selected");
+  if (scroll) token.scrollIntoView({ block: scroll });
+  $("#map .here").style.left = `${(100 * selected) / count}%`;
+  inspect(selected);
+}
+
+function nextTrained(step) {
+  for (let position = selected + step; position >= 0 && position < count; position += step) {
+    if (data.loss[position] && !data.loss[position - 1]) return position;
+  }
+  return selected;
+}
+
+const MOVES = {
+  ArrowLeft: () => selected - 1,
+  ArrowRight: () => selected + 1,
+  ArrowUp: () => stretchOf[Math.max(selected - 1, 0)].start,
+  ArrowDown: () => stretchOf[selected].end,
+  Home: () => 0,
+  End: () => count - 1,
+  n: () => nextTrained(1),
+  p: () => nextTrained(-1),
+};
+
+function writeAddress() {
+  const state = new URLSearchParams(new FormData(view));
+  state.set("token", selected);
+  history.replaceState(null, "", `#${state}`);
+}
+
+function readAddress() {
+  const state = new URLSearchParams(location.hash.slice(1));
+  view.elements.colour.value = state.get("colour") ?? view.elements.colour.value;
+  view.elements.ids.checked ||= state.has("ids");
+  panel.dataset.colour = view.elements.colour.value;
+  layOut();
+  const position = Number.parseInt(state.get("token"));
+  if (Number.isNaN(position)) select(data.loss.indexOf(1));
+  else {
+    select(position, "center");
+    tape.focus({ preventScroll: true });
+  }
+}
+
+function onToken(type, act) {
+  tape.addEventListener(type, ({ target }) => {
+    if (target.dataset.position) act(Number(target.dataset.position));
+  });
+}
+
+onToken("mouseover", inspect);
+onToken("click", (position) => {
+  select(position);
+  writeAddress();
+});
+tape.addEventListener("mouseleave", () => inspect(selected));
+tape.addEventListener("keydown", (event) => {
+  if (event.altKey || event.ctrlKey || event.metaKey) return;
+  if (event.key === "Enter") $("#inspector a")?.click();
+  if (Object.hasOwn(MOVES, event.key)) {
+    event.preventDefault();
+    select(MOVES[event.key](), "nearest");
+  }
+});
+// Not on keydown: browsers refuse to change the address as fast as a held key repeats.
+tape.addEventListener("keyup", ({ key }) => Object.hasOwn(MOVES, key) && writeAddress());
+map.addEventListener("click", ({ clientX }) => {
+  const { left, width } = map.getBoundingClientRect();
+  select(Math.floor((count * (clientX - left)) / width), "center");
+  writeAddress();
+});
+view.addEventListener("change", ({ target }) => {
+  panel.dataset.colour = view.elements.colour.value;
+  if (target.name === "ids") {
+    layOut();
+    select(selected, "nearest");
+  }
+  writeAddress();
+});
+addEventListener("hashchange", readAddress);
+
+drawMap();
+readAddress();

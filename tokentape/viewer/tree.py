@@ -1,0 +1,211 @@
+"""A trajectory's calls as a tree of conversations.
+
+Messages decide here, not ids, so that failed calls and calls without evidence have a place, and a
+conversation stays one even where its tokens split into several records.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from tokentape.model import jsonio
+from tokentape.model.exchange import Exchange, Generation, Protocol, Status
+from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.messages import answer_of, call_signature, calls_of, reasoning_of, text_of
+from tokentape.protocols.completions import prompts_of
+from tokentape.viewer.text import indented, words
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str | None
+    name: str
+    arguments: str
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """One message: a reply that was captured, or what a call sent that no earlier call had."""
+
+    message: JsonObject
+    exchange: Exchange
+    parent: "Step | None" = field(default=None, repr=False)
+    is_reply: bool = False
+    generation: Generation | None = None
+    children: list["Step"] = field(default_factory=list, repr=False)
+    most_replies: int = 0
+    """The most complete replies on any one way from here down."""
+
+    @property
+    def role(self) -> str:
+        return str(self.message.get("role") or "no role")
+
+    @property
+    def text(self) -> str:
+        """The content. An image or a file stands as its kind, since its data is of no use here."""
+        parts = objects(self.message.get("content"))
+        if not parts:
+            return text_of(self.message) or str(self.message.get("refusal") or "")
+        return "\n".join(str(part.get("text", f"[{part.get('type')}]")) for part in parts)
+
+    @property
+    def reasoning(self) -> str:
+        return reasoning_of(self.message).strip("\n")
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        found = []
+        for call in calls_of(self.message):
+            function = as_object(call.get("function") or call.get("custom"))
+            arguments = indented(function.get("arguments", function.get("input", "")))
+            found.append(ToolCall(call.get("id"), str(function.get("name")), arguments))
+        return found
+
+    @property
+    def has_failed(self) -> bool:
+        return self.is_reply and self.exchange.status is not Status.COMPLETE
+
+    @property
+    def gist(self) -> Hashable:
+        """What stays the same when an agent sends a message back."""
+        calls = [str(call.get("id") or call_signature(call)) for call in calls_of(self.message)]
+        text = answer_of(self.message) if self.role == "assistant" else text_of(self.message)
+        return self.role, text.strip(), tuple(calls), str(self.message.get("tool_call_id"))
+
+
+@dataclass(slots=True, eq=False)
+class Branch:
+    """A run of steps that leaves its parent after `shared` steps of the conversation."""
+
+    number: int
+    label: str
+    steps: list[Step]
+    parent: "Branch | None" = field(default=None, repr=False)
+    shared: int = 0
+    children: list["Branch"] = field(default_factory=list, repr=False)
+
+    @property
+    def conversation(self) -> list[Step]:
+        return (self.parent.conversation[: self.shared] if self.parent else []) + self.steps
+
+    @property
+    def calls(self) -> int:
+        return sum(step.is_reply for step in self.steps)
+
+    @property
+    def opening(self) -> str:
+        """A few words to tell it from its neighbours."""
+        texts = (step.text.strip() for step in self.steps if step.role != "system")
+        return " ".join(next(filter(None, texts), "")[:120].split())
+
+    def walk(self) -> Iterator["Branch"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+def grow_tree(exchanges: Sequence[Exchange]) -> Branch | None:
+    """Return the main conversation, from which all others hang. `exchanges` are oldest first."""
+    roots = _link_steps(exchanges)
+    if not roots:
+        return None
+    first = max(roots, key=_weight)
+    main = Branch(1, "Main conversation", _heaviest_way(first))
+    branches = [main]
+    for branch in branches:
+        forks = [(0, roots, first)] if branch is main else []
+        forks += [
+            (place, step.children, kept)
+            for place, (step, kept) in enumerate(
+                zip(branch.steps, branch.steps[1:], strict=False), branch.shared + 1
+            )
+        ]
+        for shared, ways, kept in forks:
+            for way in ways:
+                if way is not kept:
+                    child = Branch(0, _label(way, kept), _heaviest_way(way), branch, shared)
+                    branch.children.append(child)
+        branch.children.sort(key=lambda child: child.steps[0].exchange.started_at)
+        branches += branch.children
+    for number, branch in enumerate(main.walk(), 1):
+        branch.number = number
+    return main
+
+
+def _link_steps(exchanges: Sequence[Exchange]) -> list[Step]:
+    roots: list[Step] = []
+    steps: list[Step] = []
+    alike: dict[tuple[Step | None, Hashable], list[Step]] = {}
+
+    def add(step: Step) -> Step:
+        steps.append(step)
+        (step.parent.children if step.parent else roots).append(step)
+        alike.setdefault((step.parent, step.gist), []).append(step)
+        return step
+
+    previous: list[tuple[JsonObject, Step]] = []
+    for exchange in exchanges:
+        for prompt_index, messages in enumerate(_prompts(exchange)):
+            way: list[tuple[JsonObject, Step]] = []
+            # Most calls repeat the one before, and comparing is much cheaper than digesting.
+            for message, known in zip(messages, previous, strict=False):
+                if message != known[0] or exchange.thread != known[1].exchange.thread:
+                    break
+                way.append(known)
+            for message in messages[len(way) :]:
+                step = Step(message, exchange, way[-1][1] if way else None)
+                same = alike.get((step.parent, step.gist))
+                way.append((message, _likeliest(same, exchange) if same else add(step)))
+            previous = way
+            drawn = [g for g in exchange.generations if g.prompt_index == prompt_index]
+            for generation in drawn or [None]:
+                reply = {"role": "assistant"} | (generation.message if generation else {})
+                add(Step(reply, exchange, way[-1][1] if way else None, True, generation))
+    for step in reversed(steps):
+        below = max((child.most_replies for child in step.children), default=0)
+        step.most_replies = below + (step.is_reply and not step.has_failed)
+    return roots
+
+
+def _prompts(exchange: Exchange) -> list[list[JsonObject]]:
+    # Not `chat_request`, which would keep every copy of the conversation in memory.
+    request = jsonio.load_object((exchange.chat_body or exchange.request_body).raw) or {}
+    if exchange.protocol is Protocol.COMPLETIONS:
+        return [[{"role": "prompt", "content": indented(p)}] for p in prompts_of(request)]
+    return [objects(request.get("messages"))]
+
+
+def _likeliest(same: list[Step], exchange: Exchange) -> Step:
+    """Of equal replies, an agent went on from the one linked to this call, or else the last."""
+    return max(
+        reversed(same), key=lambda s: (not s.has_failed, s.exchange.id == exchange.parent_id)
+    )
+
+
+def _weight(step: Step) -> tuple[bool, bool, int, int]:
+    """Of equals, a later draw replaced an earlier one, but an earlier conversation comes first."""
+    exchange = step.exchange
+    order = exchange.started_at if step.is_reply else -exchange.started_at
+    return not exchange.purpose, not exchange.thread, step.most_replies, order
+
+
+def _heaviest_way(step: Step) -> list[Step]:
+    way = [step]
+    while way[-1].children:
+        way.append(max(way[-1].children, key=_weight))
+    return way
+
+
+def _label(step: Step, kept: Step) -> str:
+    exchange = step.exchange
+    if step.has_failed:
+        return "Failed call"
+    if exchange.purpose and exchange.purpose != kept.exchange.purpose:
+        return f"Side call: {words(exchange.purpose)}"
+    if exchange.thread and exchange.thread != kept.exchange.thread:
+        return "Sub-agent"
+    if step.is_reply and kept.is_reply:
+        return "Other choice" if exchange is kept.exchange else "Retry"
+    before = step.parent
+    while before and before.role != "assistant":
+        before = before.parent
+    return "Branch" if before else "Separate conversation"
