@@ -13,6 +13,7 @@ from tokentape.capture_store.queries import Position, conditions, describe
 from tokentape.capture_store.schema import exchanges, records, trajectories
 from tokentape.model import clock
 from tokentape.model.exchange import Status
+from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import column_text
 from tokentape.model.trajectory import Filters, TrajectoryInfo
 
@@ -53,6 +54,10 @@ class Listed:
     loss_tokens: int
     failed_calls: int
     calls_without_evidence: int
+
+    def to_json(self) -> JsonObject:
+        counts = {"tokens": self.tokens, "loss_tokens": self.loss_tokens}
+        return self.info.to_json() | counts | {"failed_calls": self.failed_calls}
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +108,7 @@ def with_totals(connection: Connection, infos: Sequence[TrajectoryInfo]) -> list
 
 def newest_groups(
     connection: Connection, filters: Filters, limit: int, offset: int
-) -> Sequence[sa.Row[Any]]:
+) -> Sequence[sa.Row[*tuple[Any, ...]]]:
     column = trajectories.c
     began = func.min(column.created_at).label("began")
     query = (
@@ -200,4 +205,5 @@ def _count(condition: sa.ColumnElement[bool]) -> sa.ColumnElement[int]:
 
 
 def _mean_reward() -> sa.ColumnElement[float]:
-    return func.avg(trajectories.c.reward)
+    # PostgreSQL fails on the mean of doubles whose squares overflow.
+    return sa.cast(func.avg(sa.cast(trajectories.c.reward, sa.Numeric)), sa.Double)

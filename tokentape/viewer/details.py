@@ -13,6 +13,7 @@ from tokentape.model.jsonio import as_object, objects
 from tokentape.viewer.query import Query
 from tokentape.viewer.rendering import render
 from tokentape.viewer.source import source_of
+from tokentape.viewer.text import visible
 from tokentape.viewer.tokens import Speller, stretches
 from tokentape.viewer.tree import Step, grow_tree
 
@@ -88,9 +89,10 @@ def show_record(request: Request) -> Response:
     if record is None:
         raise HTTPException(404, f"This trajectory has no record {name!r}.")
     speller = Speller(source.token_texts, exchanges)
+    texts = speller.texts(record)
     tape = {
         "ids": record.token_ids,
-        "texts": speller.texts(record),
+        "texts": texts and list(map(visible, texts)),
         "logprobs": record.logprobs,
         "flags": record.flags,
         "loss": record.loss_mask,

@@ -80,7 +80,9 @@ class Query:
             for name, text in self._filtering
             if name.startswith(_METADATA)
         )
-        self.filters = Filters(**{name: self.get(name) for name in _FILTERS}, metadata=self.metadata)
+        self.filters = Filters(
+            **{name: self.get(name) for name in _FILTERS}, metadata=self.metadata
+        )
 
     def get(self, name: str) -> Any:
         return self._values.get(name)

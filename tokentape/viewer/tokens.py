@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tokentape.model.exchange import Exchange, TokenIds
 from tokentape.model.record import Record
-from tokentape.viewer.text import visible
+from tokentape.model.split import SplitKind
 
 TokenTexts = Callable[[Exchange, TokenIds], list[str] | None]
 """Spells each id with the tokenizer of an exchange's model. None means that there is none."""
@@ -34,6 +34,7 @@ class Side:
 
 @dataclass(frozen=True, slots=True)
 class Parting:
+    kind: SplitKind
     start: int
     token: int
     sides: tuple[Side, Side]
@@ -42,7 +43,9 @@ class Parting:
 
 def stretches(record: Record) -> list[Stretch]:
     if record.spans:
-        return [Stretch(s.start, s.end, s.kind, s.exchange_id, s.message_index) for s in record.spans]
+        return [
+            Stretch(s.start, s.end, s.kind, s.exchange_id, s.message_index) for s in record.spans
+        ]
     found, position = [], 0
     for placed in record.generations:
         found.append(Stretch(position, placed.start, "prompt", placed.exchange_id))
@@ -63,11 +66,7 @@ class Speller:
         # A trajectory may have been merged or deleted since its records were read.
         known = (self._exchanges.get(placed.exchange_id) for placed in record.generations)
         exchange = next(filter(None, known), None)
-        texts = self._token_texts(exchange, record.token_ids[part]) if exchange else None
-        if texts is None:
-            return None
-        shown = {text: visible(text) for text in set(texts)}
-        return [shown[text] for text in texts]
+        return self._token_texts(exchange, record.token_ids[part]) if exchange else None
 
     def parting(self, record: Record, records: Sequence[Record]) -> Parting | None:
         split = record.split_reason
@@ -79,4 +78,6 @@ class Speller:
             for number, one in enumerate(records, 1)
             if one.id in (split.record_id, record.id)
         }
-        return Parting(part.start, split.token, (sides[split.record_id], sides[record.id]))
+        return Parting(
+            split.kind, part.start, split.token, (sides[split.record_id], sides[record.id])
+        )

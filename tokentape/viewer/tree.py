@@ -56,13 +56,19 @@ class Step:
         found = []
         for call in calls_of(self.message):
             function = as_object(call.get("function") or call.get("custom"))
-            arguments = indented(function.get("arguments", function.get("input", "")))
+            arguments = _readable(indented(function.get("arguments", function.get("input", ""))))
             found.append(ToolCall(call.get("id"), str(function.get("name")), arguments))
         return found
 
     @property
     def has_failed(self) -> bool:
         return self.is_reply and self.exchange.status is not Status.COMPLETE
+
+    @property
+    def failure(self) -> str:
+        """What the proxy or the engine said went wrong."""
+        exchange = self.exchange
+        return exchange.error or indented(exchange.response or "") if self.has_failed else ""
 
     @property
     def gist(self) -> Hashable:
@@ -156,7 +162,9 @@ def _link_steps(exchanges: Sequence[Exchange]) -> list[Step]:
                 same = alike.get((step.parent, step.gist))
                 way.append((message, _likeliest(same, exchange) if same else add(step)))
             previous = way
-            drawn = [g for g in exchange.generations if g.prompt_index == prompt_index]
+            drawn: list[Generation | None] = [
+                g for g in exchange.generations if g.prompt_index == prompt_index
+            ]
             for generation in drawn or [None]:
                 reply = {"role": "assistant"} | (generation.message if generation else {})
                 add(Step(reply, exchange, way[-1][1] if way else None, True, generation))
@@ -164,6 +172,17 @@ def _link_steps(exchanges: Sequence[Exchange]) -> list[Step]:
         below = max((child.most_replies for child in step.children), default=0)
         step.most_replies = below + (step.is_reply and not step.has_failed)
     return roots
+
+
+def _readable(arguments: str) -> str:
+    """Keep arguments as they were written, unless that would put a whole file on one line."""
+    values = jsonio.load_object(arguments) or {}
+    if not any(isinstance(value, str) and "\n" in value for value in values.values()):
+        return arguments
+    texts = {name: indented(value) for name, value in values.items()}
+    return "\n".join(
+        name + (":\n" if "\n" in text else ": ") + text for name, text in texts.items()
+    )
 
 
 def _prompts(exchange: Exchange) -> list[list[JsonObject]]:
@@ -204,7 +223,9 @@ def _label(step: Step, kept: Step) -> str:
     if exchange.thread and exchange.thread != kept.exchange.thread:
         return "Sub-agent"
     if step.is_reply and kept.is_reply:
-        return "Other choice" if exchange is kept.exchange else "Retry"
+        if exchange is kept.exchange:
+            return "Other choice"
+        return "Retry" if exchange.started_at > kept.exchange.started_at else "Earlier attempt"
     before = step.parent
     while before and before.role != "assistant":
         before = before.parent

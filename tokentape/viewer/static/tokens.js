@@ -49,7 +49,7 @@ function classesOf(position) {
 function draw(block, inDetail) {
   if (block.inDetail === inDetail) return;
   block.inDetail = inDetail;
-  const shown = view.elements.ids.checked ? (position) => `${data.ids[position]} ` : spelled;
+  const [shown, gap] = view.elements.ids.checked ? [(position) => data.ids[position], " "] : [spelled, ""];
   const parts = [];
   for (let position = block.start; position < block.end; ) {
     const stretch = stretchOf[position];
@@ -62,8 +62,8 @@ function draw(block, inDetail) {
       if (inDetail) {
         const token = element("span", classesOf(position), shown(position));
         token.dataset.position = position;
-        part.append(token);
-      } else text += shown(position);
+        part.append(token, gap);
+      } else text += shown(position) + gap;
     }
     if (text) part.append(text);
     parts.push(part);

@@ -1,0 +1,95 @@
+"""What the pages answer, where that needs no browser."""
+
+import re
+
+import pytest
+
+from tests.support.toy import user
+from tokentape.viewer.details import COLUMNS
+from tokentape.viewer.text import share
+
+
+def row_names(response):
+    assert response.status_code == 200, response.text
+    return re.findall(r'<th scope="row"[^>]*>\s*<a [^>]*>([^<]*)', response.text)
+
+
+def test_every_list_works_on_each_database(engine, start_tape, db_url):
+    tape = start_tape(upstream=engine.url, db=db_url)
+    tape.chat([user("Go")], "/g/task/t/a")
+    tape.chat([user("Go")], "/g/task/t/a")
+    tape.chat([user("Go")], "/g/task/t/b", fail="No")
+    tape.label("a", reward=1e200)
+    tape.label("b", reward=-3e200)
+
+    assert "-1e+200" in tape.get("/ui/groups").text
+    assert row_names(tape.get("/ui/"))[0] == "Failed calls: error"
+    assert row_names(tape.get("/ui/group?group=task")) == ["a", "b"]
+    for query, expected in {
+        "": ["b", "a"],
+        "problem=status": ["b"],
+        "problem=split:retry": ["a"],
+        "problem=split:%00": [],
+        "problem=gap": [],
+        "model=policy&max_reward=0": ["b"],
+        "older_than=999999999999999999:x": ["b", "a"],
+    }.items():
+        assert row_names(tape.get(f"/ui/trajectories?{query}")) == expected
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "cause"),
+    [
+        ("/?since=yesterday", 400, "not an ISO 8601 time"),
+        ("/?min_reward=nan", 400, "not a finite number"),
+        ("/?metadata=task", 400, "expected KEY=VALUE"),
+        ("/trajectories?rnu=a", 400, "no parameter of this page"),
+        ("/trajectories?problem=luck", 400, "does not begin with one of"),
+        ("/trajectories?older_than=-1:a", 400, "not a whole number"),
+        ("/groups?start=99999999999999999999", 400, "not a whole number in range"),
+        ("/group?group=none", 404, "There is no group"),
+        ("/trajectories/%00", 404, "There is no trajectory"),
+        ("/exchanges/none", 404, "There is no exchange"),
+        ("/static/none.css", 404, "Not Found"),
+    ],
+)
+def test_a_bad_address_gets_a_page_that_names_the_cause(tape, path, status, cause):
+    response = tape.get(f"/ui{path}")
+
+    assert (response.status_code, cause in response.text) == (status, True)
+    assert "default-src 'none'" in response.headers["content-security-policy"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"not json",
+        b'{"messages": 5}',
+        b'{"messages": [null, {"role": [], "content": {"a": 1}, "tool_calls": [{"id": {}}]}]}',
+        b'{"messages": [{"content": [{"text": NaN}], "tool_call_id": [1]}], "tools": [{}, 1]}',
+    ],
+)
+def test_a_malformed_request_can_be_looked_at(upstream, start_tape, body):
+    upstream.answer = lambda _, reply: reply.send(b"<b>No</b>", 400)
+    tape = start_tape(upstream=upstream.url)
+    tape.post("/t/odd/v1/chat/completions", content=body)
+
+    for path in ("trajectories/odd", f"exchanges/{tape.exchanges('odd')[0]['id']}"):
+        assert "&lt;b&gt;No&lt;/b&gt;" in tape.get(f"/ui/{path}").text
+
+
+def test_a_large_group_is_listed_whole_and_compared_a_page_at_a_time(tape):
+    for number in range(COLUMNS + 1):
+        tape.label(f"many-{number}", group="many", reward=number)
+
+    first, second = (tape.get(f"/ui/group?group=many&start={start}") for start in (0, COLUMNS))
+
+    assert len(row_names(first)) == COLUMNS + 1
+    assert [page.text.count('<section class="conversation">') for page in (first, second)] == [
+        COLUMNS,
+        1,
+    ]
+
+
+def test_a_share_never_rounds_an_exception_away():
+    assert [share(n, 100_000) for n in (0, 1, 99_999, 100_000)] == ["0%", "0.1%", "99.9%", "100%"]

@@ -1,0 +1,112 @@
+from tests.support.draws import draw
+from tests.support.toy import tool_call, user
+from tokentape.model.exchange import Protocol, Status
+from tokentape.viewer.tree import grow_tree
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+def said(text):
+    return {"role": "assistant", "content": text}
+
+
+def call(messages, reply, choices=1, **fields):
+    reply = said(reply) if isinstance(reply, str) else reply
+    return draw([1], *[[2]] * choices, request={"messages": messages}, reply=reply, **fields)
+
+
+def outline(*exchanges):
+    return [
+        (branch.label, branch.parent and branch.parent.number, [s.text for s in branch.steps])
+        for branch in grow_tree(exchanges).walk()
+    ]
+
+
+def test_a_conversation_stays_one_when_the_agent_rewrites_what_it_sends_back():
+    reply = {"content": " ", "reasoning": "Hm", "tool_calls": [tool_call("c", '{"a":1.0}')]}
+    echo = {"role": "assistant", "content": None, "tool_calls": [tool_call("c", '{"a": 1}')]}
+    result = {"role": "tool", "tool_call_id": "c", "content": "1"}
+
+    tree = grow_tree([call([user("Go")], reply), call([user("Go"), echo, result], "Done")])
+
+    assert [(step.role, step.reasoning) for step in tree.steps] == [
+        ("user", ""),
+        ("assistant", "Hm"),
+        ("tool", ""),
+        ("assistant", ""),
+    ]
+    assert tree.children == []
+
+
+def test_the_main_conversation_follows_the_reply_that_the_agent_went_on_from():
+    assert outline(
+        call([user("Go")], "", 0, status=Status.ERROR),
+        call([user("Go")], "One"),
+        call([user("Go")], "Two"),
+        call([user("Go")], "Three"),
+        call([user("Go"), said("Two"), user("On")], "End", choices=2),
+    ) == [
+        ("Main conversation", None, ["Go", "Two", "On", "End"]),
+        ("Failed call", 1, [""]),
+        ("Earlier attempt", 1, ["One"]),
+        ("Retry", 1, ["Three"]),
+        ("Other choice", 1, ["End"]),
+    ]
+
+
+def test_a_branch_hangs_from_the_conversation_that_it_left():
+    left, right = ([user("Go"), said("OK"), user(way)] for way in ("Left", "Right"))
+    exchanges = [
+        call([user("Go")], "OK"),
+        call(left, "L"),
+        call(right, "R1"),
+        call(right, "R2"),
+        call([*left, said("L"), user("On")], "End"),
+    ]
+
+    assert outline(*exchanges)[1:] == [
+        ("Branch", 1, ["Right", "R2"]),
+        ("Earlier attempt", 2, ["R1"]),
+    ]
+    *_, last = grow_tree(exchanges).walk()
+    assert [step.text for step in last.conversation] == ["Go", "OK", "Right", "R1"]
+
+
+def test_side_calls_and_sub_agents_never_become_the_main_conversation():
+    assert outline(
+        call([user("Name this")], "Title", purpose="title"),
+        call([SYSTEM, user("Go")], "OK"),
+        call([SYSTEM, user("Search")], "A", thread="sub"),
+        call([SYSTEM, user("Search"), said("A"), user("More")], "B", thread="sub"),
+        call([SYSTEM, user("Other")], "C"),
+    ) == [
+        ("Main conversation", None, ["Be brief.", "Go", "OK"]),
+        ("Side call: title", 1, ["Name this", "Title"]),
+        ("Sub-agent", 1, ["Search", "A", "More", "B"]),
+        ("Separate conversation", 1, ["Other", "C"]),
+    ]
+
+
+def test_completions_show_their_prompt_whether_text_or_ids():
+    assert outline(
+        *(
+            draw(
+                [1],
+                [2],
+                request={"prompt": p},
+                reply={"content": "x"},
+                protocol=Protocol.COMPLETIONS,
+            )
+            for p in ("Once", [5, 6])
+        )
+    ) == [("Main conversation", None, ["Once", "x"]), ("Separate conversation", 1, ["[5, 6]", "x"])]
+
+
+def test_an_image_stands_as_its_kind_and_a_file_in_a_tool_call_keeps_its_lines():
+    parts = [{"type": "text", "text": "See"}, {"type": "image_url", "image_url": {"url": "data:"}}]
+    reply = {"tool_calls": [tool_call("c", r'{"path": "a.py", "text": "x = 1\ny = 2"}')]}
+
+    question, answer = grow_tree([call([user(parts)], reply)]).steps
+
+    assert question.text == "See\n[image_url]"
+    assert answer.tool_calls[0].arguments == "path: a.py\ntext:\nx = 1\ny = 2"

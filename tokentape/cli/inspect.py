@@ -1,0 +1,117 @@
+"""`tokentape list` and `tokentape show`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+from pydantic import Field
+
+from tokentape.app.building import make_reader
+from tokentape.app.settings.store import ENV_PREFIX
+from tokentape.app.settings.worker import BuildSettings
+from tokentape.app.store import synced_database
+from tokentape.capture_store import overview, queries
+from tokentape.cli.filters import FilterOptions
+from tokentape.cli.output import CommandError, err, out
+from tokentape.model import jsonio
+from tokentape.model.jsonio import JsonObject
+from tokentape.model.record import Record
+from tokentape.viewer import terminal
+from tokentape.viewer.tokens import Speller
+from tokentape.viewer.tree import Branch, grow_tree
+
+# Not a settings field, since pydantic keeps the name `json` for itself.
+_AsJson = Annotated[
+    bool, typer.Option("--json", help="Print JSON, for scripts.", envvar=f"{ENV_PREFIX}JSON")
+]
+
+
+class ListOptions(BuildSettings):
+    limit: int = Field(default=20, ge=1, le=1_000_000, description="The most to list.")
+
+
+class ShowOptions(BuildSettings):
+    tokens: bool = Field(default=False, description="Show each record's tokens, not the messages.")
+    full: bool = Field(default=False, description="Do not shorten long text.")
+
+
+def list_(settings: ListOptions, selection: FilterOptions, as_json: _AsJson = False) -> None:
+    """List trajectories, newest first."""
+    with synced_database(settings) as database:
+        with database.reading() as connection:
+            found = overview.newest_trajectories(
+                connection, selection.to_filters(), settings.limit + 1
+            )
+        reader = make_reader(settings, database)
+        infos = [
+            built.trajectory
+            if info.record_count is None and (built := reader.build(info.id))
+            else info
+            for info in found[: settings.limit]
+        ]
+        with database.reading() as connection:
+            rows = overview.with_totals(connection, infos)
+    if as_json:
+        _print_json([row.to_json() for row in rows])
+    elif rows:
+        out.print(terminal.listing(rows))
+    else:
+        out.print("No trajectories.")
+    if len(found) > settings.limit:
+        err.print("There are older ones. Raise --limit, or filter.", style="dim")
+
+
+def show(
+    name: Annotated[str, typer.Argument(metavar="ID", help="A trajectory's id.")],
+    settings: ShowOptions,
+    as_json: _AsJson = False,
+) -> None:
+    """Show a trajectory: its conversations, or its tokens."""
+    with synced_database(settings) as database:
+        built = make_reader(settings, database).read(name)
+        if built is None:
+            raise CommandError(f"There is no trajectory {name!r}. See: tokentape list")
+        with database.reading() as connection:
+            exchanges = queries.list_exchanges(connection, built.trajectory.id)
+    tree = grow_tree(exchanges)
+    speller = Speller(lambda *_: None, exchanges)
+    if as_json:
+        branches = [_branch_json(branch) for branch in (tree.walk() if tree else ())]
+        records = [_record_json(r, speller if settings.tokens else None) for r in built.records]
+        _print_json(built.trajectory.to_json() | {"branches": branches, "records": records})
+        return
+    lines = terminal.summary(built)
+    if settings.tokens:
+        lines += terminal.tokens(built.records, speller, full=settings.full)
+    elif tree:
+        lines += terminal.conversations(tree, full=settings.full)
+    for line in lines:
+        out.print(line)
+
+
+def _branch_json(branch: Branch) -> JsonObject:
+    return {
+        "number": branch.number,
+        "label": branch.label,
+        "parent": branch.parent and branch.parent.number,
+        "shared_messages": branch.shared,
+        "messages": [step.message for step in branch.steps],
+        "exchange_ids": [step.exchange.id for step in branch.steps if step.is_reply],
+    }
+
+
+def _record_json(record: Record, speller: Speller | None) -> JsonObject:
+    whole = record.to_json()
+    counts = {"tokens": len(record.token_ids), "loss_tokens": int(record.loss_mask.sum())}
+    if speller:
+        return whole | counts | {"token_texts": speller.texts(record)}
+    brief = ("id", "model", "purpose", "split_reason", "attribution_failure")
+    return {name: whole[name] for name in brief} | counts
+
+
+def _print_json(value: Any) -> None:
+    # Written again as ASCII, since some characters beyond it are commands to a terminal.
+    print(json.dumps(json.loads(jsonio.dumps_strict(value))))
+
+
+COMMANDS = {"list": list_, "show": show}

@@ -1,0 +1,207 @@
+"""Trajectories as terminal text.
+
+Captured text is never markup, has its escape codes spelled out, and stands behind a bar on each of
+its lines, so that it cannot pass for a line of ours.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from rich.cells import cell_len
+from rich.text import Text
+
+from tokentape.capture_store.overview import Listed, Problem, Topic
+from tokentape.capture_store.records import Built
+from tokentape.model.names import printable
+from tokentape.model.record import Record
+from tokentape.viewer import problems
+from tokentape.viewer.text import (
+    NOTHING,
+    counted,
+    duration,
+    indented,
+    moment,
+    number,
+    visible,
+    words,
+)
+from tokentape.viewer.tokens import Parting, Speller, Stretch, stretches
+from tokentape.viewer.tree import Branch, Step
+
+_COLOURS = {
+    "system": "magenta",
+    "user": "blue",
+    "tool": "cyan",
+    "tool_result": "cyan",
+    "tool_schema": "cyan",
+    "assistant": "green",
+    "text": "green",
+    "sampled": "green",
+    "reasoning": "bright_magenta",
+    "tool_call": "yellow",
+}
+_HEADINGS = ("ID", "BEGAN (UTC)", "RUN", "GROUP", "REWARD", "CALLS", "RECORDS", "TOKENS", "TRAINED")
+_FIRST_NUMBER = _HEADINGS.index("REWARD")
+_MOST_LINES, _MOST_CHARACTERS, _MOST_TOKENS = 12, 1000, 200
+
+
+def listing(rows: Sequence[Listed]) -> Text:
+    """One line for each, whatever the width: an id that is cut or folded cannot be copied."""
+    table = [[*_HEADINGS, "STATE"], *map(_cells, rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    lines: list[Text] = []
+    for *cells, state in table:
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=False))
+        padded = [
+            cell + gap if place < _FIRST_NUMBER else gap + cell
+            for place, (cell, gap) in enumerate(zip(cells, gaps, strict=True))
+        ]
+        lines.append(Text("  ".join([*padded, state]), "" if lines else "bold"))
+    return Text("\n").join(lines)
+
+
+def summary(built: Built) -> list[Text]:
+    info = built.trajectory
+    facts = {
+        "began": f"{moment(info.created_at)} UTC",
+        "run": info.run,
+        "group": info.group,
+        "model": ", ".join(info.models),
+        "reward": number(info.reward),
+        "state": "finished" if info.finished else "open",
+        "calls": number(info.exchange_count),
+    }
+    labels = [(name, value) for name, value in facts.items() if value]
+    labels += [(n, indented(value)) for n, value in [*info.metrics.items(), *info.metadata.items()]]
+    for place, record in enumerate(built.records, 1):
+        labels.append((f"record {place}", _record_facts(record)))
+    lines = [_line(info.id, "bold")]
+    width = max(len(name) for name, _ in labels)
+    lines += [_line(f"  {name:<{width}}  ", "dim") + _line(value) for name, value in labels]
+    if info.has_gap:
+        lines.append(_advice(Problem(Topic.GAP)))
+    if info.build_error:
+        lines += [_advice(Problem(Topic.BUILD)), _line(info.build_error)]
+    return lines
+
+
+def conversations(tree: Branch, *, full: bool) -> list[Text]:
+    lines = []
+    for branch in tree.walk():
+        title = f"{branch.number}. {branch.label}"
+        if branch.parent and branch.shared:
+            title += f", after message {branch.shared} of conversation {branch.parent.number}"
+        lines += [Text(), _line(title, "bold underline")]
+        for step in branch.steps:
+            lines += _message(step, full)
+    return lines
+
+
+def tokens(records: Sequence[Record], speller: Speller, *, full: bool) -> list[Text]:
+    lines = []
+    for place, record in enumerate(records, 1):
+        lines += [Text(), _line(f"Record {place}: {record.id}", "bold underline")]
+        if record.attribution_failure:
+            lines.append(_advice(Problem(Topic.ATTRIBUTION, record.attribution_failure)))
+        if parting := speller.parting(record, records):
+            lines += [_advice(Problem(Topic.SPLIT, parting.kind)), *_parting(parting)]
+        shown = speller.texts(record) or list(map(str, record.token_ids.tolist()))
+        loss = record.loss_mask
+        for stretch in stretches(record):
+            lines += _stretch(
+                record, stretch, shown, int(loss[stretch.start : stretch.end].sum()), full
+            )
+    return lines
+
+
+def _cells(row: Listed) -> list[str]:
+    info = row.info
+    names = [printable(name or NOTHING) for name in (info.run, info.group)]
+    numbers = (info.reward, info.exchange_count, info.record_count, row.tokens, row.loss_tokens)
+    notes = {
+        "finished" if info.finished else "open": True,
+        "calls lost": info.has_gap,
+        "not built": info.build_error,
+        f"{row.failed_calls} failed": row.failed_calls,
+        f"{row.calls_without_evidence} with faulty evidence": row.calls_without_evidence,
+    }
+    state = ", ".join(note for note, applies in notes.items() if applies)
+    return [printable(info.id), moment(info.created_at), *names, *map(number, numbers), state]
+
+
+def _record_facts(record: Record) -> str:
+    facts = [f"{record.loss_mask.sum():,} of {counted(len(record.token_ids), 'token')} trained"]
+    if split := record.split_reason:
+        facts.append(f"split at {split.token:,}: {words(split.kind)}")
+    return ", ".join([*facts, words(record.purpose)] if record.purpose else facts)
+
+
+def _message(step: Step, full: bool) -> list[Text]:
+    exchange, colour = step.exchange, _COLOURS.get(step.role, "")
+    heading = _line(step.role, f"bold {colour}")
+    if step.is_reply:
+        heading += _line(
+            f"  {duration(exchange.ended_at - exchange.started_at)}  {exchange.id}", "dim"
+        )
+    if step.has_failed:
+        heading += _line(f"  {exchange.status} {exchange.http_status or ''}", "red")
+    elif step.generation and step.generation.evidence_problem:
+        heading += _line(f"  {words(step.generation.evidence_problem)}", "yellow")
+    parts = [("reasoning", step.reasoning, _COLOURS["reasoning"]), ("", step.text, colour)]
+    parts += [
+        (f"tool call {c.name}", c.arguments or " ", _COLOURS["tool_call"]) for c in step.tool_calls
+    ]
+    parts.append(("", step.failure, "red"))
+    lines = [heading]
+    for label, text, style in parts:
+        if text:
+            lines += [_line(f"  {label}", style)] if label else []
+            lines += _quoted(text.strip("\n"), "    " if label else "  ", style, full)
+    return lines
+
+
+def _quoted(text: str, indent: str, style: str, full: bool) -> list[Text]:
+    shown = text if full else "\n".join(text[:_MOST_CHARACTERS].split("\n")[:_MOST_LINES])
+    lines = [Text.assemble((f"{indent}│ ", style), line) for line in visible(shown).split("\n")]
+    if rest := len(text) - len(shown):
+        lines.append(Text(f"{indent}… {counted(rest, 'more character')}: --full", "dim"))
+    return lines
+
+
+def _stretch(
+    record: Record, stretch: Stretch, shown: list[str], trained: int, full: bool
+) -> list[Text]:
+    colour = _COLOURS.get(stretch.kind, "")
+    heading = _line(words(stretch.kind), f"bold {colour}" if colour else "dim")
+    heading += _line(f"  {stretch.start}:{stretch.end}", "dim")
+    if trained:
+        heading += _line(f"  {trained:,} trained", "bold")
+    logprobs = record.logprobs[stretch.start : stretch.end]
+    if (known := logprobs[~np.isnan(logprobs)]).size:
+        heading += _line(f"  mean logprob {known.mean():.3f}", "dim")
+    end = stretch.end if full else min(stretch.end, stretch.start + _MOST_TOKENS)
+    body = Text("  ")
+    for text in shown[stretch.start : end]:
+        body.append("│", "dim").append(printable(text), colour)
+    if end < stretch.end:
+        body.append(f" … {counted(stretch.end - end, 'more token')}: --full", "dim")
+    return [heading, body]
+
+
+def _parting(parting: Parting) -> list[Text]:
+    lines, place = [], parting.token - parting.start
+    for side in parting.sides:
+        cells = [f"│{printable(text)}" for text in side.texts or map(str, side.ids)]
+        before = (f"  record {side.number:<2} {''.join(cells[:place])}", "dim")
+        lines.append(
+            Text.assemble(before, (f" [{parting.token}] ", "bold"), "".join(cells[place:]))
+        )
+    return lines
+
+
+def _advice(problem: Problem) -> Text:
+    return _line(f"{problems.title(problem)}. {problems.advice(problem)}", "yellow")
+
+
+def _line(text: str, style: str = "") -> Text:
+    return Text.assemble((printable(text), style))
