@@ -6,13 +6,14 @@ from tests.support import toy
 from tests.support.browser import chromium, watched_page
 from tests.support.servers import in_thread
 from tests.support.upstream import Upstream
+from tokentape.model.jsonio import load_object
 
 
 def answer(seen, reply):
     """Say what the request's `say` holds, or fail with what its `fail` holds."""
-    request = seen.json
-    if "fail" in request:
-        reply.send({"error": {"message": request["fail"]}}, 400)
+    request = load_object(seen.body) or {}
+    if "fail" in request or "model" not in request:
+        reply.send({"error": {"message": request.get("fail", "Unreadable")}}, 400)
         return
     whole = toy.completion(request, request.get("say", {"content": "OK."}))
     if request.get("drop_ids"):

@@ -183,7 +183,7 @@ def test_a_token_tells_its_id_flags_and_source_to_mouse_and_keyboard(page, tape)
 def test_each_colouring_can_also_be_read_without_colour(page, tape):
     tape.chat([user("Go")], "/t/tinted")
     tape.chat([user("Go"), said("OK."), user("A")], "/t/tinted")
-    tape.chat([user("Go"), said("OK."), user("B")], "/t/tinted", say={"content": "é"})
+    tape.chat([user("Go"), said("OK."), user("B")], "/t/tinted", say={"content": "🦩"})
     record = open_record(page, tape, "tinted", 1)
     repeated, trained = (token(page, placed["start"]) for placed in record["generations"])
     context, stop = token(page, 0), token(page, len(record["token_ids"]) - 1)
@@ -241,11 +241,11 @@ def test_hostile_text_stays_text_on_every_page(page, tape):
     call = tool_call(text, text, text)
     messages = [{"role": "system", "content": text}, user(text)]
     reply = {"content": text, "reasoning": text, "tool_calls": [call]}
-    headers = {"x-trajectory-id": name, "x-trajectory-run": HOSTILE, "x-trajectory-group": HOSTILE}
+    base = f"/t/{quote(name)}"
     tools = [{"type": "function", "function": {"name": text}}]
-    tape.chat(messages, headers=headers, model=text, say=reply, tools=tools)
-    tape.chat(messages, headers=headers, model=text, fail=text)
-    tape.label(quote(name, safe=""), metadata={HOSTILE: HOSTILE})
+    tape.chat(messages, base, model=text, say=reply, tools=tools)
+    tape.chat(messages, base, model=text, fail=text)
+    tape.label(quote(name), run=HOSTILE, group=HOSTILE, metadata={HOSTILE: HOSTILE})
     shown = f"</script></div>{HOSTILE}" + r"\x1b[31m\u202e\ud800\x00"
 
     def check(expected):
@@ -269,7 +269,7 @@ def test_hostile_text_stays_text_on_every_page(page, tape):
     ):
         page.get_by_role("link", name=link).first.click()
         check(expected)
-    page.goto(f"/ui/trajectories/{quote(name, safe='')}")
+    page.goto(f"/ui/trajectories/{quote(name)}")
     page.get_by_label("Reward").press_sequentially("2\n")
     expect(page.get_by_role("status")).to_have_text("Saved.")
     assert [info["reward"] for info in tape.trajectories(run=HOSTILE)] == [2]

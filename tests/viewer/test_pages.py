@@ -69,13 +69,11 @@ def test_a_bad_address_gets_a_page_that_names_the_cause(tape, path, status, caus
         b'{"messages": [{"content": [{"text": NaN}], "tool_call_id": [1]}], "tools": [{}, 1]}',
     ],
 )
-def test_a_malformed_request_can_be_looked_at(upstream, start_tape, body):
-    upstream.answer = lambda _, reply: reply.send(b"<b>No</b>", 400)
-    tape = start_tape(upstream=upstream.url)
-    tape.post("/t/odd/v1/chat/completions", content=body)
+def test_a_malformed_request_can_be_looked_at(tape, body):
+    (exchange,) = tape.exchanges(tape.post("/v1/chat/completions", content=body))
 
-    for path in ("trajectories/odd", f"exchanges/{tape.exchanges('odd')[0]['id']}"):
-        assert "&lt;b&gt;No&lt;/b&gt;" in tape.get(f"/ui/{path}").text
+    for path in (f"trajectories/{exchange['trajectory_id']}", f"exchanges/{exchange['id']}"):
+        assert "Unreadable" in tape.get(f"/ui/{path}").text
 
 
 def test_a_large_group_is_listed_whole_and_compared_a_page_at_a_time(tape):

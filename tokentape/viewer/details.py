@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokentape.capture_store import overview, queries
+from tokentape.formats.advantages import Baseline
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import as_object, objects
 from tokentape.viewer.query import Query
@@ -37,13 +38,13 @@ def show_group(request: Request) -> Response:
     conversations = [tree.steps if tree else [] for tree in trees]
     shared = _shared_opening(conversations)
     rewards = {info.id: info.reward for info in members if info.reward is not None}
-    mean = sum(rewards.values()) / len(rewards) if rewards else 0
+    baseline = Baseline.of(list(rewards.values()))
     return render(
         request,
         "group",
         query=query,
         rows=rows,
-        advantages={key: reward - mean for key, reward in rewards.items()},
+        advantages={key: baseline.advantage(r) for key, r in rewards.items() if baseline},
         opening=shared,
         columns=[(info, c[len(shared) :]) for info, c in zip(compared, conversations, strict=True)],
         start=start,
