@@ -61,6 +61,12 @@ def test_a_tool_conversation_becomes_plain_chat():
     }
 
 
+def test_a_strict_tool_stays_strict():
+    (tool,) = chat(tools=[WEATHER_TOOL | {"strict": True}])["tools"]
+
+    assert tool["function"] == WEATHER["function"] | {"strict": True}
+
+
 def test_each_message_knows_its_items():
     items = [user("Hi"), thought("Hm."), call("a"), call("b"), result("a"), said("A"), said("B")]
 
@@ -201,22 +207,22 @@ def test_settings(fields, expected):
 @pytest.mark.parametrize(
     ("fields", "named_in_error"),
     [
-        ({"input": [{"type": "item_reference", "id": "x"}]}, "input[0] is an item of type 'item_"),
-        ({"input": [user("Hi"), {"id": "x"}]}, "input[1] is an item of type 'item_reference'"),
+        ({"input": [{"type": "item_reference", "id": "x"}]}, "input.0: an item of type 'item_"),
+        ({"input": [user("Hi"), {"id": "x"}]}, "input.1: an item of type 'item_reference'"),
         ({"input": [{"type": "web_search_call"}]}, "'web_search_call'"),
         ({"input": [{"type": "compaction_trigger"}]}, "'compaction_trigger'"),
         ({"input": [{"type": "reasoning", "encrypted_content": "gAAA"}]}, "another server"),
-        ({"input": [user([{"type": "input_file"}])]}, "input[0].content[0] is a part of type"),
+        ({"input": [user([{"type": "input_file"}])]}, "input.0.content.0: a part of type"),
         ({"input": [user([{"type": "input_image", "file_id": "f"}])]}, "file_id"),
         ({"input": [{"role": "system", "content": [IMAGE]}]}, "an image under the role 'system'"),
         ({"input": [{"role": "critic", "content": ""}]}, "'critic'"),
-        ({"input": [result(None)]}, "input[0].call_id must be a string"),
+        ({"input": [result(None)]}, "input.0.call_id must be a string"),
         ({"input": []}, "no message"),
         ({"input": 3}, "input must be"),
-        ({"tools": [{"type": "local_shell"}]}, "tools[0] is a tool of type 'local_shell'"),
+        ({"tools": [{"type": "local_shell"}]}, "tools.0: a tool of type 'local_shell'"),
         ({"tools": [AGENTS, PATCH_TOOL | {"name": "agents__spawn"}]}, "'agents__spawn'"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "no tool is left"),
-        ({"tool_choice": {"type": "web_search"}}, "tool_choice is a tool of type 'web_search'"),
+        ({"tool_choice": {"type": "web_search"}}, "tool_choice: a tool of type 'web_search'"),
         ({"tool_choice": WEATHER_TOOL}, "not one of tools"),
         ({"text": {"format": {"type": "yaml"}}}, "text.format"),
         ({"background": True}, "background"),

@@ -7,7 +7,7 @@ from typing import Any
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.protocols.base import UntranslatableError
-from tokentape.protocols.responses.fields import entries, optional, refusal, string, typed
+from tokentape.protocols.fields import Node
 from tokentape.protocols.responses.tools import CUSTOM_ARGUMENT, Callee, Toolbox
 from tokentape.protocols.translating import (
     Content,
@@ -22,6 +22,8 @@ REASONING_PREFIX = "tokentape:"
 
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
+# What one agent sends another was written by the upstream's model, so it is not encrypted.
+_AGENT_TEXT_KEYS = _TEXT_KEYS | {"encrypted_content": "encrypted_content"}
 _ADVICE = {
     "item_reference": "Send the item itself: clients do so when `store` is false.",
     "compaction_trigger": "Codex compacts by itself when it is given a custom model provider.",
@@ -42,144 +44,135 @@ class _Reply:
             return bool(self._texts or self._calls)
         return kind == "message" and bool(self._texts) and not self._calls
 
-    def add(self, kind: str, item: JsonObject, where: str) -> None:
+    def add(self, kind: str, item: Node) -> None:
         if kind == "reasoning":
-            self._reasoning.append(_reasoning(item, where))
+            self._reasoning.append(_reasoning(item))
         elif kind == "message":
-            self._texts.append(_text(item, where, ""))
+            self._texts.append(_text(item, ""))
         else:
-            self._calls.append(_call(kind, item, where))
+            self._calls.append(_call(kind, item))
 
     def message(self) -> JsonObject:
         return assistant_message("".join(self._reasoning), "".join(self._texts), self._calls)
 
 
-def chat_messages(items: Any, where: str = "input") -> list[tuple[JsonObject, tuple[int, ...]]]:
+def chat_messages(
+    items: list[JsonObject], name: str = "input"
+) -> list[tuple[JsonObject, tuple[int, ...]]]:
     """Return the items as Chat messages, each with the indices of the items that make it.
 
     System and developer text stays where it stands, under the role `system`. Raise
-    UntranslatableError for an item that has no Chat form.
+    UntranslatableError for an item that has no Chat form, calling the list `name`.
     """
     made: list[_Reply | tuple[JsonObject, tuple[int, ...]]] = []
-    for index, (item, place) in enumerate(entries(items, where)):
-        kind = _kind(item, place)
+    for index, item in enumerate(Node({name: items}).children(name)):
+        kind = _kind(item)
         if _is_the_models(kind, item):
             reply = made[-1] if made else None
             if not isinstance(reply, _Reply) or reply.is_ended_by(kind):
                 made.append(reply := _Reply())
-            reply.add(kind, item, place)
+            reply.add(kind, item)
             reply.indices.append(index)
         elif kind != "additional_tools":
-            made.append((_message(kind, item, place), (index,)))
+            made.append((_message(kind, item), (index,)))
     return [(m.message(), tuple(m.indices)) if isinstance(m, _Reply) else m for m in made]
 
 
 def reply_message(output: list[JsonObject]) -> JsonObject:
     """Return what one generation said as a Chat message, less the items that have no Chat form."""
     reply = _Reply()
-    for item in output:
+    for item in map(Node, output):
         with suppress(UntranslatableError):
-            if _is_the_models(kind := _kind(item, "output"), item):
-                reply.add(kind, item, "output")
+            if _is_the_models(kind := _kind(item), item):
+                reply.add(kind, item)
     return reply.message()
 
 
-def _kind(item: JsonObject, where: str) -> str:
-    implied = "item_reference" if "id" in item and "role" not in item else "message"
-    return typed(item.get("type") or implied, str, f"{where}.type")
+def _kind(item: Node) -> str:
+    is_reference = "id" in item.value and "role" not in item.value
+    return item.get("type", str) or ("item_reference" if is_reference else "message")
 
 
-def _is_the_models(kind: str, item: JsonObject) -> bool:
+def _is_the_models(kind: str, item: Node) -> bool:
     if kind == "message":
-        return item.get("role") == "assistant"
+        return item.need("role", str) == "assistant"
     return kind == "reasoning" or kind in _CALLS
 
 
-def _message(kind: str, item: JsonObject, where: str) -> JsonObject:
-    match kind, item.get("role"):
+def _message(kind: str, item: Node) -> JsonObject:
+    match kind, item.value.get("role"):
         case "message", "system" | "developer":
-            return {"role": "system", "content": _text(item, where, "\n")}
+            return {"role": "system", "content": _text(item, "\n")}
         case "message", "user":
-            return {"role": "user", "content": _content(item, "content", where)}
+            return {"role": "user", "content": content_of(_parts(item, "content"))}
         case "message", role:
-            raise refusal(where, f"a message with the role {role!r}")
+            raise item.refusal(f"a message with the role {role!r}")
         case "agent_message", _:
-            # What one agent sends another was written by this model, so it is not encrypted.
-            texts = _TEXT_KEYS | {"encrypted_content": "encrypted_content"}
-            return {"role": "user", "content": _content(item, "content", where, texts=texts)}
+            return {
+                "role": "user",
+                "content": content_of(_parts(item, "content", _AGENT_TEXT_KEYS)),
+            }
         case "function_call_output" | "custom_tool_call_output", _:
-            return _result(item, _content(item, "output", where), where)
+            return _result(item, content_of(_parts(item, "output")))
         case "tool_search_output", _:
             found = Toolbox()
-            found.add(item.get("tools"), f"{where}.tools")
-            return _result(item, json.dumps({"loaded_tools": found.chat_names}), where)
-    raise refusal(where, f"an item of type {kind!r}", _ADVICE.get(kind, ""))
+            found.add(item.children("tools"))
+            return _result(item, _spelled({"loaded_tools": found.chat_names}))
+    raise item.refusal(f"an item of type {kind!r}", _ADVICE.get(kind, ""))
 
 
-def _result(item: JsonObject, content: Content, where: str) -> JsonObject:
-    return {"role": "tool", "tool_call_id": string(item, "call_id", where), "content": content}
+def _result(item: Node, content: Content) -> JsonObject:
+    return {"role": "tool", "tool_call_id": item.need("call_id", str), "content": content}
 
 
-def _content(
-    item: JsonObject, key: str, where: str, joint: str = "\n", texts: dict[str, str] = _TEXT_KEYS
-) -> Content:
-    value = item.get(key)
-    if isinstance(value, str):
-        return value
-    if not isinstance(value, list):
-        raise UntranslatableError(f"{where}.{key} must be a string or a list of parts.")
-    return content_of([_part(*entry, texts) for entry in entries(value, f"{where}.{key}")], joint)
-
-
-def _text(item: JsonObject, where: str, joint: str) -> str:
-    content = _content(item, "content", where, joint)
+def _text(item: Node, separator: str) -> str:
+    content = content_of(_parts(item, "content"), separator)
     if not isinstance(content, str):
-        raise refusal(where, f"an image under the role {item['role']!r}")
+        raise item.refusal(f"an image under the role {item.value['role']!r}")
     return content
 
 
-def _part(part: JsonObject, where: str, texts: dict[str, str]) -> JsonObject:
-    kind = string(part, "type", where)
-    if kind in texts:
-        return text_part(string(part, texts[kind], where))
-    if kind != "input_image":
-        raise refusal(where, f"a part of type {kind!r}")
-    if part.get("file_id") and not part.get("image_url"):
-        raise refusal(where, "an image given by file_id", "Send it as image_url.")
-    image = {"url": string(part, "image_url", where)}
-    if part.get("detail") in ("low", "high"):
-        image["detail"] = part["detail"]
+def _parts(item: Node, key: str, text_keys: dict[str, str] = _TEXT_KEYS) -> list[JsonObject]:
+    return [
+        text_part(part.need(text_keys[part.tag], str)) if part.tag in text_keys else _image(part)
+        for part in item.blocks(key)
+    ]
+
+
+def _image(part: Node) -> JsonObject:
+    if part.tag != "input_image":
+        raise part.refusal(f"a part of type {part.tag!r}")
+    if part.get("file_id", str) and not part.get("image_url", str):
+        raise part.refusal("an image given by file_id", "Send it as image_url.")
+    image = {"url": part.need("image_url", str)}
+    if (detail := part.get("detail", str)) in ("low", "high"):
+        image["detail"] = detail
     return {"type": "image_url", "image_url": image}
 
 
-def _reasoning(item: JsonObject, where: str) -> str:
-    """Take the first of the three forms that the client kept."""
-
-    def joined(key: str, joint: str) -> str:
-        parts = entries(item.get(key), f"{where}.{key}")
-        return joint.join(string(part, "text", place) for part, place in parts)
-
-    sealed = optional(item.get("encrypted_content"), str, f"{where}.encrypted_content")
+def _reasoning(item: Node) -> str:
+    """Take the text from whichever of its three places the client kept."""
+    content = "".join(part.need("text", str) for part in item.children("content"))
+    sealed = item.get("encrypted_content", str)
     if sealed.startswith(REASONING_PREFIX):
-        return joined("content", "") or sealed.removeprefix(REASONING_PREFIX)
-    text = joined("content", "") or joined("summary", "\n\n")
+        return content or sealed.removeprefix(REASONING_PREFIX)
+    text = content or "\n\n".join(part.need("text", str) for part in item.children("summary"))
     if sealed and not text:
-        raise refusal(where, "reasoning that another server encrypted", "Leave the item out.")
+        raise item.refusal("reasoning that another server encrypted", "Leave the item out.")
     return text
 
 
-def _call(kind: str, item: JsonObject, where: str) -> JsonObject:
+def _call(kind: str, item: Node) -> JsonObject:
     if kind == "custom_tool_call":
-        arguments = _spelled({CUSTOM_ARGUMENT: string(item, "input", where)})
+        arguments = _spelled({CUSTOM_ARGUMENT: item.need("input", str)})
     elif kind == "tool_search_call":
-        arguments = _spelled(item.get("arguments") or {})
+        arguments = _spelled(item.value.get("arguments") or {})
     else:
-        arguments = string(item, "arguments", where) or "{}"
+        arguments = item.need("arguments", str) or "{}"
     if jsonio.load_object(arguments) is None:
         # SGLang would refuse the conversation from here on, and vLLM would hide the mistake.
         arguments = _spelled({"invalid_arguments": arguments})
-    name = Callee.of(kind, item, where).chat_name
-    return chat_call(string(item, "call_id", where), name, arguments)
+    return chat_call(item.need("call_id", str), Callee.of(kind, item).chat_name, arguments)
 
 
 def _spelled(arguments: Any) -> str:

@@ -1,12 +1,12 @@
 """A Responses request as a Chat request."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.messages import text_of
 from tokentape.protocols.base import Previous, UntranslatableError
-from tokentape.protocols.responses.fields import entries, optional, refusal, typed
+from tokentape.protocols.fields import Node
 from tokentape.protocols.responses.items import chat_messages, reply_message
 from tokentape.protocols.responses.tools import Toolbox
 from tokentape.protocols.translating import arranged
@@ -48,34 +48,34 @@ def to_chat(request: JsonObject, previous: Previous | None = None) -> JsonObject
 def convert(request: JsonObject, previous: Previous | None) -> Converted:
     for name, advice in _REFUSED.items():
         if request.get(name):
-            raise refusal(name, "a service of the server", advice)
+            raise UntranslatableError(f"{name} has no form in Chat Completions. {advice}")
     if request.get("n") not in (None, 1):
         raise UntranslatableError("n must be 1: a response holds one reply.")
     if request.get("previous_response_id") and previous is None:
         raise UntranslatableError("previous_response_id names a response that is not stored.")
-    items = request.get("input")
-    if isinstance(items, str):
-        items = [{"role": "user", "content": items}]
-    elif not isinstance(items, list | None):
-        raise UntranslatableError("input must be a string or a list of items.")
-    messages = _messages(request, items, previous)
-    toolbox, tools = _tools(request, items, previous)
+    if isinstance(text := request.get("input"), str):
+        request = request | {"input": [{"role": "user", "content": text}]}
+    root = Node(request)
     chat = {k: v for k, v in request.items() if k not in _NOT_PASSED_ON and v is not None}
-    chat |= {"messages": messages} | toolbox.chat_fields(request.get("tool_choice"))
-    chat |= {k: v for k, v in _settings(request, "tools" in chat).items() if v is not None}
-    notes = {"tools_left_out": toolbox.left_out, "settings_ignored": _ignored(request)}
-    return Converted(chat, {k: v for k, v in notes.items() if v}, toolbox, tools)
+    chat["messages"] = _messages(root, previous)
+    tools, toolbox = list(_tools(root, previous)), Toolbox()
+    toolbox.add(tools)
+    chat |= toolbox.chat_fields(root)
+    chat |= {k: v for k, v in _settings(root, "tools" in chat).items() if v is not None}
+    notes = {"tools_left_out": toolbox.left_out, "settings_ignored": _ignored(root)}
+    notes = {topic: names for topic, names in notes.items() if names}
+    return Converted(chat, notes, toolbox, [tool.value for tool in tools])
 
 
 def wants_logprobs(request: JsonObject) -> bool:
-    return "message.output_text.logprobs" in optional(request.get("include"), list, "include")
+    return "message.output_text.logprobs" in Node(request).get("include", list)
 
 
-def _messages(request: JsonObject, items: Any, previous: Previous | None) -> list[JsonObject]:
-    instructions = optional(request.get("instructions"), str, "instructions")
+def _messages(request: Node, previous: Previous | None) -> list[JsonObject]:
+    instructions = request.get("instructions", str)
     messages = [{"role": "system", "content": instructions}] if instructions else []
     messages += _conversation(previous) if previous else []
-    messages += [message for message, _ in chat_messages(items)]
+    messages += [message for message, _ in chat_messages(request.get("input", list))]
     if not messages:
         raise UntranslatableError("input holds no message.")
     return arranged(messages)
@@ -88,59 +88,58 @@ def _conversation(previous: Previous) -> list[JsonObject]:
     if instructions and messages:
         rest = text_of(messages[0]).removeprefix(instructions).removeprefix("\n\n")
         messages[:1] = [{"role": "system", "content": rest}] if rest else []
-    output = chat_messages(previous.response.get("output"), "The previous response's output")
+    output = chat_messages(objects(previous.response.get("output")), "previous response.output")
     return messages + ([message for message, _ in output] or [reply_message([])])
 
 
-def _tools(
-    request: JsonObject, items: Any, previous: Previous | None
-) -> tuple[Toolbox, list[JsonObject]]:
-    lists = [(request.get("tools"), "tools")]
+def _tools(request: Node, previous: Previous | None) -> Iterator[Node]:
+    yield from request.children("tools")
     if previous:
         # A request's own tools are not inherited, but those that its items added are.
         own = len(objects(previous.request.get("tools")))
-        lists.append((objects(previous.response.get("tools"))[own:], "An earlier item's tools"))
-    for item, place in entries(items, "input"):
-        if item.get("type") in ("additional_tools", "tool_search_output"):
-            lists.append((item.get("tools"), f"{place}.tools"))
-    toolbox = Toolbox()
-    for tools, where in lists:
-        toolbox.add(tools, where)
-    return toolbox, [tool for tools, _ in lists for tool in objects(tools)]
+        yield from list(Node(previous.response, "previous response.").children("tools"))[own:]
+    for item in request.children("input"):
+        if item.value.get("type") in ("additional_tools", "tool_search_output"):
+            yield from item.children("tools")
 
 
-def _settings(request: JsonObject, has_tools: bool) -> JsonObject:
-    text = optional(request.get("text"), dict, "text")
+def _settings(request: Node, has_tools: bool) -> JsonObject:
+    fields = request.value
     settings = {
-        "max_tokens": request.get("max_output_tokens"),
-        "reasoning_effort": optional(request.get("reasoning"), dict, "reasoning").get("effort"),
-        "response_format": _response_format(optional(text.get("format"), dict, "text.format")),
-        "parallel_tool_calls": request.get("parallel_tool_calls") if has_tools else None,
+        "max_tokens": fields.get("max_output_tokens"),
+        "reasoning_effort": request.get("reasoning", dict).get("effort"),
+        "response_format": _response_format(request.child("text").child("format")),
+        "parallel_tool_calls": fields.get("parallel_tool_calls") if has_tools else None,
     }
-    if wants_logprobs(request):
-        settings |= {"logprobs": True, "top_logprobs": request.get("top_logprobs")}
+    if wants_logprobs(fields):
+        settings |= {"logprobs": True, "top_logprobs": fields.get("top_logprobs")}
     return settings
 
 
-def _response_format(shape: JsonObject) -> JsonObject | None:
-    match shape.get("type"):
-        case None | "text":
+def _response_format(shape: Node) -> JsonObject | None:
+    match shape.get("type", str):
+        case "" | "text":
             return None
         case "json_object":
             return {"type": "json_object"}
         case "json_schema":
-            typed(shape.get("schema"), dict, "text.format.schema")
-            schema = {k: v for k, v in shape.items() if k != "type" and v is not None}
-            return {"type": "json_schema", "json_schema": {"name": "reply"} | schema}
+            needed = {
+                "name": shape.get("name", str) or "reply",
+                "schema": shape.need("schema", dict),
+            }
+            rest = {
+                key: shape.value[key] for key in ("description", "strict") if key in shape.value
+            }
+            return {"type": "json_schema", "json_schema": needed | rest}
         case other:
-            raise refusal("text.format", f"of type {other!r}")
+            raise shape.refusal(f"the format {other!r}")
 
 
-def _ignored(request: JsonObject) -> list[str]:
+def _ignored(request: Node) -> list[str]:
     """Name the settings that would have had an effect on OpenAI's own server."""
-    names = [name for name in _IGNORED if request.get(name)]
-    if request.get("truncation") == "auto":
+    names = [name for name in _IGNORED if request.value.get(name)]
+    if request.get("truncation", str) == "auto":
         names.append("truncation")
-    if as_object(request.get("text")).get("verbosity"):
+    if request.child("text").get("verbosity", str):
         names.append("text.verbosity")
     return names

@@ -1,24 +1,24 @@
 """Responses tools as Chat functions, and the way back from a function's name."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
-from tokentape.model.jsonio import JsonObject, as_object
+from tokentape.model.jsonio import JsonObject
 from tokentape.protocols.base import UntranslatableError
-from tokentape.protocols.responses.fields import entries, optional, refusal, string, typed
+from tokentape.protocols.fields import Node
 from tokentape.protocols.translating import chat_tool
 
-TOOL_SEARCH = "tool_search"
+_TOOL_SEARCH = "tool_search"
 CUSTOM_ARGUMENT = "input"
 
 _HOSTED = (
     *("web_search", "file_search", "code_interpreter", "image_generation", "mcp"),
-    *("programmatic_tool_calling", TOOL_SEARCH),
+    *("programmatic_tool_calling", _TOOL_SEARCH),
 )
 _CALL_TYPES = {
     "function": "function_call",
     "custom": "custom_tool_call",
-    TOOL_SEARCH: "tool_search_call",
+    _TOOL_SEARCH: "tool_search_call",
 }
 _CUSTOM_PARAMETERS = {
     "type": "object",
@@ -36,11 +36,10 @@ class Callee:
     namespace: str = ""
 
     @classmethod
-    def of(cls, call_type: str, holder: JsonObject, where: str) -> "Callee":
-        if call_type == _CALL_TYPES[TOOL_SEARCH]:
-            return cls(call_type, TOOL_SEARCH)
-        namespace = optional(holder.get("namespace"), str, f"{where}.namespace")
-        return cls(call_type, string(holder, "name", where), namespace)
+    def of(cls, call_type: str, holder: Node) -> "Callee":
+        if call_type == _CALL_TYPES[_TOOL_SEARCH]:
+            return cls(call_type, _TOOL_SEARCH)
+        return cls(call_type, holder.need("name", str), holder.get("namespace", str))
 
     @property
     def chat_name(self) -> str:
@@ -55,15 +54,14 @@ class Toolbox:
         self._callees: dict[str, Callee] = {}
         self._functions: dict[str, JsonObject] = {}
 
-    def add(self, tools: Any, where: str) -> None:
-        for tool, place in entries(tools, where):
-            kind = string(tool, "type", place)
-            if kind == "namespace":
-                self._add_namespace(tool, place)
-            elif kind.startswith(_HOSTED) and tool.get("execution") != "client":
-                self.left_out.append(kind)
+    def add(self, tools: Iterable[Node]) -> None:
+        for tool in tools:
+            if tool.tag == "namespace":
+                self._add_namespace(tool)
+            elif _is_hosted(tool):
+                self.left_out.append(tool.tag)
             else:
-                self._add(tool, place)
+                self._add(tool)
 
     def callee(self, chat_name: str) -> Callee:
         """A name that the model made up reaches the agent as it is, to be answered as unknown."""
@@ -73,70 +71,71 @@ class Toolbox:
     def chat_names(self) -> list[str]:
         return list(self._functions)
 
-    def chat_fields(self, choice: Any) -> JsonObject:
+    def chat_fields(self, request: Node) -> JsonObject:
         """Return Chat's `tools` and `tool_choice`."""
-        functions = self._functions
-        if as_object(choice).get("type") == "allowed_tools":
-            allowed = {
-                self._chosen(tool, place)
-                for tool, place in entries(choice.get("tools"), "tool_choice.tools")
-                if tool.get("type") not in self.left_out
-            }
-            functions = {name: tool for name, tool in functions.items() if name in allowed}
-            choice = choice.get("mode")
+        functions, choice = self._functions, request.value.get("tool_choice")
         if isinstance(choice, dict):
-            choice = {"type": "function", "function": {"name": self._chosen(choice, "tool_choice")}}
+            chosen = request.child("tool_choice")
+            if chosen.tag == "allowed_tools":
+                allowed = {self._named(t) for t in chosen.children("tools") if not _is_hosted(t)}
+                functions = {name: tool for name, tool in functions.items() if name in allowed}
+                choice = chosen.get("mode", str)
+            else:
+                choice = {"type": "function", "function": {"name": self._named(chosen)}}
         elif choice not in (None, "auto", "none", "required"):
-            raise refusal("tool_choice", repr(choice))
+            raise UntranslatableError("tool_choice must be auto, none, required or an object.")
         if functions:
             return {"tools": list(functions.values())} | ({"tool_choice": choice} if choice else {})
         if choice == "required":
             raise UntranslatableError("tool_choice is 'required', but no tool is left to call.")
         return {}
 
-    def _add_namespace(self, namespace: JsonObject, where: str) -> None:
-        name = string(namespace, "name", where)
+    def _add_namespace(self, namespace: Node) -> None:
+        name = namespace.need("name", str)
         # Said once, since a namespace may have a long description and many tools.
-        preface = optional(namespace.get("description"), str, f"{where}.description")
-        for tool, place in entries(namespace.get("tools"), f"{where}.tools"):
-            self._add(tool | {"namespace": name}, place, preface)
+        preface = namespace.get("description", str)
+        for tool in namespace.children("tools"):
+            self._add(Node(tool.value | {"namespace": name}, tool.path), preface)
             preface = ""
 
-    def _add(self, tool: JsonObject, where: str, preface: str = "") -> None:
-        callee = _callee(tool, where)
+    def _add(self, tool: Node, preface: str = "") -> None:
+        callee = _callee(tool)
         name = callee.chat_name
         if self._callees.setdefault(name, callee) != callee:
-            raise UntranslatableError(f"{where} and an earlier tool would both be called {name!r}.")
-        description, parameters = tool.get("description"), tool.get("parameters")
+            raise tool.refusal(f"a second tool called {name!r}", "Rename one of them.")
+        description, parameters = tool.value.get("description"), tool.value.get("parameters")
         grammar = ""
-        if tool["type"] == "custom":
-            parameters, grammar = _CUSTOM_PARAMETERS, _grammar(tool, where)
+        if tool.tag == "custom":
+            parameters, grammar = _CUSTOM_PARAMETERS, _grammar(tool.child("format"))
         if preface or grammar:
-            texts = (preface, optional(description, str, f"{where}.description"), grammar)
+            texts = (preface, tool.get("description", str), grammar)
             description = "\n\n".join(filter(None, texts))
-        self._functions[name] = chat_tool(name, description, parameters)
+        strict = tool.get("strict", bool)
+        self._functions[name] = chat_tool(name, description, parameters, strict=strict)
 
-    def _chosen(self, choice: JsonObject, where: str) -> str:
-        callee = _callee(choice, where)
+    def _named(self, choice: Node) -> str:
+        callee = _callee(choice)
         if callee.chat_name in self._callees:
             return callee.chat_name
         namesakes = [name for name, known in self._callees.items() if known.name == callee.name]
         if callee.namespace or len(namesakes) != 1:
-            raise UntranslatableError(f"{where} names {callee.name!r}, which is not one of tools.")
+            raise UntranslatableError(f"{choice.path}name, {callee.name!r}, is not one of tools.")
         return namesakes[0]
 
 
-def _callee(tool: JsonObject, where: str) -> Callee:
-    kind = string(tool, "type", where)
-    if kind not in _CALL_TYPES:
-        raise refusal(where, f"a tool of type {kind!r}", "Declare it as a function.")
-    return Callee.of(_CALL_TYPES[kind], tool, where)
+def _is_hosted(tool: Node) -> bool:
+    return tool.tag.startswith(_HOSTED) and tool.get("execution", str) != "client"
 
 
-def _grammar(tool: JsonObject, where: str) -> str:
+def _callee(tool: Node) -> Callee:
+    if tool.tag not in _CALL_TYPES:
+        raise tool.refusal(f"a tool of type {tool.tag!r}", "Declare it as a function.")
+    return Callee.of(_CALL_TYPES[tool.tag], tool)
+
+
+def _grammar(shape: Node) -> str:
     """The model is told the grammar. Engines cannot enforce one inside a JSON string."""
-    shape = optional(tool.get("format"), dict, f"{where}.format")
-    if shape.get("type") != "grammar":
+    if shape.get("type", str) != "grammar":
         return ""
-    definition = typed(shape.get("definition"), str, f"{where}.format.definition")
-    return f"`{CUSTOM_ARGUMENT}` must follow this {shape.get('syntax')} grammar:\n{definition}"
+    syntax, definition = shape.get("syntax", str), shape.need("definition", str)
+    return f"`{CUSTOM_ARGUMENT}` must follow this {syntax} grammar:\n{definition}"
