@@ -154,6 +154,23 @@ def test_the_reward_is_set_and_removed_by_keyboard(page, tape):
     expect(page.get_by_role("status")).to_contain_text("Not saved")
 
 
+def test_the_admin_key_is_asked_for_and_then_opens_everything(browser, engine, start_tape):
+    tape = start_tape(upstream=engine.url, admin_key="sesame")
+    tape.chat([user("A secret")], "/t/kept")
+    wrong, right = ({"username": "anyone", "password": key} for key in ("barley", "sesame"))
+
+    with watched_page(browser, tape.url, http_credentials=wrong) as page:
+        assert page.goto("/ui/trajectories/kept").status == 401
+        assert "A secret" not in page.content()
+    with watched_page(browser, tape.url, http_credentials=right) as page:
+        page.goto("/ui/trajectories/kept")
+        expect(page.get_by_text("A secret").last).to_be_visible()
+        page.get_by_label("Reward").press_sequentially("1\n")
+        expect(page.get_by_role("status")).to_have_text("Saved.")
+        page.get_by_role("link", name="Record 1").click()
+        expect(inspected(page, "loss")).to_have_text("trained")
+
+
 def test_a_token_tells_its_id_flags_and_source_to_mouse_and_keyboard(page, tape):
     tape.chat([user("Go")], "/t/told")
     tape.chat([user("Go"), said("OK."), user("On")], "/t/told")

@@ -22,7 +22,9 @@ def test_every_list_works_on_each_database(engine, start_tape, db_url):
     tape.label("a", reward=1e200)
     tape.label("b", reward=-3e200)
 
-    assert "-1e+200" in tape.get("/ui/groups").text
+    for query in ("", "model=policy&min_reward=0"):
+        assert "-1e+200" in tape.get(f"/ui/groups?{query}").text  # The whole group's mean.
+    assert row_names(tape.get("/ui/groups?model=other")) == []
     assert row_names(tape.get("/ui/"))[0] == "Failed calls: error"
     assert row_names(tape.get("/ui/group?group=task")) == ["a", "b"]
     for query, expected in {

@@ -10,7 +10,10 @@ from tokentape.viewer.source import Source
 
 
 def mount_viewer(
-    api: FastAPI, backend: Backend, settings: ServerSettings, worker: WorkerProcess | None = None
+    api: FastAPI,
+    backend: Backend,
+    settings: ServerSettings | None = None,
+    worker: WorkerProcess | None = None,
 ) -> None:
     """Serve the viewer at /ui/."""
     source = Source(backend.database, backend.records, backend.sync, lambda *_: None)

@@ -109,6 +109,7 @@ def with_totals(connection: Connection, infos: Sequence[TrajectoryInfo]) -> list
 def newest_groups(
     connection: Connection, filters: Filters, limit: int, offset: int
 ) -> Sequence[sa.Row[*tuple[Any, ...]]]:
+    """Return whole groups that have a member passing the filters."""
     column = trajectories.c
     began = func.min(column.created_at).label("began")
     query = (
@@ -122,8 +123,9 @@ def newest_groups(
             func.max(column.reward).label("highest"),
             _mean_reward().label("mean"),
         )
-        .where(column.group_name.is_not(None), *conditions(filters))
+        .where(column.group_name.is_not(None), *conditions(Filters(run=filters.run)))
         .group_by(column.run, column.group_name)
+        .having(_count(sa.and_(sa.true(), *conditions(filters))) > 0)
         .order_by(began.desc(), column.run, column.group_name)
     )
     return connection.execute(query.limit(limit).offset(offset)).all()
