@@ -82,8 +82,10 @@ class Reply(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
         seen = Seen(self.command, self.path, {k.lower(): v for k, v in self.headers.items()}, body)
         if self.path == "/v1/models":
-            card = {"id": "policy", "object": "model", "owned_by": upstream.owner}
+            card = {"id": upstream.model, "object": "model", "owned_by": upstream.owner}
             self.send({"object": "list", "data": [card | {"root": upstream.base_model}]})
+        elif self.path == "/health":
+            self.send(b"", upstream.health)
         elif self.path == "/model_info":
             self.send({"tokenizer_path": upstream.base_model})
         else:
@@ -105,9 +107,9 @@ class _Server(ThreadingHTTPServer):
 
 
 class Upstream:
-    def __init__(self, owner="vllm", answer=None, port=0, base_model=None):
+    def __init__(self, owner="vllm", answer=None, port=0, base_model=None, model="policy"):
         self.owner, self.answer, self.base_model = owner, answer, base_model
-        self.seen = []
+        self.model, self.health, self.seen = model, 200, []
         self._server = _Server(("127.0.0.1", port), Reply)
         self._server.upstream = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"

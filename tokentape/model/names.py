@@ -43,3 +43,7 @@ def upstream_name(url: str) -> str:
         raise ValueError("expected an address such as http://localhost:8000")
     path = parts.path.rstrip("/").removesuffix("/v1")
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

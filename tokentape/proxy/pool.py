@@ -9,7 +9,7 @@ from tokentape.model.jsonio import JsonObject
 from tokentape.proxy.asgi import Headers, RefusalError
 from tokentape.proxy.upstream import Upstream
 
-_MAX_REMEMBERED = 200_000
+_MAX_REMEMBERED = 50_000
 _HEALTH_SECONDS = 3.0
 
 
@@ -39,6 +39,7 @@ class Pool:
             raise RefusalError(503, "no_upstream", "Every upstream has been drained.")
         if len(active) == 1:
             await active[0].discover(headers)
+            self._settle(affinity, active[0])
             return active
         await asyncio.gather(*(u.discover(headers) for u in active if u.is_healthy))
         # SGLang answers to any name, so an engine that lacks the model must never stand in.
@@ -52,10 +53,7 @@ class Pool:
             return upstream.is_healthy, upstream is home, score
 
         ranked = sorted(serving, key=rank, reverse=True)
-        self._homes[affinity] = ranked[0]
-        self._homes.move_to_end(affinity)
-        if len(self._homes) > _MAX_REMEMBERED:
-            self._homes.popitem(last=False)
+        self._settle(affinity, ranked[0])
         return ranked
 
     async def watch(self) -> None:
@@ -69,3 +67,10 @@ class Pool:
     async def close(self) -> None:
         for upstream in self._upstreams.values():
             await upstream.close()
+
+    def _settle(self, affinity: str, upstream: Upstream) -> None:
+        """Remember the choice, so that adding an engine moves no running trajectory."""
+        self._homes[affinity] = upstream
+        self._homes.move_to_end(affinity)
+        if len(self._homes) > _MAX_REMEMBERED:
+            self._homes.popitem(last=False)
