@@ -60,7 +60,7 @@ class App:
             database, recorder, reader, sync, cluster, pool.describe, settings.admin_key
         )
         api = create_api(backend, metrics)
-        mount_viewer(api, backend, settings, self._worker)
+        mount_viewer(api, backend, worker=self._worker)
         api.router.lifespan_context = self.lifespan
         self._api = Guard(api, settings.admin_key, any_host=settings.insecure)
 
