@@ -1,5 +1,54 @@
 """Tokentape records the exact token ids of LLM agent calls and turns them into training records."""
 
-from tokentape.model.record import TokenFlag
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["TokenFlag"]
+if TYPE_CHECKING:
+    from tokentape.app.server import create_app as create_app
+    from tokentape.client.capturing.capture import capture as capture
+    from tokentape.client.capturing.capture import no_capture as no_capture
+    from tokentape.client.clients import AsyncClient as AsyncClient
+    from tokentape.client.clients import Client as Client
+    from tokentape.client.errors import ApiError as ApiError
+    from tokentape.client.errors import AttributionError as AttributionError
+    from tokentape.client.errors import HistoryError as HistoryError
+    from tokentape.client.errors import NotFoundError as NotFoundError
+    from tokentape.client.errors import TokentapeError as TokentapeError
+    from tokentape.client.errors import UnreachableError as UnreachableError
+    from tokentape.client.record import Record as Record
+    from tokentape.client.rollout import AsyncRollout as AsyncRollout
+    from tokentape.client.rollout import Rollout as Rollout
+    from tokentape.client.routes import GroupInfo as GroupInfo
+    from tokentape.client.trajectory import Trajectory as Trajectory
+    from tokentape.client.trajectory import TrajectoryGroup as TrajectoryGroup
+    from tokentape.model.exchange import Exchange as Exchange
+    from tokentape.model.exchange import Generation as Generation
+    from tokentape.model.record import TokenFlag as TokenFlag
+    from tokentape.model.trajectory import TrajectoryInfo as TrajectoryInfo
+else:
+    # Each name is loaded on first use: an agent that only captures never pays for the server.
+    _NAMES = {
+        "app.server": "create_app",
+        "client.capturing.capture": "capture no_capture",
+        "client.clients": "AsyncClient Client",
+        "client.errors": "ApiError AttributionError HistoryError NotFoundError TokentapeError "
+        "UnreachableError",
+        "client.record": "Record",
+        "client.rollout": "AsyncRollout Rollout",
+        "client.routes": "GroupInfo",
+        "client.trajectory": "Trajectory TrajectoryGroup",
+        "model.exchange": "Exchange Generation",
+        "model.record": "TokenFlag",
+        "model.trajectory": "TrajectoryInfo",
+    }
+    _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tokentape' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"tokentape.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__

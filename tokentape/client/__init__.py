@@ -1,0 +1,1 @@
+"""The Python library. Its public names are those of `tokentape` itself."""

@@ -1,0 +1,1 @@
+"""Recording the model calls that this process makes, by hooks in its HTTP libraries."""

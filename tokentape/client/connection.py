@@ -1,0 +1,176 @@
+"""Carrying out operations over HTTP, blocking or not."""
+
+import inspect
+import os
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+
+import httpx
+
+from tokentape.client.errors import UnreachableError
+from tokentape.client.operations import Listing, Steps
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_Http = TypeVar("_Http", httpx.Client, httpx.AsyncClient)
+
+
+class _Connection(Generic[_Http]):
+    _http_type: type[_Http]
+
+    def __init__(
+        self,
+        url: str = "http://localhost:8400",
+        *,
+        admin_key: str | None = None,
+        timeout: float | None = 600,
+        **httpx_options: Any,
+    ) -> None:
+        """`admin_key` defaults to TOKENTAPE_ADMIN_KEY. Other keywords go to httpx's client."""
+        if not url.lower().startswith(("http://", "https://")):
+            raise ValueError(f"{url!r} is no server address such as 'http://localhost:8400'.")
+        self.url = url.rstrip("/").removesuffix("/v1")
+        # Thousands of rollouts may end at once, and must queue for a connection without failing.
+        patience = httpx.Timeout(timeout, connect=min(timeout or 10, 10), pool=None)
+        self._http: _Http = self._http_type(base_url=self.url, timeout=patience, **httpx_options)
+        if key := admin_key or os.environ.get("TOKENTAPE_ADMIN_KEY"):
+            self._http.headers["authorization"] = f"Bearer {key}"
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.RequestError as error:
+            address = self._http.base_url.copy_with(userinfo=b"")
+            raise UnreachableError(
+                f"Tokentape at {address} did not answer: {error!r}. Is `tokentape serve` running?"
+            ) from error
+
+
+class Connection(_Connection[httpx.Client]):
+    _http_type = httpx.Client
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, steps: Steps[T]) -> T:
+        answer = None
+        while True:
+            try:
+                request = steps.send(answer)
+            except StopIteration as stop:
+                result: T = stop.value
+                return result
+            with self._reaching():
+                answer = request.read(self._http.request(**request.arguments()))
+
+
+class AsyncConnection(_Connection[httpx.AsyncClient]):
+    _http_type = httpx.AsyncClient
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _run(self, steps: Steps[T]) -> T:
+        answer = None
+        while True:
+            try:
+                request = steps.send(answer)
+            except StopIteration as stop:
+                result: T = stop.value
+                return result
+            with self._reaching():
+                answer = request.read(await self._http.request(**request.arguments()))
+
+
+class _Pages(Generic[T]):
+    _listing: Listing[T]
+
+    @property
+    def cursor(self) -> str | None:
+        """The place after the last page that was read to its end."""
+        return self._listing.cursor
+
+
+class Pages(_Pages[T]):
+    """A list that is fetched as it is read. Reading a feed again gives what has changed since."""
+
+    def __init__(self, connection: Connection, listing: Listing[T]) -> None:
+        self._run, self._listing = connection._run, listing
+
+    def __iter__(self) -> Iterator[T]:
+        has_more = True
+        while has_more:
+            items, cursor, has_more = self._run(self._listing.page())
+            yield from items
+            self._listing.cursor = cursor
+
+
+class AsyncPages(_Pages[T]):
+    """`Pages`, for `async for`."""
+
+    def __init__(self, connection: AsyncConnection, listing: Listing[T]) -> None:
+        self._run, self._listing = connection._run, listing
+
+    async def __aiter__(self) -> AsyncIterator[T]:
+        has_more = True
+        while has_more:
+            items, cursor, has_more = await self._run(self._listing.page())
+            for item in items:
+                yield item
+            self._listing.cursor = cursor
+
+
+def blocking(operation: Callable[P, Steps[T]]) -> Callable[Concatenate[Connection, P], T]:
+    def method(self: Connection, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._run(operation(*args, **kwargs))
+
+    return _described_as(operation, method)
+
+
+def awaited(
+    operation: Callable[P, Steps[T]],
+) -> Callable[Concatenate[AsyncConnection, P], Coroutine[Any, Any, T]]:
+    async def method(self: AsyncConnection, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._run(operation(*args, **kwargs))
+
+    return _described_as(operation, method)
+
+
+def paged(listing: Callable[P, Listing[T]]) -> Callable[Concatenate[Connection, P], Pages[T]]:
+    def method(self: Connection, /, *args: P.args, **kwargs: P.kwargs) -> Pages[T]:
+        return Pages(self, listing(*args, **kwargs))
+
+    return _described_as(listing, method)
+
+
+def async_paged(
+    listing: Callable[P, Listing[T]],
+) -> Callable[Concatenate[AsyncConnection, P], AsyncPages[T]]:
+    def method(self: AsyncConnection, /, *args: P.args, **kwargs: P.kwargs) -> AsyncPages[T]:
+        return AsyncPages(self, listing(*args, **kwargs))
+
+    return _described_as(listing, method)
+
+
+def _described_as(operation: Callable[..., Any], method: T) -> T:
+    """Let `help()` show the operation's name, text and parameters for the method."""
+    for name in ("__name__", "__doc__"):
+        setattr(method, name, getattr(operation, name))
+    parameters = inspect.signature(operation).parameters.values()
+    receiver = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    vars(method)["__signature__"] = inspect.Signature([receiver, *parameters])
+    return method

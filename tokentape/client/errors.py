@@ -1,0 +1,30 @@
+"""What the library raises."""
+
+
+class TokentapeError(Exception):
+    """The base of the library's own errors."""
+
+
+class UnreachableError(TokentapeError, ConnectionError):
+    """No answer came from the server."""
+
+
+class ApiError(TokentapeError):
+    """The server answered with an error. `type` is its name for the kind, such as `unavailable`."""
+
+    def __init__(self, message: str, status: int = 0, type: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.type = type
+
+
+class NotFoundError(ApiError, LookupError):
+    """The server has no such trajectory, group or exchange."""
+
+
+class HistoryError(TokentapeError, ValueError):
+    """No single faithful history can be had, or an item contradicts its source."""
+
+
+class AttributionError(TokentapeError, ValueError):
+    """A record's content mask is unproved or empty."""

@@ -1,0 +1,89 @@
+"""REST operations without their I/O, so that the sync and the async client share each one.
+
+An operation is a generator: it yields requests, is sent the body of each answer, and returns its
+result.
+"""
+
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field
+from datetime import date
+from typing import Any, Generic, TypeVar
+
+import httpx
+
+from tokentape.client.errors import ApiError, NotFoundError
+from tokentape.model import jsonio
+from tokentape.model.jsonio import JsonObject, as_object
+
+T = TypeVar("T")
+
+API = "/api/v1"
+_HINTS = {401: " Pass the server's --admin-key as admin_key=, or set TOKENTAPE_ADMIN_KEY."}
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    method: str
+    path: str
+    params: Mapping[str, Any] = field(default_factory=dict)
+    body: bytes | None = None
+    content_type: str = "application/json"
+    is_text: bool = False
+    """Whether the answer is text instead of JSON."""
+
+    def arguments(self) -> JsonObject:
+        """Return the keywords of httpx's `request`."""
+        params = {name: _spell(value) for name, value in self.params.items() if value is not None}
+        headers = {} if self.body is None else {"content-type": self.content_type}
+        target = {"method": self.method, "url": self.path, "params": params}
+        return target | {"content": self.body, "headers": headers}
+
+    def read(self, response: httpx.Response) -> Any:
+        """Return the answer's body, or raise the error that it stands for."""
+        status = response.status_code
+        if response.is_success and (self.is_text or not response.content):
+            return response.text
+        body = jsonio.load_object(response.content)
+        if response.is_success and body is not None:
+            return body
+        error = as_object(as_object(body).get("error"))
+        if not isinstance(error.get("message"), str):
+            raise ApiError(
+                f"{self.method} {response.url} answered HTTP {status} with "
+                f"{response.text[:200]!r}. Is this the address of a Tokentape server?",
+                status,
+            )
+        kind = NotFoundError if status == 404 else ApiError
+        raise kind(error["message"] + _HINTS.get(status, ""), status, error.get("type"))
+
+
+Steps = Generator[Request, Any, T]
+
+
+@dataclass(slots=True)
+class Listing(Generic[T]):
+    """A list that the server hands out in pages."""
+
+    path: str
+    parse: Callable[[JsonObject], T]
+    params: Mapping[str, Any] = field(default_factory=dict)
+    cursor: str | None = None
+
+    def page(self) -> Steps[tuple[list[T], str | None, bool]]:
+        """Return the items after `cursor`, the next cursor, and whether more items follow."""
+        page = yield Request("GET", self.path, {**self.params, "cursor": self.cursor})
+        return [self.parse(item) for item in page["data"]], page["next_cursor"], page["has_more"]
+
+    def whole(self) -> Steps[list[T]]:
+        found: list[T] = []
+        has_more = True
+        while has_more:
+            items, self.cursor, has_more = yield from self.page()
+            found += items
+        return found
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, date):
+        return value.isoformat()
+    return value if isinstance(value, str) else jsonio.dumps(value).decode()

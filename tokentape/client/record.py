@@ -1,0 +1,69 @@
+"""A record as the library hands it out."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentape.client.documents import dump_labels, load_labels, reading
+from tokentape.client.errors import AttributionError
+from tokentape.model import jsonio, record
+from tokentape.model.exchange import ARRAY_TYPES
+from tokentape.model.jsonio import JsonObject
+from tokentape.model.record import RecordGeneration, Span, SpanKind, TokenFlag
+from tokentape.model.split import SplitKind, SplitReason
+
+_ARRAY_TYPES = ARRAY_TYPES | {"flags": "u1"}
+_LABELS = ("reward", "metrics", "metadata")
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Record(record.Record):
+    """A tokenized history. `metrics` and `metadata` are its trajectory's, after `tokenize()`."""
+
+    metrics: JsonObject = field(default_factory=dict)
+    metadata: JsonObject = field(default_factory=dict)
+
+    @classmethod
+    def _of(cls, built: record.Record, **changes: Any) -> Self:
+        return cls(**{f.name: getattr(built, f.name) for f in fields(built)} | changes)
+
+    def mask(self, flag: TokenFlag) -> NDArray[np.uint8]:
+        """Return 1 for each token that has all of `flag`."""
+        return np.asarray(self.flags & flag.value == flag.value, np.uint8)
+
+    def content_mask(self) -> NDArray[np.uint8]:
+        """Return 1 for each token of a message's body, or raise if that is unproved or empty."""
+        if not self.content_attribution_complete:
+            raise AttributionError(
+                f"The content of {self.id} is not proved: {self.attribution_failure}."
+            )
+        mask = self.mask(TokenFlag.CONTENT)
+        if not mask.any():
+            raise AttributionError(f"No token of {self.id} is content.")
+        return mask
+
+    def to_json(self) -> JsonObject:
+        """Return strict JSON values, as REST has them: an unknown logprob is null."""
+        dumped: JsonObject = jsonio.loads(jsonio.dumps_strict(record.Record.to_json(self)))
+        return dumped | dump_labels(**{name: getattr(self, name) for name in _LABELS})
+
+    @classmethod
+    def from_json(cls, dumped: JsonObject | str | bytes) -> Self:
+        with reading("record", dumped) as given:
+            values = {f.name: given[f.name] for f in fields(cls) if f.name in given}
+            for name in values.keys() & _ARRAY_TYPES:
+                if values[name] is not None:
+                    values[name] = np.array(values[name], _ARRAY_TYPES[name])
+            values["generations"] = [RecordGeneration(**item) for item in given["generations"]]
+            spans = given.get("spans", ())
+            values["spans"] = [Span(**span | {"kind": SpanKind(span["kind"])}) for span in spans]
+            if split := given.get("split_reason"):
+                kind = SplitKind(split["kind"])
+                values["split_reason"] = SplitReason(kind, split["token"], split["record_id"])
+            return cls(**values | load_labels(given, *_LABELS))
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.token_ids)} tokens, {self.loss_mask.sum()} with loss"
+        return f"<Record {self.id!r} of {self.model!r}: {counts}, reward={self.reward}>"
