@@ -38,6 +38,26 @@ def test_a_conversation_stays_one_when_the_agent_rewrites_what_it_sends_back():
     assert tree.children == []
 
 
+def test_a_reply_that_the_agent_changed_is_followed_by_the_changed_one():
+    turns = [user("Go"), said("Short"), user("On"), said("OK"), user("End")]
+
+    tree = grow_tree([call(turns[:1], "Long"), call(turns[:3], "OK"), call(turns, "Bye")])
+
+    assert [step.text for step in tree.steps] == ["Go", "Long", "Short", "On", "OK", "End", "Bye"]
+    assert [step.text for step in tree.steps if step.is_edit] == ["Short"]
+
+
+def test_when_the_system_text_changes_the_fullest_conversation_is_the_main_one():
+    early, late = ({"role": "system", "content": time} for time in ("9:00", "9:01"))
+
+    assert outline(
+        call([early, user("Go")], "OK"), call([late, user("Go"), said("OK"), user("On")], "End")
+    ) == [
+        ("Main conversation", None, ["9:01", "Go", "OK", "On", "End"]),
+        ("Other system text", 1, ["9:00", "Go", "OK"]),
+    ]
+
+
 def test_the_main_conversation_follows_the_reply_that_the_agent_went_on_from():
     assert outline(
         call([user("Go")], "", 0, status=Status.ERROR),

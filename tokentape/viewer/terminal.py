@@ -143,6 +143,8 @@ def _message(step: Step, full: bool) -> list[Text]:
         heading += _line(
             f"  {duration(exchange.ended_at - exchange.started_at)}  {exchange.id}", "dim"
         )
+    elif step.origin:
+        heading += _line(f"  {step.origin}", "yellow" if step.is_edit else "dim")
     if step.has_failed:
         heading += _line(f"  {exchange.status} {exchange.http_status or ''}", "red")
     elif step.generation and step.generation.evidence_problem:

@@ -14,6 +14,8 @@ from tokentape.model.messages import answer_of, call_signature, calls_of, reason
 from tokentape.protocols.completions import prompts_of
 from tokentape.viewer.text import indented, words
 
+_REPLY = {"role": "assistant"}
+
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
@@ -28,12 +30,14 @@ class Step:
 
     message: JsonObject
     exchange: Exchange
-    parent: "Step | None" = field(default=None, repr=False)
     is_reply: bool = False
     generation: Generation | None = None
+    is_edit: bool = False
+    """Whether it is what the agent sent back in place of the reply before it."""
+    parent: "Step | None" = field(default=None, repr=False)
     children: list["Step"] = field(default_factory=list, repr=False)
-    most_replies: int = 0
-    """The most complete replies on any one way from here down."""
+    turns: int = 0
+    """The assistant's turns from here down. Following the most keeps the tree shallow."""
 
     @property
     def role(self) -> str:
@@ -63,6 +67,13 @@ class Step:
     @property
     def has_failed(self) -> bool:
         return self.is_reply and self.exchange.status is not Status.COMPLETE
+
+    @property
+    def origin(self) -> str:
+        """A warning for an assistant's message that is not what the model wrote."""
+        if self.is_reply or self.role != "assistant":
+            return ""
+        return "as the agent changed it" if self.is_edit else "sent by the agent, not sampled here"
 
     @property
     def failure(self) -> str:
@@ -111,7 +122,7 @@ class Branch:
 
 def grow_tree(exchanges: Sequence[Exchange]) -> Branch | None:
     """Return the main conversation, from which all others hang. `exchanges` are oldest first."""
-    roots = _link_steps(exchanges)
+    roots = _Steps(exchanges).roots
     if not roots:
         return None
     first = max(roots, key=_weight)
@@ -137,41 +148,52 @@ def grow_tree(exchanges: Sequence[Exchange]) -> Branch | None:
     return main
 
 
-def _link_steps(exchanges: Sequence[Exchange]) -> list[Step]:
-    roots: list[Step] = []
-    steps: list[Step] = []
-    alike: dict[tuple[Step | None, Hashable], list[Step]] = {}
+class _Steps:
+    """Links each call's messages to those that earlier calls sent or got."""
 
-    def add(step: Step) -> Step:
-        steps.append(step)
-        (step.parent.children if step.parent else roots).append(step)
-        alike.setdefault((step.parent, step.gist), []).append(step)
+    def __init__(self, exchanges: Sequence[Exchange]) -> None:
+        self.roots: list[Step] = []
+        self._all: list[Step] = []
+        self._alike: dict[tuple[Step | None, Hashable], list[Step]] = {}
+        self._last_way: list[tuple[JsonObject, Step]] = []
+        for exchange in exchanges:
+            for prompt_index, messages in enumerate(_prompts(exchange)):
+                asked = self._follow(messages, exchange)
+                drawn = [g for g in exchange.generations if g.prompt_index == prompt_index]
+                for generation in drawn:
+                    self._add(Step(_REPLY | generation.message, exchange, True, generation), asked)
+                if not drawn:
+                    self._add(Step(_REPLY, exchange, True), asked)
+        for step in reversed(self._all):
+            step.turns = sum(child.turns for child in step.children)
+            step.turns += step.role == "assistant" and not step.has_failed
+
+    def _follow(self, messages: list[JsonObject], exchange: Exchange) -> Step | None:
+        way = []
+        # Most calls repeat the one before, and comparing is much cheaper than digesting.
+        for message, known in zip(messages, self._last_way, strict=False):
+            if message != known[0] or exchange.thread != known[1].exchange.thread:
+                break
+            way.append(known)
+        last = way[-1][1] if way else None
+        for message in messages[len(way) :]:
+            step = Step(message, exchange)
+            same = self._alike.get((last, step.gist))
+            last = _likeliest(same, exchange) if same else self._add(step, last)
+            way.append((message, last))
+        self._last_way = way
+        return last
+
+    def _add(self, step: Step, after: Step | None) -> Step:
+        self._alike.setdefault((after, step.gist), []).append(step)
+        if after and step.role == "assistant" and not step.is_reply:
+            unused = [s for s in after.children if s.is_reply and not (s.children or s.has_failed)]
+            if unused:
+                after, step.is_edit = _likeliest(unused, step.exchange), True
+        step.parent = after
+        (after.children if after else self.roots).append(step)
+        self._all.append(step)
         return step
-
-    previous: list[tuple[JsonObject, Step]] = []
-    for exchange in exchanges:
-        for prompt_index, messages in enumerate(_prompts(exchange)):
-            way: list[tuple[JsonObject, Step]] = []
-            # Most calls repeat the one before, and comparing is much cheaper than digesting.
-            for message, known in zip(messages, previous, strict=False):
-                if message != known[0] or exchange.thread != known[1].exchange.thread:
-                    break
-                way.append(known)
-            for message in messages[len(way) :]:
-                step = Step(message, exchange, way[-1][1] if way else None)
-                same = alike.get((step.parent, step.gist))
-                way.append((message, _likeliest(same, exchange) if same else add(step)))
-            previous = way
-            drawn: list[Generation | None] = [
-                g for g in exchange.generations if g.prompt_index == prompt_index
-            ]
-            for generation in drawn or [None]:
-                reply = {"role": "assistant"} | (generation.message if generation else {})
-                add(Step(reply, exchange, way[-1][1] if way else None, True, generation))
-    for step in reversed(steps):
-        below = max((child.most_replies for child in step.children), default=0)
-        step.most_replies = below + (step.is_reply and not step.has_failed)
-    return roots
 
 
 def _readable(arguments: str) -> str:
@@ -204,7 +226,7 @@ def _weight(step: Step) -> tuple[bool, bool, int, int]:
     """Of equals, a later draw replaced an earlier one, but an earlier conversation comes first."""
     exchange = step.exchange
     order = exchange.started_at if step.is_reply else -exchange.started_at
-    return not exchange.purpose, not exchange.thread, step.most_replies, order
+    return not exchange.purpose, not exchange.thread, step.turns, order
 
 
 def _heaviest_way(step: Step) -> list[Step]:
@@ -212,6 +234,10 @@ def _heaviest_way(step: Step) -> list[Step]:
     while way[-1].children:
         way.append(max(way[-1].children, key=_weight))
     return way
+
+
+def _task(root: Step) -> Hashable:
+    return next((step.gist for step in _heaviest_way(root) if step.role == "user"), root)
 
 
 def _label(step: Step, kept: Step) -> str:
@@ -226,6 +252,8 @@ def _label(step: Step, kept: Step) -> str:
         if exchange is kept.exchange:
             return "Other choice"
         return "Retry" if exchange.started_at > kept.exchange.started_at else "Earlier attempt"
+    if step.parent is None and step.role == "system" and _task(step) == _task(kept):
+        return "Other system text"
     before = step.parent
     while before and before.role != "assistant":
         before = before.parent
