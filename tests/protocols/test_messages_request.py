@@ -182,15 +182,15 @@ def test_what_is_left_out_is_noted():
         tool_choice={"type": "auto"},
         thinking={"type": "enabled", "budget_tokens": 1024},
         context_management={"edits": [{"type": "clear_tool_uses_20250919"}]},
-        n=2,
+        container="c",
     )
 
     translation = MESSAGES.translate(asked, None)
 
-    assert translation.chat_request.keys().isdisjoint({"tools", "tool_choice", "n"})
+    assert translation.chat_request.keys().isdisjoint({"tools", "tool_choice", "container"})
     assert translation.notes == {
         "tools_left_out": ["web_search_20250305"],
-        "settings_ignored": ["n", "thinking.budget_tokens", "context_management"],
+        "settings_ignored": ["container", "thinking.budget_tokens", "context_management"],
     }
     assert MESSAGES.translate(sent_by("claude-code", 1)["body"], None).notes == {}
 
@@ -212,6 +212,7 @@ def test_a_deferred_tool_is_shown_once_it_is_loaded_or_if_nothing_could_load_it(
     ("asked", "named"),
     [
         ({"model": "policy"}, "messages must be a list"),
+        (request(user("Hi"), n=2), "n must be 1"),
         (request("Hi"), "messages.0 must be an object"),
         (request({"role": "user"}), "messages.0.content must be a list"),
         (request(turn("tool", "Hi")), "messages.0: the role 'tool'"),

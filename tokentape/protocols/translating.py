@@ -15,13 +15,6 @@ from tokentape.model.names import new_id
 
 Content = str | list[JsonObject]
 
-ENGINE_SETTINGS = (
-    *("top_k", "min_p", "seed", "min_tokens", "ignore_eos", "stop_token_ids", "logit_bias"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
-    *("chat_template_kwargs", "cache_salt", "priority", "lora_path"),
-)
-"""Fields of the engines' Chat that a caller may add to a request in either protocol."""
-
 
 def text_part(text: str) -> JsonObject:
     return {"type": "text", "text": text}

@@ -1,16 +1,21 @@
 """A Messages request as a Chat request."""
 
 from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.protocols.base import UntranslatableError
 from tokentape.protocols.fields import Node
 from tokentape.protocols.messages.conversation import chat_messages
 from tokentape.protocols.messages.tools import chat_tools
-from tokentape.protocols.translating import ENGINE_SETTINGS
 
-_SAME_IN_CHAT = ("model", "max_tokens", "stream", "temperature", "top_p", *ENGINE_SETTINGS)
-_CONVERTED = ("messages", "system", "tools", "tool_choice", "stop_sequences", "thinking")
-_OUTPUT = ("output_config", "output_format")
-_WITHOUT_EFFECT = ("metadata", "cache_control", "service_tier", "context_management")
-_KNOWN = frozenset(_SAME_IN_CHAT + _CONVERTED + _OUTPUT + _WITHOUT_EFFECT)
+_IGNORED = ("container", "mcp_servers", "diagnostics")
+# Any other field means the same in Chat, or is an extension of the engine such as `seed`.
+_NOT_PASSED_ON = frozenset(
+    {
+        *_IGNORED,
+        *("messages", "system", "tools", "tool_choice", "stop_sequences", "thinking"),
+        *("output_config", "output_format", "context_management", "metadata", "cache_control"),
+        *("service_tier", "speed", "inference_geo", "user_profile_id", "workspace_id"),
+    }
+)
 
 
 def to_chat(request: JsonObject) -> JsonObject:
@@ -20,10 +25,12 @@ def to_chat(request: JsonObject) -> JsonObject:
 
 def convert(body: JsonObject) -> tuple[JsonObject, JsonObject]:
     """Return the Chat request, and notes on what it does not carry."""
+    if body.get("n") not in (None, 1):
+        raise UntranslatableError("n must be 1: a message holds one reply.")
     request = Node(body)
     messages = chat_messages(request)
     tools, hosted = chat_tools(request)
-    chat = {name: body[name] for name in _SAME_IN_CHAT if body.get(name) is not None}
+    chat = {k: v for k, v in body.items() if k not in _NOT_PASSED_ON and v is not None}
     chat |= _prefilled(messages) | tools | _thinking(request) | _format(request)
     if stops := request.get("stop_sequences", list):
         chat["stop"] = stops
@@ -68,7 +75,7 @@ def _format(request: Node) -> JsonObject:
 
 
 def _ignored(body: JsonObject) -> list[str]:
-    names = [name for name, value in body.items() if name not in _KNOWN and value is not None]
+    names = [name for name in _IGNORED if body.get(name)]
     if "budget_tokens" in as_object(body.get("thinking")):
         names.append("thinking.budget_tokens")
     edits = objects(as_object(body.get("context_management")).get("edits"))

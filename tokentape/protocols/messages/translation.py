@@ -29,6 +29,7 @@ _STOP_REASONS = {
 class MessagesTranslation:
     def __init__(self, request: JsonObject) -> None:
         self.chat_request, self.notes = convert(request)
+        self._stop_sequences = request.get("stop_sequences") or ()
         # Claude Code merges replies that share an id, so the engine's is not trusted.
         self._id = new_id("msg")
         self._reply = Reply()
@@ -83,7 +84,7 @@ class MessagesTranslation:
         matched = choice.get("stop_reason") or choice.get("matched_stop")
         if reason == "end_turn" and any(part.kind is Kind.CALL for part in parts):
             reason = "tool_use"
-        elif reason == "end_turn" and matched in self.chat_request.get("stop", ()):
+        elif reason == "end_turn" and matched in self._stop_sequences:
             return {"stop_reason": "stop_sequence", "stop_sequence": matched}
         return {"stop_reason": reason, "stop_sequence": None}
 
