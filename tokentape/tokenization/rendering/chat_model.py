@@ -1,0 +1,82 @@
+"""All that rendering needs from a model's tokenizer."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokentape.tokenization.failures import AttributionError, AttributionFailure
+from tokentape.tokenization.rendering.conversation import ChatFormat
+from tokentape.tokenization.rendering.jinja import JinjaFormat
+from tokentape.tokenization.rendering.mirrors import mirror_of
+from tokentape.tokenization.rendering.natives import NATIVE_FORMATS, native_name
+from tokentape.tokenization.rendering.preserving import preserving_template, stock_template
+from tokentape.tokenization.rendering.renderer import Renderer
+from tokentape.tokenization.rendering.vocabulary import Vocabulary
+
+_RENDERERS_KEPT = 64
+
+
+@dataclass(slots=True, eq=False)
+class ChatModel:
+    """It can be pickled, so one process can load it for another that has no transformers."""
+
+    vocabulary: Vocabulary
+    special_tokens: dict[str, str]
+    templates: dict[str, str]
+    """As the model ships them, by name: `default`, and sometimes `tool_use`."""
+    native: str | None = None
+    """The encoder that vLLM uses for this family in place of a template."""
+    _renderers: dict[tuple[Any, ...], Renderer] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> "ChatModel":
+        """Take what is needed from a transformers tokenizer."""
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        if backend is None:
+            detail = f"{type(tokenizer).__name__} cannot say which characters a token holds."
+            raise AttributionError(AttributionFailure.NO_TOKENIZER, detail)
+        vocabulary = Vocabulary(backend)
+        given = tokenizer.chat_template or {}
+        named = given if isinstance(given, dict) else {"default": given}
+        templates = {name: stock_template(template) for name, template in named.items()}
+        special = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
+        native = native_name(vocabulary.added, bool(templates), str(tokenizer.name_or_path))
+        return cls(vocabulary, special, templates, getattr(tokenizer, "native_format", native))
+
+    def renderer(
+        self,
+        engine: str | None,
+        template: str | None = None,
+        *,
+        with_tools: bool = False,
+        preserving: bool = False,
+        other_content_format: bool = False,
+    ) -> Renderer:
+        """Return what an engine renders with, unless `template` replaces the model's own.
+
+        A preserving renderer keeps history as `get_tokenizer` does, given `PRESERVING` arguments.
+        """
+        key = (engine, template, with_tools, preserving, other_content_format)
+        if (renderer := self._renderers.get(key)) is None:
+            if len(self._renderers) >= _RENDERERS_KEPT:
+                self._renderers.clear()
+            chat_format = self._format(engine, template, with_tools, preserving)
+            renderer = self._renderers[key] = Renderer(
+                chat_format, mirror_of(engine), self.special_tokens, other_content_format
+            )
+        return renderer
+
+    def _format(
+        self, engine: str | None, template: str | None, with_tools: bool, preserving: bool
+    ) -> ChatFormat:
+        if template is not None:
+            return JinjaFormat(self.templates.get(template, template))
+        own = (with_tools and self.templates.get("tool_use")) or self.templates.get("default")
+        # SGLang runs the template of a model that has one, also where vLLM has an encoder.
+        if self.native and not (own and engine == "sglang"):
+            return NATIVE_FORMATS[self.native](preserving)
+        if own is None:
+            raise AttributionError(AttributionFailure.NO_CHAT_TEMPLATE)
+        return JinjaFormat(preserving_template(own) if preserving else own)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChatModel, (self.vocabulary, self.special_tokens, self.templates, self.native)

@@ -1,0 +1,153 @@
+"""The formats of DeepSeek V3.2 and V4, which ship no template. The tests compare us with vLLM's."""
+
+# ruff: noqa: RUF001
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from tokentape.model.jsonio import JsonObject
+from tokentape.tokenization.rendering import deepseek_wording as wording
+from tokentape.tokenization.rendering.conversation import Conversation, texts_of
+from tokentape.tokenization.rendering.marked import concat, join, to_json
+from tokentape.tokenization.rendering.preserving import preserves
+
+DSML = "｜DSML｜"
+_BEGIN, _END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
+_USER, _ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
+_ASKING = ("user", "developer")
+
+
+class _DeepSeek:
+    source: str | None = None
+    takes_json_text = False
+    escapes_bodies = False
+    _calls_tag: str
+
+    def __init__(self, preserving: bool) -> None:
+        self._preserving = preserving
+
+    def _keeps(self, conversation: Conversation) -> bool:
+        return self._preserving and preserves(conversation.arguments)
+
+    def _reply(self, message: JsonObject, thinks: bool) -> str:
+        """Return an assistant turn, from the tag with which its generation prompt ended."""
+        reasoning = "<think>" + message.get("reasoning_content", "") if thinks else ""
+        calls = [_invoke(call["function"]) for call in message.get("tool_calls", [])]
+        tag = f"{DSML}{self._calls_tag}>"
+        block = f"\n\n<{tag}\n" + join("\n", calls) + f"\n</{tag}" if calls else ""
+        return concat([reasoning, "</think>", _text(message), block, _END])
+
+
+class DeepSeekV32(_DeepSeek):
+    _calls_tag = "function_calls"
+
+    def render(self, conversation: Conversation) -> str:
+        messages, arguments = conversation.messages, conversation.arguments
+        thinks = bool(arguments.get("thinking") or arguments.get("enable_thinking"))
+        keeps, last_question = self._keeps(conversation), _last(messages, _ASKING)
+        parts = [_BEGIN, _tools(conversation, wording.V32_TOOLS)]
+        header, at = _ASSISTANT, 0
+        for role, run in groupby(messages, lambda message: message["role"]):
+            group = list(run)
+            if role == "tool":
+                results = ["\n<result>" + _text(message) + "</result>" for message in group]
+                parts += ["\n\n<function_results>", *results, "\n</function_results>"]
+            for message in group:
+                if role == "assistant":
+                    is_current = thinks and at > last_question
+                    shown = "reasoning_content" in message if keeps else is_current
+                    parts += [header, self._reply(message, shown)]
+                elif role != "tool":
+                    parts += [self._OPENERS[role], _text(message)]
+                header, at = "\n\n" if role == "tool" else _ASSISTANT, at + 1
+                if role in _ASKING and messages[at:] and messages[at]["role"] != "assistant":
+                    parts += [header, "</think>"]
+        if conversation.add_generation_prompt:
+            parts += [header, "<think>" if thinks else "</think>"]
+        return concat(parts)
+
+    _OPENERS = {  # noqa: RUF012
+        "system": "",
+        "user": _USER,
+        "developer": f"{_USER}\n\n# The user's message is: ",
+    }
+
+
+class DeepSeekV4(_DeepSeek):
+    TOKEN = "<｜latest_reminder｜>"
+    """V3.2 lacks it."""
+    _calls_tag = "tool_calls"
+
+    def render(self, conversation: Conversation) -> str:
+        arguments, tools = conversation.arguments, _tools(conversation, wording.V4_TOOLS)
+        switches = [arguments[name] for name in ("thinking", "enable_thinking") if name in arguments]
+        effort = arguments.get("reasoning_effort")
+        thinks = (any(switches) or not switches) and effort != "none"
+        keeps = self._keeps(conversation)
+        # Stock encoders keep all reasoning where there are tools, whatever they are told.
+        drops = not keeps if self._preserving else arguments.get("drop_thinking", True) and not tools
+        messages = list(_results_in_call_order(conversation.messages))
+        if tools and all(message["role"] != "system" for message in messages):
+            messages.insert(0, {"role": "system"})
+        last_question = _last(messages, (*_ASKING, "tool"))
+        parts, previous = [_BEGIN, _effort_text(effort) if thinks else ""], None
+        for at, message in enumerate(messages):
+            role, text = message["role"], _text(message)
+            if role == "assistant":
+                is_current = thinks and not (drops and at < last_question)
+                shown = "reasoning_content" in message if keeps else is_current
+                parts += [_ASSISTANT, self._reply(message, shown)]
+            elif role == "system":
+                parts, tools = [*parts, text, tools], ""
+            elif role == "developer":
+                parts += [] if thinks and drops and at < last_question else [_USER, text]
+            else:
+                body = "<tool_result>" + text + "</tool_result>" if role == "tool" else text
+                parts += ["\n\n" if previous in ("user", "tool") else _USER, body]
+            previous = role
+        if conversation.add_generation_prompt:
+            parts += [_ASSISTANT, "<think>" if thinks else "</think>"]
+        return concat(parts)
+
+
+def _effort_text(effort: object) -> str:
+    if effort in ("minimal", "low", "medium"):
+        return ""
+    return wording.V4_MAX_EFFORT if effort == "max" else wording.V4_HIGH_EFFORT
+
+
+def _tools(conversation: Conversation, text: str) -> str:
+    if not conversation.tools:
+        return ""
+    before, _, after = text.partition("{tool_schemas}")
+    schemas = join("\n", (to_json(tool["function"]) for tool in conversation.tools))
+    return concat(["\n\n", before, schemas, after])
+
+
+def _invoke(function: JsonObject) -> str:
+    parameters = []
+    for key, value in function["arguments"].items():
+        is_text = isinstance(value, str)
+        head = f'<{DSML}parameter name="' + key + f'" string="{str(is_text).lower()}">'
+        parameters.append(head + (value if is_text else to_json(value)) + f"</{DSML}parameter>")
+    head = f'<{DSML}invoke name="' + function["name"] + '">\n'
+    return concat([head, join("\n", parameters), f"\n</{DSML}invoke>"])
+
+
+def _results_in_call_order(messages: list[JsonObject]) -> Iterator[JsonObject]:
+    order: dict[object, int] = {}
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        group = list(run)
+        if is_result:
+            group.sort(key=lambda message: order.get(message.get("tool_call_id"), 0))
+        for calls in (message["tool_calls"] for message in group if "tool_calls" in message):
+            order = {call.get("id"): at for at, call in enumerate(calls)}
+        yield from group
+
+
+def _last(messages: list[JsonObject], roles: tuple[str, ...]) -> int:
+    return max((at for at, message in enumerate(messages) if message["role"] in roles), default=-1)
+
+
+def _text(message: JsonObject) -> str:
+    return join("\n", texts_of(message))

@@ -1,0 +1,93 @@
+"""Between text and token ids."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from tokentape.model.exchange import TokenIds
+
+Positions = NDArray[np.int64]
+
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+# Byte-level vocabularies spell the bytes that cannot be printed as the characters from U+0100 on.
+_BYTE_LEVEL = {0x100 + rank: byte for rank, byte in enumerate(_HIDDEN)}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Tokens(NamedTuple):
+    """Ids, and the characters that each one holds a part of."""
+
+    ids: TokenIds
+    starts: Positions
+    ends: Positions
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        trims = b'"trim_offsets":true' in _state(tokenizer.post_processor)
+        if trims or tokenizer.truncation or tokenizer.padding:
+            tokenizer = Tokenizer.from_str(tokenizer.to_str())
+            tokenizer.post_processor = None
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
+        self.tokenizer = tokenizer
+        self._added_texts = {n: t.content for n, t in tokenizer.get_added_tokens_decoder().items()}
+        self.added = {text: n for n, text in self._added_texts.items()}
+        self._is_byte_level = b'"ByteLevel"' in _state(tokenizer.decoder)
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str, after: str = "") -> Tokens:
+        """Encode text that follows the added token `after`, which no merge reaches across."""
+        whole = after + text
+        whole = whole if whole.isascii() else _SURROGATE.sub("\ufffd", whole)
+        # Only the batch call lets other threads run meanwhile.
+        (encoding,) = self.tokenizer.encode_batch([whole], add_special_tokens=False)
+        skipped = 1 if after else 0
+        offsets = np.array(encoding.offsets[skipped:], np.int64).reshape(-1, 2) - len(after)
+        return _tokens(encoding.ids[skipped:], offsets, len(text))
+
+    def encode_ordinary(self, text: str) -> Tokens:
+        """Encode text in which nothing counts as an added token."""
+        words = self.tokenizer.pre_tokenizer.pre_tokenize_str(text)
+        ids = [token.id for word, _ in words for token in self.tokenizer.model.tokenize(word)]
+        sizes = np.cumsum([0, *map(len, self.pieces(ids))])
+        # The character that each byte belongs to.
+        characters = np.cumsum(np.frombuffer(text.encode(), np.uint8) & 0xC0 != 0x80) - 1
+        spans = np.stack([characters[sizes[:-1]], characters[sizes[1:] - 1] + 1], axis=1)
+        return _tokens(ids, spans, len(text))
+
+    def pieces(self, ids: Iterable[int]) -> list[bytes]:
+        """Return the bytes of each token. An unknown id has none."""
+        known = self._bytes
+        return [known[n] if n in known else known.setdefault(n, self._piece(n)) for n in ids]
+
+    def added_text(self, token_id: int) -> str | None:
+        return self._added_texts.get(token_id)
+
+    def _piece(self, token_id: int) -> bytes:
+        token: str = self.tokenizer.id_to_token(token_id) or ""
+        if token_id in self._added_texts:
+            return token.encode()
+        if self._is_byte_level:
+            return token.translate(_BYTE_LEVEL).encode("latin-1", "replace")
+        if byte := _BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(byte[1])
+        return token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+
+def _state(part: object) -> bytes:
+    state = part.__getstate__()
+    return state if isinstance(state, bytes) else b""
+
+
+def _tokens(ids: list[int], offsets: Positions, length: int) -> Tokens:
+    starts = offsets[:, 0].clip(0)
+    # A normalizer can fold a character into the one before it, which leaves a hole.
+    ends = np.maximum(offsets[:, 1], np.append(starts[1:], length)[: len(ids)])
+    return Tokens(np.array(ids, np.int32), starts, np.maximum.accumulate(ends))
