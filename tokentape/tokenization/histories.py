@@ -2,10 +2,30 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from tokentape.model.exchange import Exchange, Generation, Status, TokenIds
+from tokentape.model.exchange import Exchange, Generation, Protocol, Status, TokenIds
+from tokentape.model.jsonio import objects
+
+
+class Source(NamedTuple):
+    """A generation, and the exchange that it is from."""
+
+    exchange: Exchange
+    generation: Generation
+
+    @property
+    def record_id(self) -> str:
+        """The id of the record whose first generation of its own this is."""
+        return f"rec_{self.exchange.id.removeprefix('ex_')}_{self.generation.index}"
+
+    @property
+    def message_index(self) -> int:
+        """Where the reply stands in its conversation. This parses the request."""
+        request = self.exchange.chat_request
+        return len(objects(request.get("messages"))) - bool(request.get("continue_final_message"))
 
 
 @dataclass(slots=True, eq=False)
@@ -23,6 +43,10 @@ class Turn:
     def length(self) -> int:
         return len(self.prompt) + len(self.output)
 
+    @property
+    def source(self) -> Source:
+        return Source(self.exchange, self.generation)
+
 
 @dataclass(slots=True, eq=False)
 class History:
@@ -34,19 +58,18 @@ class History:
     @property
     def id(self) -> str:
         """Stays the same while the history grows, and whenever it is derived again."""
-        first = self.turns[self.first_own]
-        return f"rec_{first.exchange.id.removeprefix('ex_')}_{first.generation.index}"
+        return self.turns[self.first_own].source.record_id
 
     @property
     def model(self) -> str | None:
         return self.turns[0].exchange.model
 
 
-def generations_in_order(exchanges: Iterable[Exchange]) -> list[tuple[Exchange, Generation]]:
+def generations_in_order(exchanges: Iterable[Exchange]) -> list[Source]:
     """Return the generations that an agent received. A failed call contributes none."""
     complete = (exchange for exchange in exchanges if exchange.status is Status.COMPLETE)
     return [
-        (exchange, generation)
+        Source(exchange, generation)
         for exchange in sorted(complete, key=lambda e: (e.started_at, e.ended_at, e.id))
         for generation in sorted(exchange.generations, key=lambda g: g.index)
     ]
@@ -91,7 +114,8 @@ def extends(earlier: Turn, turn: Turn) -> bool:
     return (
         turn.prompt[earlier.length - 1] == earlier.output[-1]
         and turn.exchange.model == earlier.exchange.model
-        and turn.exchange is not earlier.exchange
+        # Only Responses can make several calls to the model in one exchange.
+        and (turn.exchange is not earlier.exchange or turn.exchange.protocol is Protocol.RESPONSES)
         and np.array_equal(turn.prompt[start : earlier.length], earlier.output)
         and np.array_equal(turn.prompt[:start], earlier.prompt)
     )

@@ -1,25 +1,115 @@
 """From a trajectory's exchanges to its records."""
 
+import logging
 from collections.abc import Iterable
+from dataclasses import replace
 
-from tokentape.model.exchange import Exchange
+from tokentape.model.arrays import shared_prefix_length
+from tokentape.model.exchange import Exchange, Protocol
+from tokentape.model.jsonio import objects
+from tokentape.model.messages import text_of
 from tokentape.model.record import Record
-from tokentape.tokenization.histories import arrange, exact_turns
+from tokentape.model.split import SplitReason
+from tokentape.protocols.completions import prompts_of
+from tokentape.tokenization.attribution import Attributor, chat_request_of
+from tokentape.tokenization.catalog import Tokenizers
+from tokentape.tokenization.composing import tokenize_messages, tokenize_text
+from tokentape.tokenization.failures import AttributionError, AttributionFailure
+from tokentape.tokenization.histories import History, Source, Turn, arrange, exact_turns
 from tokentape.tokenization.purposes import REPLACED_RETRY, replaced_turns
 from tokentape.tokenization.sampled import record_from_ids
-from tokentape.tokenization.splits import split_reasons
+from tokentape.tokenization.splits import split_cause, split_reasons
+from tokentape.tokenization.threads import Thread, threads_of
+
+logger = logging.getLogger(__name__)
 
 
-def build_records(exchanges: Iterable[Exchange]) -> list[Record]:
+def build_records(
+    exchanges: Iterable[Exchange], tokenizers: Tokenizers | None = None
+) -> list[Record]:
+    """Generations that lack ids give a record only if their tokenizer is to be had."""
+    exchanges, tokenizers = list(exchanges), tokenizers or Tokenizers()
     turns = exact_turns(exchanges)
     histories = arrange(turns)
-    replaced = replaced_turns(turns)
-    records = []
-    for history, reason in zip(histories, split_reasons(turns, histories), strict=True):
-        record = record_from_ids(history)
-        record.split_reason = reason
-        if history.turns[-1] in replaced:
-            record.purpose = record.purpose or REPLACED_RETRY
-        record.attribution_failure = "no_tokenizer"
-        records.append(record)
-    return records
+    reasons = dict(zip(histories, split_reasons(turns, histories), strict=True))
+    replaced, attributor = replaced_turns(turns), Attributor(turns, tokenizers)
+    built: list[tuple[Thread, Record]] = []
+    for thread in threads_of(exchanges, histories):
+        record, history = None if thread.is_exact else _composed(thread, tokenizers), thread.history
+        if record is None and history is not None:
+            record = _attributed(history, attributor)
+            is_overridden = record.attribution_failure == AttributionFailure.PROMPT_MISMATCH
+            if is_overridden and tokenizers.overrides_requests:
+                record = _composed(thread, tokenizers, edited=True) or record
+            if history.turns[-1] in replaced:
+                record.purpose = record.purpose or REPLACED_RETRY
+        if record is not None:
+            record.split_reason = (history and reasons[history]) or _split(thread, record, built)
+            built.append((thread, record))
+    return [record for _, record in built]
+
+
+def _attributed(history: History, attributor: Attributor) -> Record:
+    record = record_from_ids(history)
+    try:
+        attributor.attribute(record, history)
+    except AttributionError as error:
+        logger.debug("%s is not attributed: %s", record.id, error)
+        record.attribution_failure = error.failure
+    return record
+
+
+def _composed(thread: Thread, tokenizers: Tokenizers, *, edited: bool = False) -> Record | None:
+    last = thread.sources[-1]
+    model = last.exchange.model
+    try:
+        if last.exchange.protocol is Protocol.COMPLETIONS:
+            record = tokenize_text(_text_parts(thread.sources), tokenizers, model=model)
+        else:
+            request = chat_request_of(last.exchange)
+            asked = objects(request.get("messages"))[: last.message_index]
+            request |= {"messages": [*asked, {"role": "assistant"} | last.generation.message]}
+            sources = {source.message_index: source for source in thread.sources}
+            record = tokenize_messages(request, sources, tokenizers, model=model, edited=edited)
+    except AttributionError as error:
+        logger.debug("%s cannot be rendered: %s", thread.id, error)
+        return None
+    shared = {(s.exchange.id, s.generation.index) for s in thread.sources[: thread.first_own]}
+    record.generations = [
+        replace(placed, trained=(placed.exchange_id, placed.index) not in shared)
+        for placed in record.generations
+    ]
+    record.id, record.purpose = thread.id, thread.sources[thread.first_own].exchange.purpose
+    return record if record.generations else None
+
+
+def _text_parts(sources: list[Source]) -> list[str | Source]:
+    parts: list[str | Source] = []
+    covered = 0
+    for source in sources:
+        prompt = prompts_of(source.exchange.chat_request)[source.generation.prompt_index]
+        text = prompt if isinstance(prompt, str) else ""
+        parts += [text[covered:], source]
+        covered = len(text) + len(text_of(source.generation.message))
+    return parts
+
+
+def _split(
+    thread: Thread, record: Record, built: list[tuple[Thread, Record]]
+) -> SplitReason | None:
+    """Say where a record that has rendered tokens, or follows only such, parts from the others."""
+    if not built:
+        return None
+    shared = [shared_prefix_length(other.token_ids, record.token_ids) for _, other in built]
+    token = max(shared)
+    closest, other = built[shared.index(token)]
+    before, turn = _turn_at(closest, other, token), _turn_at(thread, record, token)
+    return SplitReason(split_cause(before, turn, token), token, other.id)
+
+
+def _turn_at(thread: Thread, record: Record, token: int) -> Turn:
+    placed = next((g for g in record.generations if g.end > token), record.generations[-1])
+    key = (placed.exchange_id, placed.index)
+    source = next(s for s in thread.sources if (s.exchange.id, s.generation.index) == key)
+    ids = record.token_ids
+    return Turn(*source, ids[: placed.start], ids[placed.start : placed.end])

@@ -35,7 +35,7 @@ def split_reasons(turns: list[Turn], histories: list[History]) -> list[SplitReas
             reasons.append(None)
             continue
         closest, token = _closest(turn, earlier)
-        reasons.append(SplitReason(_cause(closest, turn, token), token, homes[closest].id))
+        reasons.append(SplitReason(split_cause(closest, turn, token), token, homes[closest].id))
     return reasons
 
 
@@ -54,7 +54,7 @@ def _closest(turn: Turn, earlier: Sequence[Turn]) -> tuple[Turn, int]:
     return best, max(most, 0)
 
 
-def _cause(before: Turn, turn: Turn, token: int) -> SplitKind:
+def split_cause(before: Turn, turn: Turn, token: int) -> SplitKind:
     if before.exchange.model != turn.exchange.model:
         return SplitKind.MODEL_CHANGED
     if before.exchange is turn.exchange:

@@ -40,7 +40,9 @@ class ChatModel:
         templates = {name: stock_template(template) for name, template in named.items()}
         special = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
         native = native_name(vocabulary.added, bool(templates), str(tokenizer.name_or_path))
-        return cls(vocabulary, special, templates, getattr(tokenizer, "native_format", native))
+        # `get_tokenizer` knows whether the user has chosen a template instead.
+        native = getattr(tokenizer.apply_chat_template, "native", native)
+        return cls(vocabulary, special, templates, native)
 
     def renderer(
         self,

@@ -46,8 +46,8 @@ class ChatFormat(Protocol):
 
     source: str | None
     """The text of a Jinja template, from which engines decide how to prepare a request."""
-    takes_json_text: bool
-    """Whether tool arguments stay the string that was sent."""
+    takes_messages_as_sent: bool
+    """Whether the engine prepares nothing, so that tool arguments are still a string."""
     escapes_bodies: bool
     """Whether a special token typed into a body stays ordinary text."""
 

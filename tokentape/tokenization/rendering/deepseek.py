@@ -14,14 +14,16 @@ from tokentape.tokenization.rendering.preserving import preserves
 DSML = "｜DSML｜"
 _BEGIN, _END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 _USER, _ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
+_V32_OPENERS = {"system": "", "user": _USER, "developer": f"{_USER}\n\n# The user's message is: "}
 _ASKING = ("user", "developer")
 
 
 class _DeepSeek:
     source: str | None = None
-    takes_json_text = False
+    takes_messages_as_sent = False
     escapes_bodies = False
     _calls_tag: str
+    _between_parts: str
 
     def __init__(self, preserving: bool) -> None:
         self._preserving = preserving
@@ -29,17 +31,21 @@ class _DeepSeek:
     def _keeps(self, conversation: Conversation) -> bool:
         return self._preserving and preserves(conversation.arguments)
 
+    def _text(self, message: JsonObject) -> str:
+        return join(self._between_parts, texts_of(message))
+
     def _reply(self, message: JsonObject, thinks: bool) -> str:
         """Return an assistant turn, from the tag with which its generation prompt ended."""
         reasoning = "<think>" + message.get("reasoning_content", "") if thinks else ""
         calls = [_invoke(call["function"]) for call in message.get("tool_calls", [])]
         tag = f"{DSML}{self._calls_tag}>"
         block = f"\n\n<{tag}\n" + join("\n", calls) + f"\n</{tag}" if calls else ""
-        return concat([reasoning, "</think>", _text(message), block, _END])
+        return concat([reasoning, "</think>", self._text(message), block, _END])
 
 
 class DeepSeekV32(_DeepSeek):
     _calls_tag = "function_calls"
+    _between_parts = "\n"
 
     def render(self, conversation: Conversation) -> str:
         messages, arguments = conversation.messages, conversation.arguments
@@ -50,7 +56,7 @@ class DeepSeekV32(_DeepSeek):
         for role, run in groupby(messages, lambda message: message["role"]):
             group = list(run)
             if role == "tool":
-                results = ["\n<result>" + _text(message) + "</result>" for message in group]
+                results = ["\n<result>" + self._text(message) + "</result>" for message in group]
                 parts += ["\n\n<function_results>", *results, "\n</function_results>"]
             for message in group:
                 if role == "assistant":
@@ -58,7 +64,7 @@ class DeepSeekV32(_DeepSeek):
                     shown = "reasoning_content" in message if keeps else is_current
                     parts += [header, self._reply(message, shown)]
                 elif role != "tool":
-                    parts += [self._OPENERS[role], _text(message)]
+                    parts += [_V32_OPENERS[role], self._text(message)]
                 header, at = "\n\n" if role == "tool" else _ASSISTANT, at + 1
                 if role in _ASKING and messages[at:] and messages[at]["role"] != "assistant":
                     parts += [header, "</think>"]
@@ -66,33 +72,32 @@ class DeepSeekV32(_DeepSeek):
             parts += [header, "<think>" if thinks else "</think>"]
         return concat(parts)
 
-    _OPENERS = {  # noqa: RUF012
-        "system": "",
-        "user": _USER,
-        "developer": f"{_USER}\n\n# The user's message is: ",
-    }
-
 
 class DeepSeekV4(_DeepSeek):
     TOKEN = "<｜latest_reminder｜>"
     """V3.2 lacks it."""
     _calls_tag = "tool_calls"
+    _between_parts = "\n\n"
 
     def render(self, conversation: Conversation) -> str:
         arguments, tools = conversation.arguments, _tools(conversation, wording.V4_TOOLS)
-        switches = [arguments[name] for name in ("thinking", "enable_thinking") if name in arguments]
+        switches = [
+            arguments[name] for name in ("thinking", "enable_thinking") if name in arguments
+        ]
         effort = arguments.get("reasoning_effort")
         thinks = (any(switches) or not switches) and effort != "none"
         keeps = self._keeps(conversation)
         # Stock encoders keep all reasoning where there are tools, whatever they are told.
-        drops = not keeps if self._preserving else arguments.get("drop_thinking", True) and not tools
+        drops = (
+            not keeps if self._preserving else arguments.get("drop_thinking", True) and not tools
+        )
         messages = list(_results_in_call_order(conversation.messages))
         if tools and all(message["role"] != "system" for message in messages):
             messages.insert(0, {"role": "system"})
         last_question = _last(messages, (*_ASKING, "tool"))
         parts, previous = [_BEGIN, _effort_text(effort) if thinks else ""], None
         for at, message in enumerate(messages):
-            role, text = message["role"], _text(message)
+            role, text = message["role"], self._text(message)
             if role == "assistant":
                 is_current = thinks and not (drops and at < last_question)
                 shown = "reasoning_content" in message if keeps else is_current
@@ -147,7 +152,3 @@ def _results_in_call_order(messages: list[JsonObject]) -> Iterator[JsonObject]:
 
 def _last(messages: list[JsonObject], roles: tuple[str, ...]) -> int:
     return max((at for at, message in enumerate(messages) if message["role"] in roles), default=-1)
-
-
-def _text(message: JsonObject) -> str:
-    return join("\n", texts_of(message))

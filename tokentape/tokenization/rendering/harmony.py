@@ -25,7 +25,7 @@ _INSTRUCTING = ("system", "developer")
 
 class Harmony:
     source: str | None = None
-    takes_json_text = True
+    takes_messages_as_sent = True
     escapes_bodies = True
 
     def __init__(self, preserving: bool) -> None:
@@ -78,7 +78,7 @@ def _preamble(conversation: Conversation) -> Iterator[str]:
 
 def _assistant(message: JsonObject, keeps: bool, with_reasoning: bool, end: str) -> Iterator[str]:
     text, calls = _text(message), message.get("tool_calls", [])
-    reasoning = message.get("reasoning_content") if with_reasoning else None
+    reasoning = message.get("reasoning") if with_reasoning else None
     analysis = [_message("assistant<|channel|>analysis", reasoning)] if reasoning else []
     preamble = [_message("assistant<|channel|>commentary", text)] if text and calls else []
     # The model reasons first. vLLM writes the two back the other way round.

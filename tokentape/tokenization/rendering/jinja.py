@@ -21,7 +21,7 @@ from tokentape.tokenization.rendering.marked import Marked, concat, join, to_jso
 
 
 class JinjaFormat:
-    takes_json_text = False
+    takes_messages_as_sent = False
     escapes_bodies = False
 
     def __init__(self, source: str) -> None:

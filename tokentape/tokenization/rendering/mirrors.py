@@ -20,7 +20,7 @@ class Mirror:
     separator = "\n"
 
     def expects_parts(self, template: str) -> bool:
-        return loops_over_content(template)
+        return not template or loops_over_content(template)
 
     def messages(self, messages: list[JsonObject], template: str, parts: bool) -> list[JsonObject]:
         """Prepare marked messages. `template` is empty for a native encoder."""
@@ -52,8 +52,8 @@ class Vllm(Mirror):
             if message["role"] == "system":
                 texts = _without_billing_header(texts)
             message = message | {"content": [{"type": "text", "text": text} for text in texts]}
-            extra = {"reasoning_content": message["reasoning"]} if "reasoning" in message else {}
-            prepared.append(message | self._content(message, parts) | extra)
+            spelled = _reasoning_as(message, "reasoning", "reasoning_content", "thinking")
+            prepared.append(spelled | self._content(message, parts))
         knows_developer = not template or '"developer"' in template or "'developer'" in template
         if knows_developer or all(message["role"] != "developer" for message in prepared):
             return prepared
@@ -76,7 +76,7 @@ class Sglang(Mirror):
 
     def expects_parts(self, template: str) -> bool:
         is_multimodal = any(word in template for word in ("image", "audio", "video", "vision"))
-        return is_multimodal or super().expects_parts(template)
+        return is_multimodal or loops_over_content(template)
 
     def messages(self, messages: list[JsonObject], template: str, parts: bool) -> list[JsonObject]:
         return [_reasoning_as(m, "reasoning_content") | self._content(m, parts) for m in messages]

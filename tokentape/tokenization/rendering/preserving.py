@@ -7,7 +7,11 @@ import re
 
 from tokentape.model.jsonio import JsonObject
 
-PRESERVING: JsonObject = {"preserve_thinking": True, "clear_thinking": False, "drop_thinking": False}
+PRESERVING: JsonObject = {
+    "preserve_thinking": True,
+    "clear_thinking": False,
+    "drop_thinking": False,
+}
 
 _HEAD = (
     "{#- tokentape: history is kept unless its removal is asked for -#}"

@@ -78,14 +78,15 @@ class Renderer:
         return Rendering(bare, marks, turns, shape.terminators, self.chat_format.escapes_bodies)
 
     def _prepare(self, messages: list[JsonObject], opens: bool) -> list[JsonObject]:
-        template = self.chat_format.source
-        if not self.chat_format.takes_json_text:
-            messages = [with_parsed_arguments(message) for message in messages]
+        if self.chat_format.takes_messages_as_sent:
+            return messages
+        template = self.chat_format.source or ""
+        messages = [with_parsed_arguments(message) for message in messages]
         try:
-            parts = template is None or self.mirror.expects_parts(template)
+            parts = self.mirror.expects_parts(template)
         except Exception as error:
             raise _rejected(error) from error
-        prepared = self.mirror.messages(messages, template or "", parts != self.other_content_format)
+        prepared = self.mirror.messages(messages, template, parts != self.other_content_format)
         return [*prepared[:-1], self.mirror.last_message(prepared[-1])] if opens else prepared
 
     def _run(self, conversation: Conversation) -> str:

@@ -30,6 +30,13 @@ class Tokens(NamedTuple):
 
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
+        framed = tokenizer.encode("a")
+        self.leading_ids: list[int] = (
+            framed.ids[: framed.special_tokens_mask.index(0)]
+            if 0 in framed.special_tokens_mask
+            else []
+        )
+        """What the tokenizer puts before a raw prompt."""
         trims = b'"trim_offsets":true' in _state(tokenizer.post_processor)
         if trims or tokenizer.truncation or tokenizer.padding:
             tokenizer = Tokenizer.from_str(tokenizer.to_str())

@@ -1,0 +1,152 @@
+"""Saying where each token of a record came from, when that can be proved."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+import numpy as np
+
+from tokentape.model import clock
+from tokentape.model.exchange import Exchange, Protocol
+from tokentape.model.jsonio import JsonObject, objects
+from tokentape.model.record import Record
+from tokentape.tokenization.alignment import Splice, align
+from tokentape.tokenization.catalog import Tokenizers
+from tokentape.tokenization.failures import AttributionError, AttributionFailure
+from tokentape.tokenization.histories import History, Turn
+from tokentape.tokenization.labels import Labels
+from tokentape.tokenization.rendering.chat_model import ChatModel
+from tokentape.tokenization.rendering.mirrors import MIRRORS
+from tokentape.tokenization.rendering.preserving import PRESERVING
+from tokentape.tokenization.rendering.renderer import Rendering
+from tokentape.tokenization.replies import Replies, first_appearances
+from tokentape.tokenization.tape import Encoded, Tape
+
+# Only a better guess at how the engine renders can mend these.
+_GUESSED_WRONG = (AttributionFailure.PROMPT_MISMATCH, AttributionFailure.TEMPLATE_ERROR)
+
+
+def chat_request_of(exchange: Exchange) -> JsonObject:
+    """Return the Chat request that a template saw, or raise AttributionError."""
+    if exchange.protocol is Protocol.COMPLETIONS:
+        raise AttributionError(AttributionFailure.RAW_COMPLETIONS)
+    is_chained = exchange.protocol is Protocol.RESPONSES and len(exchange.generations) > 1
+    if is_chained or (exchange.protocol is not Protocol.CHAT and exchange.chat_body is None):
+        detail = "The call cannot be written as one Chat request."
+        raise AttributionError(AttributionFailure.UNSUPPORTED_CONTENT, detail)
+    return exchange.chat_request | exchange.overrides
+
+
+def moment_of(exchange: Exchange) -> datetime:
+    return datetime.fromtimestamp(exchange.started_at / clock.SECOND, UTC).replace(tzinfo=None)
+
+
+class Attributor:
+    """Attributes the records of one trajectory."""
+
+    def __init__(self, turns: Sequence[Turn], tokenizers: Tokenizers) -> None:
+        self._tokenizers = tokenizers
+        self._turns = turns
+        self._by_start = defaultdict(list)
+        for turn in turns:
+            self._by_start[len(turn.prompt)].append(turn)
+        self._replies: Replies | None = None
+        self._encoded: Encoded = {}
+
+    def attribute(self, record: Record, history: History) -> None:
+        """Set the record's flags and spans. Raise AttributionError, having changed nothing."""
+        last = history.turns[-1]
+        if any(turn.exchange.protocol is Protocol.COMPLETIONS for turn in history.turns):
+            raise AttributionError(AttributionFailure.RAW_COMPLETIONS)
+        model = self._tokenizers.find(last.exchange.model, last.exchange.base_model)
+        request = self._tokenizers.applied_to(chat_request_of(last.exchange))
+        tape, splices = self._prove(model, request, history)
+        tape.splice(last.output, tape.cursor)
+        spliced = {splice.source for splice in splices}
+        splices += [
+            _locate(turn, tape) for turn in history.turns[:-1] if turn.source not in spliced
+        ]
+        splices.append(
+            Splice(len(last.prompt), last.length, last.source.message_index, last.source)
+        )
+        self._replies = self._replies or Replies(turn.source for turn in self._turns)
+        replies = self._replies.find(
+            last.source, {s.message: s.source for s in splices if s.is_whole}
+        )
+        labels = Labels(tape, splices, replies)
+        record.flags = record.flags | labels.flags(with_content=True)
+        record.spans = labels.spans(first_appearances(replies, len(objects(request["messages"]))))
+        record.content_attribution_complete = True
+
+    def _prove(
+        self, model: ChatModel, request: JsonObject, history: History
+    ) -> tuple[Tape, list[Splice]]:
+        """One rendering of the last prompt proves the earlier ones, which are its prefixes."""
+        last, errors = history.turns[-1], []
+        sampled_at = partial(self._sampled_at, last, set(history.turns))
+        tried = set()
+        for rendering in self._renderings(model, request, history):
+            if isinstance(rendering, AttributionError):
+                errors.append(rendering)
+            elif rendering.text not in tried:
+                tried.add(rendering.text)
+                tape = Tape(rendering, model.vocabulary, self._encoded)
+                try:
+                    return tape, align(tape, last.prompt, sampled_at)
+                except AttributionError as error:
+                    errors.append(error)
+            if errors[0].failure not in _GUESSED_WRONG:
+                break
+        raise errors[0]
+
+    def _renderings(
+        self, model: ChatModel, request: JsonObject, history: History
+    ) -> Iterator[Rendering | AttributionError]:
+        """Yield the likeliest rendering, then those that an engine's own settings could cause."""
+        engine = history.turns[-1].exchange.engine
+        began, ended = (moment_of(history.turns[at].exchange) for at in (0, -1))
+        # The engine's time zone is unknown, and a history keeps the date on which it began.
+        moments = [began, began - timedelta(hours=12), began + timedelta(hours=14), ended]
+        by_date = {moment.date(): moment for moment in moments}
+        engines = [engine] if engine in MIRRORS else [*MIRRORS, None]
+        guesses = [(name, began, False, False) for name in engines]
+        guesses += [(engines[0], began, True, False), (engines[0], began, False, True)]
+        guesses += [
+            (n, m, False, False) for d, m in by_date.items() if d != began.date() for n in engines
+        ]
+        for name, now, preserving, other_content_format in guesses:
+            defaults = (PRESERVING if preserving else {}) | (
+                self._tokenizers.chat_template_kwargs or {}
+            )
+            try:
+                renderer = model.renderer(
+                    name,
+                    request["chat_template"],
+                    with_tools=bool(request.get("tools")),
+                    preserving=preserving,
+                    other_content_format=other_content_format,
+                )
+                yield renderer.render(request, defaults=defaults, now=now)
+            except AttributionError as error:
+                yield error
+
+    def _sampled_at(self, last: Turn, own: set[Turn], start: int) -> list[Turn]:
+        draws = self._by_start.get(start, [])
+        return [turn for turn in draws if turn in own] or [
+            turn
+            for turn in draws
+            if turn.exchange.model == last.exchange.model
+            and np.array_equal(turn.prompt, last.prompt[:start])
+        ]
+
+
+def _locate(turn: Turn, tape: Tape) -> Splice:
+    """Find the message for a draw that the template reproduced, but not as one whole turn."""
+    _, starts, ends = tape.tokens()
+    start, end = starts[len(turn.prompt)], ends[turn.length - 1]
+    for rendered in tape.rendering.turns:
+        if rendered.header_end <= end and start < rendered.end:
+            return Splice(len(turn.prompt), turn.length, rendered.message, turn.source)
+    detail = "A sampled reply came back as part of another role's message."
+    raise AttributionError(AttributionFailure.AMBIGUOUS_BOUNDARY, detail)

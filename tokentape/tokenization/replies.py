@@ -1,0 +1,50 @@
+"""Recognizing captured replies among the messages of a later request."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from tokentape.model.jsonio import JsonObject, objects
+from tokentape.model.messages import answer_of, call_signature, calls_of, text_of
+from tokentape.tokenization.histories import Source
+
+
+class Replies:
+    def __init__(self, sources: Iterable[Source]) -> None:
+        self._by_gist = defaultdict(list)
+        for source in sources:
+            self._by_gist[_gist(source.generation.message)].append(source)
+
+    def find(self, last: Source, known: Mapping[int, Source]) -> dict[int, Source]:
+        """Add to `known` the replies of which the last request holds only a copy."""
+        messages = objects(last.exchange.chat_request.get("messages"))
+        found = dict(known)
+        for index, message in enumerate(messages):
+            if message.get("role") == "assistant" and index not in known:
+                candidates = self._by_gist.get(_gist(message), [])
+                source = next((s for s in candidates if _is_copied(s, last, messages, index)), None)
+                found |= {index: source} if source else {}
+        return found
+
+
+def first_appearances(replies: Mapping[int, Source], count: int) -> list[str | None]:
+    """Return the exchange that brought each message: the one that gave the next reply."""
+    exchange_ids: list[str | None] = []
+    for index in sorted(replies):
+        exchange_ids += [replies[index].exchange.id] * (index + 1 - len(exchange_ids))
+    return exchange_ids + [None] * (count - len(exchange_ids))
+
+
+def _is_copied(source: Source, last: Source, messages: list[JsonObject], index: int) -> bool:
+    """Equal text proves nothing by itself, since a caller can write it too."""
+    exchange = source.exchange
+    if exchange is last.exchange or exchange.started_at > last.exchange.started_at:
+        return False
+    call_ids = [call.get("id") for call in calls_of(source.generation.message)]
+    if any(call_ids) and call_ids == [call.get("id") for call in calls_of(messages[index])]:
+        return True
+    asked = objects(exchange.chat_request.get("messages"))
+    return 0 < len(asked) == index and text_of(asked[-1]) == text_of(messages[index - 1])
+
+
+def _gist(message: JsonObject) -> tuple[str, ...]:
+    return answer_of(message).strip(), *map(call_signature, calls_of(message))
