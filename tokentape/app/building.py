@@ -1,17 +1,46 @@
 """Wiring the parts that build records."""
 
 import threading
+from functools import partial
+from typing import Any
 
-from tokentape.app.settings.worker import BuildSettings, WorkerSettings
+from tokentape.app.settings.worker import BuildSettings, WorkerSettings, split_tokenizer
 from tokentape.capture_store.database import Database
+from tokentape.model import jsonio
+from tokentape.tokenization.catalog import Tokenizers
+from tokentape.tokenization.failures import AttributionError
 from tokentape.tokenization.records import build_records
 from tokentape.worker import loop
 from tokentape.worker.builder import Builder
+from tokentape.worker.completion import Completion
 from tokentape.worker.reader import RecordReader
 
 
+def make_tokenizers(settings: BuildSettings) -> Tokenizers:
+    named = dict(map(split_tokenizer, settings.tokenizer or []))
+    return Tokenizers(
+        named.get(None),
+        by_model={model: name for model, name in named.items() if model is not None},
+        chat_template=settings.chat_template,
+        chat_template_kwargs=jsonio.load_object(settings.chat_template_kwargs or "{}"),
+        trust_remote_code=settings.trust_remote_code,
+        retry_in_reads=False,
+    )
+
+
+def tokenizer_for(settings: BuildSettings, model: str | None, base_model: str | None) -> Any:
+    """Return the `tokenizers.Tokenizer` with which a call's records are built, or None."""
+    try:
+        return make_tokenizers(settings).find(model, base_model).vocabulary.tokenizer
+    except AttributionError:
+        return None
+
+
 def make_builder(settings: BuildSettings, database: Database) -> Builder:
-    return Builder(database, build_records)
+    """Records that waited for a tokenizer which is now there count as behind from here on."""
+    tokenizers = make_tokenizers(settings)
+    Completion(database, tokenizers).requeue()
+    return Builder(database, partial(build_records, tokenizers=tokenizers))
 
 
 def make_reader(settings: BuildSettings, database: Database) -> RecordReader:
@@ -20,4 +49,7 @@ def make_reader(settings: BuildSettings, database: Database) -> RecordReader:
 
 
 def work(settings: WorkerSettings, builder: Builder, stop: threading.Event) -> None:
+    completion = Completion(builder.database, make_tokenizers(settings))
+    # In a thread of its own, since the hub can take long to answer.
+    threading.Thread(target=completion.run, args=[stop], name="completion", daemon=True).start()
     loop.run(builder, settings.build_after, stop)

@@ -51,12 +51,20 @@ class Tokenizers:
             self._wrapped[id(chosen)] = ChatModel.of(chosen)
         return self._wrapped[id(chosen)]
 
+    def has(self, model: str | None, base_model: str | None) -> bool:
+        """Whether the tokenizer is to be had by now."""
+        try:
+            self.find(model, base_model, retry=True)
+        except AttributionError:
+            return False
+        return True
+
     @property
     def overrides_requests(self) -> bool:
         return self.override and bool(self.chat_template or self.chat_template_kwargs)
 
     def applied_to(self, request: JsonObject) -> JsonObject:
-        """Return the request with the settings that win over its own, and its template filled in."""
+        """Return the request with its template filled in, and the settings that win over it."""
         template = request.get("chat_template")
         if self.chat_template and (self.override or not template):
             template = self.chat_template

@@ -56,7 +56,7 @@ class ChatFormat(Protocol):
 
 def mark_messages(messages: Any) -> list[JsonObject]:
     """Content becomes a string, a list of text parts or None. Reasoning is under `reasoning`."""
-    if not messages or len(objects(messages)) != len(messages):
+    if not messages or objects(messages) != messages:
         raise AttributionError(AttributionFailure.UNSUPPORTED_CONTENT, "It has no messages.")
     return [_mark_message(message, index) for index, message in enumerate(messages)]
 

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
 from tokentape.model.exchange import TokenIds
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 Positions = NDArray[np.int64]
 
@@ -29,7 +31,7 @@ class Tokens(NamedTuple):
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: "Tokenizer") -> None:
         framed = tokenizer.encode("a")
         self.leading_ids: list[int] = (
             framed.ids[: framed.special_tokens_mask.index(0)]
@@ -39,7 +41,7 @@ class Vocabulary:
         """What the tokenizer puts before a raw prompt."""
         trims = b'"trim_offsets":true' in _state(tokenizer.post_processor)
         if trims or tokenizer.truncation or tokenizer.padding:
-            tokenizer = Tokenizer.from_str(tokenizer.to_str())
+            tokenizer = tokenizer.from_str(tokenizer.to_str())
             tokenizer.post_processor = None
             tokenizer.no_truncation()
             tokenizer.no_padding()
