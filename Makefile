@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-live test-agents test-long fuzz lint format pins
+.PHONY: demo test test-live test-agents test-long fuzz bench lint format pins
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -28,6 +28,13 @@ test-long: $(INSTALLED)
 fuzz: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet atheris
 	$(BIN)/python -m tests.fuzz.run
+
+# Needs nginx. The peer gets an environment of its own.
+bench: $(INSTALLED)
+	test -x .venv/peer/bin/rllm-model-gateway || { $(PYTHON) -m venv .venv/peer && \
+		.venv/peer/bin/python -m pip install --quiet --requirement benchmarks/peer.txt; }
+	$(BIN)/python -m benchmarks.peers --rllm .venv/peer/bin/rllm-model-gateway
+	$(BIN)/python -m benchmarks.worker
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
