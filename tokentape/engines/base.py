@@ -6,6 +6,11 @@ from dataclasses import dataclass
 from tokentape.model.exchange import Protocol
 from tokentape.model.jsonio import JsonObject, as_object
 
+_SHAPE_THE_PROMPT = (
+    *("model", "messages", "tools", "tool_choice", "response_format", "reasoning_effort"),
+    *("chat_template_kwargs", "continue_final_message", "add_generation_prompt"),
+)
+
 Fetch = Callable[[str], Awaitable[JsonObject]]
 """GETs a path of the engine, and gives an empty object if it has nothing there."""
 
@@ -67,6 +72,10 @@ class Engine:
 
     def ask(self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS) -> Ask:
         return Ask()
+
+    def tokenize_request(self, chat_request: JsonObject) -> JsonObject:
+        """Return the body with which `tokenize_path` gives the prompt that Chat would get."""
+        return {name: chat_request[name] for name in _SHAPE_THE_PROMPT if name in chat_request}
 
     async def base_models(self, cards: list[JsonObject], fetch: Fetch) -> dict[str, str]:
         """Map each served model name to the path or hub id of its tokenizer."""

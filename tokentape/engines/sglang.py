@@ -20,6 +20,11 @@ class Sglang(Engine):
     def ask(self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS) -> Ask:
         return _SglangAsk(protocol, request, extras)
 
+    def tokenize_request(self, chat_request: JsonObject) -> JsonObject:
+        body = super().tokenize_request(chat_request)
+        body.pop("add_generation_prompt", None)  # It would select another rendering than Chat's.
+        return body
+
     async def base_models(self, cards: list[JsonObject], fetch: Fetch) -> dict[str, str]:
         info = await fetch("/model_info")
         path = info.get("tokenizer_path") or info.get("model_path")

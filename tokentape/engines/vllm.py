@@ -3,6 +3,7 @@
 from tokentape.engines.base import NO_EXTRAS, Ask, Engine, Extras, Fetch
 from tokentape.model.exchange import Protocol
 from tokentape.model.jsonio import JsonObject, objects
+from tokentape.model.messages import reasoning_of
 from tokentape.protocols.choices import choice_count
 from tokentape.protocols.completions import prompts_of
 
@@ -18,6 +19,14 @@ class Vllm(Engine):
 
     def ask(self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS) -> Ask:
         return _VllmAsk(self, protocol, request, extras)
+
+    def tokenize_request(self, chat_request: JsonObject) -> JsonObject:
+        # Unlike Chat, this route reads reasoning under one name only.
+        messages = [
+            message | {"reasoning": reasoning_of(message)} if reasoning_of(message) else message
+            for message in objects(chat_request.get("messages"))
+        ]
+        return super().tokenize_request(chat_request) | {"messages": messages}
 
     async def base_models(self, cards: list[JsonObject], fetch: Fetch) -> dict[str, str]:
         roots = {card.get("id"): card.get("root") for card in cards}

@@ -124,7 +124,9 @@ class Relay:
         if not self._agent.has_started:
             await self._agent.respond(refusal.status, asgi.JSON_HEADERS, jsonio.dumps(error))
         elif call.translation and (call.is_translated or not call.streamed):
-            await self._agent.write(call.translation.last_events({}, refusal.message), last=True)
+            await self._agent.write(
+                call.translation.last_events({"code": refusal.status}, refusal.message), last=True
+            )
         else:
             name = b"error" if call.wire.translate else None
             await self._agent.write(sse.encode(jsonio.dumps(error), name), last=True)

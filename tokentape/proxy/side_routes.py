@@ -16,16 +16,6 @@ from tokentape.proxy.incoming import Incoming, as_chat
 from tokentape.proxy.previous import Responses
 from tokentape.proxy.upstream import UPSTREAM_ERRORS, Upstream
 
-_SHAPE_THE_PROMPT = (
-    "model",
-    "messages",
-    "tools",
-    "chat_template_kwargs",
-    "reasoning_effort",
-    "continue_final_message",
-    "add_generation_prompt",
-)
-
 
 class SideRoutes:
     def __init__(self, dispatcher: Dispatcher, responses: Responses) -> None:
@@ -42,8 +32,7 @@ class SideRoutes:
         chat = await as_chat(wire, incoming, self._responses, needed=True)
         if chat.refusal or not chat.translation:
             raise chat.refusal or RefusalError(404, "unknown_route", "Nothing to count.")
-        request = chat.translation.chat_request
-        body = jsonio.dumps({name: request[name] for name in _SHAPE_THE_PROMPT if name in request})
+        body = jsonio.dumps(upstream.engine.tokenize_request(chat.translation.chat_request))
         path = upstream.engine.tokenize_path
         async with await upstream.request("POST", path, b"", incoming.headers, body) as reply:
             answer = jsonio.load_object(await upstream.read(reply)) or {}
