@@ -1,17 +1,31 @@
+import json
+import time
+
 import pytest
 
 from tests.agents.harness import Sandbox, assert_trainable, npm_package, recipe, say
+from tests.support import toy
+from tokentape.proxy import downstream
 
 pytestmark = pytest.mark.agents
 
 
-@pytest.fixture
-def box(tmp_path, tape):
+def sandbox(tmp_path, tape):
     return Sandbox(tmp_path / "agent", tape, npm_package("@openai/codex", "0.177.3"))
 
 
+@pytest.fixture
+def box(tmp_path, tape):
+    return sandbox(tmp_path, tape)
+
+
+def codex(*settings):
+    options = "".join(f" -c {setting}" for setting in settings)
+    return recipe("Codex").replace("codex exec", f"codex exec{options}")
+
+
 def shell(command):
-    return {"name": "exec_command", "arguments": {"cmd": command}}
+    return {"name": "exec_command", "arguments": {"cmd": command, "yield_time_ms": 30000}}
 
 
 def test_a_tool_task_is_one_record(box, tape):
@@ -21,7 +35,7 @@ def test_a_tool_task_is_one_record(box, tape):
         ["All done."],
     )
 
-    output = box.run(recipe("Codex"), TASK=f"Write the files. {script}")
+    output = box.run(codex(), TASK=f"Write the files. {script}")
 
     assert (output.strip(), (box.work / "c.txt").read_text()) == ("All done.", "café\ntwo\n")
     exchanges, records = assert_trainable(tape)
@@ -33,13 +47,62 @@ def test_a_sub_agent_is_a_history_of_its_parents_trajectory(box, tape):
     child = say([shell("echo child > child.txt")], ["Written."])
     script = say(
         [{"name": "multi_agent_v1__spawn_agent", "arguments": {"message": f"Write it. {child}"}}],
-        [shell("until [ -e child.txt ]; do sleep 1; done")],
+        # Codex would cut the child off. The brackets keep this command from finding itself.
+        [shell("until grep -rqs 'task_complet[e]' ~/.codex/sessions; do sleep 1; done")],
         ["All done."],
     )
 
-    box.run(recipe("Codex"), TASK=f"Delegate. {script}")
+    box.run(codex(), TASK=f"Delegate. {script}")
 
     assert (box.work / "child.txt").read_text() == "child\n"
     exchanges, records = assert_trainable(tape)
-    assert len({exchange["thread"] for exchange in exchanges}) == 2
+    assert sorted(bool(exchange["thread"]) for exchange in exchanges) == [False] * 3 + [True] * 2
     assert len(records) >= 2
+
+
+@pytest.mark.parametrize("tape", ["sglang"], indirect=True)  # It serves any model name.
+def test_the_custom_tool_of_an_openai_model_name_edits_a_file(box, tape):
+    patch = '*** Begin Patch\n*** Add File: a.txt\n+"café"\n*** End Patch\n'
+    script = say([{"name": "apply_patch", "arguments": {"input": patch}}], ["All done."])
+
+    box.run(codex(), TASK=f"Write the file. {script}", MODEL="gpt-5.5")
+
+    assert (box.work / "a.txt").read_text() == '"café"\n'
+    exchanges, records = assert_trainable(tape)
+    assert exchanges[0]["response"]["output"][-1]["type"] == "custom_tool_call"
+    assert len(records) == 1
+
+
+def test_a_compaction_is_labelled_and_stays_in_the_trajectory(box, tape):
+    script = say([shell("echo hi")], ["Summary."])
+
+    box.run(codex("model_auto_compact_token_limit=1000"), patience=60, TASK=f"Greet. {script}")
+
+    exchanges, _ = assert_trainable(tape)
+    assert "compaction" in [exchange["purpose"] for exchange in exchanges]
+
+
+def test_a_call_of_an_aborted_reply_is_never_run(tmp_path, upstream, start_tape):
+    tape = start_tape(upstream=upstream.url)
+    box = sandbox(tmp_path, tape)
+    calls = [toy.tool_call(n, json.dumps({"cmd": f"touch {n}"}), "exec_command") for n in "ab"]
+    replies = [({"tool_calls": calls}, "abort"), ({"content": "All done."}, "stop")]
+    upstream.answer = lambda seen, reply: reply.stream(
+        toy.chunks(toy.completion(seen.json, *replies.pop(0)))
+    )
+
+    output = box.run(codex(), TASK="Write the files.")
+
+    assert (output.strip(), list(box.work.glob("[ab]"))) == ("All done.", [])
+    (trajectory,) = tape.trajectories()
+    assert [e["status"] for e in tape.exchanges(trajectory)] == ["aborted", "complete"]
+
+
+def test_keep_alives_hold_off_the_idle_timeout(tmp_path, upstream, start_tape, monkeypatch):
+    monkeypatch.setattr(downstream, "KEEP_ALIVE_SECONDS", 0.2)
+    box = sandbox(tmp_path, start_tape(upstream=upstream.url))
+    upstream.answer = toy.answering(lambda _: time.sleep(12) or {"content": "All done."})
+
+    output = box.run(codex("model_providers.tokentape.stream_idle_timeout_ms=5000"), TASK="Wait.")
+
+    assert (output.strip(), len(upstream.seen)) == ("All done.", 1)

@@ -1,0 +1,194 @@
+"""Responses through the whole proxy, over sockets."""
+
+import threading
+
+import openai
+import pytest
+
+from tests.support import recordings, toy
+from tests.support.responses import WEATHER_TOOL, checked_events, result
+from tests.support.servers import in_thread
+from tests.support.upstream import Upstream
+
+
+def client_of(tape):
+    return openai.OpenAI(base_url=f"{tape.url}/v1", api_key="k", max_retries=0)
+
+
+def respond(tape, **fields):
+    return tape.post("/v1/responses", json={"model": "policy", "input": "Hi"} | fields)
+
+
+def test_the_first_text_reaches_the_agent_while_the_upstream_is_paused(tape, upstream):
+    may_go_on, waits = threading.Event(), []
+
+    def answer(seen, reply):
+        chunks = toy.chunks(toy.completion(seen.json, {"content": "First."}))
+        reply.begin()
+        for chunk in chunks[:2]:
+            reply.event(chunk)
+        waits.append(may_go_on.wait(20))
+        for chunk in [*chunks[2:], b"[DONE]"]:
+            reply.event(chunk)
+        reply.end()
+
+    upstream.answer = answer
+    with client_of(tape).responses.stream(model="policy", input="Hi") as stream:
+        first = next(event for event in stream if event.type == "response.output_text.delta")
+        may_go_on.set()
+        response = stream.get_final_response()
+
+    assert (first.delta, response.output_text, waits) == ("First.", "First.", [True])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_exchange_is_stored_as_responses_with_what_was_left_out(tape, upstream, stream):
+    answer = respond(tape, stream=stream, tools=[{"type": "web_search"}, WEATHER_TOOL])
+
+    response = checked_events(answer.content)[-1]["response"] if stream else answer.json()
+    (exchange,) = tape.exchanges(answer)
+    assert (exchange["protocol"], exchange["request"]["input"]) == ("responses", "Hi")
+    assert exchange["response"] == response
+    assert "web_search" in str(exchange["notes"])
+    assert exchange["generations"][0]["prompt_token_ids"] == toy.prompt_ids([toy.user("Hi")])
+    assert upstream.seen[0].path == "/v1/chat/completions"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_is_continued_and_fetched_after_a_restart(upstream, tmp_path, stream):
+    replies = [{"reasoning": "Hm.", "tool_calls": [toy.tool_call("a")]}, {"content": "Done."}, {}]
+    upstream.answer = toy.answering(lambda _: replies.pop(0))
+    responses = []
+    for new in ("Hi", [result("a")], "Thanks"):
+        with in_thread(upstream=upstream.url, data_dir=tmp_path) as tape:
+            earlier = responses[-1]["id"] if responses else None
+            answer = respond(tape, input=new, previous_response_id=earlier, stream=stream)
+            responses.append(
+                checked_events(answer.content)[-1]["response"] if stream else answer.json()
+            )
+            assert [tape.get(f"/v1/responses/{r['id']}").json() for r in responses] == responses
+            (trajectory,) = tape.trajectories()
+            assert len(tape.exchanges(trajectory)) == len(responses)
+
+    assert upstream.seen[-1].json["messages"] == [
+        toy.user("Hi"),
+        {
+            "role": "assistant",
+            "content": "",
+            "reasoning_content": "Hm.",
+            "tool_calls": [toy.tool_call("a")],
+        },
+        {"role": "tool", "tool_call_id": "a", "content": "21 C"},
+        {"role": "assistant", "content": "Done."},
+        toy.user("Thanks"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"previous_response_id": "resp_unknown"}, "resp_unknown"),
+        ({"input": [{"type": "web_search_call"}]}, "web_search_call"),
+    ],
+)
+def test_what_cannot_be_served_whole_never_reaches_the_engine(tape, upstream, fields, named):
+    with pytest.raises((openai.BadRequestError, openai.NotFoundError)) as refusal:
+        client_of(tape).responses.create(**{"model": "policy", "input": "Hi"} | fields)
+
+    assert named in refusal.value.body["message"]
+    assert not upstream.seen
+
+
+def test_sglangs_flat_error_reaches_the_agent_nested(tape, upstream):
+    recording = recordings.load("sglang/qwen3_chat_error_context")
+    upstream.answer = lambda _, reply: reply.replay(recording)
+
+    answer = respond(tape)
+
+    assert answer.status_code == 400
+    assert answer.json()["error"]["message"] == recording.documents[0]["message"]
+
+
+@pytest.mark.parametrize(("finish", "status"), [("abort", "aborted"), (None, "error")])
+def test_a_stream_that_is_aborted_or_cut_ends_as_failed(tape, upstream, finish, status):
+    upstream.answer = lambda seen, reply: reply.stream(
+        toy.chunks(toy.completion(seen.json, {"content": "Half"}, finish))
+    )
+
+    answer = respond(tape, stream=True)
+
+    assert checked_events(answer.content)[-1]["type"] == "response.failed"
+    assert [exchange["status"] for exchange in tape.exchanges(answer)] == [status]
+
+
+@pytest.fixture(scope="module")
+def native(tmp_path_factory):
+    with (
+        Upstream() as upstream,
+        in_thread(
+            upstream=upstream.url, native=True, data_dir=tmp_path_factory.mktemp("n")
+        ) as tape,
+    ):
+        yield upstream, tape
+
+
+@pytest.mark.parametrize("recording", recordings.all_for("/v1/responses"), ids=lambda r: r.name)
+def test_native_traffic_is_relayed_untouched_and_its_evidence_is_read(native, recording):
+    upstream, tape = native
+    upstream.answer = lambda _, reply: reply.replay(recording)
+    name = recording.name.replace("/", "-")
+
+    answer = tape.post(f"/t/{name}/v1/responses", content=recording.request_bytes)
+
+    assert (answer.status_code, answer.content) == (recording.status, recording.body)
+    assert upstream.seen[-1].body == recording.request_bytes
+    (exchange,) = tape.exchanges(name)
+    last = recording.documents[-1]
+    response = last.get("response", last)
+    assert exchange["response"] == response
+    if response.get("error") or recording.status != 200:
+        assert exchange["status"] == "error"
+        return
+    (generation,) = exchange["generations"]
+    prompt, ids = (
+        (response.get(key) or [{}])[0].get("tokens")
+        for key in ("input_messages", "output_messages")
+    )
+    parts = [part for item in response["output"] for part in item.get("content") or []]
+    logprobs = [entry["logprob"] for part in parts for entry in part.get("logprobs") or []]
+    assert exchange["status"] == "complete"
+    assert (generation["prompt_token_ids"], generation["token_ids"]) == (prompt, ids)
+    assert generation["logprobs"] == (logprobs or None)
+    assert (generation["evidence_problem"] is None) == bool(ids and len(ids) == len(logprobs))
+
+
+@pytest.mark.parametrize(
+    ("first_ids", "trained"),
+    [([25, 2], [[25, 2, 22, 2]]), ([7, 30, 8, 25, 2], [[7, 30, 8, 25, 2], [22, 2]])],
+)
+def test_server_side_tool_turns_are_context_and_a_rewritten_prompt_splits(
+    native, first_ids, trained
+):
+    upstream, tape = native
+    draws = [([1, 10, 3], first_ids, [0]), ([1, 10, 3, 25, 2, 40, 3], [22, 2], [2])]
+    response = {
+        "id": f"resp_{len(first_ids)}",
+        "status": "completed",
+        "output": [{"type": kind} for kind in ("function_call", "function_call_output", "message")],
+        "token_generations": [
+            {
+                "prompt_token_ids": prompt,
+                "output_tokens": [{"token_id": n, "logprob": -0.5} for n in ids],
+                "output_indices": indices,
+            }
+            for prompt, ids, indices in draws
+        ],
+    }
+    upstream.answer = lambda _, reply: reply.send(response)
+
+    records = tape.records(respond(tape))
+
+    assert records[-1]["token_ids"] == [1, 10, 3, 25, 2, 40, 3, 22, 2]
+    assert [
+        [n for n, loss in zip(r["token_ids"], r["loss_mask"], strict=True) if loss] for r in records
+    ] == trained
