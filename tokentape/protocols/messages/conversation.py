@@ -24,7 +24,7 @@ def chat_messages(request: Node) -> list[JsonObject]:
         turns = list(run)
         if role == "assistant":
             # Several in a row are one turn, such as a prefill and the reply that continued it.
-            messages.append(reply_of([block for turn in turns for block in _content(turn)]))
+            messages.append(_assistant([block for turn in turns for block in _content(turn)]))
         elif role in ("user", "system"):
             convert = _user if role == "user" else _system
             messages += [message for turn in turns for message in convert(_content(turn))]
@@ -33,7 +33,7 @@ def chat_messages(request: Node) -> list[JsonObject]:
     return arranged(messages)
 
 
-def reply_of(blocks: list[Node]) -> JsonObject:
+def _assistant(blocks: list[Node]) -> JsonObject:
     reasoning, text, calls = [], [], []
     for block in blocks:
         match block.tag:
