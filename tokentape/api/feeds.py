@@ -4,11 +4,13 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query
+from pydantic import BaseModel
 from sqlalchemy import Connection
 
+from tokentape.api import schemas
 from tokentape.api.backend import Backend, Store
 from tokentape.api.parameters import (
     DEFAULT_LIMIT,
@@ -19,7 +21,7 @@ from tokentape.api.parameters import (
     encode_cursor,
     only,
 )
-from tokentape.api.responses import Json, invalid, not_found, page
+from tokentape.api.responses import ERRORS, Json, invalid, not_found, page
 from tokentape.capture_store import queries
 from tokentape.capture_store.queries import Position
 from tokentape.capture_store.records import stale_ids
@@ -30,11 +32,18 @@ from tokentape.formats.selection import Source
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.trajectory import Filters
 
-router = APIRouter()
+router = APIRouter(responses=ERRORS)
 
 _MAX_PAGE_TOKENS = 2_000_000
 _CATCH_UP_SECONDS = 5.0
 _FORMAT_OPTIONS = ("format", "max_tokens", "include", "scale_advantages")
+
+
+class RowPage(BaseModel):
+    data: list[schemas.Record | dict[str, Any]]
+    next_cursor: str
+    has_more: bool
+    left_out: dict[LeftOut, int]
 
 
 def _format_options(
@@ -49,7 +58,11 @@ def _format_options(
         return FormatOptions(format, filters.model, max_tokens, wanted, scale_advantages)
 
 
-@router.get("/records", dependencies=[only("limit", "cursor", *_FORMAT_OPTIONS, filters=True)])
+@router.get(
+    "/records",
+    response_model=RowPage,
+    dependencies=[only("limit", "cursor", *_FORMAT_OPTIONS, filters=True)],
+)
 def feed_records(
     store: Store,
     filters: Filtered,
@@ -87,7 +100,11 @@ def feed_records(
     )
 
 
-@router.get("/groups", dependencies=[only("limit", "cursor", filters=True)])
+@router.get(
+    "/groups",
+    response_model=schemas.GroupPage,
+    dependencies=[only("limit", "cursor", filters=True)],
+)
 def feed_groups(
     store: Store, filters: Filtered, limit: Limit = DEFAULT_LIMIT, cursor: Cursor = None
 ) -> Json:
@@ -101,7 +118,7 @@ def feed_groups(
     return page(groups, encode_cursor(*position), has_more=len(heads) > limit)
 
 
-@router.get("/groups/{id:path}", dependencies=[only("run")])
+@router.get("/groups/{id:path}", response_model=schemas.Group, dependencies=[only("run")])
 def get_group(store: Store, id: str, run: str | None = None) -> Json:
     """Get a group. `run` is needed where several runs use the name; an empty one means no run."""
     with store.database.reading() as connection:
@@ -115,7 +132,7 @@ def get_group(store: Store, id: str, run: str | None = None) -> Json:
     return Json(group)
 
 
-@router.get("/stats", dependencies=[only(filters=True)])
+@router.get("/stats", response_model=schemas.Stats, dependencies=[only(filters=True)])
 def get_stats(store: Store, filters: Filtered) -> Json:
     """Get totals. Records are first brought up to date, as far as a few seconds allow."""
     deadline = time.monotonic() + _CATCH_UP_SECONDS

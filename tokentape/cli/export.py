@@ -1,38 +1,187 @@
 """`tokentape export`."""
 
-from pathlib import Path
-from typing import Annotated, Literal
+import os
+import signal
+import time
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
 
 import typer
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from tokentape.app.building import make_reader
 from tokentape.app.settings.worker import BuildSettings
 from tokentape.app.store import synced_database
+from tokentape.capture_store.database import StoreError, StoreUnavailableError
+from tokentape.capture_store.export_cursors import CursorBusyError
 from tokentape.cli.filters import FilterOptions
-from tokentape.cli.output import counted, out
+from tokentape.cli.output import CommandError, counted, err, out
 from tokentape.export import run
-from tokentape.export.files import FileType
+from tokentape.export.request import (
+    DEFAULT_IDLE_SECONDS,
+    DEFAULT_SHARD_MB,
+    ExportError,
+    FileType,
+    Request,
+)
+from tokentape.formats.options import Format, FormatError, FormatOptions, Include
+from tokentape.model.names import check_name, printable
+from tokentape.model.trajectory import Filters
+
+_RETRY = timedelta(minutes=5)
 
 
 class ExportOptions(BuildSettings):
-    format: Literal["records"] = Field(default="records", description="The shape of a row.")
-    file_type: FileType = Field(default=FileType.PARQUET, description="The kind of file.")
+    format: Format = Field(default=Format.RECORDS, description="The shape of a row.")
+    file_type: FileType | None = Field(
+        default=None, description="The kind of file. By default Parquet, if the format allows."
+    )
+    cursor: str | None = Field(
+        default=None, description="Write only what has changed since the last run with this name."
+    )
+    idle: float | None = Field(
+        default=None,
+        ge=0,
+        allow_inf_nan=False,
+        description="Seconds without a change after which an unfinished trajectory is taken. "
+        f"By default {DEFAULT_IDLE_SECONDS} with --cursor, and otherwise 0.",
+    )
+    daily: str | None = Field(
+        default=None, description="Keep running, and export now and every day at HH:MM UTC."
+    )
+    max_tokens: int | None = Field(default=None, ge=1, description="Leave out longer records.")
+    include: list[Include] | None = Field(
+        default=None, description="What a trainer's format should keep too. May be repeated."
+    )
+    scale_advantages: bool = Field(
+        default=False, description="Divide advantages by their group's standard deviation."
+    )
+    shard_mb: float = Field(
+        default=DEFAULT_SHARD_MB, gt=0, le=4096, description="The size at which a new file begins."
+    )
+
+    @field_validator("cursor")
+    @classmethod
+    def _check_cursor(cls, name: str | None) -> str | None:
+        return None if name is None else check_name("cursor", name)
+
+    @field_validator("daily")
+    @classmethod
+    def _check_daily(cls, text: str | None) -> str | None:
+        if text is not None:
+            next_time(text, datetime.now(UTC))
+        return text
+
+    def to_request(self, destination: str, filters: Filters) -> Request:
+        wanted = frozenset(self.include or ())
+        idle = DEFAULT_IDLE_SECONDS if self.cursor else 0
+        return Request(
+            destination,
+            self.file_type or FileType.default_for(self.format),
+            FormatOptions(
+                self.format, filters.model, self.max_tokens, wanted, self.scale_advantages
+            ),
+            filters,
+            self.cursor,
+            idle if self.idle is None else self.idle,
+            int(self.shard_mb * (1 << 20)),
+        )
 
 
 def export(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A folder or s3://BUCKET/PREFIX.")],
     settings: ExportOptions,
     selection: FilterOptions,
 ) -> None:
     """Write training records to files."""
-    with synced_database(settings) as database:
-        reader = make_reader(settings, database)
-        result = run.export(reader, folder, settings.file_type, selection.to_filters())
-    source = counted(result.trajectories, "trajectory", "trajectories")
-    out.print(f"Wrote {counted(result.records, 'record')} from {source} to {result.path}.")
-    if result.without_records:
-        out.print(f"{result.without_records:,} had no trainable call. /api/v1/stats says why.")
+    if not folder:
+        raise CommandError("DIR is empty. Name a folder.", 2)
+    if settings.daily and not settings.cursor:
+        raise CommandError("--daily needs --cursor, or each day would repeat all before it.", 2)
+    # Stopping a container then clears up as Ctrl-C does.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        request = settings.to_request(str(folder), selection.to_filters())
+        if settings.daily:
+            _export_daily(settings, request, settings.daily)
+        else:
+            _export_once(settings, request)
+    except (ExportError, FormatError) as error:
+        raise CommandError(str(error), 2) from error
+    except (CursorBusyError, StoreUnavailableError) as error:
+        raise CommandError(str(error), os.EX_TEMPFAIL) from error
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def next_time(time_of_day: str, now: datetime) -> datetime:
+    try:
+        parsed = datetime.strptime(time_of_day, "%H:%M")
+    except ValueError:
+        raise ValueError(f"expected a time such as 02:30, got {time_of_day!r}") from None
+    today = now.replace(hour=parsed.hour, minute=parsed.minute, second=0, microsecond=0)
+    return today if today > now else today + timedelta(days=1)
+
+
+def _export_daily(settings: ExportOptions, request: Request, time_of_day: str) -> None:
+    """The first run is at once: it shows a mistake now, and makes up for a missed night."""
+    try:
+        while True:
+            due = next_time(time_of_day, datetime.now(UTC))
+            try:
+                _export_once(settings, request)
+            except (StoreError, OSError) as error:
+                err.print(f"Error: {printable(str(error))}", style="red")
+                due = min(due, datetime.now(UTC) + _RETRY)
+            out.print(f"The next export is at {due:%Y-%m-%d %H:%M} UTC.")
+            # In steps, since the clock may be set or the machine suspended.
+            while (left := (due - datetime.now(UTC)).total_seconds()) > 0:
+                time.sleep(min(left, 60))
+    except KeyboardInterrupt:
+        return
+
+
+def _export_once(settings: ExportOptions, request: Request) -> None:
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    bar = Progress(*columns, console=err, transient=True, disable=not err.is_terminal)
+    with synced_database(settings) as database, bar:
+        task = bar.add_task("Trajectories", total=None)
+        result = run.export(
+            make_reader(settings, database),
+            request,
+            lambda done, total: bar.update(task, completed=done, total=total),
+        )
+    _report(result, request)
+
+
+def _report(result: run.Exported, request: Request) -> None:
+    format = request.options.format
+    if result.location is None:
+        out.print(f"Nothing is new for the cursor {request.cursor!r}.")
+    else:
+        rows = counted(result.rows, "record" if format is Format.RECORDS else "row")
+        out.print(f"Wrote {rows} from {_trajectories(result.trajectories)} to {result.location}.")
+    for title, counts in (("Left out", result.left_out), ("Withdrawn", result.withdrawn)):
+        if counts:
+            out.print(f"{title}: {_listed(counts)}.")
+    if result.waiting:
+        out.print(f"Neither finished nor idle yet: {_trajectories(result.waiting)}.")
+    if format is Format.TRL_SFT and len(result.models) > 1:
+        models = _listed(result.models)
+        out.print(
+            f"The ids are of several models: {models}. If their vocabularies differ, pass --model."
+        )
+
+
+def _trajectories(count: int) -> str:
+    return counted(count, "trajectory", "trajectories")
+
+
+def _listed(counts: Counter[str]) -> str:
+    return ", ".join(f"{count:,} {printable(name)}" for name, count in counts.most_common())
 
 
 COMMANDS = {"export": export}

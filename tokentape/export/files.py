@@ -1,89 +1,69 @@
-"""Writing rows to Parquet or JSONL."""
+"""Writing rows to files of bounded size, with their checksums."""
 
+import hashlib
+import io
 from collections.abc import Iterable, Iterator
-from enum import StrEnum
-from typing import Any, BinaryIO
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
 
+from tokentape.export.folder import Folder
+from tokentape.export.request import FileType, Request
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
-from tokentape.model.names import printable
-
-_ROW_GROUP_TOKENS = 1_000_000
 
 
-class FileType(StrEnum):
-    PARQUET = "parquet"
-    JSONL = "jsonl"
+class CheckedFile(io.RawIOBase):
+    """Measures what passes through it."""
+
+    def __init__(self, name: str, file: Any) -> None:
+        self.name, self.size, self.rows = name, 0, 0
+        self._file, self._digest = file, hashlib.sha256()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._file.write(data)
+        self._digest.update(data)
+        self.size += len(data)
+        return len(data)
+
+    def write_line(self, row: JsonObject) -> None:
+        self.write(jsonio.dumps_strict(row) + b"\n")
+        self.rows += 1
+
+    def describe(self) -> JsonObject:
+        checksum = self._digest.hexdigest()
+        return {"name": self.name, "rows": self.rows, "bytes": self.size, "sha256": checksum}
 
 
-def write_rows(file: BinaryIO, file_type: FileType, rows: Iterable[JsonObject]) -> None:
-    if file_type is FileType.JSONL:
-        file.writelines(jsonio.dumps_strict(row) + b"\n" for row in rows)
-        return
-    import pyarrow as pa  # Slow to import, and only this needs it.
-    import pyarrow.parquet as pq
-
-    schema = _record_schema(pa)
-    with pq.ParquetWriter(file, schema, compression="zstd") as writer:
-        for group in _row_groups(rows):
-            writer.write_table(pa.Table.from_pylist(group, schema))
+@contextmanager
+def create(folder: Folder, name: str) -> Iterator[CheckedFile]:
+    with folder.create(name) as file:
+        yield CheckedFile(name, file)
 
 
-def _row_groups(rows: Iterable[JsonObject]) -> Iterator[list[JsonObject]]:
-    group: list[JsonObject] = []
-    tokens = 0
+def write_shards(folder: Folder, request: Request, rows: Iterable[JsonObject]) -> list[JsonObject]:
+    """Write the rows, beginning a new file whenever one is full, and describe the files."""
+    shards: list[JsonObject] = []
+    rest = iter(rows)
+    for first in rest:
+        with create(folder, f"part-{len(shards):05}.{request.file_type}") as file:
+            share = _until_full(file, chain([first], rest), request.shard_bytes)
+            if request.file_type is FileType.JSONL:
+                for row in share:
+                    file.write_line(row)
+            else:
+                from tokentape.export.parquet import write_parquet  # pyarrow is slow to import.
+
+                file.rows = write_parquet(file, request.options.format, share, request.shard_bytes)
+        shards.append(file.describe())
+    return shards
+
+
+def _until_full(file: CheckedFile, rows: Iterator[JsonObject], size: int) -> Iterator[JsonObject]:
     for row in rows:
-        group.append(_for_parquet(row))
-        tokens += len(row["token_ids"])
-        if tokens >= _ROW_GROUP_TOKENS:
-            yield group
-            group, tokens = [], 0
-    if group:
-        yield group
-
-
-def _for_parquet(row: JsonObject) -> JsonObject:
-    """Columns have one type, so what is free-form becomes JSON text."""
-    generations = [
-        generation
-        | {name: _json_text(generation[name]) for name in ("sampling", "weight_versions")}
-        for generation in row["generations"]
-    ]
-    return row | {"model": row["model"] and printable(row["model"]), "generations": generations}
-
-
-def _json_text(value: Any) -> str | None:
-    return None if value is None else jsonio.dumps_strict(value).decode()
-
-
-def _record_schema(pa: Any) -> Any:
-    text, number = pa.string(), pa.int64()
-    extent = {"start": number, "end": number, "exchange_id": text}
-    generation = extent | {"index": number, "trained": pa.bool_()}
-    for name in ("finish_reason", "evidence_problem", "sampling", "weight_versions"):
-        generation[name] = text
-    return pa.schema(
-        {
-            "id": text,
-            "revision": number,
-            "trajectory_id": text,
-            "record_count": number,
-            **dict.fromkeys(("run", "group", "model", "purpose"), text),
-            "reward": pa.float64(),
-            "token_ids": pa.list_(pa.int32()),
-            "logprobs": pa.list_(pa.float64()),
-            "flags": pa.list_(pa.uint8()),
-            "loss_mask": pa.list_(pa.uint8()),
-            "generations": pa.list_(pa.struct(generation | {"logprobs_mode": text})),
-            "content_attribution_complete": pa.bool_(),
-            "attribution_failure": text,
-            "spans": pa.list_(pa.struct(extent | {"kind": text, "message_index": number})),
-            "edited": pa.bool_(),
-            "top_token_ids": pa.list_(pa.list_(pa.int32())),
-            "top_logprobs": pa.list_(pa.list_(pa.float64())),
-            "routed_experts": pa.list_(pa.list_(pa.list_(pa.int32()))),
-            "split_reason": pa.struct(
-                {"kind": text, "token": number, "record_id": text, "advice": text}
-            ),
-        }
-    )
+        yield row
+        if file.size >= size:
+            return

@@ -1,44 +1,208 @@
-"""One export: the records that pass the filters, as a file that appears whole or not at all."""
+"""One run of an export.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+With a cursor, the order is: note the run in the cursor, write, publish, move the cursor. Publishing
+is the one step that decides. If the process dies, the next run looks whether that step was taken,
+and then either moves the cursor or removes what was written.
+"""
 
-from tokentape.export.files import FileType, write_rows
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from importlib.metadata import version
+from json import dumps
+from secrets import token_hex
+
+from tokentape.capture_store.database import StoreError
+from tokentape.capture_store.export_cursors import Cursor, Mark, scan
+from tokentape.capture_store.export_groups import Baselines
+from tokentape.export import files
+from tokentape.export.files import CheckedFile
+from tokentape.export.folder import MANIFEST, open_folder
+from tokentape.export.request import ExportError, Request
+from tokentape.formats.rows import Shaper
+from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject
-from tokentape.model.names import column_text, new_id
-from tokentape.model.trajectory import Filters
 from tokentape.worker.reader import RecordReader
+
+SCHEMA_VERSION = 1
+INDEX = "trajectories.ndjson"
+
+_MARKS_AT_ONCE = 500
+
+Progress = Callable[[int, int], None]
+"""Is told how many trajectories are done, and of how many."""
 
 
 @dataclass(slots=True)
 class Exported:
-    path: Path
+    location: str | None = None
+    """None if a cursor found nothing new."""
+    rows: int = 0
     trajectories: int = 0
-    without_records: int = 0
-    records: int = 0
-    loss_tokens: int = 0
+    waiting: int = 0
+    """Trajectories that are neither finished nor idle yet."""
+    left_out: Counter[str] = field(default_factory=Counter)
+    withdrawn: Counter[str] = field(default_factory=Counter)
+    models: Counter[str] = field(default_factory=Counter)
 
 
-def export(reader: RecordReader, folder: Path, file_type: FileType, filters: Filters) -> Exported:
-    result = Exported(folder / f"{new_id('records')}.{file_type}")
+def export(reader: RecordReader, request: Request, progress: Progress | None = None) -> Exported:
+    if request.cursor is None:
+        return _Run(reader, request, None, progress).execute()
+    cursor = Cursor(reader.database, request.cursor)
+    with cursor.held():
+        if pending := cursor.state.pending:
+            folder = open_folder(pending["location"])
+            folder.clean_up()
+            cursor.end_run(published=folder.is_published())
+        _check_settings(cursor, request.settings())
+        return _Run(reader, request, cursor, progress).execute()
 
-    def rows() -> Iterator[JsonObject]:
-        for built in reader.snapshot(filters):
+
+def _check_settings(cursor: Cursor, settings: JsonObject) -> None:
+    """Under other settings, what the cursor has marked as written would be missing."""
+    for name, before in (cursor.state.settings or {}).items():
+        if settings[name] != before:
+            raise ExportError(
+                f"The cursor {cursor.name!r} was made with {name} {dumps(before)}, not "
+                f"{dumps(settings[name])}. Use its settings, or another cursor."
+            )
+
+
+class _Run:
+    def __init__(
+        self, reader: RecordReader, request: Request, cursor: Cursor | None, tell: Progress | None
+    ) -> None:
+        self._reader, self._request, self._cursor, self._tell = reader, request, cursor, tell
+        name = f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{token_hex(4)}"
+        self._folder = open_folder(f"{request.destination.removesuffix('/')}/{name}")
+        self._baselines = Baselines(reader.database, request.options)
+        self._shaper = Shaper(request.options, cursor.state.model if cursor else None)
+        self._result = Exported()
+        self._marks: list[Mark] = []
+
+    def execute(self) -> Exported:
+        self._folder.is_published()  # A place that cannot be reached must not get into the cursor.
+        try:
+            self._write()
+        except BaseException:
+            # The cause matters more, and the cursor's next run clears up what this one cannot.
+            with suppress(OSError, StoreError):
+                self._end()
+            raise
+        self._end()
+        return self._result
+
+    def _end(self) -> None:
+        self._folder.clean_up()
+        if self._cursor:
+            self._cursor.end_run(published=self._folder.is_published())
+
+    def _write(self) -> None:
+        fresh_revision = self._save()
+        with files.create(self._folder, INDEX) as index:
+            rows = self._rows(self._due(), index, fresh_revision)
+            shards = files.write_shards(self._folder, self._request, rows)
+            self._withdraw(index)
+        if self._cursor and not index.rows:
+            return
+        with files.create(self._folder, MANIFEST) as file:
+            file.write(dumps(self._manifest(shards, index), indent=2).encode() + b"\n")
+        self._save()
+        self._folder.publish([*(shard["name"] for shard in shards), INDEX, MANIFEST])
+        self._result.location = self._folder.location
+
+    def _due(self) -> Iterator[tuple[str, int]]:
+        """Yield what to write, with the revision it had before. The list waits on disk."""
+        request = self._request
+        idle_since = clock.now() - request.idle_seconds * clock.SECOND
+        total = 0
+        with tempfile.TemporaryFile() as due:
+            for row in scan(self._reader.database, request.filters, request.cursor):
+                if row.seen_revision == row.revision and row.advantage == self._baselines.advantage(
+                    row.run, row.group_name, row.reward
+                ):
+                    continue
+                if request.idle_seconds and not row.finished and row.updated_at > idle_since:
+                    self._result.waiting += 1
+                    continue
+                due.write(jsonio.dumps([row.id, row.written_revision or 0]) + b"\n")
+                total += 1
+            due.seek(0)
+            for done, line in enumerate(due, 1):
+                yield tuple(jsonio.loads(line))
+                if self._tell:
+                    self._tell(done, total)
+
+    def _rows(
+        self, due: Iterable[tuple[str, int]], index: CheckedFile, fresh_revision: int
+    ) -> Iterator[JsonObject]:
+        result = self._result
+        for name, written_revision in due:
+            source = self._reader.source(name, self._request.options, self._baselines)
+            if source is None or source.trajectory.id != name:
+                continue
+            seen = source.trajectory.revision
+            # If only its group has changed, the new advantage still needs a higher revision.
+            revision = seen if seen > written_revision else fresh_revision
+            source.trajectory = replace(source.trajectory, revision=revision)
+            shaped = self._shaper.shape(source)
+            entry = {"trajectory_id": name, "revision": revision, "rows": len(shaped.rows)}
+            index.write_line(entry | {"left_out": dict(shaped.left_out), "withdrawn": None})
+            self._mark(Mark(name, seen, revision, source.advantage))
             result.trajectories += 1
-            result.without_records += not built.records
-            for record in built.records:
-                if filters.model is None or column_text(record.model) == column_text(filters.model):
-                    result.records += 1
-                    result.loss_tokens += int(record.loss_mask.sum())
-                    yield record.to_json()
+            result.rows += len(shaped.rows)
+            result.left_out.update(shaped.left_out)
+            result.models.update(row["model"] for row in shaped.rows if row.get("model"))
+            yield from shaped.rows
 
-    folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f".{result.path.name}.partial"
-    try:
-        with partial.open("wb") as file:
-            write_rows(file, file_type, rows())
-        partial.rename(result.path)
-    finally:
-        partial.unlink(missing_ok=True)
-    return result
+    def _withdraw(self, index: CheckedFile) -> None:
+        """Tell of trajectories whose rows no longer hold, even if this very run wrote them."""
+        if self._cursor is None:
+            return
+        revision = self._save()
+        for pending in (True, False):
+            for page in self._cursor.departed(self._request.filters, pending=pending):
+                for name, why in page:
+                    entry = {"trajectory_id": name, "revision": revision, "rows": 0}
+                    index.write_line(entry | {"left_out": {}, "withdrawn": why})
+                    self._mark(Mark(name))
+                    self._result.withdrawn[why] += 1
+
+    def _mark(self, mark: Mark) -> None:
+        if self._cursor:
+            self._marks.append(mark)
+            if len(self._marks) == _MARKS_AT_ONCE:
+                self._save()
+
+    def _save(self) -> int:
+        """Bring the cursor's pending part up to date, and return a revision above all so far."""
+        if self._cursor is None:
+            return 0
+        self._cursor.state.pending = {
+            "location": self._folder.location,
+            "settings": self._request.settings(),
+            "model": self._shaper.model,
+        }
+        marks, self._marks = self._marks, []
+        return self._cursor.save(marks)
+
+    def _manifest(self, shards: list[JsonObject], index: CheckedFile) -> JsonObject:
+        result = self._result
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "tokentape_version": version("tokentape"),
+            "created_at": clock.to_iso(clock.now()),
+            "cursor": self._request.cursor,
+            "file_type": self._request.file_type,
+            **self._request.settings(),
+            "counts": {name: getattr(result, name) for name in ("rows", "trajectories", "waiting")},
+            "models": result.models,
+            "left_out": result.left_out,
+            "withdrawn": result.withdrawn,
+            "shards": shards,
+            "index": index.describe(),
+        }

@@ -1,16 +1,81 @@
 """The format `exchanges`: a trajectory with its labels and calls, from which nothing is lost."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
 
-from tokentape.model.dump import dump_exchange
+from tokentape.model.dump import dump_exchange, load_exchange
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
+from tokentape.model.names import check_name
 from tokentape.model.trajectory import TrajectoryInfo
 
-_LABELS = ("run", "group", "reward", "metrics", "metadata", "finished", "has_gap")
+_LABELS: dict[str, tuple[type, ...]] = {
+    "run": (str,),
+    "group": (str,),
+    "reward": (float, int),
+    "metrics": (dict,),
+    "metadata": (dict,),
+    "finished": (bool,),
+    "has_gap": (bool,),
+}
+
+
+@dataclass(slots=True)
+class Incoming:
+    """A trajectory from outside the store."""
+
+    id: str
+    labels: JsonObject
+    """Only those that are set, so that importing never removes one."""
+    exchanges: list[Exchange]
+    is_text: bool = False
+    """Whether its calls are made up from a conversation, and were not captured."""
 
 
 def dump_trajectory(info: TrajectoryInfo, exchanges: Iterable[Exchange]) -> JsonObject:
     """Return what `tokentape import` and `POST /api/v1/import` read."""
     labels = {name: getattr(info, name) for name in _LABELS}
-    return {"id": info.id, **labels, "exchanges": list(map(dump_exchange, exchanges))}
+    return {"trajectory_id": info.id, **labels, "exchanges": list(map(dump_exchange, exchanges))}
+
+
+def load_trajectory(dumped: JsonObject) -> Incoming:
+    """Read what `dump_trajectory` wrote. Raise ValueError, naming the cause, for all else."""
+    name = checked_id("trajectory", dumped.get("trajectory_id", dumped.get("id")))
+    if not isinstance(dumped["exchanges"], list):
+        raise ValueError("exchanges must be a list, as `--format exchanges` writes it")
+    exchanges = list(map(load_exchange, dumped["exchanges"]))
+    for exchange in exchanges:
+        checked_id("exchange", exchange.id)
+        exchange.trajectory_id = name
+    return Incoming(name, load_labels(dumped), exchanges)
+
+
+def load_labels(row: JsonObject) -> JsonObject:
+    labels = {name: row[name] for name in _LABELS if row.get(name) is not None}
+    for name, value in labels.items():
+        if name == "reward" and not _is_finite(value):
+            raise ValueError(f"the reward {value!r} is no finite number")
+        if name in ("run", "group"):
+            labels[name] = checked_id(name, value)
+        elif not isinstance(value, _LABELS[name]):
+            raise ValueError(
+                f"{name} must be {'an object' if dict in _LABELS[name] else 'a boolean'}"
+            )
+    if not all(isinstance(v, int | float | None) for v in labels.get("metrics", {}).values()):
+        raise ValueError("a metric is a number, a boolean or null")
+    return {
+        name: float(value) if name == "reward" else value
+        for name, value in labels.items()
+        if value or name == "reward"
+    }
+
+
+def checked_id(kind: str, name: Any) -> str:
+    if type(name) not in (str, int):
+        raise ValueError(f"the {kind} id must be text, not {name!r}")
+    return check_name(kind, str(name))
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < 2**1023

@@ -72,17 +72,3 @@ class RecordReader:
                     yield after, source
             if not page:
                 return
-
-    def snapshot(self, filters: Filters) -> Iterator[Built]:
-        """Yield each trajectory that passes the filters once, oldest first."""
-        after = None
-        while True:
-            with self.database.reading() as connection:
-                page = queries.list_trajectories(connection, filters, after=after, limit=_PAGE)
-            for info in page:
-                after = (info.created_at, info.id)
-                built = self.read(info.id)
-                if built and built.trajectory.id == info.id:
-                    yield built
-            if len(page) < _PAGE:
-                return

@@ -13,3 +13,13 @@ def upgrade() -> None:
         sa.Column("name", sa.Text(), primary_key=True),
         sa.Column("state", sa.LargeBinary(), nullable=False),
     )
+    op.create_table(
+        "export_marks",
+        sa.Column("cursor_name", sa.Text(), primary_key=True),
+        sa.Column("pending", sa.Boolean(), primary_key=True),
+        sa.Column("trajectory_id", sa.Text(), primary_key=True),
+        sa.Column("seen_revision", sa.BigInteger()),
+        sa.Column("written_revision", sa.BigInteger()),
+        sa.Column("advantage", sa.Double()),
+        sqlite_with_rowid=False,
+    )

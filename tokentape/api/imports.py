@@ -1,0 +1,53 @@
+"""Uploading trajectories that were captured elsewhere."""
+
+import tempfile
+from collections.abc import AsyncIterator
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from tokentape.api.backend import Store
+from tokentape.api.parameters import only
+from tokentape.api.responses import ERRORS, Json, invalid
+from tokentape.capture_store.imports import Imported, import_trajectories
+from tokentape.formats.imports import read_trajectories
+from tokentape.formats.textfiles import InputError, decoded
+
+router = APIRouter(responses=ERRORS)
+
+_MAX_BODY_BYTES = 1 << 30
+_OPENAPI_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/jsonl": {"schema": {"type": "string"}}},
+    }
+}
+
+
+async def _spooled(request: Request) -> AsyncIterator[Any]:
+    with tempfile.TemporaryFile() as file:
+        try:
+            async for part in request.stream():
+                file.write(part)
+                if file.tell() > _MAX_BODY_BYTES:
+                    raise HTTPException(413, "The body is larger than 1 GiB. Send it in parts.")
+        except ClientDisconnect as error:
+            raise invalid("The body was cut short.") from error
+        file.seek(0)
+        yield file
+
+
+@router.post("/import", dependencies=[only()], response_model=Imported, openapi_extra=_OPENAPI_BODY)
+def import_lines(store: Store, body: Annotated[Any, Depends(_spooled)]) -> Json:
+    """Store lines of the format `exchanges` or `openai`. A call that is stored is skipped."""
+    try:
+        text = decoded(body)
+        # A first pass only checks, so that a bad line leaves none of the others in the store.
+        if not sum(1 for _ in read_trajectories(text, {})):
+            raise InputError(None, "there is no trajectory in it")
+        return Json(asdict(import_trajectories(store.database, read_trajectories(text, {}))))
+    except InputError as error:
+        raise invalid(f"The body cannot be imported: {str(error).removesuffix('.')}.") from error

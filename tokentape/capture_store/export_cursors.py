@@ -1,0 +1,199 @@
+"""What each export cursor has written.
+
+A cursor is no position in time. It holds a mark for each trajectory, and whatever differs from its
+mark is due, so the order in which changes reach the database cannot matter. A run adds pending
+marks, which count only once its files are published.
+"""
+
+import fcntl
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from tokentape.capture_store.database import Database, StoreError, Write
+from tokentape.capture_store.export_schema import export_cursors, export_marks
+from tokentape.capture_store.queries import conditions
+from tokentape.capture_store.schema import trajectories, trajectory_aliases
+from tokentape.model import jsonio
+from tokentape.model.jsonio import JsonObject
+from tokentape.model.trajectory import Filters
+
+_PAGE = 1000
+
+
+class CursorBusyError(StoreError):
+    """Another export holds the cursor."""
+
+
+@dataclass(slots=True)
+class CursorState:
+    settings: JsonObject | None = None
+    """The format and filters of its runs, or None before the first."""
+    model: str | None = None
+    pending: JsonObject | None = None
+    """The run that is under way, or that was when its process died."""
+
+
+@dataclass(frozen=True, slots=True)
+class Mark:
+    trajectory_id: str
+    seen_revision: int | None = None
+    written_revision: int | None = None
+    advantage: float | None = None
+
+
+class Cursor:
+    def __init__(self, database: Database, name: str) -> None:
+        self.database, self.name = database, name
+        self.state = CursorState()
+        self._stored: bytes | None = None
+        self._is_it = export_cursors.c.name == name
+        self._is_pending = (export_marks.c.cursor_name == name) & (
+            export_marks.c.pending == sa.true()
+        )
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other runs out, by a lock that ends with this process however it dies."""
+        key = int.from_bytes(hashlib.blake2b(self.name.encode(), digest_size=7).digest())
+        lock = _file_lock if self.database.is_sqlite else _advisory_lock
+        with lock(self.database, key) as is_ours:
+            if not is_ours:
+                raise self._busy()
+            with self.database.reading() as connection:
+                self._stored = self._read(connection)
+            if self._stored:
+                self.state = CursorState(**jsonio.loads(self._stored))
+            yield
+
+    def save(self, marks: Sequence[Mark]) -> int:
+        """Store `state` and pending marks. Return a revision that is higher than any so far."""
+        by_id = {mark.trajectory_id: asdict(mark) for mark in marks}
+        with self._writing() as write:
+            if by_id:
+                is_again = export_marks.c.trajectory_id.in_(by_id)
+                write.connection.execute(export_marks.delete().where(self._is_pending, is_again))
+                insert = export_marks.insert().values(cursor_name=self.name, pending=True)
+                write.connection.execute(insert, list(by_id.values()))
+        return write.revision
+
+    def end_run(self, *, published: bool) -> None:
+        """Make the pending marks count, or forget them."""
+        run, self.state.pending = self.state.pending, None
+        if published and run:
+            self.state.settings, self.state.model = run["settings"], run["model"]
+        mark, pending = export_marks.c, export_marks.alias()
+        with self._writing() as write:
+            execute = write.connection.execute
+            if published:
+                newer = sa.select(pending.c.trajectory_id)
+                newer = newer.filter_by(cursor_name=self.name, pending=True)
+                older = export_marks.delete().filter_by(cursor_name=self.name, pending=False)
+                execute(older.where(mark.trajectory_id.in_(newer)))
+                kept = self._is_pending & mark.seen_revision.is_not(None)
+                execute(export_marks.update().where(kept).values(pending=False))
+            execute(export_marks.delete().where(self._is_pending))
+
+    def departed(self, filters: Filters, *, pending: bool) -> Iterator[list[tuple[str, str]]]:
+        """Yield pages of the marked trajectories that no longer pass the filters, each with why."""
+        key = export_marks.c.trajectory_id
+        why = sa.case(
+            (sa.exists().where(trajectories.c.id == key), "filtered"),
+            (sa.exists().where(trajectory_aliases.c.alias == key), "merged"),
+            else_="deleted",
+        )
+        query = sa.select(key, why).where(
+            export_marks.c.cursor_name == self.name,
+            export_marks.c.pending == pending,
+            export_marks.c.seen_revision.is_not(None),
+            ~sa.exists().where(trajectories.c.id == key, *conditions(filters)),
+        )
+        if not pending:
+            newer = export_marks.alias()
+            is_newer = (newer.c.cursor_name == self.name) & (newer.c.trajectory_id == key)
+            query = query.where(~sa.exists().where(is_newer, newer.c.pending == sa.true()))
+        after = ""
+        while True:
+            with self.database.reading() as connection:
+                rows = connection.execute(query.where(key > after).order_by(key).limit(_PAGE))
+                page = [(name, reason) for name, reason in rows]
+            if not page:
+                return
+            yield page
+            after = page[-1][0]
+
+    @contextmanager
+    def _writing(self) -> Iterator[Write]:
+        """A lock ends if its connection does, so each write checks that no run has taken over."""
+        state = jsonio.dumps(asdict(self.state))
+        with self.database.writing() as write:
+            if self._read(write.connection) != self._stored:
+                raise self._busy()
+            write.connection.execute(export_cursors.delete().where(self._is_it))
+            write.connection.execute(export_cursors.insert().values(name=self.name, state=state))
+            yield write
+        self._stored = state
+
+    def _read(self, connection: Connection) -> bytes | None:
+        return connection.scalar(sa.select(export_cursors.c.state).where(self._is_it))
+
+    def _busy(self) -> CursorBusyError:
+        return CursorBusyError(f"Another export is running with the cursor {self.name!r}.")
+
+
+def scan(database: Database, filters: Filters, cursor: str | None) -> Iterator[sa.Row[Any]]:
+    """Yield each trajectory that passes the filters, oldest first, beside the cursor's mark."""
+    own, mark = trajectories.c, export_marks.c
+    is_its = (
+        (mark.cursor_name == cursor) & (mark.trajectory_id == own.id) & (mark.pending == sa.false())
+    )
+    query = (
+        sa.select(own.id, own.created_at, own.updated_at, own.finished, own.revision)
+        .add_columns(own.run, own.group_name, own.reward)
+        .add_columns(mark.seen_revision, mark.written_revision, mark.advantage)
+        .outerjoin_from(trajectories, export_marks, is_its)
+        .where(*conditions(filters))
+        .order_by(own.created_at, own.id)
+        .limit(_PAGE)
+    )
+    rest = query
+    while True:
+        with database.reading() as connection:
+            page = connection.execute(rest).all()
+        yield from page
+        if len(page) < _PAGE:
+            return
+        last = sa.tuple_(sa.literal(page[-1].created_at, sa.BigInteger), sa.literal(page[-1].id))
+        rest = query.where(sa.tuple_(own.created_at, own.id) > last)
+
+
+@contextmanager
+def _file_lock(database: Database, key: int) -> Iterator[bool]:
+    with database.reading() as connection:
+        path = Path(str(connection.engine.url.database)).resolve()
+    with path.with_name(f"{path.name}.cursor-{key:x}.lock").open("w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_ours = True
+        except BlockingIOError:
+            is_ours = False
+        yield is_ours
+
+
+@contextmanager
+def _advisory_lock(database: Database, key: int) -> Iterator[bool]:
+    with database.reading() as connection:
+        # It must not go back to the pool, where it would keep the lock.
+        connection.detach()
+        is_ours = connection.scalar(sa.select(sa.func.pg_try_advisory_lock(key)))
+        connection.commit()  # An open transaction would hold up vacuuming.
+        try:
+            yield bool(is_ours)
+        finally:
+            connection.execute(sa.select(sa.func.pg_advisory_unlock_all()))

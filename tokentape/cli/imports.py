@@ -1,0 +1,74 @@
+"""`tokentape import` and `tokentape reward`."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, TextIO
+
+import typer
+from pydantic import Field
+
+from tokentape.app.settings.store import StoreSettings
+from tokentape.app.store import synced_database
+from tokentape.capture_store.imports import import_trajectories, set_rewards
+from tokentape.cli.output import CommandError, counted, out
+from tokentape.formats.imports import read_trajectories
+from tokentape.formats.rewards import read_rewards
+from tokentape.formats.textfiles import InputError, decoded
+
+
+class ImportOptions(StoreSettings):
+    model: str | None = Field(default=None, description="For conversations that name no model.")
+    run: str | None = Field(default=None, description="For trajectories that name no run.")
+    group: str | None = Field(default=None, description="For trajectories that name no group.")
+
+
+class RewardOptions(StoreSettings):
+    skip_unknown: bool = Field(default=False, description="Pass over ids that the store lacks.")
+    finish: bool = Field(default=False, description="Also mark the trajectories as finished.")
+
+
+def import_files(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="JSONL files.")],
+    settings: ImportOptions,
+) -> None:
+    """Read OpenAI chat JSONL, or what `export --format exchanges` wrote."""
+    defaults = settings.model_dump(include={"model", "run", "group"}, exclude_none=True)
+    for path in files:
+        with _reading(path) as text:
+            # A first pass only checks, so that a bad line leaves none of the file in the store.
+            if not sum(1 for _ in read_trajectories(text, defaults)):
+                raise InputError(None, "the file is empty")
+            with synced_database(settings, create=True) as database:
+                result = import_trajectories(database, read_trajectories(text, defaults))
+        source = counted(result.trajectories, "trajectory", "trajectories")
+        known = f" {result.already_stored:,} were there already." if result.already_stored else ""
+        out.print(f"Imported {counted(result.exchanges, 'call')} of {source}.{known}")
+
+
+def reward(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="CSV or JSONL.")],
+    settings: RewardOptions,
+) -> None:
+    """Set rewards from rows of reward with trajectory_id or response_id."""
+    with _reading(file) as text, synced_database(settings) as database:
+        result = set_rewards(
+            database, read_rewards(text), skip_unknown=settings.skip_unknown, finish=settings.finish
+        )
+    out.print(f"Set the reward of {counted(result.trajectories, 'trajectory', 'trajectories')}.")
+    for count, why in ((result.blank, "a blank reward"), (result.unknown, "an unknown id")):
+        if count:
+            out.print(f"Passed over {counted(count, 'row')} with {why}.")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[TextIO]:
+    try:
+        with path.open("rb") as file:
+            yield decoded(file if file.seekable() else io.BytesIO(file.read()))
+    except InputError as error:
+        raise CommandError(f"{path}: {str(error).removesuffix('.')}.", 2) from error
+
+
+COMMANDS = {"import": import_files, "reward": reward}
