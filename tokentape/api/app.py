@@ -5,7 +5,7 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
 
-from tokentape.api import admin, feeds, health, trajectories
+from tokentape.api import admin, feeds, health, imports, trajectories
 from tokentape.api.backend import Backend
 from tokentape.api.responses import Json, handle_errors
 
@@ -20,7 +20,7 @@ def create_api(backend: Backend, metrics: CollectorRegistry) -> FastAPI:
         redoc_url=None,
     )
     app.state.backend, app.state.metrics = backend, metrics
-    for router in (trajectories.router, feeds.router, admin.router):
+    for router in (trajectories.router, feeds.router, imports.router, admin.router):
         app.include_router(router, prefix="/api/v1")
     app.include_router(health.router)
     handle_errors(app)

@@ -63,7 +63,7 @@ def demo(options: DemoOptions) -> None:
             _play(client, rollout)
         _show(client)
         destination = ExportOptions.model_construct(data_dir=folder)
-        export(folder / "export", destination, FilterOptions.model_construct())
+        export(str(folder / "export"), destination, FilterOptions.model_construct())
         if options.keep:
             out.print(f"\nStill serving: {url}/api/v1/trajectories. Ctrl-C ends the demo.")
             with suppress(KeyboardInterrupt):

@@ -102,7 +102,7 @@ def export(
     # Stopping a container then clears up as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        request = settings.to_request(str(folder), selection.to_filters())
+        request = settings.to_request(folder, selection.to_filters())
         if settings.daily:
             _export_daily(settings, request, settings.daily)
         else:
