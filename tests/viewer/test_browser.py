@@ -208,7 +208,7 @@ def test_each_colouring_can_also_be_read_without_colour(page, tape):
     labels = page.locator("#tape .stretch").evaluate_all(
         "all => all.map(node => getComputedStyle(node, '::before').content)"
     )
-    assert labels == ['"prompt"', '"sampled"'] * 2
+    assert labels == ['"prompt"', '"reply"'] * 2
     for colouring, tokens in (
         ("Loss mask", (context, repeated, trained)),
         ("Logprob", (repeated, trained, stop)),

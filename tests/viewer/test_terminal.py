@@ -53,7 +53,7 @@ def test_show_gives_the_conversation_the_tokens_and_the_split(tape, tokentape):
     assert '  reasoning\n    │ Hm\n  tool call look\n    │ {"at": 1}\n' in talk
     assert re.search(r"2\. Earlier attempt, after message 1 .*\nassistant .*\n  │ First", talk)
     assert (talk.count("│ more"), tokentape("show", "shown", "--full").count("│ more")) == (11, 20)
-    assert "sampled  105:111  6 trained  mean logprob -0.953\n  │80│115│124│125│126│2\n" in tokens
+    assert "reply  105:111  6 trained  mean logprob -0.953\n  │80│115│124│125│126│2\n" in tokens
     assert re.search(
         r"Split: retry.*\n  record 1 .* \[105\] │80.*\n  record 2 .* \[105\] │82", tokens
     )

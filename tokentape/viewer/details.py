@@ -14,9 +14,10 @@ from tokentape.model.jsonio import as_object, objects
 from tokentape.viewer.query import Query
 from tokentape.viewer.rendering import render
 from tokentape.viewer.source import source_of
+from tokentape.viewer.steps import Step
 from tokentape.viewer.text import visible
 from tokentape.viewer.tokens import Speller, stretches
-from tokentape.viewer.tree import Step, grow_tree
+from tokentape.viewer.tree import grow_tree
 
 COLUMNS = 8
 
@@ -89,7 +90,7 @@ def show_record(request: Request) -> Response:
     record = next((record for record in built.records if record.id == name), None)
     if record is None:
         raise HTTPException(404, f"This trajectory has no record {name!r}.")
-    speller = Speller(source.token_texts, exchanges)
+    speller = Speller(source.token_bytes, exchanges)
     texts = speller.texts(record)
     tape = {
         "ids": record.token_ids,

@@ -14,6 +14,7 @@ from starlette.responses import HTMLResponse
 
 from tokentape.capture_store.overview import Problem, Topic
 from tokentape.model import clock, jsonio
+from tokentape.model.names import counted
 from tokentape.viewer import problems, text
 
 _HEADERS = {
@@ -78,7 +79,7 @@ _TEMPLATES.policies["json.dumps_function"] = lambda value, **_: jsonio.dumps_str
 _TEMPLATES.globals |= {"Problem": Problem, "Topic": Topic, "nothing": text.NOTHING}
 _TEMPLATES.filters |= {
     "advice": _advice,
-    "counted": text.counted,
+    "counted": counted,
     "duration": text.duration,
     "indented": text.indented,
     "iso": clock.to_iso,

@@ -11,7 +11,7 @@ from tokentape.capture_store import queries
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.records import Built
 from tokentape.model.exchange import Exchange
-from tokentape.viewer.tokens import TokenTexts
+from tokentape.viewer.tokens import TokenBytes
 from tokentape.worker.reader import RecordReader
 
 _CATCH_UP_SECONDS = 1.5
@@ -23,7 +23,7 @@ class Source:
     records: RecordReader
     sync: Callable[[], None]
     """Brings every call answered so far into the database, or raises StoreError."""
-    token_texts: TokenTexts
+    token_bytes: TokenBytes
 
     def trajectory(self, name: str) -> tuple[Built, list[Exchange]]:
         built = self.records.read(name)

@@ -12,12 +12,12 @@ from rich.text import Text
 
 from tokentape.capture_store.overview import Listed, Problem, Topic
 from tokentape.capture_store.records import Built
-from tokentape.model.names import printable
+from tokentape.model.names import counted, printable
 from tokentape.model.record import Record
 from tokentape.viewer import problems
+from tokentape.viewer.steps import Step
 from tokentape.viewer.text import (
     NOTHING,
-    counted,
     duration,
     indented,
     moment,
@@ -26,7 +26,7 @@ from tokentape.viewer.text import (
     words,
 )
 from tokentape.viewer.tokens import Parting, Speller, Stretch, stretches
-from tokentape.viewer.tree import Branch, Step
+from tokentape.viewer.tree import Branch
 
 _COLOURS = {
     "system": "magenta",
@@ -36,12 +36,13 @@ _COLOURS = {
     "tool_schema": "cyan",
     "assistant": "green",
     "text": "green",
-    "sampled": "green",
+    "reply": "green",
     "reasoning": "bright_magenta",
     "tool_call": "yellow",
 }
 _HEADINGS = ("ID", "BEGAN (UTC)", "RUN", "GROUP", "REWARD", "CALLS", "RECORDS", "TOKENS", "TRAINED")
 _FIRST_NUMBER = _HEADINGS.index("REWARD")
+_UNFINISHED = "\N{DOTTED CIRCLE}"
 _MOST_LINES, _MOST_CHARACTERS, _MOST_TOKENS = 12, 1000, 200
 
 
@@ -184,7 +185,7 @@ def _stretch(
     end = stretch.end if full else min(stretch.end, stretch.start + _MOST_TOKENS)
     body = Text("  ")
     for text in shown[stretch.start : end]:
-        body.append("│", "dim").append(printable(text), colour)
+        body.append("│", "dim").append(printable(text) or _UNFINISHED, colour)
     if end < stretch.end:
         body.append(f" … {counted(stretch.end - end, 'more token')}: --full", "dim")
     return [heading, body]

@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any
 
+import numpy as np
+
 from tokentape.model import clock, jsonio
 
 # What would act instead of showing: controls but tab and newline, marks that reorder or break
@@ -27,10 +29,6 @@ def number(value: float | None, sign: str = "-") -> str:
     if value is None:
         return NOTHING
     return f"{value:{sign},}" if isinstance(value, int) else f"{value:{sign}z.4g}"
-
-
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def share(part: int, whole: int) -> str:
@@ -59,10 +57,15 @@ def indented(value: Any) -> str:
     if isinstance(value, str):
         return value
     try:
-        text = json.dumps(value, indent=2, ensure_ascii=False, default=lambda array: array.tolist())
+        text = json.dumps(value, indent=2, ensure_ascii=False, default=_listed)
     except RecursionError:
         return jsonio.dumps(value).decode()
     return re.sub(r"\[\n[-+\d.eNa,\s]+\]", lambda found: _on_one_line(found[0]), text)
+
+
+def _listed(array: np.ndarray) -> Any:
+    # Routed experts would be hundreds of numbers for each token.
+    return array.tolist() if array.ndim == 1 else f"{array.shape} numbers, in the raw JSON"
 
 
 def _on_one_line(numbers: str) -> str:

@@ -1,14 +1,15 @@
 """A record's tokens as people read them: in labelled stretches, and beside the record they left."""
 
+import codecs
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tokentape.model.exchange import Exchange, TokenIds
+from tokentape.model.exchange import Exchange
 from tokentape.model.record import Record
 from tokentape.model.split import SplitKind
 
-TokenTexts = Callable[[Exchange, TokenIds], list[str] | None]
-"""Spells each id with the tokenizer of an exchange's model. None means that there is none."""
+TokenBytes = Callable[[str | None, str | None, list[int]], list[bytes] | None]
+"""Takes a model, its base model and ids. Returns each id's bytes, or None without a tokenizer."""
 
 _BEFORE_SPLIT, _AFTER_SPLIT = 5, 9
 
@@ -18,7 +19,7 @@ class Stretch:
     start: int
     end: int
     kind: str
-    """A span's kind; or `prompt` or `sampled`, which is all that the ids prove by themselves."""
+    """A span's kind; or `prompt` or `reply`, which is all that the ids prove by themselves."""
     exchange_id: str | None
     message_index: int | None = None
 
@@ -49,35 +50,48 @@ def stretches(record: Record) -> list[Stretch]:
     found, position = [], 0
     for placed in record.generations:
         found.append(Stretch(position, placed.start, "prompt", placed.exchange_id))
-        found.append(Stretch(placed.start, placed.end, "sampled", placed.exchange_id))
+        found.append(Stretch(placed.start, placed.end, "reply", placed.exchange_id))
         position = placed.end
     found.append(Stretch(position, len(record.token_ids), "prompt", None))
     return [stretch for stretch in found if stretch.start < stretch.end]
 
 
 class Speller:
-    """Spells the tokens of one trajectory's records."""
+    """Spells the tokens of one trajectory's records. None means that there is no tokenizer."""
 
-    def __init__(self, token_texts: TokenTexts, exchanges: Sequence[Exchange]) -> None:
-        self._token_texts = token_texts
+    def __init__(self, token_bytes: TokenBytes, exchanges: Sequence[Exchange]) -> None:
+        self._token_bytes = token_bytes
         self._exchanges = {exchange.id: exchange for exchange in exchanges}
 
-    def texts(self, record: Record, part: slice = slice(None)) -> list[str] | None:
-        # A trajectory may have been merged or deleted since its records were read.
-        known = (self._exchanges.get(placed.exchange_id) for placed in record.generations)
-        exchange = next(filter(None, known), None)
-        return self._token_texts(exchange, record.token_ids[part]) if exchange else None
+    def texts(self, record: Record) -> list[str] | None:
+        """A character that spans tokens goes to the last of them, and the others are empty."""
+        pieces = self._pieces(record, slice(None))
+        decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        return None if pieces is None else [decoder.decode(piece) for piece in pieces]
 
     def parting(self, record: Record, records: Sequence[Record]) -> Parting | None:
         split = record.split_reason
         if split is None:
             return None
         part = slice(max(split.token - _BEFORE_SPLIT, 0), split.token + _AFTER_SPLIT)
-        sides = {
-            one.id: Side(number, one.token_ids[part].tolist(), self.texts(one, part))
-            for number, one in enumerate(records, 1)
-            if one.id in (split.record_id, record.id)
-        }
-        return Parting(
-            split.kind, part.start, split.token, (sides[split.record_id], sides[record.id])
+        numbers = {one.id: number for number, one in enumerate(records, 1)}
+
+        def side(number: int) -> Side:
+            pieces = self._pieces(records[number - 1], part)
+            texts = (
+                None if pieces is None else [p.decode(errors="backslashreplace") for p in pieces]
+            )
+            return Side(number, records[number - 1].token_ids[part].tolist(), texts)
+
+        sides = side(numbers[split.record_id]), side(numbers[record.id])
+        return Parting(split.kind, part.start, split.token, sides)
+
+    def _pieces(self, record: Record, part: slice) -> list[bytes] | None:
+        # A trajectory may have been merged or deleted since its records were read.
+        known = (self._exchanges.get(placed.exchange_id) for placed in record.generations)
+        exchange = next(filter(None, known), None)
+        if exchange is None:
+            return None
+        return self._token_bytes(
+            exchange.model, exchange.base_model, record.token_ids[part].tolist()
         )

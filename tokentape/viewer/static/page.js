@@ -2,7 +2,6 @@
 "use strict";
 
 const root = document.documentElement;
-root.style.colorScheme = localStorage.getItem("tokentape-theme") ?? "";
 
 function switchTheme() {
   const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
@@ -45,3 +44,5 @@ addEventListener("DOMContentLoaded", () => {
   reward?.addEventListener("submit", saveReward);
   reward?.addEventListener("input", () => (reward.querySelector("output").value = ""));
 });
+// Last, since a browser that blocks storage throws here.
+root.style.colorScheme = localStorage.getItem("tokentape-theme") ?? "";

@@ -1,0 +1,43 @@
+"""How fast the token view opens and scrolls with 100,000 tokens: `python -m benchmarks.viewer`."""
+
+import statistics
+import tempfile
+import time
+
+from tests.support import toy
+from tests.support.browser import chromium, watched_page
+from tests.support.servers import in_thread
+from tests.support.upstream import Upstream
+
+_FRAMES, _PIXELS_A_FRAME = 600, 50
+_SCROLL = """async ([frames, pixels]) => {
+  const times = [];
+  while (times.length <= frames) {
+    scrollBy(0, pixels);
+    times.push(await new Promise(requestAnimationFrame));
+  }
+  return times.slice(1).map((time, before) => time - times[before]);
+}"""
+
+
+def main() -> None:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Upstream(answer=toy.answering()) as engine,
+        in_thread(upstream=engine.url, data_dir=folder) as tape,
+        chromium() as browser,
+        watched_page(browser, tape.url) as page,
+    ):
+        tape.chat([toy.user("One line of twenty.\n" * 5000)], "/t/long")
+        (record,) = tape.records("long")
+        began = time.perf_counter()
+        page.goto(f"/ui/trajectories/long/records/{record['id']}")
+        page.wait_for_selector("#tape .token")
+        print(f"{len(record['token_ids']):,} tokens open in {time.perf_counter() - began:.2f} s")
+        frames = page.evaluate(_SCROLL, [_FRAMES, _PIXELS_A_FRAME])
+        cuts = statistics.quantiles(frames, n=20)
+        print(f"Between frames: median {cuts[9]:.1f} ms, 95th percentile {cuts[18]:.1f} ms")
+
+
+if __name__ == "__main__":
+    main()
