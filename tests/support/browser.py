@@ -8,6 +8,14 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.needs import unavailable
 
 _PATIENCE_MS = 90_000  # It only bounds a failing test.
+_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
 
 
 @contextmanager
@@ -17,7 +25,7 @@ def chromium():
         unavailable("chromium is not on PATH")
     expect.set_options(timeout=_PATIENCE_MS)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
+        yield playwright.chromium.launch(executable_path=path, args=_FLAGS)
 
 
 @contextmanager

@@ -1,12 +1,16 @@
 """One server for the tests of this folder. Each test keeps to a run or trajectory of its own."""
 
 import pytest
+from jinja2 import Template
 
-from tests.support import toy
+from tests.support import toy, toy_tokenizer
 from tests.support.browser import chromium, watched_page
 from tests.support.servers import in_thread
 from tests.support.upstream import Upstream
 from tokentape.model.jsonio import load_object
+
+WORDED = "worded"
+"""The one model whose tokenizer the server has."""
 
 
 def answer(seen, reply):
@@ -16,9 +20,24 @@ def answer(seen, reply):
         reply.send({"error": {"message": request.get("fail", "Unreadable")}}, 400)
         return
     whole = toy.completion(request, request.get("say", {"content": "OK."}))
+    if request["model"] == WORDED:
+        _respell(request, whole)
     if request.get("drop_ids"):
         del whole["choices"][0]["token_ids"]
     reply.send(whole)
+
+
+def _respell(request, whole):
+    """Report the ids of the toy tokenizer, so that the call can be attributed."""
+    (choice,) = whole["choices"]
+    message = choice["message"]
+    prompt = Template(toy_tokenizer.TEMPLATE).render(request, add_generation_prompt=True)
+    reasoning = f"<think>{message['reasoning']}</think>" if "reasoning" in message else ""
+    encode = toy_tokenizer.backend().encode
+    whole["prompt_token_ids"] = encode(prompt).ids
+    choice["token_ids"] = encode(f"{reasoning}{message['content']}<e>").ids
+    choice["logprobs"]["content"] = [{"token": "", "logprob": -1} for _ in choice["token_ids"]]
+    del whole["usage"]
 
 
 @pytest.fixture(scope="package")
@@ -33,8 +52,13 @@ def data_dir(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def tape(engine, data_dir):
-    with in_thread(upstream=engine.url, data_dir=data_dir) as server:
+def tokenizer(tmp_path_factory):
+    return f"{WORDED}={toy_tokenizer.save(tmp_path_factory.mktemp('tokenizer'))}"
+
+
+@pytest.fixture(scope="package")
+def tape(engine, data_dir, tokenizer):
+    with in_thread(upstream=engine.url, data_dir=data_dir, tokenizer=[tokenizer]) as server:
         yield server
 
 

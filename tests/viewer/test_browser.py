@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import watched_page
 from tests.support.toy import prompt_ids, tool_call, user
+from tests.viewer.conftest import WORDED
 from tokentape.viewer.lists import PAGE_SIZE
 
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script>\"'{{7*7}}[a](javascript:alert(3))"
@@ -181,7 +182,7 @@ def test_a_token_tells_its_id_flags_and_source_to_mouse_and_keyboard(page, tape)
     expect(inspected(page, "id")).to_have_text(str(record["token_ids"][first + 1]))
     expect(inspected(page, "logprob")).to_contain_text(f"{record['logprobs'][first + 1]:.4f}")
     expect(inspected(page, "flags")).to_have_text("EXACT SAMPLED ASSISTANT OUTPUT")
-    expect(inspected(page, "source")).to_have_text("call 1")
+    expect(inspected(page, "source")).to_have_text("call 1, reply")
 
     page.locator("#tape").press("Home")
     expect(inspected(page, "logprob")).to_have_text("unknown")
@@ -220,12 +221,37 @@ def test_each_colouring_can_also_be_read_without_colour(page, tape):
         assert len(lines) == len({style(t, "backgroundColor") for t in tokens}) == 3
 
 
+def test_with_a_tokenizer_tokens_are_text_in_labelled_spans(page, tape):
+    text = f"</script>{HOSTILE}\x1b\u202e"
+    tape.chat([user(text)], "/t/worded", model=WORDED, say={"reasoning": "Hm", "content": "é\n"})
+    tape.chat([user(text), said("é\n"), user("q")], "/t/worded", model=WORDED)
+    record = open_record(page, tape, "worded")
+
+    spans = page.locator("#tape [data-label]").evaluate_all(
+        "all => all.map(node => [node.dataset.label, node.textContent])"
+    )
+    assert spans == [
+        ["user", f"</script>{HOSTILE}" + r"\x1b◌◌\u202e"],
+        ["reasoning", "<think>Hm</think>"],
+        ["text", "◌é↵\n<e>"],
+    ]
+    token(page, 1).hover()
+    expect(inspected(page, "text")).to_have_text('"<"')
+    expect(inspected(page, "source")).to_have_text("call 1, messages[0]")
+    expect(inspected(page, "flags")).to_have_text("EXACT CONTENT")
+    page.get_by_label("Ids").check()
+    expect(page.locator("#tape")).to_have_text(" ".join(map(str, record["token_ids"])))
+    page.get_by_role("link", name="Next").click()
+    expect(page.locator("#split .parts span")).to_have_text(["<think>", r"\xc3"])
+
+
 def test_a_split_shows_both_sequences_where_they_part_and_why(page, tape):
     tape.chat([user("Go")], "/t/parted", say={"reasoning": "Hm", "content": "OK."})
     tape.chat([user("Go"), said("OK."), user("On")], "/t/parted")
-    before = tape.records("parted")[0]
+    before, after = tape.records("parted")
+    page.goto("/ui/trajectories/parted")
 
-    after = open_record(page, tape, "parted", 1)
+    page.get_by_role("link", name="new record: reasoning dropped").click()
 
     expect(page.locator("#split")).to_contain_text("Split: reasoning dropped")
     expect(page.locator("#split")).to_contain_text(after["split_reason"]["advice"])

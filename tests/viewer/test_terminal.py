@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 from tests.support.servers import run
 from tests.support.toy import tool_call, user
+from tests.viewer.conftest import WORDED
 from tokentape.cli.main import app
 
 
@@ -66,6 +67,23 @@ def test_show_gives_the_conversation_the_tokens_and_the_split(tape, tokentape):
     ]
     for shown, record in zip(whole["records"], records, strict=True):
         assert shown.items() >= record.items()
+
+
+def test_show_spells_tokens_with_the_tokenizer(tape, tokentape, tokenizer):
+    tape.chat([user("hello\x1b")], "/t/spelled", model=WORDED, say={"content": "é\n"})
+    command = ["show", "spelled", "--tokens", "--tokenizer", tokenizer]
+
+    (record,) = json.loads(tokentape(*command, "--json"))["records"]
+
+    assert record["token_texts"] == ["<u>", "hello", "\x1b", "<a>", "", "é", "\n", "<e>"]
+    assert tokentape(*command).splitlines()[-6:] == [
+        "user  1:3",
+        r"  │hello│\x1b",
+        "scaffold  3:4",
+        "  │<a>",
+        "text  4:8  4 trained  mean logprob -1.000",
+        r"  │◌│é│\n│<e>",
+    ]
 
 
 @pytest.mark.parametrize("arguments", [["list"], ["show", "evil"], ["show", "evil", "--json"]])

@@ -1,8 +1,11 @@
 """Wiring the viewer into the server."""
 
+from functools import partial
+
 from fastapi import FastAPI
 
 from tokentape.api.backend import Backend
+from tokentape.app.spelling import token_bytes
 from tokentape.app.worker_process import WorkerProcess
 from tokentape.viewer.app import create_viewer
 from tokentape.viewer.source import Source
@@ -10,5 +13,6 @@ from tokentape.viewer.source import Source
 
 def mount_viewer(api: FastAPI, backend: Backend, worker: WorkerProcess) -> None:
     """Serve the viewer at /ui/."""
-    source = Source(backend.database, backend.records, backend.sync, lambda *_: None)
+    spell = partial(worker.call, token_bytes)
+    source = Source(backend.database, backend.records, backend.sync, spell)
     api.mount("/ui", create_viewer(source))

@@ -1,6 +1,7 @@
 """`tokentape list` and `tokentape show`."""
 
 import json
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -9,6 +10,7 @@ from pydantic import Field
 from tokentape.app.building import make_reader
 from tokentape.app.settings.store import ENV_PREFIX
 from tokentape.app.settings.worker import BuildSettings
+from tokentape.app.spelling import token_bytes
 from tokentape.app.store import synced_database
 from tokentape.capture_store import overview, queries
 from tokentape.cli.filters import FilterOptions
@@ -74,7 +76,7 @@ def show(
         with database.reading() as connection:
             exchanges = queries.list_exchanges(connection, built.trajectory.id)
     tree = grow_tree(exchanges)
-    speller = Speller(lambda *_: None, exchanges)
+    speller = Speller(partial(token_bytes, settings), exchanges)
     if as_json:
         branches = [_branch_json(branch) for branch in (tree.walk() if tree else ())]
         records = [_record_json(r, speller if settings.tokens else None) for r in built.records]

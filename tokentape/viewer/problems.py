@@ -6,9 +6,10 @@ from tokentape.capture_store.overview import Problem, Topic
 from tokentape.model import split
 from tokentape.model.exchange import EvidenceProblem, Status
 from tokentape.model.jsonio import JsonObject
+from tokentape.tokenization import failures
 from tokentape.viewer.text import words
 
-_DOCTOR = "Run `tokentape doctor --upstream URL` to see what the engine returns."
+_DOCTOR = "Run tokentape doctor --upstream URL to see what the engine returns."
 _NO_IDS = f"The upstream is not vLLM or SGLang, or a gateway in between drops the ids. {_DOCTOR}"
 _BAD_IDS = f"The engine's report does not add up, so these calls are not trained on. {_DOCTOR}"
 _BAD_LOGPROBS = f"The ids are exact and good for SFT, but RL needs logprobs. {_DOCTOR}"
@@ -25,26 +26,25 @@ _ADVICE: dict[tuple[Topic, str], str] = {
     "sampling, so there is nothing to train on.",
     **{(Topic.EVIDENCE, p): _BAD_LOGPROBS for p in EvidenceProblem if p.spares_ids},
     **{(Topic.SPLIT, kind): text for kind, text in split.ADVICE.items()},
-    (Topic.ATTRIBUTION, "no_tokenizer"): "Pass `--tokenizer NAME_OR_PATH` to `tokentape serve`.",
+    **{(Topic.ATTRIBUTION, failure): text for failure, text in failures.ADVICE.items()},
 }
 _TOPICS = {
     Topic.STATUS: ("Failed calls", "Each example shows what went wrong."),
     Topic.EVIDENCE: ("Faulty evidence", _BAD_IDS),
     Topic.ATTRIBUTION: (
         "No attribution",
-        "Check that `--tokenizer` and `--chat-template` are what the engine uses, then run "
-        "`tokentape rebuild`. The ids and the loss mask are not affected.",
+        "Which tokens are content could not be proved. Each record says why.",
     ),
     Topic.SPLIT: ("Split", "A record ends wherever a prompt does not extend the tokens before it."),
     Topic.GAP: (
         "Calls were lost",
         "The journal could not be written, so these stay out of RL exports. Check the free "
-        "space and permissions of `--data-dir`.",
+        "space and permissions of --data-dir.",
     ),
     Topic.BUILD: (
         "Records could not be built",
         "Each example shows the error, and the server's log has the details. Run "
-        "`tokentape rebuild` once it is fixed.",
+        "tokentape rebuild once it is fixed.",
     ),
 }
 
@@ -62,7 +62,7 @@ def title(problem: Problem) -> str:
 
 
 def advice(problem: Problem) -> str:
-    """Return the way out. Commands and options stand between backticks."""
+    """Return the way out."""
     return _ADVICE.get((problem.topic, problem.reason)) or _TOPICS[problem.topic][1]
 
 

@@ -4,6 +4,7 @@ Three things hold that: every value is escaped, characters that would act are sp
 browser is told to run and load nothing but our own files.
 """
 
+import re
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -17,6 +18,8 @@ from tokentape.model import clock, jsonio
 from tokentape.model.names import counted
 from tokentape.viewer import problems, text
 
+_TO_TYPE = re.compile(r"((?:tokentape [a-z]+|--[a-z-]+)(?: --[a-z]+)?(?: [A-Z_=\[\]]{3,})?)")
+"""Commands and options in advice."""
 _HEADERS = {
     "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
     "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
@@ -61,7 +64,7 @@ def _shown(value: Any) -> Any:
 
 
 def _advice(problem: Problem) -> Markup:
-    parts = problems.advice(problem).split("`")
+    parts = _TO_TYPE.split(problems.advice(problem))
     code = Markup("<code>{}</code>")
     return Markup().join(code.format(p) if n % 2 else escape(p) for n, p in enumerate(parts))
 

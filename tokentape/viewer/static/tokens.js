@@ -32,6 +32,10 @@ function spelled(position) {
   return data.texts[position].replaceAll("\n", "↵\n") || "◌";
 }
 
+function quoted(text) {
+  return text ? `"${text.replaceAll("\n", "\\n").replaceAll("\t", "\\t")}"` : "part of a character";
+}
+
 function classesOf(position) {
   const logprob = data.logprobs[position];
   const rarity = PROBABILITY_STEPS.filter((step) => Math.exp(logprob) < step).length;
@@ -85,7 +89,6 @@ function layOut() {
     nearScreen.observe(block);
     blocks.push(block);
   }
-  tape.classList.toggle("ids", showsIds);
   tape.replaceChildren(...blocks);
 }
 
@@ -98,26 +101,29 @@ function drawMap() {
   map.append(element("i", "here"));
 }
 
-function sourceOf({ exchange, message }) {
+function sourceOf(position) {
+  const { exchange, message } = stretchOf[position];
   if (!exchange) return "–";
   const call = `call ${data.calls[exchange] ?? exchange}`;
-  const link = element("a", "", message === null ? call : `${call}, messages[${message}]`);
+  const sent = message === null ? call : `${call}, messages[${message}]`;
+  const link = element("a", "", data.flags[position] & FLAGS.OUTPUT ? `${call}, reply` : sent);
   link.href = panel.dataset.exchanges + encodeURIComponent(exchange);
   return link;
 }
 
 function inspect(position) {
   const [logprob, flags] = [data.logprobs[position], data.flags[position]];
-  const probability = Number(Math.exp(logprob).toPrecision(3));
+  const probability = Math.exp(logprob);
+  const chance = probability < 0.001 ? probability.toExponential(1) : probability.toFixed(3);
   const fields = {
-    text: data.texts ? `"${data.texts[position].replaceAll("\n", "\\n").replaceAll("\t", "\\t")}"` : "–",
+    text: data.texts ? quoted(data.texts[position]) : "–",
     position,
     id: data.ids[position],
     kind: stretchOf[position].kind.replace("_", " "),
     loss: data.loss[position] ? "trained" : "none",
-    logprob: logprob === null ? "unknown" : `${logprob.toFixed(4)} (p ${probability})`,
+    logprob: logprob === null ? "unknown" : `${logprob.toFixed(4)} (p ${chance})`,
     flags: Object.keys(FLAGS).filter((name) => flags & FLAGS[name]).join(" ") || "none",
-    source: sourceOf(stretchOf[position]),
+    source: sourceOf(position),
   };
   for (const field of document.querySelectorAll("#inspector dd")) {
     field.replaceChildren(fields[field.dataset.field]);
