@@ -15,33 +15,63 @@ if TYPE_CHECKING:
     from tokentape.client.errors import NotFoundError as NotFoundError
     from tokentape.client.errors import TokentapeError as TokentapeError
     from tokentape.client.errors import UnreachableError as UnreachableError
+    from tokentape.client.group import TrajectoryGroup as TrajectoryGroup
+    from tokentape.client.histories.chat import ChatHistory as ChatHistory
+    from tokentape.client.histories.completions import PromptSpan as PromptSpan
+    from tokentape.client.histories.completions import (
+        StringCompletionsHistory as StringCompletionsHistory,
+    )
+    from tokentape.client.histories.completions import (
+        TokenCompletionsHistory as TokenCompletionsHistory,
+    )
+    from tokentape.client.histories.converting import MessagesHistory as MessagesHistory
+    from tokentape.client.histories.converting import ResponsesHistory as ResponsesHistory
+    from tokentape.client.histories.selecting import History as History
+    from tokentape.client.histories.source import Source as Source
     from tokentape.client.record import Record as Record
     from tokentape.client.rollout import AsyncRollout as AsyncRollout
     from tokentape.client.rollout import Rollout as Rollout
     from tokentape.client.routes import GroupInfo as GroupInfo
     from tokentape.client.trajectory import Trajectory as Trajectory
-    from tokentape.client.trajectory import TrajectoryGroup as TrajectoryGroup
     from tokentape.model.exchange import Exchange as Exchange
     from tokentape.model.exchange import Generation as Generation
     from tokentape.model.record import TokenFlag as TokenFlag
     from tokentape.model.trajectory import TrajectoryInfo as TrajectoryInfo
+    from tokentape.tokenization.loader import get_tokenizer as get_tokenizer
 else:
     # Each name is loaded on first use: an agent that only captures never pays for the server.
     _NAMES = {
-        "app.server": "create_app",
-        "client.capturing.capture": "capture no_capture",
-        "client.clients": "AsyncClient Client",
-        "client.errors": "ApiError AttributionError HistoryError NotFoundError TokentapeError "
-        "UnreachableError",
-        "client.record": "Record",
-        "client.rollout": "AsyncRollout Rollout",
-        "client.routes": "GroupInfo",
-        "client.trajectory": "Trajectory TrajectoryGroup",
-        "model.exchange": "Exchange Generation",
-        "model.record": "TokenFlag",
-        "model.trajectory": "TrajectoryInfo",
+        "app.server": ["create_app"],
+        "client.capturing.capture": ["capture", "no_capture"],
+        "client.clients": ["AsyncClient", "Client"],
+        "client.errors": [
+            "ApiError",
+            "AttributionError",
+            "HistoryError",
+            "NotFoundError",
+            "TokentapeError",
+            "UnreachableError",
+        ],
+        "client.group": ["TrajectoryGroup"],
+        "client.histories.chat": ["ChatHistory"],
+        "client.histories.completions": [
+            "PromptSpan",
+            "StringCompletionsHistory",
+            "TokenCompletionsHistory",
+        ],
+        "client.histories.converting": ["MessagesHistory", "ResponsesHistory"],
+        "client.histories.selecting": ["History"],
+        "client.histories.source": ["Source"],
+        "client.record": ["Record"],
+        "client.rollout": ["AsyncRollout", "Rollout"],
+        "client.routes": ["GroupInfo"],
+        "client.trajectory": ["Trajectory"],
+        "model.exchange": ["Exchange", "Generation"],
+        "model.record": ["TokenFlag"],
+        "model.trajectory": ["TrajectoryInfo"],
+        "tokenization.loader": ["get_tokenizer"],
     }
-    _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+    _HOMES = {name: module for module, names in _NAMES.items() for name in names}
     __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> Any:

@@ -1,5 +1,11 @@
+import dataclasses
+import inspect
+import json
 import math
+import re
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -9,6 +15,8 @@ import tokentape
 from tests.support import toy
 from tests.support.postgres import free_port
 from tests.support.toy import user
+from tokentape.client import routes
+from tokentape.model import jsonio
 
 
 def converse(rollout, turns=1):
@@ -110,3 +118,134 @@ def test_a_wrong_address_is_explained(connect, upstream):
         connect(f"http://127.0.0.1:{free_port()}").check_alive()
     with pytest.raises(ValueError, match="no server address"):
         connect("localhost:8400")
+
+
+def test_trainers_rows_are_the_same_from_the_server_and_from_the_library(client):
+    for reward in (0.0, 1.0, 1.0):
+        rollout = client.rollout(group="g")
+        converse(rollout, turns=1 + int(reward))
+        rollout.finish(reward=reward)
+    group = client.group("g")
+
+    for name in ("records", "trl-sft", "trl-grpo", "verl", "slime", "tinker", "art", "openai"):
+        local = group.to_rows(name, scale_advantages=True, include=["retries", "images"])
+        served = list(client.rows(name, scale_advantages=True, include=["retries", "images"]))
+        assert len(served) == 3
+        assert unrevised(json.loads(jsonio.dumps_strict(list(local)))) == unrevised(served), name
+    assert [row["advantage"] for row in group.to_rows("verl")] == pytest.approx(
+        [-2 / 3, 1 / 3, 1 / 3]
+    )
+
+    short = client.rows("verl", max_tokens=15)
+    assert len(list(short)) == 1
+    assert short.left_out == group.to_rows("verl", max_tokens=15).left_out == {"too_long": 2}
+    with pytest.raises(ValueError, match="'vrl' is not one of: records, trl-sft"):
+        group.to_rows("vrl")
+
+
+def unrevised(rows):
+    """Building a trajectory's records gives it a new revision."""
+    return [row | {"revision": 0} for row in rows]
+
+
+def test_a_group_moves_to_another_server_whole_and_only_once(
+    client, connect, start_tape, upstream, tmp_path, monkeypatch
+):
+    rollout = client.rollout(metadata={"task": 7})
+    converse(rollout, turns=3)
+    rollout.finish(reward=1, metrics={"turns": 3})
+    group = tokentape.TrajectoryGroup([rollout.trajectory()], id="moved")
+    other = connect(start_tape(upstream=upstream.url, data_dir=tmp_path / "other").url)
+    monkeypatch.setattr(routes, "_UPLOAD_BYTES", 1)
+
+    assert (other.upload(group), other.upload(group)) == (3, 0)
+
+    (copy,) = other.group("moved")
+    assert dataclasses.replace(copy, group=None, revision=group[0].revision) == group[0]
+    (line,) = other.rows("exchanges")
+    assert tokentape.Trajectory.from_json(line) == copy
+
+
+def test_a_trainer_pins_pauses_and_versions_its_rollouts(client, upstream):
+    client.pin(temperature=0.5)
+    rollout = client.rollout(pins={"top_p": 0.9})
+    client.pause()
+    assert client.control()["paused"]
+
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(converse, rollout)
+        client.resume(weight_version=8)
+        waiting.result()
+
+    assert (upstream.seen[0].json["temperature"], upstream.seen[0].json["top_p"]) == (0.5, 0.9)
+    client.set_weight_version("9")
+    client.pin()
+    assert (client.control()["weight_version"], client.control()["pins"]) == ("9", {})
+    with pytest.raises(tokentape.ApiError, match="top_p"):
+        client.rollout(pins={"top_p": 7})
+    assert len(list(client.trajectories())) == 1
+
+
+def test_each_rollout_gets_a_key_of_its_own_on_a_server_with_keys(connect, start_tape, upstream):
+    url = start_tape(upstream=upstream.url, api_key="for-agents", admin_key="for-trainers").url
+    with pytest.raises(tokentape.ApiError, match="admin_key="):
+        connect(url).rollout()
+    client = connect(url, admin_key="for-trainers")
+    rollout, other = client.rollout(group="g"), client.rollout(group="g")
+
+    converse(rollout)
+
+    assert rollout.finish(reward=1).exchange_count == 1
+    assert rollout.api_key not in ("for-agents", "for-trainers", other.api_key)
+    with pytest.raises(httpx.HTTPStatusError, match="403"):
+        converse(SimpleNamespace(base_url=other.base_url, api_key=rollout.api_key))
+
+
+def test_rollouts_get_the_api_key_where_the_server_signs_none(connect, start_tape, upstream):
+    url = start_tape(upstream=upstream.url, api_key="for-agents").url
+    rollout = connect(url, api_key="for-agents", admin_key="of-another-server").rollout()
+
+    converse(rollout)
+
+    assert rollout.env["ANTHROPIC_API_KEY"] == "for-agents"
+
+
+def test_the_client_reaches_every_route_of_the_api(connect, start_tape, upstream):
+    tape = start_tape(upstream=upstream.url, admin_key="secret-key")
+    client = connect(tape.url, admin_key="secret-key")
+    reached = set()
+    carry_out = client._http.request
+    client._http.request = lambda **r: reached.add((r["method"], r["url"])) or carry_out(**r)
+
+    rollout = client.rollout("t", group="g", pins={"seed": 1})
+    client.exchange(converse(rollout)["id"])
+    client.upload(client.trajectory("t"))
+    lists = (client.trajectories(), client.histories("t"), client.records("t"), client.records())
+    assert all(map(list, (*lists, client.groups(), client.upstreams(), client.group("g"))))
+    assert "tokentape_" in client.metrics()
+    for call in ("stats", "check_alive", "check_ready", "control", "pause", "resume", "pin"):
+        getattr(client, call)()
+    client.set_weight_version(None)
+    client.drain_upstream(upstream.url)
+    client.add_upstream(upstream.url)
+    client.delete("t")
+
+    paths = tape.get("/openapi.json", headers={"x-api-key": "secret-key"}).json()["paths"]
+    unreached = [
+        (method, path)
+        for path, methods in paths.items()
+        for method in map(str.upper, methods)
+        if not any(
+            m == method and re.fullmatch(re.sub("{.*?}", "[^/]+", path), p) for m, p in reached
+        )
+    ]
+    assert len(paths) > 20
+    assert unreached == []
+
+
+def test_both_clients_have_the_same_methods():
+    def methods(kind):
+        names = (name for name in dir(kind) if not name.startswith("_"))
+        return {name: list(inspect.signature(getattr(kind, name)).parameters) for name in names}
+
+    assert methods(tokentape.Client) == methods(tokentape.AsyncClient)

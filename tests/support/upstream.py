@@ -56,7 +56,8 @@ class Reply(BaseHTTPRequestHandler):
     def replay(self, recording, pieces=None):
         framing = ("content-length", "transfer-encoding")
         self.begin(
-            recording.status, {k: v for k, v in recording.headers.items() if k not in framing}
+            recording.status,
+            {k: v for k, v in recording.headers.items() if k.lower() not in framing},
         )
         for piece in pieces or [recording.body]:
             self.write(piece)

@@ -2,7 +2,7 @@
 
 from typing import Unpack
 
-from tokentape.client import routes
+from tokentape.client import admin, routes
 from tokentape.client.connection import (
     AsyncConnection,
     Connection,
@@ -19,16 +19,18 @@ class Client(Connection):
 
     def rollout(self, id: str | None = None, **setup: Unpack[Setup]) -> Rollout:
         """Start a trajectory, and return the address and key for its agent."""
-        return Rollout(self, *self._run(start(id, **setup)))
+        return Rollout(self, *self._run(start(self, id, setup)))
 
     trajectories = paged(routes.trajectories)
     exchanges = paged(routes.exchanges)
     histories = paged(routes.histories)
     records = paged(routes.records)
+    rows = paged(routes.rows)
     groups = paged(routes.groups)
     info = blocking(routes.info)
     trajectory = blocking(routes.trajectory)
     update = blocking(routes.update)
+    upload = blocking(routes.upload)
     delete = blocking(routes.delete)
     exchange = blocking(routes.exchange)
     group = blocking(routes.group)
@@ -37,22 +39,34 @@ class Client(Connection):
     check_ready = blocking(routes.check_ready)
     metrics = blocking(routes.metrics)
 
+    control = blocking(admin.control)
+    pause = blocking(admin.pause)
+    resume = blocking(admin.resume)
+    set_weight_version = blocking(admin.set_weight_version)
+    pin = blocking(admin.pin)
+    issue_key = blocking(admin.issue_key)
+    add_upstream = blocking(admin.add_upstream)
+    drain_upstream = blocking(admin.drain_upstream)
+    upstreams = paged(admin.upstreams)
+
 
 class AsyncClient(AsyncConnection):
     """`Client` for asyncio: await each call, and read each list with `async for`."""
 
     async def rollout(self, id: str | None = None, **setup: Unpack[Setup]) -> AsyncRollout:
         """Start a trajectory, and return the address and key for its agent."""
-        return AsyncRollout(self, *await self._run(start(id, **setup)))
+        return AsyncRollout(self, *await self._run(start(self, id, setup)))
 
     trajectories = async_paged(routes.trajectories)
     exchanges = async_paged(routes.exchanges)
     histories = async_paged(routes.histories)
     records = async_paged(routes.records)
+    rows = async_paged(routes.rows)
     groups = async_paged(routes.groups)
     info = awaited(routes.info)
     trajectory = awaited(routes.trajectory)
     update = awaited(routes.update)
+    upload = awaited(routes.upload)
     delete = awaited(routes.delete)
     exchange = awaited(routes.exchange)
     group = awaited(routes.group)
@@ -60,3 +74,13 @@ class AsyncClient(AsyncConnection):
     check_alive = awaited(routes.check_alive)
     check_ready = awaited(routes.check_ready)
     metrics = awaited(routes.metrics)
+
+    control = awaited(admin.control)
+    pause = awaited(admin.pause)
+    resume = awaited(admin.resume)
+    set_weight_version = awaited(admin.set_weight_version)
+    pin = awaited(admin.pin)
+    issue_key = awaited(admin.issue_key)
+    add_upstream = awaited(admin.add_upstream)
+    drain_upstream = awaited(admin.drain_upstream)
+    upstreams = async_paged(admin.upstreams)

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 import httpx
 
 from tokentape.client.errors import UnreachableError
-from tokentape.client.operations import Listing, Steps
+from tokentape.client.operations import Listing, Request, Steps, answer
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,18 +25,25 @@ class _Connection(Generic[_Http]):
         url: str = "http://localhost:8400",
         *,
         admin_key: str | None = None,
+        api_key: str | None = None,
         timeout: float | None = 600,
         **httpx_options: Any,
     ) -> None:
-        """`admin_key` defaults to TOKENTAPE_ADMIN_KEY. Other keywords go to httpx's client."""
+        """The keys are the server's, by default from its environment variables.
+
+        `api_key` is only handed to rollouts, and only where no key can be issued for each. Other
+        keywords go to httpx's client.
+        """
         if not url.lower().startswith(("http://", "https://")):
             raise ValueError(f"{url!r} is no server address such as 'http://localhost:8400'.")
         self.url = url.rstrip("/").removesuffix("/v1")
         # Thousands of rollouts may end at once, and must queue for a connection without failing.
         patience = httpx.Timeout(timeout, connect=min(timeout or 10, 10), pool=None)
         self._http: _Http = self._http_type(base_url=self.url, timeout=patience, **httpx_options)
-        if key := admin_key or os.environ.get("TOKENTAPE_ADMIN_KEY"):
-            self._http.headers["authorization"] = f"Bearer {key}"
+        self._api_key = api_key or os.environ.get("TOKENTAPE_API_KEY")
+        self._admin_key = admin_key or os.environ.get("TOKENTAPE_ADMIN_KEY")
+        if self._admin_key:
+            self._http.headers["authorization"] = f"Bearer {self._admin_key}"
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
@@ -61,15 +69,16 @@ class Connection(_Connection[httpx.Client]):
         self.close()
 
     def _run(self, steps: Steps[T]) -> T:
-        answer = None
+        resume: Callable[[], Request] = steps.__next__
         while True:
             try:
-                request = steps.send(answer)
+                request = resume()
             except StopIteration as stop:
                 result: T = stop.value
                 return result
             with self._reaching():
-                answer = request.read(self._http.request(**request.arguments()))
+                response = self._http.request(**request.arguments(self._http.timeout))
+            resume = answer(steps, request, response)
 
 
 class AsyncConnection(_Connection[httpx.AsyncClient]):
@@ -85,15 +94,16 @@ class AsyncConnection(_Connection[httpx.AsyncClient]):
         await self.close()
 
     async def _run(self, steps: Steps[T]) -> T:
-        answer = None
+        resume: Callable[[], Request] = steps.__next__
         while True:
             try:
-                request = steps.send(answer)
+                request = resume()
             except StopIteration as stop:
                 result: T = stop.value
                 return result
             with self._reaching():
-                answer = request.read(await self._http.request(**request.arguments()))
+                response = await self._http.request(**request.arguments(self._http.timeout))
+            resume = answer(steps, request, response)
 
 
 class _Pages(Generic[T]):
@@ -103,6 +113,11 @@ class _Pages(Generic[T]):
     def cursor(self) -> str | None:
         """The place after the last page that was read to its end."""
         return self._listing.cursor
+
+    @property
+    def left_out(self) -> Counter[str]:
+        """For a trainer's rows: how many records the pages so far left out, by reason."""
+        return self._listing.left_out
 
 
 class Pages(_Pages[T]):

@@ -4,9 +4,11 @@ An operation is a generator: it yields requests, is sent the body of each answer
 result.
 """
 
+from collections import Counter
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from datetime import date
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import httpx
@@ -27,16 +29,19 @@ class Request:
     path: str
     params: Mapping[str, Any] = field(default_factory=dict)
     body: bytes | None = None
-    content_type: str = "application/json"
     is_text: bool = False
     """Whether the answer is text instead of JSON."""
+    waits: float = 0
+    """The seconds for which the server is asked to wait. Our timeout must outlast them."""
 
-    def arguments(self) -> JsonObject:
+    def arguments(self, timeout: httpx.Timeout) -> JsonObject:
         """Return the keywords of httpx's `request`."""
         params = {name: _spell(value) for name, value in self.params.items() if value is not None}
-        headers = {} if self.body is None else {"content-type": self.content_type}
+        headers = {} if self.body is None else {"content-type": "application/json"}
+        if self.waits and timeout.read:
+            timeout = httpx.Timeout(**timeout.as_dict() | {"read": timeout.read + self.waits})
         target = {"method": self.method, "url": self.path, "params": params}
-        return target | {"content": self.body, "headers": headers}
+        return target | {"content": self.body, "headers": headers, "timeout": timeout}
 
     def read(self, response: httpx.Response) -> Any:
         """Return the answer's body, or raise the error that it stands for."""
@@ -60,6 +65,14 @@ class Request:
 Steps = Generator[Request, Any, T]
 
 
+def answer(steps: Steps[T], request: Request, response: httpx.Response) -> Callable[[], Request]:
+    """Return what resumes an operation: with the answer's body, or with its error raised inside."""
+    try:
+        return partial(steps.send, request.read(response))
+    except ApiError as error:
+        return partial(steps.throw, error)
+
+
 @dataclass(slots=True)
 class Listing(Generic[T]):
     """A list that the server hands out in pages."""
@@ -68,10 +81,12 @@ class Listing(Generic[T]):
     parse: Callable[[JsonObject], T]
     params: Mapping[str, Any] = field(default_factory=dict)
     cursor: str | None = None
+    left_out: Counter[str] = field(default_factory=Counter)
 
     def page(self) -> Steps[tuple[list[T], str | None, bool]]:
         """Return the items after `cursor`, the next cursor, and whether more items follow."""
         page = yield Request("GET", self.path, {**self.params, "cursor": self.cursor})
+        self.left_out.update(page.get("left_out"))
         return [self.parse(item) for item in page["data"]], page["next_cursor"], page["has_more"]
 
     def whole(self) -> Steps[list[T]]:
@@ -83,7 +98,9 @@ class Listing(Generic[T]):
         return found
 
 
-def _spell(value: Any) -> str:
+def _spell(value: Any) -> str | list[str]:
+    if isinstance(value, frozenset):
+        return sorted(value)
     if isinstance(value, date):
         return value.isoformat()
     return value if isinstance(value, str) else jsonio.dumps(value).decode()

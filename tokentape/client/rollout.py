@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypedDict, TypeVar, Unpack
 
-from tokentape.client import routes
+from tokentape.client import admin, routes
 from tokentape.client.connection import AsyncConnection, Connection
+from tokentape.client.errors import ApiError
 from tokentape.client.operations import Steps
 from tokentape.client.routes import Results
 from tokentape.client.trajectory import Trajectory
+from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import new_id
 from tokentape.model.trajectory import TrajectoryInfo
 
@@ -22,7 +24,7 @@ class _Rollout(Generic[_C]):
     run: str | None
     group: str | None
     api_key: str = field(repr=False)
-    """The key to give the agent. It opens this trajectory's model routes and nothing else."""
+    """The agent's key. On a server with an admin key, it writes to this trajectory only."""
 
     @property
     def anthropic_base_url(self) -> str:
@@ -66,12 +68,33 @@ class AsyncRollout(_Rollout[AsyncConnection]):
 
 
 class Setup(TypedDict, total=False):
-    run: str
-    group: str
+    run: str | None
+    group: str | None
     metadata: Mapping[str, Any]
+    pins: admin.Pins
+    key_expires_in: float
+    """Seconds; a day by default."""
 
 
-def start(id: str | None, **setup: Unpack[Setup]) -> Steps[tuple[str, str | None, str | None, str]]:
+def start(
+    client: Connection | AsyncConnection, id: str | None, setup: Setup
+) -> Steps[tuple[str, str | None, str | None, str]]:
     """Create the trajectory now, so that its group is not finished before it is."""
-    info = yield from routes.update(new_id("traj") if id is None else id, **setup)
-    return info.id, info.run, info.group, "unused"
+    labels: JsonObject = dict(setup)
+    pins, expires_in = labels.pop("pins", None), labels.pop("key_expires_in", None)
+    name = new_id("traj") if id is None else id
+    # Pins that are refused must leave no member behind that never finishes.
+    if pins:
+        yield from admin.pin(name, **pins)
+    info = yield from routes.update(name, **labels)
+    key = client._api_key or "unused"
+    if client._admin_key or expires_in is not None:
+        try:
+            key = yield from admin.issue_key(
+                info.id, run=info.run, group=info.group, expires_in=expires_in
+            )
+        except ApiError as error:
+            # A server without an admin key signs no keys.
+            if error.status != 400 or expires_in is not None:
+                raise
+    return info.id, info.run, info.group, key

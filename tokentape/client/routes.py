@@ -1,22 +1,25 @@
 """The operations on stored data. Each is a method of both clients, under the same name."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
 from datetime import date
 from typing import Any, SupportsFloat, TypedDict, Unpack
 from urllib.parse import quote
 
 from tokentape.client.documents import plain
+from tokentape.client.group import TrajectoryGroup
 from tokentape.client.operations import API, Listing, Request, Steps
 from tokentape.client.record import Record
-from tokentape.client.trajectory import Trajectory, TrajectoryGroup
+from tokentape.client.rows import check_reward, names_in
+from tokentape.client.trajectory import Trajectory
 from tokentape.model import clock, jsonio
-from tokentape.model.dump import load_exchange
+from tokentape.model.dump import dump_exchange, load_exchange
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import check_name
 from tokentape.model.trajectory import TrajectoryInfo
+
+_UPLOAD_BYTES = 8 << 20
 
 
 class Filters(TypedDict, total=False):
@@ -114,6 +117,36 @@ def records(
     return Listing(f"{path}/records", Record.from_json, query(filters), cursor)
 
 
+def rows(
+    format: str,
+    *,
+    max_tokens: int | None = None,
+    include: Collection[str] = (),
+    scale_advantages: bool = False,
+    cursor: str | None = None,
+    **filters: Unpack[Filters],
+) -> Listing[JsonObject]:
+    """List records in a trainer's format, as a feed. Its `left_out` counts what has no row."""
+    options = {"format": format, "max_tokens": max_tokens, "scale_advantages": scale_advantages}
+    params = query(filters) | options | {"include": names_in(include)}
+    return Listing(f"{API}/records", dict, params, cursor)
+
+
+def upload(trajectories: Trajectory | Iterable[Trajectory]) -> Steps[int]:
+    """Store a trajectory, a group or any number of them. Return how many exchanges were new."""
+    members = [trajectories] if isinstance(trajectories, Trajectory) else list(trajectories)
+    if isinstance(trajectories, TrajectoryGroup):
+        members = trajectories._labelled_members()
+    for member in members:
+        if member.reward is not None:
+            check_reward(member.id, member.reward)
+    stored = 0
+    for member in members:
+        for body in _upload_bodies(member):
+            stored += (yield Request("POST", f"{API}/import", body=body))["exchanges"]
+    return stored
+
+
 def groups(*, cursor: str | None = None, **filters: Unpack[Filters]) -> Listing[GroupInfo]:
     """List the groups that have a member passing the filters, as a feed."""
     return Listing(f"{API}/groups", _group_info, query(filters), cursor)
@@ -156,17 +189,25 @@ def trajectory_path(id: str) -> str:
     return f"{API}/trajectories/{segment('trajectory', id)}"
 
 
-def check_reward(trajectory_id: str, reward: SupportsFloat) -> float:
-    """Sent as null, a NaN would quietly remove the reward."""
-    if not math.isfinite(number := float(reward)):
-        raise ValueError(f"The reward of {trajectory_id!r} is {number}. It must be finite or None.")
-    return number
-
-
 def query(filters: Mapping[str, Any]) -> JsonObject:
     named = {name: value for name, value in filters.items() if name != "metadata"}
     metadata = plain(dict(filters.get("metadata") or {}))
     return named | {f"metadata.{key}": "null" if v is None else v for key, v in metadata.items()}
+
+
+def _upload_bodies(trajectory: Trajectory) -> Iterator[bytes]:
+    """Cut a long trajectory into bodies that the server takes. It is finished only by the last."""
+    labels = replace(trajectory, exchanges=[]).to_json()
+    batch: list[JsonObject] = []
+    size = 0
+    for dumped in map(dump_exchange, trajectory.exchanges):
+        length = len(jsonio.dumps(dumped))
+        if batch and size + length > _UPLOAD_BYTES:
+            yield jsonio.dumps(labels | {"finished": False, "exchanges": batch})
+            batch, size = [], 0
+        batch.append(dumped)
+        size += length
+    yield jsonio.dumps(labels | {"exchanges": batch})
 
 
 def _with_exchanges(info: TrajectoryInfo) -> Steps[Trajectory]:

@@ -1,22 +1,35 @@
-"""A trajectory and a group of them, whole and in memory."""
+"""A trajectory, whole and in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Self
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from tokentape.client.documents import dump_labels, load_labels, reading
-from tokentape.model.dump import dump_exchange, load_exchange
+from tokentape.client.errors import HistoryError
+from tokentape.client.histories.chat import ChatHistory
+from tokentape.client.histories.converting import MessagesHistory, ResponsesHistory
+from tokentape.client.histories.selecting import CompletionsHistory, History, selected, views
+from tokentape.client.record import Record
+from tokentape.client.rows import RowOptions, Rows, to_rows
+from tokentape.client.tokenizing import Options, checked_threads, records_of, tokenizers_for
+from tokentape.formats.dump import dump_trajectory
+from tokentape.model.dump import load_exchange
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import new_id
+from tokentape.model.trajectory import TrajectoryInfo
+
+_T = TypeVar("_T")
 
 _LABELS = ("run", "group", "reward", "metrics", "metadata", "finished", "has_gap", "revision")
-_GROUP_LABELS = ("id", "run", "metrics", "metadata")
 
 
 @dataclass(eq=False, repr=False)
 class Trajectory:
-    """The exchanges of one rollout, with its reward, metrics and metadata."""
+    """The exchanges of one rollout, with its reward, metrics and metadata.
+
+    Wherever it is taken, `model` is a name or a glob, and is needed if there are several.
+    """
 
     exchanges: list[Exchange] = field(default_factory=list)
     _: KW_ONLY
@@ -32,10 +45,87 @@ class Trajectory:
     revision: int = 0
     """The server's, as of when this was fetched."""
 
+    @overload
+    def histories(
+        self, protocol: Literal["chat"], *, model: str | None = None
+    ) -> Sequence[ChatHistory]: ...
+    @overload
+    def histories(
+        self, protocol: Literal["messages"], *, model: str | None = None
+    ) -> Sequence[MessagesHistory]: ...
+    @overload
+    def histories(
+        self, protocol: Literal["responses"], *, model: str | None = None
+    ) -> Sequence[ResponsesHistory]: ...
+    @overload
+    def histories(
+        self, protocol: Literal["completions"], *, model: str | None = None
+    ) -> Sequence[CompletionsHistory]: ...
+    @overload
+    def histories(
+        self, protocol: None = None, *, model: str | None = None
+    ) -> Sequence[History]: ...
+    def histories(
+        self, protocol: str | None = None, *, model: str | None = None
+    ) -> Sequence[History]:
+        """Return an editable copy of each conversation. `protocol` leaves the others' calls out."""
+        return views(self.exchanges, selected(self.exchanges, model, protocol), self._record_labels)
+
+    @overload
+    def history(self, protocol: Literal["chat"], *, model: str | None = None) -> ChatHistory: ...
+    @overload
+    def history(
+        self, protocol: Literal["messages"], *, model: str | None = None
+    ) -> MessagesHistory: ...
+    @overload
+    def history(
+        self, protocol: Literal["responses"], *, model: str | None = None
+    ) -> ResponsesHistory: ...
+    @overload
+    def history(
+        self, protocol: Literal["completions"], *, model: str | None = None
+    ) -> CompletionsHistory: ...
+    @overload
+    def history(self, protocol: None = None, *, model: str | None = None) -> History: ...
+    def history(self, protocol: Any = None, *, model: str | None = None) -> History:
+        """Return the only history, or raise HistoryError with the count."""
+        return self._only(self.histories(protocol, model=model), "Take histories().")
+
+    @overload
+    def tokenize(
+        self,
+        *,
+        multi_history: Literal[False] = False,
+        model: str | None = None,
+        **options: Unpack[Options],
+    ) -> Record: ...
+    @overload
+    def tokenize(
+        self, *, multi_history: Literal[True], model: str | None = None, **options: Unpack[Options]
+    ) -> list[Record]: ...
+    @overload
+    def tokenize(
+        self, *, multi_history: bool, model: str | None = None, **options: Unpack[Options]
+    ) -> Record | list[Record]: ...
+    def tokenize(
+        self, *, multi_history: bool = False, model: str | None = None, **options: Unpack[Options]
+    ) -> Record | list[Record]:
+        """Return the record of the only history, or with `multi_history` those of all."""
+        threads = checked_threads(selected(self.exchanges, model))
+        if not multi_history:
+            self._only(threads, "Pass multi_history=True.")
+        tokenizers = tokenizers_for(options)
+        records = records_of(threads, self.exchanges, tokenizers, self._record_labels())
+        return records if multi_history else records[0]
+
+    def to_rows(self, format: str, **options: Unpack[RowOptions]) -> Rows:
+        """Return the records in a trainer's format. Only a group's rows have an advantage."""
+        return to_rows([(self._labels(), self.exchanges)], format, options, as_group=False)
+
     def to_json(self) -> JsonObject:
         """Return strict JSON values: one line of `tokentape export --format exchanges`."""
-        labels = dump_labels(trajectory_id=self.id, **{n: getattr(self, n) for n in _LABELS})
-        return labels | {"exchanges": [dump_exchange(exchange) for exchange in self.exchanges]}
+        dumped = dump_trajectory(TrajectoryInfo(**self._labels()), self.exchanges)
+        return dumped | dump_labels(**{name: getattr(self, name) for name in _LABELS})
 
     @classmethod
     def from_json(cls, dumped: JsonObject | str | bytes) -> Self:
@@ -49,39 +139,16 @@ class Trajectory:
     def __repr__(self) -> str:
         return f"<Trajectory {self.id!r}: {len(self.exchanges)} exchanges, reward={self.reward}>"
 
+    def _labels(self) -> JsonObject:
+        return {name: getattr(self, name) for name in ("id", *_LABELS)}
 
-@dataclass(eq=False)
-class TrajectoryGroup:
-    """The trajectories of one task, which are compared with each other."""
+    def _record_labels(self) -> JsonObject:
+        shared = {name: getattr(self, name) for name in ("run", "group", "reward", "revision")}
+        copied = {"metrics": dict(self.metrics), "metadata": dict(self.metadata)}
+        return shared | copied | {"trajectory_id": self.id}
 
-    trajectories: list[Trajectory] = field(default_factory=list)
-    _: KW_ONLY
-    id: str | None = None
-    run: str | None = None
-    metrics: JsonObject = field(default_factory=dict)
-    metadata: JsonObject = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.trajectories = list(self.trajectories)
-
-    def to_json(self) -> JsonObject:
-        labels = dump_labels(**{name: getattr(self, name) for name in _GROUP_LABELS})
-        return labels | {"trajectories": [member.to_json() for member in self]}
-
-    @classmethod
-    def from_json(cls, dumped: JsonObject | str | bytes) -> Self:
-        with reading("group", dumped) as given:
-            members = [Trajectory.from_json(member) for member in given["trajectories"]]
-            return cls(members, **load_labels(given, *_GROUP_LABELS))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, TrajectoryGroup) and self.to_json() == other.to_json()
-
-    def __iter__(self) -> Iterator[Trajectory]:
-        return iter(self.trajectories)
-
-    def __len__(self) -> int:
-        return len(self.trajectories)
-
-    def __getitem__(self, index: int) -> Trajectory:
-        return self.trajectories[index]
+    def _only(self, found: Sequence[_T], advice: str) -> _T:
+        if len(found) != 1:
+            advice = advice if found else "None of its calls was answered."
+            raise HistoryError(f"The trajectory {self.id!r} has {len(found)} histories. {advice}")
+        return found[0]

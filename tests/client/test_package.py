@@ -1,0 +1,31 @@
+import ast
+import subprocess
+import sys
+from importlib.resources import files
+
+import tokentape
+
+HEAVY = {"transformers", "pyarrow", "fastapi", "uvicorn", "sqlalchemy", "tokentape.app"}
+
+
+def loaded_by(code):
+    script = f"import sys; {code}; print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+
+
+def test_importing_loads_nothing_until_a_name_is_used():
+    assert not loaded_by("import tokentape") & {*HEAVY, "numpy", "httpx"}
+
+
+def test_the_client_and_capture_load_neither_the_server_nor_transformers():
+    assert not loaded_by("from tokentape import Client, capture, get_tokenizer") & HEAVY
+
+
+def test_type_checkers_see_the_names_that_exist():
+    tree = ast.parse((files("tokentape") / "__init__.py").read_text())
+    imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
+    typed = {name.asname: node.module for node in imports for name in node.names if name.asname}
+
+    assert sorted(typed) == tokentape.__all__
+    assert all(getattr(tokentape, name) is vars(sys.modules[typed[name]])[name] for name in typed)
+    assert (files("tokentape") / "py.typed").is_file()

@@ -1,0 +1,1 @@
+"""Editable views of a conversation, each in its own protocol's shape."""

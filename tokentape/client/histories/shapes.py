@@ -1,0 +1,150 @@
+"""What differs between the items of Chat, Messages and Responses. One algorithm reads all three."""
+
+import json
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any
+
+from tokentape.client.errors import HistoryError
+from tokentape.client.histories.source import Source, generation_of, pick, require_indices
+from tokentape.engines.native_responses import output_indices
+from tokentape.model.exchange import Exchange, Generation, Protocol
+from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.messages import reasoning_of
+
+Placed = tuple[JsonObject, Source]
+
+
+class Shape(ABC):
+    def sent(self, exchange: Exchange) -> list[JsonObject]:
+        """Return the request's own items."""
+        return objects(as_object(exchange.request).get("messages"))
+
+    @abstractmethod
+    def reply(self, exchange: Exchange, generation: Generation) -> list[Placed]: ...
+
+    @abstractmethod
+    def _parts(self, item: JsonObject) -> tuple[JsonObject | None, Any]:
+        """Return an item in one spelling, apart from its reasoning, and that reasoning."""
+
+    def is_the_models(self, item: JsonObject) -> bool:
+        return item.get("role") == "assistant"
+
+    def gist(self, item: JsonObject) -> tuple[str | None, Any]:
+        """Equal for items that are only spelled differently. Pure reasoning has None first."""
+        body, reasoning = self._parts(_without_nulls(item))
+        return (None if body is None else json.dumps(body, sort_keys=True)), reasoning
+
+    def is_faithful(self, item: JsonObject, original: JsonObject) -> bool:
+        """Whether an item is its original, with or without the reasoning."""
+        (body, reasoning), (expected, thought) = self.gist(item), self.gist(original)
+        return body == expected and (not reasoning or reasoning == thought)
+
+    def original(self, source: Source) -> JsonObject:
+        """Return the item that a source names, or raise."""
+        if source.request_index is not None:
+            require_indices(source, {"request_index"})
+            return pick(self.sent(source.exchange), source.request_index, source)
+        for item, place in self.reply(source.exchange, generation_of(source)):
+            if place == source:
+                return item
+        raise HistoryError(f"{source} has indices that conflict or are out of range.")
+
+
+class ChatShape(Shape):
+    def reply(self, exchange: Exchange, generation: Generation) -> list[Placed]:
+        return [(generation.message, Source(exchange, choice_index=generation.index))]
+
+    def original(self, source: Source) -> JsonObject:
+        if source._converted is None:
+            return super().original(source)
+        shape = SHAPES[source.exchange.protocol]
+        for index in source.output_indices or [None]:
+            indices = None if index is None else (index,)
+            # The system text has no index.
+            if source._indices():
+                shape.original(replace(source, output_indices=indices))
+        return source._converted
+
+    def _parts(self, item: JsonObject) -> tuple[JsonObject | None, Any]:
+        body = _without(item, "reasoning", "reasoning_content", "annotations")
+        if self.is_the_models(item):
+            body = {"content": "", "tool_calls": []} | body
+        return body, reasoning_of(item)
+
+
+class MessagesShape(Shape):
+    def reply(self, exchange: Exchange, generation: Generation) -> list[Placed]:
+        message = {"role": "assistant", "content": as_object(exchange.response).get("content", [])}
+        return [(message, Source(exchange, generation_index=generation.index))]
+
+    def _parts(self, item: JsonObject) -> tuple[JsonObject | None, Any]:
+        blocks = [_without(b, "cache_control", "signature") for b in _blocks(item, "text")]
+        thoughts = [b for b in blocks if b.get("type") in ("thinking", "redacted_thinking")]
+        return item | {"content": [block for block in blocks if block not in thoughts]}, thoughts
+
+
+class ResponsesShape(Shape):
+    def sent(self, exchange: Exchange) -> list[JsonObject]:
+        items = as_object(exchange.request).get("input")
+        return [{"role": "user", "content": items}] if isinstance(items, str) else objects(items)
+
+    def reply(self, exchange: Exchange, generation: Generation) -> list[Placed]:
+        """A result that the server itself got for a call follows that call, as nobody's sample."""
+        response = as_object(exchange.response)
+        spans = output_indices(response)
+        own = spans[generation.index]
+        start = max((at + 1 for span in spans[: generation.index] for at in span), default=0)
+        output = response["output"]
+        end = len(output) if generation.index == len(spans) - 1 else max(own) + 1
+        return [
+            (as_object(output[at]), self._source(exchange, at, generation if at in own else None))
+            for at in range(start, end)
+        ]
+
+    def original(self, source: Source) -> JsonObject:
+        if source._indices().keys() != {"output_indices"}:
+            return super().original(source)
+        output = as_object(source.exchange.response).get("output") or []
+        return as_object(pick(output, source.output_index, source))
+
+    def is_the_models(self, item: JsonObject) -> bool:
+        kind = str(item.get("type"))
+        return kind == "reasoning" or kind.endswith("_call") or super().is_the_models(item)
+
+    def _source(self, exchange: Exchange, at: int, writer: Generation | None) -> Source:
+        return Source(exchange, output_indices=(at,), generation_index=writer and writer.index)
+
+    def _parts(self, item: JsonObject) -> tuple[JsonObject | None, Any]:
+        if item.get("type") == "reasoning":
+            return None, _without(item, "id", "status")
+        body = {"type": "message"} | _without(item, "id", "status")
+        if "content" in item:
+            kind = "output_text" if self.is_the_models(item) else "input_text"
+            body["content"] = [_without(p, "annotations", "logprobs") for p in _blocks(item, kind)]
+        return body, None
+
+
+SHAPES: dict[Protocol, Shape] = {
+    Protocol.CHAT: ChatShape(),
+    Protocol.MESSAGES: MessagesShape(),
+    Protocol.RESPONSES: ResponsesShape(),
+}
+
+
+def _blocks(item: JsonObject, text_kind: str) -> list[JsonObject]:
+    content = item.get("content")
+    return [{"type": text_kind, "text": content}] if isinstance(content, str) else objects(content)
+
+
+def _without(item: JsonObject, *keys: str) -> JsonObject:
+    return {key: value for key, value in item.items() if key not in keys}
+
+
+def _without_nulls(value: Any) -> Any:
+    """A null in a tool's `input` is the model's own."""
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {k: v if k == "input" else _without_nulls(v) for k, v in value.items() if v is not None}

@@ -1,0 +1,103 @@
+"""Trajectories in a trainer's shape, by the code that REST and the export use."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any, SupportsFloat, TypeVar
+
+from tokentape.client.tokenizing import Options, one_model, tokenizers_for
+from tokentape.formats.advantages import Baseline
+from tokentape.formats.options import Format, FormatOptions, Include
+from tokentape.formats.rows import Shaper
+from tokentape.formats.selection import Source
+from tokentape.model.exchange import Exchange
+from tokentape.model.jsonio import JsonObject
+from tokentape.model.record import Record
+from tokentape.model.trajectory import TrajectoryInfo
+from tokentape.tokenization.records import build_records
+
+_Name = TypeVar("_Name", Format, Include)
+
+
+class RowOptions(Options, total=False):
+    model: str | None
+    max_tokens: int | None
+    """A longer record is left out whole."""
+    include: Collection[str]
+    """Any of `side-calls`, `retries` and `images`."""
+    scale_advantages: bool
+    records: Sequence[Record]
+    """Records that you made, as of edited histories, to shape in place of the trajectories' own."""
+
+
+class Rows(list[JsonObject]):
+    """A list of rows, whose token lists are numpy arrays."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.left_out: Counter[str] = Counter()
+        """How many records have no row, by reason."""
+
+
+def to_rows(
+    members: Sequence[tuple[JsonObject, list[Exchange]]],
+    format: str,
+    options: RowOptions,
+    *,
+    as_group: bool,
+) -> Rows:
+    """Shape trajectories, each given as its labels and its exchanges."""
+    rest: Any = dict(options)
+    selector, given = rest.pop("model", None), rest.pop("records", None)
+    chosen = FormatOptions(
+        _member(Format, format),
+        selector and one_model((e for _, exchanges in members for e in exchanges), selector),
+        rest.pop("max_tokens", None),
+        frozenset(_member(Include, name) for name in names_in(rest.pop("include", ()))),
+        rest.pop("scale_advantages", False),
+    )
+    tokenizers = tokenizers_for(rest)
+    infos = [TrajectoryInfo(**labels) for labels, _ in members]
+    if strays := {record.trajectory_id for record in given or ()} - {info.id for info in infos}:
+        raise ValueError(f"Some records are of other trajectories: {list(strays)}.")
+    rewards = [check_reward(info.id, info.reward) for info in infos if info.reward is not None]
+    baseline = Baseline.of(rewards) if as_group else None
+    rows, shaper = Rows(), Shaper(chosen)
+    for info, (_, exchanges) in zip(infos, members, strict=True):
+        if given is None and chosen.format is not Format.EXCHANGES:
+            records = build_records(exchanges, tokenizers)
+        else:
+            records = [record for record in given or () if record.trajectory_id == info.id]
+        source = Source(info, [_labelled(r, info, len(records)) for r in records])
+        source.exchanges = {exchange.id: exchange for exchange in exchanges}
+        if baseline and info.reward is not None:
+            source.advantage = baseline.advantage(
+                float(info.reward), scaled=chosen.scale_advantages
+            )
+        shaped = shaper.shape(source)
+        rows += shaped.rows
+        rows.left_out.update({str(reason): count for reason, count in shaped.left_out.items()})
+    return rows
+
+
+def names_in(include: Collection[str]) -> frozenset[str]:
+    return frozenset([include] if isinstance(include, str) else include)
+
+
+def check_reward(trajectory_id: str, reward: SupportsFloat) -> float:
+    """A NaN would spoil a whole group's advantages, and sent as null it would remove the reward."""
+    if not math.isfinite(number := float(reward)):
+        raise ValueError(f"The reward of {trajectory_id!r} is {number}. It must be finite or None.")
+    return number
+
+
+def _labelled(built: Record, info: TrajectoryInfo, count: int) -> Record:
+    labels = {name: getattr(info, name) for name in ("run", "group", "reward", "revision")}
+    return replace(built, trajectory_id=info.id, record_count=count, **labels)
+
+
+def _member(choices: type[_Name], name: str) -> _Name:
+    if name not in list(choices):
+        raise ValueError(f"{name!r} is not one of: {', '.join(choices)}.")
+    return choices(name)
