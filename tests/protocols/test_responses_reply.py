@@ -128,8 +128,19 @@ def test_a_reply_that_broke_off_fails_and_none_of_its_calls_is_done(finish, erro
     assert [item["status"] for item in response["output"][1:]] == ["incomplete"] * 2
 
 
-def test_the_length_limit_makes_the_last_item_incomplete():
-    events, response = streamed([chunk(reasoning="Hm"), chunk("length", content="Hi")])
+@pytest.mark.parametrize(
+    ("status", "code"),
+    [(400, "invalid_prompt"), (429, "rate_limit_exceeded"), (500, "server_error")],
+)
+def test_a_refusal_inside_a_stream_says_whether_to_try_again(status, code):
+    _, response = streamed([{"error": {"message": "No.", "code": status}}], "No.")
+
+    assert response["error"] == {"code": code, "message": "No."}
+
+
+@pytest.mark.parametrize("finish", ["length", "repetition"])
+def test_a_limit_makes_the_last_item_incomplete(finish):
+    events, response = streamed([chunk(reasoning="Hm"), chunk(finish, content="Hi")])
 
     assert events[-1]["type"] == "response.incomplete"
     assert response["incomplete_details"] == {"reason": "max_output_tokens"}

@@ -105,6 +105,10 @@ class Kind(Enum):
     CALL = auto()
 
 
+# Looking a member up on its enum is slow enough to show in the cost of a chunk.
+_REASONING, _TEXT = Kind.REASONING, Kind.TEXT
+
+
 @dataclass(slots=True, eq=False)
 class Part:
     """One stretch of a reply: reasoning, text, or a call with its arguments."""
@@ -140,6 +144,31 @@ class Reply:
         calls = [call | {"index": index} for index, call in enumerate(calls_of(message))]
         reply._read(message | {"tool_calls": calls})
         return reply
+
+    def extend(self, chunk: JsonObject) -> str:
+        """Take a chunk that only adds to the newest part, and return its text.
+
+        Nearly every chunk is one, so this is the short way. For any other it changes nothing and
+        returns "", and the chunk is for `add`.
+        """
+        try:
+            part, delta = self.parts[-1], chunk["choices"][0]["delta"]
+            reasoning = delta.get("reasoning") or delta.get("reasoning_content")
+            said = delta.get("content") or delta.get("refusal")
+            if calls := delta.get("tool_calls"):
+                (fragment,) = calls
+                is_newest = self._calls[fragment["index"]] is part and not (reasoning or said)
+                text = is_newest and fragment["function"]["arguments"]
+            elif reasoning:
+                text = not said and part.kind is _REASONING and reasoning
+            else:
+                text = part.kind is _TEXT and said
+        except (LookupError, TypeError, AttributeError, ValueError):
+            return ""
+        if not (text and isinstance(text, str)):
+            return ""
+        part.pieces.append(text)
+        return text
 
     def add(self, chunk: JsonObject) -> list[tuple[Part, str]]:
         """Return each part that a chunk starts or extends, with its new text, which may be empty.
@@ -194,6 +223,15 @@ class Reply:
 def first_choice(body: JsonObject) -> JsonObject:
     choices = objects(body.get("choices"))
     return choices[0] if choices else {}
+
+
+def error_status(chat_response: JsonObject) -> int:
+    """Return the HTTP status that a failed reply stands for."""
+    # Engines report some bad requests only inside a stream, with the status as the code.
+    code = (as_object(chat_response.get("error")) or chat_response).get("code")
+    if isinstance(code, int) and code >= 400:
+        return code
+    return 503 if first_choice(chat_response).get("finish_reason") == "abort" else 500
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,13 +11,13 @@ from tokentape.protocols import sse
 from tokentape.protocols.messages.blocks import SIGNATURE, opening_block, whole_block
 from tokentape.protocols.messages.errors import error_body
 from tokentape.protocols.messages.request import convert
-from tokentape.protocols.translating import Kind, Part, Reply, Usage, first_choice
+from tokentape.protocols.translating import Kind, Part, Reply, Usage, error_status, first_choice
 
 _DELTA = b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":'
 _DELTAS = {
-    Kind.REASONING: _DELTA + b'{"type":"thinking_delta","thinking":%b}}\n\n',
-    Kind.TEXT: _DELTA + b'{"type":"text_delta","text":%b}}\n\n',
-    Kind.CALL: _DELTA + b'{"type":"input_json_delta","partial_json":%b}}\n\n',
+    Kind.REASONING: b'{"type":"thinking_delta","thinking":%b}}\n\n',
+    Kind.TEXT: b'{"type":"text_delta","text":%b}}\n\n',
+    Kind.CALL: b'{"type":"input_json_delta","partial_json":%b}}\n\n',
 }
 _STOP_REASONS = {
     **dict.fromkeys(("stop", "tool_calls", "function_call"), "end_turn"),
@@ -36,8 +36,14 @@ class MessagesTranslation:
         self._is_started = False
         self._open = -1
         self._pieces_sent = 0
+        self._delta = b""
+        """The open block's delta event, with a place for the text."""
+        self._is_caught_up = False
 
     def events(self, chunk: JsonObject) -> bytes:
+        if self._is_caught_up and (text := self._reply.extend(chunk)):
+            self._pieces_sent += 1
+            return self._delta % jsonio.dumps(text)
         start = self._start()
         return start + self._catch_up(is_over=False) if self._reply.add(chunk) else start
 
@@ -105,16 +111,18 @@ class MessagesTranslation:
                 events += self._close()
             self._open += 1
             self._pieces_sent = 0
+            self._delta = _DELTA % self._open + _DELTAS[parts[self._open].kind]
             block = opening_block(parts[self._open])
             events += _event("content_block_start", index=self._open, content_block=block)
             events += self._new_text()
+        self._is_caught_up = self._open + 1 == len(parts)
         return events
 
     def _new_text(self) -> bytes:
         part = self._reply.parts[self._open]
         text = "".join(part.pieces[self._pieces_sent :])
         self._pieces_sent = len(part.pieces)
-        return _DELTAS[part.kind] % (self._open, jsonio.dumps(text)) if text else b""
+        return self._delta % jsonio.dumps(text) if text else b""
 
     def _close(self) -> bytes:
         stop = _event("content_block_stop", index=self._open)
@@ -132,11 +140,8 @@ def _failure(chat_response: JsonObject, error: str | None) -> JsonObject | None:
     finish = first_choice(chat_response).get("finish_reason")
     if error is None and isinstance(finish, str) and finish in _STOP_REASONS:
         return None
-    # Engines report some bad requests only inside a stream, with the status as the code.
-    code = (as_object(chat_response.get("error")) or chat_response).get("code")
-    status = code if isinstance(code, int) and code >= 400 else 503 if finish == "abort" else 500
     message = error or f"The engine ended the reply early, with the finish reason {finish!r}."
-    return as_object(error_body(status, "", message)["error"])
+    return as_object(error_body(error_status(chat_response), "", message)["error"])
 
 
 def _usage(chat_response: JsonObject) -> JsonObject:

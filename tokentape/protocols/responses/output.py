@@ -18,6 +18,8 @@ class Item:
     """Subclasses give the item's fields, and the events between its `added` and its `done`."""
 
     id_prefix: str
+    streams_verbatim = True
+    """Whether each piece of the part's text is the `delta` of one event, as it is."""
 
     def __init__(self, part: Part, index: int) -> None:
         self.part = part
@@ -133,6 +135,7 @@ class _CustomCall(_Call):
     """The model writes `{"input": "..."}`, and the agent gets the string as it arrives."""
 
     id_prefix = "ctc"
+    streams_verbatim = False
     _OPENING = re.compile(rf'\s*\{{\s*"{CUSTOM_ARGUMENT}"\s*:\s*"')
     _LONGEST_OPENING = 64
     # A high surrogate waits for its other half.
@@ -183,6 +186,7 @@ class _CustomCall(_Call):
 
 class _ToolSearch(_Call):
     id_prefix = "tsc"
+    streams_verbatim = False
 
     def _fields(self, is_empty: bool) -> JsonObject:
         text = "" if is_empty else self.part.text

@@ -13,9 +13,14 @@ from tokentape.protocols import sse
 from tokentape.protocols.base import Previous
 from tokentape.protocols.responses.output import Event, Item, item_for
 from tokentape.protocols.responses.request import convert, wants_logprobs
-from tokentape.protocols.translating import Kind, Part, Reply, Usage, first_choice
+from tokentape.protocols.translating import Kind, Part, Reply, Usage, error_status, first_choice
 
-_INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_INCOMPLETE_REASONS = {
+    **dict.fromkeys(("length", "repetition"), "max_output_tokens"),
+    "content_filter": "content_filter",
+}
+# Codex sends a request again after any other code, however often the engine has refused it.
+_ERROR_CODES = {400: "invalid_prompt", 422: "invalid_prompt", 429: "rate_limit_exceeded"}
 _NATURAL_ENDS = ("stop", "tool_calls", "function_call")
 _ECHOED = {
     "model": "",
@@ -52,8 +57,13 @@ class ResponsesTranslation:
         self._open: list[Item] = []
         self._sequence = 0
         self._closing: bytes | None = None
+        self._delta = b""
+        """The newest item's delta event, with places for its number and text, if it has one."""
 
     def events(self, chunk: JsonObject) -> bytes:
+        if self._delta and (text := self._reply.extend(chunk)):
+            self._sequence += 1
+            return self._delta % (self._sequence - 1, jsonio.dumps(text))
         return self._grow(self._reply.add(chunk), chunk)
 
     def keep_alive(self) -> bytes:
@@ -100,6 +110,7 @@ class ResponsesTranslation:
         events = [] if is_calling else [self._close("completed")]
         item = self._items[part] = item_for(part, len(self._items), self._toolbox)
         self._open.append(item)
+        self._delta = b"" if self._wants_logprobs else _delta_form(item)
         added = {"output_index": item.index, "item": item.json(is_empty=True)}
         events.append(self._event("output_item.added", added))
         return b"".join(events + [self._about(item, event) for event in item.opened()])
@@ -134,6 +145,17 @@ class ResponsesTranslation:
         ]
 
 
+def _delta_form(item: Item) -> bytes:
+    event = item.grown("", []) if item.streams_verbatim else None
+    if event is None:
+        return b""
+    name = f"response.{event[0]}"
+    fields = {"type": name, "item_id": item.id, "output_index": item.index, **event[1]}
+    del fields["delta"]
+    data = jsonio.dumps(fields)[:-1] + b',"sequence_number":%d,"delta":%b}'
+    return sse.encode(data, name.encode())
+
+
 def _score(entry: JsonObject) -> JsonObject:
     spelling = entry.get("bytes") or []
     return {"token": entry.get("token"), "logprob": entry.get("logprob"), "bytes": spelling}
@@ -149,7 +171,8 @@ def _ending(chat_response: JsonObject, error: str | None) -> JsonObject:
             "incomplete_details": {"reason": _INCOMPLETE_REASONS[finish]},
         }
     message = error or f"The engine ended the reply early, with the finish reason {finish!r}."
-    return {"status": "failed", "error": {"code": "server_error", "message": message}}
+    code = _ERROR_CODES.get(error_status(chat_response), "server_error")
+    return {"status": "failed", "error": {"code": code, "message": message}}
 
 
 def _usage(chat_response: JsonObject) -> JsonObject | None:
