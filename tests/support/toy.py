@@ -20,8 +20,9 @@ def prompt_ids(messages):
     return [n for message in messages for n in (_ROLES[message["role"]], *_ids(message))] + [3]
 
 
-def completion(request, message, finish_reason="stop"):
-    prompt, ids = prompt_ids(request["messages"]), _ids(message, with_reasoning=True)
+def completion(request, message, finish_reason="stop", ids=None):
+    """`ids` are those of the prompt and the reply, under another tokenizer."""
+    prompt, ids = ids or (prompt_ids(request["messages"]), _ids(message, with_reasoning=True))
     entries = [{"token": "", "logprob": -n / 100} for n in ids]
     choice = {"index": 0, "message": {"role": "assistant"} | message, "token_ids": ids}
     return {

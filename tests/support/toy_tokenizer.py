@@ -6,8 +6,10 @@ answers "xy", then B asks "r" and answers "z".
 
 import functools
 
+import jinja2
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from tests.support import toy
 from tests.support.draws import A, B, draw
 from tokentape.tokenization.rendering.chat_model import ChatModel
 from tokentape.tokenization.rendering.vocabulary import Vocabulary
@@ -61,6 +63,14 @@ def save(folder, template=TEMPLATE):
     (folder / "tokenizer_config.json").write_text(config)
     (folder / "chat_template.jinja").write_text(template)
     return folder
+
+
+def answer(seen, reply):
+    """An upstream's `answer`: a vLLM that runs this tokenizer, and says "OK." to every chat."""
+    prompt = jinja2.Template(TEMPLATE).render(seen.json, add_generation_prompt=True)
+    ids = backend().encode(prompt).ids, backend().encode("OK.<e>").ids
+    whole = toy.completion(seen.json, {"content": "OK."}, ids=ids)
+    reply.stream(toy.chunks(whole)) if seen.json.get("stream") else reply.send(whole)
 
 
 def chat(*texts):

@@ -22,7 +22,7 @@ class _Connection(Generic[_Http]):
 
     def __init__(
         self,
-        url: str = "http://localhost:8400",
+        url: str,
         *,
         admin_key: str | None = None,
         api_key: str | None = None,

@@ -113,7 +113,8 @@ class ResponsesShape(Shape):
         return kind == "reasoning" or kind.endswith("_call") or super().is_the_models(item)
 
     def _source(self, exchange: Exchange, at: int, writer: Generation | None) -> Source:
-        return Source(exchange, output_indices=(at,), generation_index=writer and writer.index)
+        index = writer.index if writer else None
+        return Source(exchange, output_indices=(at,), generation_index=index)
 
     def _parts(self, item: JsonObject) -> tuple[JsonObject | None, Any]:
         if item.get("type") == "reasoning":
