@@ -11,6 +11,7 @@ from tokentape.model.record import Flags, Span, SpanKind, TokenFlag
 from tokentape.tokenization.alignment import Splice
 from tokentape.tokenization.histories import Source
 from tokentape.tokenization.rendering.turns import AssistantTurn
+from tokentape.tokenization.rendering.vocabulary import Positions
 from tokentape.tokenization.tape import Tape
 
 # Where a token holds characters of two kinds, the later one here wins.
@@ -91,9 +92,22 @@ class Labels:
         self._flags[stop:end] |= TokenFlag.STOP.value
         if reply and reply.generation.finish_reason not in (*NATURAL_FINISHES, None):
             end = min(stop, end)  # The template closed this turn. The model did not.
+        headers = self._channel_headers(start, end)
         self._label_turn(start, end, turn.message)
+        if splice is None:
+            self._flags[headers] |= TokenFlag.ASSISTANT.value
+            self._kinds[headers], self._messages[headers] = _SCAFFOLD, _NO_MESSAGE
         if reply:
             self._flags[start:end] |= _REPLY
+
+    def _channel_headers(self, start: int, end: int) -> Positions:
+        """A Harmony turn is several messages. A header that no model sampled is scaffold."""
+        added, ids = self._tape.vocabulary.added, self._ids[start:end]
+        is_markup = self._kinds[start:end] == _SCAFFOLD
+        opens = is_markup & (ids == added.get("<|start|>", -1))
+        closes = is_markup & (ids == added.get("<|message|>", -1))
+        is_header = (opens.cumsum() >= closes.cumsum() - closes) & closes.any()
+        return start + np.flatnonzero(is_header & is_markup)
 
     def _label_sampled(self, splice: Splice) -> None:
         """No template wrote these tokens, so the parsed reply's fields are looked for in them."""

@@ -44,12 +44,14 @@ class Harmony:
             for message in messages
             for call in message.get("tool_calls", [])
         }
+        content_type = conversation.arguments.get("tool_content_type", "json")
+        channel = f"commentary {content_type}" if content_type else "commentary"
         parts = list(_preamble(conversation))
         for at, message in enumerate(messages):
             role, text = message["role"], _text(message)
             if role == "assistant":
                 end = "<|return|>" if keeps or at == returned else "<|end|>"
-                parts += _assistant(message, keeps, keeps or at >= reasons_from, end)
+                parts += _assistant(message, keeps, keeps or at >= reasons_from, channel, end)
             elif role == "tool":
                 name = names.get(message.get("tool_call_id"), "")
                 parts.append(_message(f"functions.{name} to=assistant<|channel|>commentary", text))
@@ -76,7 +78,9 @@ def _preamble(conversation: Conversation) -> Iterator[str]:
         yield _message("developer", join("\n\n", sections))
 
 
-def _assistant(message: JsonObject, keeps: bool, with_reasoning: bool, end: str) -> Iterator[str]:
+def _assistant(
+    message: JsonObject, keeps: bool, with_reasoning: bool, channel: str, end: str
+) -> Iterator[str]:
     text, calls = _text(message), message.get("tool_calls", [])
     reasoning = message.get("reasoning") if with_reasoning else None
     analysis = [_message("assistant<|channel|>analysis", reasoning)] if reasoning else []
@@ -84,7 +88,7 @@ def _assistant(message: JsonObject, keeps: bool, with_reasoning: bool, end: str)
     # The model reasons first. vLLM writes the two back the other way round.
     yield from analysis + preamble if keeps else preamble + analysis
     for call in calls:
-        header = "assistant to=functions." + call["function"]["name"] + "<|channel|>commentary json"
+        header = "assistant to=functions." + call["function"]["name"] + f"<|channel|>{channel}"
         yield _message(header, call["function"]["arguments"], "<|call|>")
     if _is_final(message):
         yield _message("assistant<|channel|>final", text, end)

@@ -1,0 +1,31 @@
+"""The lab's real tokenizers and templates, each loaded once."""
+
+import functools
+from pathlib import Path
+
+from tests.support.lab import lab
+from tokentape.tokenization.loader import get_tokenizer
+from tokentape.tokenization.rendering.chat_model import ChatModel
+
+FAMILIES = ("qwen3", "qwen3.5", "qwen3.6", "gpt-oss", "deepseek-v4")
+STOCK = {"preserve_thinking": False}
+
+
+def folder(name):
+    return Path(lab("tokenizers")) / name
+
+
+def template(name):
+    return folder(f"templates/{name}.jinja").read_text()
+
+
+@functools.cache
+def tokenizer(family):
+    if family == "qwen3.6":
+        return get_tokenizer(folder("qwen3.5"), chat_template=template("qwen3_6"))
+    return get_tokenizer(folder(family))
+
+
+@functools.cache
+def chat_model(family):
+    return ChatModel.of(tokenizer(family))
