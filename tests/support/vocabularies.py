@@ -15,6 +15,10 @@ def folder(name):
     return Path(lab("tokenizers")) / name
 
 
+def trl_templates():
+    return sorted(folder("templates").glob("*.jinja"))
+
+
 def template(name):
     return folder(f"templates/{name}.jinja").read_text()
 

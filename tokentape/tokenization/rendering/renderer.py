@@ -103,11 +103,14 @@ class Renderer:
 
     def _shape(self, conversation: Conversation) -> TurnShape:
         def probe(messages: list[JsonObject], opens: bool) -> str:
+            if has_parts:  # Some templates print nothing else.
+                messages = [message | {"content": [message["content"]]} for message in messages]
             prepared = self._prepare(mark_messages(messages), opens)
             return self._run(replace(bare, messages=prepared, add_generation_prompt=opens))
 
         bare = replace(conversation, tools=None)
-        key = json.dumps(conversation.arguments, default=repr)
+        has_parts = any(isinstance(message["content"], list) for message in conversation.messages)
+        key = json.dumps([conversation.arguments, has_parts], default=repr)
         if (shape := self._shapes.get(key)) is None:
             if len(self._shapes) >= _SHAPES_KEPT:
                 self._shapes.clear()

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from tokentape.model.jsonio import JsonObject
+from tokentape.model.record import SpanKind
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.rendering.marked import Mark, marks_of, plain
 
@@ -21,6 +22,7 @@ _TOOL_TERMINATORS = ("<|call|>", "<|eom_id|>", "<|observation|>", "<|tool_respon
 
 _USER = {"role": "user", "content": "Question"}
 _REPLY = {"role": "assistant", "content": "Answer"}
+_REASONED = _REPLY | {"reasoning": "Thought"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 _LEADS: dict[str, list[JsonObject]] = {
     "user": [_USER],
@@ -68,6 +70,7 @@ class TurnShape:
         self._terminator = re.compile("|".join(map(re.escape, sorted(self.terminators))))
 
     def find(self, text: str, marks: list[Mark], roles: list[str]) -> list[AssistantTurn]:
+        marks = list(_without_strays(marks))
         starts = [mark.start for mark in marks]
         last_ends = {mark.label.message: mark.end for mark in marks}
         firsts = {mark.label.message: at for at, mark in reversed(list(enumerate(marks)))}
@@ -120,6 +123,16 @@ class TurnShape:
         return AssistantTurn(index, header_end, opening.prefill, start, end, end)
 
 
+def _without_strays(marks: list[Mark]) -> Iterable[Mark]:
+    """Gemma 4 writes the text beside a call after its results. An empty one shows no boundary."""
+    latest = 0
+    for mark in marks:
+        message = mark.label.message or 0
+        if mark.end > mark.start or message >= latest:
+            yield mark
+        latest = message if mark.label.kind is SpanKind.TOOL_RESULT else latest
+
+
 def _gaps_from_the_last(own: list[Mark], start: int, high: int) -> Iterable[tuple[int, int]]:
     for mark in reversed(own):
         yield mark.end, high
@@ -137,6 +150,7 @@ def _unterminated_end(text: str, last: Mark, high: int) -> int:
 def _opening(probe: Probe, lead: list[JsonObject]) -> _Opening:
     prompt = _after(probe(lead, True), len(lead) - 1)
     shared = _shared(prompt, _after(probe([*lead, _REPLY, _USER], True), len(lead) - 1))
+    shared = _shared(shared, _after(probe([*lead, _REASONED], False), len(lead) - 1))
     ends = ("".join(shared[at:]) for at in range(1, len(shared)))
     headers = ["".join(shared), *(end for end in ends if end.strip())]
     return _Opening(headers, "".join(prompt[len(shared) :]))
