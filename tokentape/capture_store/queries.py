@@ -51,16 +51,25 @@ def list_group_heads(
     """Return the latest changed trajectory of each group that has a member passing the filters."""
     head, newer, member = trajectories.alias("head"), trajectories.alias("newer"), trajectories
 
-    def beside_head(other: sa.FromClause) -> sa.ColumnElement[bool]:
-        is_same_run = other.c.run.is_not_distinct_from(head.c.run)
-        return (other.c.group_name == head.c.group_name) & is_same_run
+    def is_beside_head(
+        other: sa.FromClause, *where: sa.ColumnElement[bool]
+    ) -> sa.ColumnElement[bool]:
+        # IS NOT DISTINCT FROM cannot use the index, and would visit the group in every run.
+        found = sa.exists().where(other.c.group_name == head.c.group_name, *where)
+        return sa.case(
+            (head.c.run.is_(None), found.where(other.c.run.is_(None))),
+            else_=found.where(other.c.run == head.c.run),
+        )
 
     is_newer = sa.tuple_(newer.c.revision, newer.c.id) > sa.tuple_(head.c.revision, head.c.id)
     query = sa.select(head.c.revision, head.c.id, head.c.run, head.c.group_name).where(
         head.c.group_name.is_not(None),
-        ~sa.exists().where(beside_head(newer), is_newer),
-        sa.exists().where(beside_head(member), *conditions(filters)),
+        ~is_beside_head(newer, is_newer),
+        is_beside_head(member, *conditions(filters)),
     )
+    for column, name in ((head.c.run, filters.run), (head.c.group_name, filters.group)):
+        if name is not None:
+            query = query.where(column == column_text(name))
     return list(connection.execute(_page(query, (head.c.revision, head.c.id), after, limit)))
 
 
@@ -111,8 +120,9 @@ def conditions(filters: Filters) -> list[sa.ColumnElement[bool]]:
         compare(value) for compare, value in comparisons if value is not None
     ]
     if filters.model is not None:
-        has_model = exchanges.c.model == column_text(filters.model)
-        found.append(sa.exists().where(exchanges.c.trajectory_id == column.id, has_model))
+        calls = exchanges.alias()  # The outer query may be over exchanges too.
+        has_model = calls.c.model == column_text(filters.model)
+        found.append(column.id.in_(sa.select(calls.c.trajectory_id).where(has_model)))
     for key, value in filters.metadata:
         tagged = sa.select(trajectory_tags.c.trajectory_id).filter_by(tag=tag_of(key, value))
         found.append(column.id.in_(tagged))

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Callable
 
 from tokentape.capture_store import records
 from tokentape.capture_store.database import StoreUnavailableError
@@ -15,14 +16,23 @@ _BATCH = 16
 _LEASE = 60 * clock.SECOND
 
 
-def run(builder: Builder, idle_seconds: float, stop: threading.Event) -> None:
-    """Build each trajectory once it is finished or has been idle, until `stop` is set."""
+def run(
+    builder: Builder,
+    idle_seconds: float,
+    stop: threading.Event,
+    beat: Callable[[], None] = lambda: None,
+) -> None:
+    """Build each trajectory once it is finished or has been idle, until `stop` is set.
+
+    `beat` is called after each round in which the database answered.
+    """
     failure = None
     while not stop.is_set():
         try:
             taken = _take(builder, clock.now() - int(idle_seconds * clock.SECOND))
             for trajectory_id in taken:
                 builder.build(trajectory_id)
+            beat()
             failure = None
         except StoreUnavailableError as error:
             if str(error) != failure:
