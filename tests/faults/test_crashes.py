@@ -97,7 +97,7 @@ def test_a_dead_workers_job_is_taken_over(upstream, start_tape, start_worker, po
     tape.chat([user("Go")], "/t/a")
     catch_up(tape)
     with psycopg.connect(url) as sql:
-        sql.execute("LOCK TABLE records")  # Holds the worker at its last step.
+        sql.execute("LOCK TABLE records IN SHARE MODE")  # Holds the worker at its last step.
         first = start_worker(url)
         blocked = "SELECT FROM pg_locks WHERE NOT granted AND relation = 'records'::regclass"
         wait_until(lambda: sql.execute(blocked).rowcount)

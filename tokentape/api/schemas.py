@@ -64,8 +64,18 @@ class Generation(BaseModel):
     prompt_token_ids: list[int] | None
     token_ids: list[int] | None
     logprobs: list[float | None] | None
+    prompt_logprobs: list[float | None] | None
     finish_reason: str | None
     stop_reason: int | str | None
+    stop_tokens: int = Field(description="How many of the last ids are proved to be the stop.")
+    message: JsonObject = Field(description="The reply as a Chat message.")
+    prompt_index: int
+    pieces: list[str] | None = Field(
+        description="Each scored token's bytes, where ids are missing."
+    )
+    top_token_ids: list[list[int]] | None
+    top_logprobs: list[list[float | None]] | None
+    routed_experts: list[list[list[int]]] | None
     weight_versions: list[JsonObject] | None
     evidence_problem: EvidenceProblem | None
 
@@ -95,6 +105,9 @@ class Exchange(BaseModel):
     notes: JsonObject
     request: Any = Field(description="As the agent sent it.")
     response: Any = Field(description="As the agent saw it, rebuilt whole if it was streamed.")
+    chat_request: JsonObject | None = Field(description="A Messages or Responses request as Chat.")
+    translated: bool = Field(description="Whether `chat_request` is what went upstream.")
+    overrides: JsonObject = Field(description="The fields that the proxy set on the way up.")
     generations: list[Generation]
 
 

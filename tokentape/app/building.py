@@ -1,6 +1,7 @@
 """Wiring the parts that build records."""
 
 import threading
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -48,8 +49,13 @@ def make_reader(settings: BuildSettings, database: Database) -> RecordReader:
     return RecordReader(database, make_builder(settings, database).build)
 
 
-def work(settings: WorkerSettings, builder: Builder, stop: threading.Event) -> None:
+def work(
+    settings: WorkerSettings,
+    builder: Builder,
+    stop: threading.Event,
+    beat: Callable[[], None] = lambda: None,
+) -> None:
     completion = Completion(builder.database, make_tokenizers(settings))
     # In a thread of its own, since the hub can take long to answer.
     threading.Thread(target=completion.run, args=[stop], name="completion", daemon=True).start()
-    loop.run(builder, settings.build_after, stop)
+    loop.run(builder, settings.build_after, stop, beat)

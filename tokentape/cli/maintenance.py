@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import Field, field_validator
 from rich.progress import track
 
-from tokentape.app.building import make_builder
+from tokentape.app.building import make_builder, work
 from tokentape.app.settings.store import StoreSettings
 from tokentape.app.settings.worker import BuildSettings, WorkerSettings
 from tokentape.app.store import open_database, synced_database
@@ -21,7 +21,6 @@ from tokentape.cli.filters import FilterOptions
 from tokentape.cli.output import CommandError, counted, err, out
 from tokentape.model import clock
 from tokentape.model.trajectory import Filters
-from tokentape.worker import loop
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600, "w": 7 * 24 * 3600}
 
@@ -60,7 +59,7 @@ def worker(settings: WorkerOptions) -> None:
         signal.signal(number, lambda *_: stop.set())
     with closing(open_database(settings)) as database:
         beat = settings.heartbeat_file.touch if settings.heartbeat_file else lambda: None
-        loop.run(make_builder(settings, database), settings.build_after, stop, beat)
+        work(settings, make_builder(settings, database), stop, beat)
 
 
 def rebuild(settings: BuildSettings, selection: FilterOptions) -> None:
