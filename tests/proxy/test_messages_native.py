@@ -129,3 +129,15 @@ def test_a_stream_that_was_cut_is_an_error_that_keeps_its_text(native):
     (exchange,) = native.tape.exchanges(response)
     assert exchange["status"] == "error"
     assert exchange["response"]["content"] == [text("The capital of Fr")]
+
+
+def test_a_conversation_with_blocks_that_chat_cannot_hold_is_still_one_trajectory(native):
+    paper = {"type": "document", "source": {"type": "base64", "data": "JVBERg=="}}
+    first = turn("user", paper, text("Sum it up."))
+    reply = turn("assistant", {"type": "redacted_thinking", "data": "x"}, text("OK."))
+
+    opening = native(body(first), reply_with(False, [1, 10, 3], [20, 2]))
+    native(body(first, reply, user("More")), reply_with(False, [1, 10, 3, 20, 2, 11, 3], [21, 2]))
+
+    (record,) = native.tape.records(opening)
+    assert len(record["generations"]) == 2

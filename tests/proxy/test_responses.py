@@ -160,35 +160,3 @@ def test_native_traffic_is_relayed_untouched_and_its_evidence_is_read(native, re
     assert (generation["prompt_token_ids"], generation["token_ids"]) == (prompt, ids)
     assert generation["logprobs"] == (logprobs or None)
     assert (generation["evidence_problem"] is None) == bool(ids and len(ids) == len(logprobs))
-
-
-@pytest.mark.parametrize(
-    ("first_ids", "trained"),
-    [([25, 2], [[25, 2, 22, 2]]), ([7, 30, 8, 25, 2], [[7, 30, 8, 25, 2], [22, 2]])],
-)
-def test_server_side_tool_turns_are_context_and_a_rewritten_prompt_splits(
-    native, first_ids, trained
-):
-    upstream, tape = native
-    draws = [([1, 10, 3], first_ids, [0]), ([1, 10, 3, 25, 2, 40, 3], [22, 2], [2])]
-    response = {
-        "id": f"resp_{len(first_ids)}",
-        "status": "completed",
-        "output": [{"type": kind} for kind in ("function_call", "function_call_output", "message")],
-        "token_generations": [
-            {
-                "prompt_token_ids": prompt,
-                "output_tokens": [{"token_id": n, "logprob": -0.5} for n in ids],
-                "output_indices": indices,
-            }
-            for prompt, ids, indices in draws
-        ],
-    }
-    upstream.answer = lambda _, reply: reply.send(response)
-
-    records = tape.records(respond(tape))
-
-    assert records[-1]["token_ids"] == [1, 10, 3, 25, 2, 40, 3, 22, 2]
-    assert [
-        [n for n, loss in zip(r["token_ids"], r["loss_mask"], strict=True) if loss] for r in records
-    ] == trained

@@ -1,12 +1,13 @@
 """Finding the generations in a response that an upstream gave on its own Responses route."""
 
+from itertools import pairwise
 from typing import Any
 
 from tokentape.engines.base import Engine
 from tokentape.engines.evidence import Report, check_counts, ids_in_pieces, settle
-from tokentape.model.exchange import EvidenceProblem, Generation
+from tokentape.model.exchange import EvidenceProblem, Exchange, Generation, Protocol
 from tokentape.model.jsonio import JsonObject, as_object, objects
-from tokentape.protocols.responses import reply_message
+from tokentape.protocols.responses import chat_messages, convertible, reply_message
 
 _FINISHES = {"cancelled": "abort", "failed": "error"}
 
@@ -44,6 +45,23 @@ def output_indices(response: JsonObject) -> list[list[int]]:
         return [entry.get("output_indices") or [] for entry in response["token_generations"]]
     output = response.get("output")
     return [list(range(len(output))) if isinstance(output, list) else []]
+
+
+def turns_before(exchange: Exchange, generation: Generation) -> list[JsonObject]:
+    """Return the Chat messages that came between the request and this generation.
+
+    They are the earlier generations of its response, each with what the server's tools answered.
+    """
+    if exchange.protocol is not Protocol.RESPONSES or not generation.index:
+        return []
+    response = as_object(exchange.response)
+    output = objects(response.get("output"))
+    starts = [span[0] if span else len(output) for span in output_indices(response)]
+    earlier, turns = exchange.generations[: generation.index], []
+    for drawn, (start, end) in zip(earlier, pairwise(starts), strict=False):
+        said = chat_messages(convertible(output[start:end]))
+        turns += [drawn.message, *(message for message, _ in said if message["role"] == "tool")]
+    return turns
 
 
 def _covers(response: JsonObject) -> bool:

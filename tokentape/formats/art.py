@@ -12,6 +12,7 @@ from tokentape.model.exchange import Exchange, Generation, Protocol
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.messages import text_of
 from tokentape.model.record import Record
+from tokentape.tokenization import histories
 
 
 def art_row(records: Sequence[Record], source: Source) -> JsonObject:
@@ -22,7 +23,10 @@ def art_row(records: Sequence[Record], source: Source) -> JsonObject:
             kind = (
                 "completions" if exchange.protocol is Protocol.COMPLETIONS else "chat_completions"
             )
-            calls[kind].append(_call(exchange, generations))
+            # Those of one response follow one another, where choices stand side by side.
+            is_chained = exchange.protocol is Protocol.RESPONSES
+            for choices in [[g] for g in generations] if is_chained else [generations]:
+                calls[kind].append(_call(exchange, choices))
     info = source.trajectory
     metadata = {
         key: jsonio.dumps_strict(value).decode() if isinstance(value, dict | list) else value
@@ -33,7 +37,8 @@ def art_row(records: Sequence[Record], source: Source) -> JsonObject:
 
 def _call(exchange: Exchange, generations: list[Generation]) -> JsonObject:
     is_chat = exchange.protocol is not Protocol.COMPLETIONS
-    request = exchange.chat_request | exchange.sampling | {"model": exchange.model}
+    request = histories.Source(exchange, generations[0]).chat_request
+    request = request | exchange.sampling | {"model": exchange.model}
     return {
         "request": {k: v for k, v in request.items() if k not in ("stream", "stream_options")},
         "response": {

@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tokentape.engines.native_responses import turns_before
 from tokentape.formats.options import FormatOptions, LeftOut
 from tokentape.formats.selection import GenerationKey, Source, is_other_model, unwanted_purpose
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange, Generation, Protocol
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import answer_of, call_signature, calls_of, text_of
-from tokentape.tokenization.histories import generations_in_order
+from tokentape.tokenization import histories
 from tokentape.tokenization.purposes import REPLACED_RETRY
 
 
@@ -75,7 +76,7 @@ def _turns(source: Source) -> list[_Turn]:
     }
     turns = []
     by_conversation: dict[bytes, _Turn] = {}
-    for exchange, generation in generations_in_order(source.exchanges.values()):
+    for exchange, generation in histories.generations_in_order(source.exchanges.values()):
         if exchange.protocol is Protocol.COMPLETIONS:
             continue
         digest = hashlib.blake2b(jsonio.dumps([exchange.model, exchange.chat_request.get("tools")]))
@@ -96,7 +97,8 @@ def _turns(source: Source) -> list[_Turn]:
 
 
 def _messages(exchange: Exchange, generation: Generation) -> list[JsonObject]:
-    return [*objects(exchange.chat_request.get("messages")), reply_of(generation)]
+    asked = objects(exchange.chat_request.get("messages"))
+    return [*asked, *turns_before(exchange, generation), reply_of(generation)]
 
 
 def _is_reply(message: JsonObject) -> bool:
@@ -114,6 +116,8 @@ def _why_not(turn: _Turn, options: FormatOptions) -> LeftOut | None:
         return LeftOut.OTHER_MODEL
     if reason := unwanted_purpose(turn.purpose, options):
         return reason
+    if not histories.Source(turn.exchange, turn.generation).has_chat_form:
+        return LeftOut.NO_CHAT_FORM
     if options.max_tokens is None:
         return None
     length = _length(turn)

@@ -39,6 +39,7 @@ class LeftOut(StrEnum):
     SIDE_CALL = "side_call"
     REPLACED_RETRY = "replaced_retry"
     IMAGES = "images"
+    NO_CHAT_FORM = "no_chat_form"
     TOO_LONG = "too_long"
     LENGTH_UNKNOWN = "length_unknown"
     EDITED = "edited"

@@ -3,7 +3,7 @@
 Both write one spelling of Chat, so that a conversation has one prompt whichever way it came.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import groupby
@@ -12,8 +12,17 @@ from typing import Any
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import calls_of, reasoning_of
 from tokentape.model.names import new_id
+from tokentape.protocols.base import UntranslatableError
 
 Content = str | list[JsonObject]
+
+
+def converts(convert: Callable[[Any], object], value: Any) -> bool:
+    try:
+        convert(value)
+    except UntranslatableError:
+        return False
+    return True
 
 
 def text_part(text: str) -> JsonObject:

@@ -105,7 +105,7 @@ class Proxy:
             identity.trajectory = chat.previous.trajectory_id
             identity.grouped_by = GroupedBy.PREVIOUS_RESPONSE
         if wire.translate:
-            request = chat.translation.chat_request if chat.translation else {}
+            request = chat.for_grouping(wire, request)
         return Call(
             wire,
             identity,

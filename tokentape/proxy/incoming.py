@@ -38,6 +38,10 @@ class AsChat:
     """Why there is none. It ends the call only if the call has to be translated."""
     previous: Exchange | None = None
 
+    def for_grouping(self, wire: Wire, request: JsonObject) -> JsonObject:
+        """A native call may hold what Chat cannot, and must find its trajectory all the same."""
+        return self.translation.chat_request if self.translation else _outline(wire, request)
+
 
 def parse_request(body: bytes) -> JsonObject:
     try:
@@ -75,6 +79,13 @@ async def as_chat(wire: Wire, incoming: Incoming, responses: Responses, *, neede
         logger.exception("A request could not be translated.")
         found.refusal = RefusalError(400, "untranslatable", f"The request is malformed: {error!r}")
     return found
+
+
+def _outline(wire: Wire, request: JsonObject) -> JsonObject:
+    try:
+        return {"messages": wire.outline(request)} if wire.outline else {}
+    except UntranslatableError:
+        return {}
 
 
 def _continuable(exchange: Exchange | None, response_id: object) -> Previous:

@@ -14,7 +14,7 @@ from tokentape.model.record import Record
 from tokentape.tokenization.alignment import Splice, align
 from tokentape.tokenization.catalog import Tokenizers
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
-from tokentape.tokenization.histories import History, Turn
+from tokentape.tokenization.histories import History, Source, Turn
 from tokentape.tokenization.labels import Labels
 from tokentape.tokenization.rendering.chat_model import ChatModel
 from tokentape.tokenization.rendering.mirrors import MIRRORS
@@ -27,15 +27,14 @@ from tokentape.tokenization.tape import Encoded, Tape
 _GUESSED_WRONG = (AttributionFailure.PROMPT_MISMATCH, AttributionFailure.TEMPLATE_ERROR)
 
 
-def chat_request_of(exchange: Exchange) -> JsonObject:
+def chat_request_of(source: Source) -> JsonObject:
     """Return the Chat request that a template saw, or raise AttributionError."""
-    if exchange.protocol is Protocol.COMPLETIONS:
+    if source.exchange.protocol is Protocol.COMPLETIONS:
         raise AttributionError(AttributionFailure.RAW_COMPLETIONS)
-    is_chained = exchange.protocol is Protocol.RESPONSES and len(exchange.generations) > 1
-    if is_chained or (exchange.protocol is not Protocol.CHAT and exchange.chat_body is None):
+    if not source.has_chat_form:
         detail = "The call cannot be written as one Chat request."
         raise AttributionError(AttributionFailure.UNSUPPORTED_CONTENT, detail)
-    return exchange.chat_request | exchange.overrides
+    return source.chat_request | source.exchange.overrides
 
 
 def moment_of(exchange: Exchange) -> datetime:
@@ -60,7 +59,7 @@ class Attributor:
         if any(turn.exchange.protocol is Protocol.COMPLETIONS for turn in history.turns):
             raise AttributionError(AttributionFailure.RAW_COMPLETIONS)
         model = self._tokenizers.find(last.exchange.model, last.exchange.base_model)
-        request = self._tokenizers.applied_to(chat_request_of(last.exchange))
+        request = self._tokenizers.applied_to(chat_request_of(last.source))
         tape, splices = self._prove(model, request, history)
         tape.splice(last.output, tape.cursor)
         spliced = {splice.source for splice in splices}

@@ -7,6 +7,7 @@ from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.messages import text_of
 from tokentape.model.record import Record
 from tokentape.protocols.completions import prompts_of
+from tokentape.tokenization.histories import Source
 
 
 def describe_history(record: Record, exchanges: Mapping[str, Exchange]) -> JsonObject:
@@ -14,7 +15,7 @@ def describe_history(record: Record, exchanges: Mapping[str, Exchange]) -> JsonO
     last = record.generations[-1]
     exchange = exchanges[last.exchange_id]
     generation = next(g for g in exchange.generations if g.index == last.index)
-    request = exchange.chat_request
+    request = Source(exchange, generation).chat_request
     history = {
         "id": record.id,
         "trajectory_id": record.trajectory_id,

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokentape.engines.native_responses import turns_before
 from tokentape.model.exchange import Exchange, Generation, Protocol, Status, TokenIds
-from tokentape.model.jsonio import objects
+from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.protocols.responses import convertible
 
 
 class Source(NamedTuple):
@@ -22,9 +24,27 @@ class Source(NamedTuple):
         return f"rec_{self.exchange.id.removeprefix('ex_')}_{self.generation.index}"
 
     @property
+    def chat_request(self) -> JsonObject:
+        """The request as this generation saw it: after any turns that the server took itself."""
+        request = self.exchange.chat_request
+        turns = turns_before(self.exchange, self.generation)
+        return (
+            request | {"messages": objects(request.get("messages")) + turns} if turns else request
+        )
+
+    @property
+    def has_chat_form(self) -> bool:
+        """Whether `chat_request` and the reply leave nothing out, as they do a hosted tool."""
+        exchange = self.exchange
+        if exchange.protocol is Protocol.CHAT or exchange.translated:
+            return True
+        output = objects(as_object(exchange.response).get("output"))
+        return exchange.chat_body is not None and convertible(output) == output
+
+    @property
     def message_index(self) -> int:
         """Where the reply stands in its conversation. This parses the request."""
-        request = self.exchange.chat_request
+        request = self.chat_request
         return len(objects(request.get("messages"))) - bool(request.get("continue_final_message"))
 
 

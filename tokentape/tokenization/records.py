@@ -66,7 +66,7 @@ def _composed(thread: Thread, tokenizers: Tokenizers, *, edited: bool = False) -
         if last.exchange.protocol is Protocol.COMPLETIONS:
             record = tokenize_text(_text_parts(thread.sources), tokenizers, model=model)
         else:
-            request = chat_request_of(last.exchange)
+            request = chat_request_of(last)
             asked = objects(request.get("messages"))[: last.message_index]
             request |= {"messages": [*asked, {"role": "assistant"} | last.generation.message]}
             sources = {source.message_index: source for source in thread.sources}

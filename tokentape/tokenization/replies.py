@@ -16,7 +16,7 @@ class Replies:
 
     def find(self, last: Source, known: Mapping[int, Source]) -> dict[int, Source]:
         """Add to `known` the replies of which the last request holds only a copy."""
-        messages = objects(last.exchange.chat_request.get("messages"))
+        messages = objects(last.chat_request.get("messages"))
         found = dict(known)
         for index, message in enumerate(messages):
             if message.get("role") == "assistant" and index not in known:
@@ -37,12 +37,14 @@ def first_appearances(replies: Mapping[int, Source], count: int) -> list[str | N
 def _is_copied(source: Source, last: Source, messages: list[JsonObject], index: int) -> bool:
     """Equal text proves nothing by itself, since a caller can write it too."""
     exchange = source.exchange
-    if exchange is last.exchange or exchange.started_at > last.exchange.started_at:
+    if exchange is last.exchange:
+        return source.message_index == index < last.message_index
+    if exchange.started_at > last.exchange.started_at:
         return False
     call_ids = [call.get("id") for call in calls_of(source.generation.message)]
     if any(call_ids) and call_ids == [call.get("id") for call in calls_of(messages[index])]:
         return True
-    asked = objects(exchange.chat_request.get("messages"))
+    asked = objects(source.chat_request.get("messages"))
     return 0 < len(asked) == index and text_of(asked[-1]) == text_of(messages[index - 1])
 
 

@@ -57,7 +57,7 @@ def _closest(turn: Turn, earlier: Sequence[Turn]) -> tuple[Turn, int]:
 def split_cause(before: Turn, turn: Turn, token: int) -> SplitKind:
     if before.exchange.model != turn.exchange.model:
         return SplitKind.MODEL_CHANGED
-    if before.exchange is turn.exchange:
+    if before.exchange is turn.exchange and turn.exchange.protocol is not Protocol.RESPONSES:
         return SplitKind.CHOICE
     if len(before.prompt) == len(turn.prompt) <= token:
         return SplitKind.RETRY
@@ -79,7 +79,7 @@ def _completions_cause(before: Turn, turn: Turn) -> SplitKind:
 
 
 def _chat_cause(before: Turn, turn: Turn, token: int) -> SplitKind:
-    old, new = before.exchange.chat_request, turn.exchange.chat_request
+    old, new = before.source.chat_request, turn.source.chat_request
     sent, resent = objects(old.get("messages")), objects(new.get("messages"))
     if _system_text(sent) != _system_text(resent) or _tools(old) != _tools(new):
         if not _shares_a_turn(sent, resent):

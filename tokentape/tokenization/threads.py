@@ -88,7 +88,7 @@ class _Transcript:
     @classmethod
     def of(cls, source: Source) -> "_Transcript":
         exchange, generation = source
-        request = exchange.chat_request
+        request = source.chat_request
         if exchange.protocol is Protocol.COMPLETIONS:
             prompt = prompts_of(request)[generation.prompt_index]
             if not isinstance(prompt, str):

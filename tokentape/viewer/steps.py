@@ -7,6 +7,7 @@ conversation stays one even where its tokens split into several records.
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from tokentape.engines.native_responses import turns_before
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange, Generation, Protocol, Status
 from tokentape.model.jsonio import JsonObject, as_object, objects
@@ -102,6 +103,8 @@ class LinkedSteps:
                 asked = self._follow(messages, exchange)
                 drawn = [g for g in exchange.generations if g.prompt_index == prompt_index]
                 for generation in drawn:
+                    if turns := turns_before(exchange, generation):
+                        asked = self._follow(messages + turns, exchange)
                     self._add(Step(_REPLY | generation.message, exchange, True, generation), asked)
                 if not drawn:
                     self._add(Step(_REPLY, exchange, True), asked)

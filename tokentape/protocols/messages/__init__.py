@@ -3,6 +3,7 @@
 from tokentape.model.exchange import Protocol
 from tokentape.protocols.base import Wire
 from tokentape.protocols.messages.assembler import MessagesAssembler
+from tokentape.protocols.messages.conversation import outline
 from tokentape.protocols.messages.errors import error_body
 from tokentape.protocols.messages.request import to_chat
 from tokentape.protocols.messages.translation import MessagesTranslation
@@ -15,4 +16,5 @@ MESSAGES = Wire(
     lambda _request: MessagesAssembler(),
     error_body,
     lambda request, _previous: MessagesTranslation(request),
+    outline,
 )

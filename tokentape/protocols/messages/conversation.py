@@ -10,6 +10,7 @@ from tokentape.protocols.translating import (
     assistant_message,
     chat_call,
     content_of,
+    converts,
     text_part,
 )
 
@@ -31,6 +32,15 @@ def chat_messages(request: Node) -> list[JsonObject]:
         else:
             raise turns[0].refusal(f"the role {role!r}")
     return arranged(messages)
+
+
+def outline(request: JsonObject) -> list[JsonObject]:
+    turns = []
+    for turn in Node(request).children("messages"):
+        alone = (turn.value | {"content": [block.value]} for block in _content(turn))
+        kept = [t for t in alone if converts(chat_messages, Node({"messages": [t]}))]
+        turns.append(turn.value | {"content": [t["content"][0] for t in kept]})
+    return chat_messages(Node(request | {"messages": turns}))
 
 
 def _assistant(blocks: list[Node]) -> JsonObject:

@@ -4,12 +4,12 @@ from tokentape.model.exchange import Protocol
 from tokentape.protocols.base import Wire
 from tokentape.protocols.choices import error_body
 from tokentape.protocols.responses.assembler import ResponsesAssembler
-from tokentape.protocols.responses.items import chat_messages, reply_message
-from tokentape.protocols.responses.request import to_chat
+from tokentape.protocols.responses.items import chat_messages, convertible, reply_message
+from tokentape.protocols.responses.request import outline, to_chat
 from tokentape.protocols.responses.translation import ResponsesTranslation
 
-__all__ = ["RESPONSES", "chat_messages", "reply_message", "to_chat"]
+__all__ = ["RESPONSES", "chat_messages", "convertible", "reply_message", "to_chat"]
 
 RESPONSES = Wire(
-    Protocol.RESPONSES, "/responses", ResponsesAssembler, error_body, ResponsesTranslation
+    Protocol.RESPONSES, "/responses", ResponsesAssembler, error_body, ResponsesTranslation, outline
 )

@@ -14,6 +14,7 @@ from tokentape.protocols.translating import (
     assistant_message,
     chat_call,
     content_of,
+    converts,
     text_part,
 )
 
@@ -76,6 +77,11 @@ def chat_messages(
         elif kind != "additional_tools":
             made.append((_message(kind, item), (index,)))
     return [(m.message(), tuple(m.indices)) if isinstance(m, _Reply) else m for m in made]
+
+
+def convertible(items: list[JsonObject]) -> list[JsonObject]:
+    """Return the items that have a Chat form."""
+    return [item for item in items if converts(chat_messages, [item])]
 
 
 def reply_message(output: list[JsonObject]) -> JsonObject:

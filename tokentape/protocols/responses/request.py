@@ -7,7 +7,7 @@ from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.messages import text_of
 from tokentape.protocols.base import Previous, UntranslatableError
 from tokentape.protocols.fields import Node
-from tokentape.protocols.responses.items import chat_messages, reply_message
+from tokentape.protocols.responses.items import chat_messages, convertible, reply_message
 from tokentape.protocols.responses.tools import Toolbox
 from tokentape.protocols.translating import arranged
 
@@ -65,6 +65,12 @@ def convert(request: JsonObject, previous: Previous | None) -> Converted:
     notes = {"tools_left_out": toolbox.left_out, "settings_ignored": _ignored(root)}
     notes = {topic: names for topic, names in notes.items() if names}
     return Converted(chat, notes, toolbox, [tool.value for tool in tools])
+
+
+def outline(request: JsonObject) -> list[JsonObject]:
+    items = request.get("input")
+    items = [{"role": "user", "content": items}] if isinstance(items, str) else objects(items)
+    return _messages(Node(request | {"input": convertible(items)}), None)
 
 
 def wants_logprobs(request: JsonObject) -> bool:
