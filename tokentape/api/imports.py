@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from tokentape.api.backend import Store
 from tokentape.api.parameters import only
 from tokentape.api.responses import ERRORS, Json, invalid
-from tokentape.capture_store.imports import Imported, import_trajectories
+from tokentape.capture_store.imports import Imported, check_trajectories, import_trajectories
 from tokentape.formats.imports import read_trajectories
 from tokentape.formats.textfiles import InputError, decoded
 
@@ -45,9 +45,7 @@ def import_lines(store: Store, body: Annotated[Any, Depends(_spooled)]) -> Json:
     """Store lines of the format `exchanges` or `openai`. A call that is stored is skipped."""
     try:
         text = decoded(body)
-        # A first pass only checks, so that a bad line leaves none of the others in the store.
-        if not sum(1 for _ in read_trajectories(text, {})):
-            raise InputError(None, "there is no trajectory in it")
+        check_trajectories(read_trajectories(text, {}))
         return Json(asdict(import_trajectories(store.database, read_trajectories(text, {}))))
     except InputError as error:
         raise invalid(f"The body cannot be imported: {str(error).removesuffix('.')}.") from error

@@ -155,7 +155,7 @@ def scan(database: Database, filters: Filters, cursor: str | None) -> Iterator[s
     )
     query = (
         sa.select(own.id, own.created_at, own.updated_at, own.finished, own.revision)
-        .add_columns(own.run, own.group_name, own.reward)
+        .add_columns(own.run, own.group_name, own.reward, own.stale)
         .add_columns(mark.seen_revision, mark.written_revision, mark.advantage)
         .outerjoin_from(trajectories, export_marks, is_its)
         .where(*conditions(filters))

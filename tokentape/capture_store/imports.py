@@ -1,6 +1,7 @@
 """Storing trajectories and rewards that come from files. Doing so twice changes nothing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -9,7 +10,7 @@ from sqlalchemy import Connection
 from tokentape.capture_store.database import Database, batches
 from tokentape.capture_store.ingest import Ingester
 from tokentape.capture_store.schema import exchanges, tombstones
-from tokentape.capture_store.trajectories import LabelError, find_row, set_labels
+from tokentape.capture_store.trajectories import LabelError, checked_json, find_row, set_labels
 from tokentape.formats.dump import Incoming
 from tokentape.formats.rewards import IdKind, Reward
 from tokentape.formats.textfiles import InputError
@@ -33,6 +34,17 @@ class Rewarded:
     trajectories: int = 0
     blank: int = 0
     unknown: int = 0
+
+
+def check_trajectories(lines: Iterable[tuple[int, Incoming]]) -> None:
+    """Read all and store nothing, so that a bad line leaves none of its file in the store."""
+    line = None
+    for line, incoming in lines:
+        with _refusing_labels(line):
+            for name in ("metrics", "metadata"):
+                checked_json(name, incoming.labels.get(name, {}))
+    if line is None:
+        raise InputError(None, "there is no trajectory in it")
 
 
 def import_trajectories(database: Database, lines: Iterable[tuple[int, Incoming]]) -> Imported:
@@ -100,13 +112,19 @@ def _store(
     # After the calls, so that no export takes a finished trajectory that still lacks some.
     with database.writing() as write:
         for line, incoming in batch:
-            try:
+            with _refusing_labels(line):
                 set_labels(write, incoming.id, incoming.labels)
-            except LabelError as error:
-                raise InputError(line, str(error)) from None
     result.trajectories += len(set(names))
     result.exchanges += new
     result.already_stored += sum(len(incoming.exchanges) for _, incoming in batch) - new
+
+
+@contextmanager
+def _refusing_labels(line: int) -> Iterator[None]:
+    try:
+        yield
+    except LabelError as error:
+        raise InputError(line, str(error)) from None
 
 
 def _trajectory_of(connection: Connection, reward: Reward) -> str | None:

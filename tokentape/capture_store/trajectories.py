@@ -68,7 +68,7 @@ def set_labels(write: Write, name: str, labels: Mapping[str, Any]) -> str:
 
     None removes a value. Setting what is there already is no change, and keeps the revision.
     """
-    return _set_labels(write, name, labels, _checked_json)
+    return _set_labels(write, name, labels, checked_json)
 
 
 def _set_labels(
@@ -140,7 +140,7 @@ def tag_of(key: str, value: Any) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def _checked_json(name: str, labels: JsonObject) -> bytes:
+def checked_json(name: str, labels: JsonObject) -> bytes:
     if len(labels) > _MAX_LABEL_KEYS:
         raise LabelError(f"{name} would have more than {_MAX_LABEL_KEYS:,} keys")
     _check_value(name, labels, 1)

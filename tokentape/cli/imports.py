@@ -11,7 +11,7 @@ from pydantic import Field
 
 from tokentape.app.settings.store import StoreSettings
 from tokentape.app.store import synced_database
-from tokentape.capture_store.imports import import_trajectories, set_rewards
+from tokentape.capture_store.imports import check_trajectories, import_trajectories, set_rewards
 from tokentape.cli.output import CommandError, counted, out
 from tokentape.formats.imports import read_trajectories
 from tokentape.formats.rewards import read_rewards
@@ -37,9 +37,7 @@ def import_files(
     defaults = settings.model_dump(include={"model", "run", "group"}, exclude_none=True)
     for path in files:
         with _reading(path) as text:
-            # A first pass only checks, so that a bad line leaves none of the file in the store.
-            if not sum(1 for _ in read_trajectories(text, defaults)):
-                raise InputError(None, "the file is empty")
+            check_trajectories(read_trajectories(text, defaults))
             with synced_database(settings, create=True) as database:
                 result = import_trajectories(database, read_trajectories(text, defaults))
         source = counted(result.trajectories, "trajectory", "trajectories")

@@ -5,8 +5,9 @@ renames the folder. S3 cannot, so there the files are copied, and the manifest, 
 """
 
 import os
+import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
@@ -40,7 +41,9 @@ def open_folder(location: str) -> Folder:
 class _LocalFolder:
     def __init__(self, path: Path) -> None:
         self.location = str(path)
-        self._path, self._staging = path, path.with_name(f".{path.name}{_PARTIAL}")
+        self._path, self._hidden = path, path.with_name(f".{path.name}{_PARTIAL}")
+        # One level down, where DIR/*/*.parquet does not reach once the files have their names.
+        self._staging = self._hidden / "files"
 
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
@@ -62,10 +65,8 @@ class _LocalFolder:
         return (self._path / MANIFEST).exists()
 
     def clean_up(self) -> None:
-        with suppress(FileNotFoundError, NotADirectoryError):
-            for path in self._staging.iterdir():
-                path.unlink()
-            self._staging.rmdir()
+        if self._hidden.exists():
+            shutil.rmtree(self._hidden)
 
 
 class _S3Folder:

@@ -31,6 +31,12 @@ _LABELS = {
     **{"id": _TEXT, "revision": _NUMBER, "trajectory_id": _TEXT},
     **{"run": _TEXT, "group": _TEXT, "model": _TEXT, "reward": _REAL},
 }
+_POLICY = {
+    "advantage": _REAL,
+    "weight_versions": pa.list_(_TEXT),
+    "logprobs_mode": _TEXT,
+    "sampling": pa.list_(_TEXT),
+}
 _TOP = {"top_token_ids": pa.list_(_IDS), "top_logprobs": pa.list_(_REALS)}
 _COLUMNS: dict[Format, JsonObject] = {
     Format.RECORDS: {
@@ -81,7 +87,6 @@ _COLUMNS: dict[Format, JsonObject] = {
         "rollout_log_probs": _REALS,
         "status": _TEXT,
         **dict.fromkeys(("index", "rollout_id", "group_index"), _NUMBER),
-        "weight_versions": pa.list_(_TEXT),
         "rollout_routed_experts": _EXPERTS,
     },
     Format.TINKER: {
@@ -96,8 +101,7 @@ _COLUMNS: dict[Format, JsonObject] = {
 
 def write_parquet(file: Any, format: Format, rows: Iterable[JsonObject], file_bytes: int) -> int:
     """Write the rows, holding only one row group at a time, and return how many there were."""
-    advantage = {"advantage": _REAL} if format.is_rl else {}
-    schema = pa.schema(_LABELS | advantage | _COLUMNS[format] | _TOP)
+    schema = pa.schema(_LABELS | (_POLICY if format.is_rl else {}) | _COLUMNS[format] | _TOP)
     count = 0
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:
         for group in _row_groups(map(_typed, rows), min(file_bytes, _ROW_GROUP_BYTES)):
@@ -131,8 +135,14 @@ def _typed(row: JsonObject) -> JsonObject:
     for generation in row.get("generations", ()):
         for name in _FREE_FORM:
             if generation[name] is not None:
-                generation[name] = jsonio.dumps_strict(generation[name]).decode()
+                generation[name] = _json_text(generation[name])
+    if "sampling" in row:
+        row["sampling"] = list(map(_json_text, row["sampling"]))
     return row
+
+
+def _json_text(value: Any) -> str:
+    return jsonio.dumps_strict(value).decode()
 
 
 def _column(values: list[Any], kind: Any) -> Any:

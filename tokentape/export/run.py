@@ -14,6 +14,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from json import dumps
 from secrets import token_hex
+from typing import Any
 
 from tokentape.capture_store.database import StoreError
 from tokentape.capture_store.export_cursors import Cursor, Mark, scan
@@ -22,6 +23,7 @@ from tokentape.export import files
 from tokentape.export.files import CheckedFile
 from tokentape.export.folder import MANIFEST, open_folder
 from tokentape.export.request import ExportError, Request
+from tokentape.formats.options import Format
 from tokentape.formats.rows import Shaper
 from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject
@@ -122,9 +124,7 @@ class _Run:
         total = 0
         with tempfile.TemporaryFile() as due:
             for row in scan(self._reader.database, request.filters, request.cursor):
-                if row.seen_revision == row.revision and row.advantage == self._baselines.advantage(
-                    row.run, row.group_name, row.reward
-                ):
+                if self._is_written(row):
                     continue
                 if request.idle_seconds and not row.finished and row.updated_at > idle_since:
                     self._result.waiting += 1
@@ -136,6 +136,18 @@ class _Run:
                 yield tuple(jsonio.loads(line))
                 if self._tell:
                     self._tell(done, total)
+
+    def _is_written(self, row: Any) -> bool:
+        """Whether the cursor's mark still describes a trajectory that `scan` gave."""
+        if row.seen_revision != row.revision:
+            return False
+        if row.advantage != self._baselines.advantage(row.run, row.group_name, row.reward):
+            return False
+        if not row.stale or self._request.options.format is Format.EXCHANGES:
+            return True
+        # Its tokenizer may have turned up. Only building tells whether that changes its records.
+        built = self._reader.read(row.id)
+        return built is None or bool(built.trajectory.revision == row.revision)
 
     def _rows(
         self, due: Iterable[tuple[str, int]], index: CheckedFile, fresh_revision: int

@@ -26,12 +26,27 @@ class _Sequence:
 
 def token_row(format: Format, record: Record, source: Source) -> JsonObject:
     row = {"id": record.id, "model": record.model} | _SHAPES[format](record, source)
+    if format.is_rl:
+        row |= _policy(record)
     row |= dict.fromkeys(("top_token_ids", "top_logprobs"))
     if record.top_token_ids is not None and record.top_logprobs is not None:
         trained = record.loss_mask[record.flags & TokenFlag.SAMPLED.value != 0] == 1
         row["top_token_ids"] = record.top_token_ids[trained]
         row["top_logprobs"] = record.top_logprobs[trained]
     return row
+
+
+def _policy(record: Record) -> JsonObject:
+    """What a trainer needs to tell how far off-policy the row's trained tokens are."""
+    trained = [generation for generation in record.generations if generation.trained]
+    versions = (str(span.get("version")) for g in trained for span in g.weight_versions or ())
+    modes = {generation.logprobs_mode for generation in trained}
+    settings = {jsonio.dumps(generation.sampling): generation.sampling for generation in trained}
+    return {
+        "weight_versions": list(dict.fromkeys(versions)),
+        "logprobs_mode": modes.pop() if len(modes) == 1 else "unknown",
+        "sampling": list(settings.values()),
+    }
 
 
 def _trl_sft(record: Record, _: Source) -> JsonObject:
@@ -68,12 +83,6 @@ def _verl(record: Record, source: Source) -> JsonObject:
 def _slime(record: Record, source: Source) -> JsonObject:
     whole, info = _Sequence(record), source.trajectory
     was_cut = record.generations[-1].finish_reason == "length"
-    versions = (
-        str(version.get("version"))
-        for generation in record.generations
-        if generation.trained
-        for version in generation.weight_versions or ()
-    )
     return {
         "tokens": whole.ids,
         "response_length": len(whole.ids) - whole.start,
@@ -83,7 +92,6 @@ def _slime(record: Record, source: Source) -> JsonObject:
         "index": _number(record.id),
         "rollout_id": _number(info.id),
         "group_index": _number(info.run, info.group) if info.group else _number(info.id),
-        "weight_versions": list(dict.fromkeys(versions)),
         "rollout_routed_experts": record.routed_experts,
     }
 
