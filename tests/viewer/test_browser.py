@@ -60,6 +60,8 @@ def test_the_overview_leads_from_a_problem_to_its_fix_and_its_examples(page, tap
         for plot in page.locator(".plot").all()
     ]
     assert [sum(map(float, values)) for values in plotted] == [5, 1, 0.75]
+    page.get_by_text("The plots as a table").press("Enter")
+    assert sum(map(int, page.locator("#plotted td:nth-child(2)").all_inner_texts())) == 5
     for problem, fix, example in (
         ("Faulty evidence: token ids missing", "tokentape doctor", "idless"),
         ("Retry", "raise its timeout", "redrawn"),
@@ -69,6 +71,7 @@ def test_the_overview_leads_from_a_problem_to_its_fix_and_its_examples(page, tap
         expect(page.get_by_role("row", name=problem)).to_contain_text(fix)
         page.get_by_role("link", name=problem).click()
         expect(page.locator("tbody th")).to_have_text([example])
+        expect(page.locator("tbody .task")).to_have_text("Go")
     page.get_by_role("link", name="refused").click()
     expect(page.locator(".message.failed")).to_contain_text("Too long")
 
@@ -133,6 +136,21 @@ def test_a_conversation_shows_its_parts_its_branches_and_each_calls_json(page, t
     page.get_by_role("link", name="call 2 JSON").click()
     page.get_by_role("link", name="talk").click()
     expect(page.locator(".message:target")).to_contain_text("Green.")
+
+
+def test_a_sub_agent_is_reached_from_where_it_ran(page, tape):
+    session = {"x-claude-code-session-id": "delegating"}
+    tape.chat([user("Go")], "", headers=session)
+    tape.chat([user("Search")], "", headers=session | {"x-claude-code-agent-id": "helper"})
+    tape.chat([user("Go"), said("OK."), user("Found")], "", headers=session)
+    page.goto("/ui/trajectories/delegating")
+
+    rows = page.locator(".conversation > *")
+    expect(rows).to_contain_text(["Go", "OK.", "Meanwhile: sub-agent", "Found", "OK."])
+    rows.get_by_role("link", name="sub-agent").click()
+    expect(rows).to_contain_text(["Sub-agent from here on", "Search", "OK."])
+    page.get_by_role("link", name="Back to the main conversation").click()
+    expect(rows).to_have_count(5)
 
 
 def test_the_reward_is_set_and_removed_by_keyboard(page, tape):
@@ -260,6 +278,9 @@ def test_a_split_shows_both_sequences_where_they_part_and_why(page, tape):
     expect(page.locator("#split .parts small")).to_have_text(parting)
     page.get_by_role("link", name=f"token {place}").click()
     expect(page.locator("#tape .selected.parts")).to_have_text(parting[1])
+    for key, position in (("Home", 0), ("s", place)):
+        page.keyboard.press(key)
+        expect(inspected(page, "position")).to_have_text(str(position))
 
 
 def test_a_record_of_100000_tokens_keeps_only_what_is_near_the_screen_in_detail(page, tape):
@@ -273,6 +294,7 @@ def test_a_record_of_100000_tokens_keeps_only_what_is_near_the_screen_in_detail(
     expect(token(page, 0)).not_to_be_attached()
     assert page.locator("#tape .token").count() < 5000
     assert page.evaluate("document.body.scrollHeight") == height  # So nothing jumps.
+    expect(page.locator("#map .trained")).to_have_count(1)  # Four tokens do not vanish in the map.
 
     page.locator("#tape").press("End")
     expect(token(page, last)).to_be_in_viewport()

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.toy import user
 from tokentape.viewer.details import COLUMNS
-from tokentape.viewer.text import share
+from tokentape.viewer.text import share, visible
 
 
 def row_names(response):
@@ -93,3 +93,9 @@ def test_a_large_group_is_listed_whole_and_compared_a_page_at_a_time(tape):
 
 def test_a_share_never_rounds_an_exception_away():
     assert [share(n, 100_000) for n in (0, 1, 99_999, 100_000)] == ["0%", "0.1%", "99.9%", "100%"]
+
+
+def test_text_that_a_model_reads_and_a_person_would_not_is_spelled_out():
+    joined = "\U0001f469\u200d\U0001f4bb"
+
+    assert visible(f"a\u200bb\U000e0041\t{joined}") == rf"a\u200bb\U000e0041{chr(9)}{joined}"

@@ -58,6 +58,7 @@ def test_show_gives_the_conversation_the_tokens_and_the_split(tape, tokentape):
     assert re.search(
         r"Split: retry.*\n  record 1 .* \[105\] │80.*\n  record 2 .* \[105\] │82", tokens
     )
+    assert (tokens.count("prompt  0:105"), tokens.count("… 0:105 as in record 1")) == (1, 1)
     assert [branch["messages"][-1].get("content") for branch in brief["branches"]] == [
         None,
         "First",

@@ -1,6 +1,7 @@
 from tests.support.draws import draw
 from tests.support.toy import tool_call, user
 from tokentape.model.exchange import Protocol, Status
+from tokentape.viewer.steps import task_of
 from tokentape.viewer.tree import grow_tree
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -130,3 +131,42 @@ def test_an_image_stands_as_its_kind_and_a_file_in_a_tool_call_keeps_its_lines()
 
     assert question.text == "See\n[image_url]"
     assert answer.tool_calls[0].arguments == "path: a.py\ntext:\nx = 1\ny = 2"
+
+
+def test_a_sub_agent_stands_between_the_call_that_started_it_and_the_result():
+    start = {"role": "assistant", "tool_calls": [tool_call("c", "{}")]}
+    turns = [SYSTEM, user("Go"), start, {"role": "tool", "tool_call_id": "c", "content": "Found"}]
+
+    tree = grow_tree(
+        [
+            call(turns[:2], start),
+            call([SYSTEM, user("Search")], "Found", thread="sub"),
+            call(turns, "Done"),
+            call([user("Sum up")], "Summary", purpose="summary"),
+        ]
+    )
+
+    assert [(child.shared, child.place) for child in tree.children] == [(1, 3), (0, 5)]
+
+
+def test_a_branch_without_text_is_told_by_its_tool_call_or_its_failure():
+    tree = grow_tree(
+        [
+            call([user("Go")], {"content": "\n", "tool_calls": [tool_call("c", "{}")]}),
+            call([user("Go")], "Half a", status=Status.DISCONNECTED),
+            call([user("Go")], "OK"),
+        ]
+    )
+
+    assert [(child.opening, child.steps[0].outcome) for child in tree.children] == [
+        ("look {}", "complete"),
+        ("The agent hung up before the reply ended.", "disconnected"),
+    ]
+
+
+def test_the_task_is_the_users_own_words_and_not_a_side_calls():
+    parts = [{"type": "text", "text": text} for text in ("<reminder/>", "Fix\n  it")]
+    title = call([user("Name this")], "Title", purpose="title")
+
+    assert task_of([title, call([SYSTEM, user("<environment/>"), user(parts)], "OK")]) == "Fix it"
+    assert (task_of([title]), task_of([])) == ("Name this", "")

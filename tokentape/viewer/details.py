@@ -11,6 +11,7 @@ from tokentape.capture_store import overview, queries
 from tokentape.formats.advantages import Baseline
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import as_object, objects
+from tokentape.model.record import TokenFlag
 from tokentape.viewer.query import Query
 from tokentape.viewer.rendering import render
 from tokentape.viewer.source import source_of
@@ -97,6 +98,7 @@ def show_record(request: Request) -> Response:
         "texts": texts and list(map(visible, texts)),
         "logprobs": record.logprobs,
         "flags": record.flags,
+        "flag_bits": {flag.name: flag.value for flag in TokenFlag},
         "loss": record.loss_mask,
         "stretches": [astuple(stretch) for stretch in stretches(record)],
         "calls": _numbers(exchanges),

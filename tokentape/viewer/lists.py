@@ -3,7 +3,7 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tokentape.capture_store import overview
+from tokentape.capture_store import overview, queries
 from tokentape.capture_store.records import stale_ids
 from tokentape.capture_store.stats import collect_stats
 from tokentape.viewer import problems
@@ -11,8 +11,10 @@ from tokentape.viewer.plots import plot
 from tokentape.viewer.query import Query
 from tokentape.viewer.rendering import render
 from tokentape.viewer.source import source_of
+from tokentape.viewer.steps import task_of
 
 PAGE_SIZE = 50
+_OPENING_CALLS = 2  # The first may only ask for a title.
 
 
 def show_overview(request: Request) -> Response:
@@ -34,7 +36,7 @@ def show_overview(request: Request) -> Response:
         stats=stats,
         exact=problems.calls_with_exact_ids(stats),
         findings=problems.findings(stats),
-        step=timeline.step,
+        timeline=timeline,
         calls=plot(timeline, timeline.calls),
         errors=plot(timeline, timeline.errors),
         rewards=plot(timeline, timeline.mean_rewards),
@@ -51,9 +53,15 @@ def show_trajectories(request: Request) -> Response:
         found = overview.newest_trajectories(connection, *selection)
         rows = overview.with_totals(connection, found[:PAGE_SIZE])
         names = overview.names_in_use(connection)
+        tasks = {
+            info.id: task_of(queries.list_exchanges(connection, info.id, limit=_OPENING_CALLS))
+            for info in found[:PAGE_SIZE]
+        }
     last = rows[-1].info if len(found) > PAGE_SIZE else None
     older = last and f"{last.created_at}:{last.id}"
-    return render(request, "trajectories", query=query, names=names, rows=rows, older=older)
+    return render(
+        request, "trajectories", query=query, names=names, rows=rows, tasks=tasks, older=older
+    )
 
 
 def show_groups(request: Request) -> Response:

@@ -28,6 +28,8 @@ _ADVICE: dict[tuple[Topic, str], str] = {
     **{(Topic.SPLIT, kind): text for kind, text in split.ADVICE.items()},
     **{(Topic.ATTRIBUTION, failure): text for failure, text in failures.ADVICE.items()},
 }
+INTENDED_SPLITS = (split.SplitKind.CHOICE, split.SplitKind.BRANCH, split.SplitKind.NEW_CONVERSATION)
+"""These follow from what the agent set out to do, so they are no cause for a warning."""
 _TOPICS = {
     Topic.STATUS: ("Failed calls", "Each example shows what went wrong."),
     Topic.EVIDENCE: ("Faulty evidence", _BAD_IDS),

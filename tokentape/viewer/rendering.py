@@ -79,7 +79,12 @@ _TEMPLATES = Environment(
     auto_reload=False,
 )
 _TEMPLATES.policies["json.dumps_function"] = lambda value, **_: jsonio.dumps_strict(value).decode()
-_TEMPLATES.globals |= {"Problem": Problem, "Topic": Topic, "nothing": text.NOTHING}
+_TEMPLATES.globals |= {
+    "Problem": Problem,
+    "Topic": Topic,
+    "nothing": text.NOTHING,
+    "intended_splits": problems.INTENDED_SPLITS,
+}
 _TEMPLATES.filters |= {
     "advice": _advice,
     "counted": counted,

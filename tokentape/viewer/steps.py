@@ -16,6 +16,11 @@ from tokentape.protocols.completions import prompts_of
 from tokentape.viewer.text import indented
 
 _REPLY = {"role": "assistant"}
+_ENDINGS = {
+    Status.ABORTED: "The engine aborted the generation.",
+    Status.DISCONNECTED: "The agent hung up before the reply ended.",
+}
+_EXCERPT_CHARACTERS = 160
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +85,24 @@ class Step:
     def failure(self) -> str:
         """What the proxy or the engine said went wrong."""
         exchange = self.exchange
-        return exchange.error or indented(exchange.response or "") if self.has_failed else ""
+        if not self.has_failed:
+            return ""
+        return exchange.error or _ENDINGS.get(exchange.status) or indented(exchange.response or "")
+
+    @property
+    def outcome(self) -> str:
+        """How the call ended. A stream that broke off has the HTTP status 200, which misleads."""
+        status, code = self.exchange.status, self.exchange.http_status or 0
+        return f"{status} {code}" if code >= 300 else status
+
+    @property
+    def excerpt(self) -> str:
+        """One short line. Agents put their own notes in the parts before the user's words."""
+        parts = [part for part in objects(self.message.get("content")) if "text" in part]
+        calls = (f"{call.name} {call.arguments}" for call in self.tool_calls)
+        texts = [self.failure, str(parts[-1]["text"]) if parts else self.text, *calls]
+        found = next(filter(None, map(str.strip, [*texts, self.reasoning])), "")
+        return " ".join(found[:_EXCERPT_CHARACTERS].split())
 
     @property
     def gist(self) -> Hashable:
@@ -138,6 +160,17 @@ class LinkedSteps:
         (after.children if after else self.roots).append(step)
         self._all.append(step)
         return step
+
+
+def task_of(exchanges: Sequence[Exchange]) -> str:
+    """Return an excerpt of what was asked in the first of these calls that is no side call."""
+    asked = (
+        Step(message, exchange)
+        for exchange in sorted(exchanges, key=lambda exchange: bool(exchange.purpose))
+        for messages in _prompts(exchange)
+        for message in reversed(messages)
+    )
+    return next((step.excerpt for step in asked if step.role in ("user", "prompt")), "")
 
 
 def _readable(arguments: str) -> str:

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from tokentape.capture_store.overview import Listed, Problem, Topic
 from tokentape.capture_store.records import Built
+from tokentape.model import jsonio
 from tokentape.model.names import counted, printable
 from tokentape.model.record import Record
 from tokentape.viewer import problems
@@ -19,7 +20,6 @@ from tokentape.viewer.steps import Step
 from tokentape.viewer.text import (
     NOTHING,
     duration,
-    indented,
     moment,
     number,
     visible,
@@ -73,7 +73,8 @@ def summary(built: Built) -> list[Text]:
         "calls": number(info.exchange_count),
     }
     labels = [(name, value) for name, value in facts.items() if value]
-    labels += [(n, indented(value)) for n, value in [*info.metrics.items(), *info.metadata.items()]]
+    for source, values in (("metrics", info.metrics), ("metadata", info.metadata)):
+        labels += [(f"{source}.{name}", _one_line(value)) for name, value in values.items()]
     for place, record in enumerate(built.records, 1):
         labels.append((f"record {place}", _record_facts(record)))
     lines = [_line(info.id, "bold")]
@@ -90,8 +91,8 @@ def conversations(tree: Branch, *, full: bool) -> list[Text]:
     lines = []
     for branch in tree.walk():
         title = f"{branch.number}. {branch.label}"
-        if branch.parent and branch.shared:
-            title += f", after message {branch.shared} of conversation {branch.parent.number}"
+        if branch.parent and branch.place:
+            title += f", after message {branch.place} of conversation {branch.parent.number}"
         lines += [Text(), _line(title, "bold underline")]
         for step in branch.steps:
             lines += _message(step, full)
@@ -107,11 +108,16 @@ def tokens(records: Sequence[Record], speller: Speller, *, full: bool) -> list[T
         if parting := speller.parting(record, records):
             lines += [_advice(Problem(Topic.SPLIT, parting.kind)), *_parting(parting)]
         shown = speller.texts(record) or list(map(str, record.token_ids.tolist()))
-        loss = record.loss_mask
-        for stretch in stretches(record):
-            lines += _stretch(
-                record, stretch, shown, int(loss[stretch.start : stretch.end].sum()), full
-            )
+        loss, parts = record.loss_mask, stretches(record)
+        if parting and not full:
+            # What is trained here is news even where the ids are not.
+            known = min([parting.token, *np.flatnonzero(loss)[:1]])
+            parts = [part for part in parts if part.end > known]
+            if skipped := parts[0].start if parts else len(loss):
+                note = f"… 0:{skipped} as in record {parting.sides[0].number}: --full"
+                lines.append(Text(note, "dim"))
+        for part in parts:
+            lines += _stretch(record, part, shown, int(loss[part.start : part.end].sum()), full)
     return lines
 
 
@@ -130,6 +136,10 @@ def _cells(row: Listed) -> list[str]:
     return [printable(info.id), moment(info.created_at), *names, *map(number, numbers), state]
 
 
+def _one_line(value: object) -> str:
+    return value if isinstance(value, str) else jsonio.dumps(value).decode()
+
+
 def _record_facts(record: Record) -> str:
     facts = [f"{record.loss_mask.sum():,} of {counted(len(record.token_ids), 'token')} trained"]
     if split := record.split_reason:
@@ -139,7 +149,7 @@ def _record_facts(record: Record) -> str:
 
 def _message(step: Step, full: bool) -> list[Text]:
     exchange, colour = step.exchange, _COLOURS.get(step.role, "")
-    heading = _line(step.role, f"bold {colour}")
+    heading = _line("tool result" if step.role == "tool" else step.role, f"bold {colour}")
     if step.is_reply:
         heading += _line(
             f"  {duration(exchange.ended_at - exchange.started_at)}  {exchange.id}", "dim"
@@ -147,10 +157,13 @@ def _message(step: Step, full: bool) -> list[Text]:
     elif step.origin:
         heading += _line(f"  {step.origin}", "yellow" if step.is_edit else "dim")
     if step.has_failed:
-        heading += _line(f"  {exchange.status} {exchange.http_status or ''}", "red")
+        heading += _line(f"  {step.outcome}", "red")
     elif step.generation and step.generation.evidence_problem:
         heading += _line(f"  {words(step.generation.evidence_problem)}", "yellow")
-    parts = [("reasoning", step.reasoning, _COLOURS["reasoning"]), ("", step.text, colour)]
+    parts = [
+        ("reasoning", step.reasoning, _COLOURS["reasoning"]),
+        ("", step.text.strip("\n"), colour),
+    ]
     parts += [
         (f"tool call {c.name}", c.arguments or " ", _COLOURS["tool_call"]) for c in step.tool_calls
     ]

@@ -8,10 +8,12 @@ import numpy as np
 
 from tokentape.model import clock, jsonio
 
-# What would act instead of showing: controls but tab and newline, marks that reorder or break
-# text, and halves of surrogate pairs, which cannot be encoded.
+# What would act or hide instead of showing: controls but tab and newline, marks that reorder or
+# break text, characters of no width that no script needs (a model reads them, and a person would
+# not), and halves of surrogate pairs, which cannot be encoded.
 _ACTIVE = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"
+    "\u200b\u2060-\u2064\ufeff\U000e0000-\U000e007f\ud800-\udfff]"
 )
 NOTHING = "\N{EN DASH}"
 

@@ -1,11 +1,14 @@
 """A trajectory as a tree of conversations: the main one, and what branches off it."""
 
+from bisect import bisect_right
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tokentape.model.exchange import Exchange
 from tokentape.viewer.steps import LinkedSteps, Step
 from tokentape.viewer.text import words
+
+_SIDE_CALL, _SUB_AGENT, _SEPARATE = "Side call", "Sub-agent", "Separate conversation"
 
 
 @dataclass(slots=True, eq=False)
@@ -30,8 +33,20 @@ class Branch:
     @property
     def opening(self) -> str:
         """A few words to tell it from its neighbours."""
-        texts = (step.text.strip() for step in self.steps if step.role != "system")
-        return " ".join(next(filter(None, texts), "")[:120].split())
+        return next(filter(None, (s.excerpt for s in self.steps if s.role != "system")), "")
+
+    @property
+    def is_aside(self) -> bool:
+        """Whether it ran beside its parent, as a sub-agent does, and not in place of a turn."""
+        return self.label.startswith((_SIDE_CALL, _SUB_AGENT, _SEPARATE))
+
+    @property
+    def place(self) -> int:
+        """How many of the parent's messages come before it. For an aside, time decides."""
+        if not (self.parent and self.is_aside):
+            return self.shared
+        earlier = bisect_right(self.parent.steps, _began(self.steps[0]), key=_began)
+        return self.parent.shared + earlier
 
     def walk(self) -> Iterator["Branch"]:
         yield self
@@ -60,11 +75,15 @@ def grow_tree(exchanges: Sequence[Exchange]) -> Branch | None:
                 if way is not kept:
                     child = Branch(0, _label(way, kept), _heaviest_way(way), branch, shared)
                     branch.children.append(child)
-        branch.children.sort(key=lambda child: child.steps[0].exchange.started_at)
+        branch.children.sort(key=lambda child: _began(child.steps[0]))
         branches += branch.children
     for number, branch in enumerate(main.walk(), 1):
         branch.number = number
     return main
+
+
+def _began(step: Step) -> int:
+    return step.exchange.started_at
 
 
 def _weight(step: Step) -> tuple[bool, bool, int, int]:
@@ -90,9 +109,9 @@ def _label(step: Step, kept: Step) -> str:
     if step.has_failed:
         return "Failed call"
     if exchange.purpose and exchange.purpose != kept.exchange.purpose:
-        return f"Side call: {words(exchange.purpose)}"
+        return f"{_SIDE_CALL}: {words(exchange.purpose)}"
     if exchange.thread and exchange.thread != kept.exchange.thread:
-        return "Sub-agent"
+        return _SUB_AGENT
     if step.is_reply and kept.is_reply:
         if exchange is kept.exchange:
             return "Other choice"
@@ -102,4 +121,4 @@ def _label(step: Step, kept: Step) -> str:
     before = step.parent
     while before and before.role != "assistant":
         before = before.parent
-    return "Branch" if before else "Separate conversation"
+    return "Branch" if before else _SEPARATE

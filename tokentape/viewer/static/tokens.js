@@ -1,14 +1,15 @@
 // The token view. A record is laid out in blocks of plain text, and only the blocks near the
 // screen get an element for each token. So it scrolls at any length, and the browser can search it.
 
-const FLAGS = { EXACT: 1, SAMPLED: 2, ASSISTANT: 4, STOP: 8, OUTPUT: 16, CONTENT: 128 };
 const PROBABILITY_STEPS = [0.9, 0.5, 0.1, 0.01];
 // A block ends at the first line end after this many tokens, or at three times as many.
 const BLOCK_TOKENS = 300;
+const MAP_CELLS = 400;
 
 const $ = (selector) => document.querySelector(selector);
 const [panel, tape, map, view] = ["#tokens", "#tape", "#map", "#view"].map($);
 const data = JSON.parse($("#tape-data").textContent);
+const FLAGS = data.flag_bits;
 const count = data.ids.length;
 const stretches = data.stretches.map(([start, end, kind, exchange, message]) => ({
   start, end, kind, exchange, message,
@@ -33,18 +34,21 @@ function spelled(position) {
 }
 
 function quoted(text) {
-  return text ? `"${text.replaceAll("\n", "\\n").replaceAll("\t", "\\t")}"` : "part of a character";
+  return text ? `"${text.replaceAll("\n", "\\n").replaceAll("\t", "\\t")}"` : "no text of its own";
+}
+
+function rarityOf(position) {
+  const logprob = data.logprobs[position];
+  return logprob === null ? -1 : PROBABILITY_STEPS.filter((step) => Math.exp(logprob) < step).length;
 }
 
 function classesOf(position) {
-  const logprob = data.logprobs[position];
-  const rarity = PROBABILITY_STEPS.filter((step) => Math.exp(logprob) < step).length;
   const isSampled = data.flags[position] & FLAGS.SAMPLED;
   return [
     "token",
     position % 2 && "odd",
     data.loss[position] ? "trained" : isSampled && "repeated",
-    logprob !== null && `p${rarity}`,
+    data.logprobs[position] !== null && `p${rarityOf(position)}`,
     position === data.split && "parts",
     position === selected && "selected",
   ].filter(Boolean).join(" ");
@@ -92,13 +96,28 @@ function layOut() {
   tape.replaceChildren(...blocks);
 }
 
+// Of a cell's tokens, the map shows the one that a reader would look for, however few there are.
 function drawMap() {
-  for (const { start, end, kind } of stretches) {
-    const part = element("span", kind);
-    part.style.flexGrow = end - start;
-    map.append(part);
+  const size = Math.ceil(count / MAP_CELLS);
+  const rank = panel.dataset.colour === "logprob" ? rarityOf : (position) => data.loss[position];
+  const cells = [];
+  for (let start = 0; start < count; start += size) {
+    const end = Math.min(start + size, count);
+    let shown = start;
+    for (let position = start; position < end; position++) {
+      if (rank(position) > rank(shown)) shown = position;
+    }
+    const cell = element("span", `${stretchOf[shown].kind} p${rarityOf(shown)}`);
+    cell.classList.toggle("trained", data.loss[shown] === 1);
+    cell.style.flexGrow = end - start;
+    cells.push(cell);
   }
-  map.append(element("i", "here"));
+  $("#map .cells").replaceChildren(...cells);
+}
+
+function recolour() {
+  panel.dataset.colour = view.elements.colour.value;
+  drawMap();
 }
 
 function sourceOf(position) {
@@ -157,6 +176,7 @@ const MOVES = {
   End: () => count - 1,
   n: () => nextTrained(1),
   p: () => nextTrained(-1),
+  s: () => data.split ?? selected,
 };
 
 function writeAddress() {
@@ -169,7 +189,7 @@ function readAddress() {
   const state = new URLSearchParams(location.hash.slice(1));
   view.elements.colour.value = state.get("colour") ?? view.elements.colour.value;
   view.elements.ids.checked ||= state.has("ids");
-  panel.dataset.colour = view.elements.colour.value;
+  recolour();
   layOut();
   const position = Number.parseInt(state.get("token"));
   if (Number.isNaN(position)) select(data.loss.indexOf(1));
@@ -207,7 +227,7 @@ map.addEventListener("click", ({ clientX }) => {
   writeAddress();
 });
 view.addEventListener("change", ({ target }) => {
-  panel.dataset.colour = view.elements.colour.value;
+  recolour();
   if (target.name === "ids") {
     layOut();
     select(selected, "nearest");
@@ -216,5 +236,4 @@ view.addEventListener("change", ({ target }) => {
 });
 addEventListener("hashchange", readAddress);
 
-drawMap();
 readAddress();
