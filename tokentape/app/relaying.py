@@ -13,12 +13,18 @@ from tokentape.proxy.asgi import RefusalError
 from tokentape.proxy.capturing import Capturing, Sink
 from tokentape.proxy.dispatch import Dispatcher
 from tokentape.proxy.pool import Pool
+from tokentape.proxy.preserving.preserver import Preserver
 from tokentape.proxy.previous import Lookup, Responses
 from tokentape.proxy.steering import Steering
 
 
 def make_proxy(
-    settings: ServerSettings, pool: Pool, steering: Steering, sink: Sink, lookup: Lookup
+    settings: ServerSettings,
+    pool: Pool,
+    steering: Steering,
+    sink: Sink,
+    lookup: Lookup,
+    preserver: Preserver | None,
 ) -> Proxy:
     extras = Extras(settings.top_logprobs, settings.routed_experts)
     capturing = Capturing(
@@ -27,10 +33,11 @@ def make_proxy(
         Responses(lookup),
         logprobs_mode=settings.logprobs_mode,
         required=settings.require_capture,
+        preserver=preserver,
     )
     return Proxy(
         Access(settings.api_key, settings.admin_key, any_host=settings.insecure),
-        Dispatcher(pool, steering, extras, native=settings.native),
+        Dispatcher(pool, steering, extras, native=settings.native, preserver=preserver),
         capturing,
         run=settings.run,
     )

@@ -14,6 +14,7 @@ from tokentape.api.app import create_api
 from tokentape.api.backend import Backend
 from tokentape.app.guard import Guard
 from tokentape.app.metrics import CountingSink, StateCollector
+from tokentape.app.preserving import make_preserver
 from tokentape.app.relaying import make_proxy, response_lookup
 from tokentape.app.replica import Replica
 from tokentape.app.settings.proxy import parse_pins
@@ -53,7 +54,12 @@ class App:
         metrics = CollectorRegistry()
         metrics.register(StateCollector(database, recorder, pool))
         sink = CountingSink(recorder, metrics)
-        self._proxy = make_proxy(settings, pool, steering, sink, response_lookup(database, sync))
+        self._renderer = WorkerProcess(settings, background=False)  # It starts on first use.
+        self._preserver = None
+        if settings.preserve_history:
+            self._preserver = make_preserver(settings, self._renderer, database, sync)
+        lookup = response_lookup(database, sync)
+        self._proxy = make_proxy(settings, pool, steering, sink, lookup, self._preserver)
 
         reader = RecordReader(database, self._worker.build)
         backend = Backend(
@@ -89,11 +95,14 @@ class App:
             watching.cancel()
             self._replica.stop()
             await following
+            if self._preserver:
+                await self._preserver.close()
             await self._pool.close()
             await asyncio.to_thread(self._stop_storing)
 
     def _stop_storing(self) -> None:
         self._worker.stop()
+        self._renderer.stop()
         if self._recorder.stop():
             self._replica.leave()
         self._database.close()

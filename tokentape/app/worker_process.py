@@ -4,6 +4,7 @@ It builds on request, over its standard input and output, and in the background 
 to. It ends when its input closes, which also happens if the server is killed.
 """
 
+import functools
 import logging
 import os
 import pickle
@@ -126,22 +127,26 @@ def _main() -> None:
     logs.configure()
     values, background = pickle.load(sys.stdin.buffer)
     settings = WorkerSettings.model_construct(**values)
-    builder = make_builder(settings, open_database(settings))
+    # On first use, since a child that only renders needs no database.
+    builder = functools.cache(lambda: make_builder(settings, open_database(settings)))
 
     def work_or_exit() -> None:
         try:
-            work(settings, builder, threading.Event())
+            work(settings, builder(), threading.Event())
         except Exception:
             logger.exception("The worker failed.")
             os._exit(1)
 
     if background:
+        builder()
         threading.Thread(target=work_or_exit, daemon=True).start()
     with suppress(EOFError, BrokenPipeError):
         while request := pickle.load(sys.stdin.buffer):
             try:
                 is_build = isinstance(request, str)
-                answer = builder.build(request) if is_build else request[0](settings, *request[1:])
+                answer = (
+                    builder().build(request) if is_build else request[0](settings, *request[1:])
+                )
             except StoreError as error:
                 answer = error
             except Exception as error:

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from tokentape.model.exchange import Protocol
+from tokentape.model.exchange import Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object
 
 _SHAPE_THE_PROMPT = (
@@ -76,6 +76,10 @@ class Engine:
     def tokenize_request(self, chat_request: JsonObject) -> JsonObject:
         """Return the body with which `tokenize_path` gives the prompt that Chat would get."""
         return {name: chat_request[name] for name in _SHAPE_THE_PROMPT if name in chat_request}
+
+    def prompt_fields(self, request: JsonObject, ids: TokenIds | list[int]) -> JsonObject | None:
+        """Return what makes `ids` the prompt of this Chat request, or None if nothing does."""
+        return None
 
     async def base_models(self, cards: list[JsonObject], fetch: Fetch) -> dict[str, str]:
         """Map each served model name to the path or hub id of its tokenizer."""

@@ -1,7 +1,7 @@
 """SGLang."""
 
 from tokentape.engines.base import NO_EXTRAS, Ask, Engine, Extras, Fetch
-from tokentape.model.exchange import Protocol
+from tokentape.model.exchange import Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, objects
 
 _SGLEXT_FIELDS = {
@@ -24,6 +24,9 @@ class Sglang(Engine):
         body = super().tokenize_request(chat_request)
         body.pop("add_generation_prompt", None)  # It would select another rendering than Chat's.
         return body
+
+    def prompt_fields(self, request: JsonObject, ids: TokenIds | list[int]) -> JsonObject | None:
+        return {"input_ids": ids} if request.get("input_ids") is None else None
 
     async def base_models(self, cards: list[JsonObject], fetch: Fetch) -> dict[str, str]:
         info = await fetch("/model_info")

@@ -1,8 +1,8 @@
 """vLLM."""
 
 from tokentape.engines.base import NO_EXTRAS, Ask, Engine, Extras, Fetch
-from tokentape.model.exchange import Protocol
-from tokentape.model.jsonio import JsonObject, objects
+from tokentape.model.exchange import Protocol, TokenIds
+from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import reasoning_of
 from tokentape.protocols.choices import choice_count
 from tokentape.protocols.completions import prompts_of
@@ -27,6 +27,17 @@ class Vllm(Engine):
             for message in objects(chat_request.get("messages"))
         ]
         return super().tokenize_request(chat_request) | {"messages": messages}
+
+    def prompt_fields(self, request: JsonObject, ids: TokenIds | list[int]) -> JsonObject | None:
+        transfer = as_object(request.get("kv_transfer_params"))
+        # With either switch, vLLM would render the messages and say nothing.
+        if (
+            "prompt_token_ids" in transfer
+            or request.get("echo")
+            or request.get("return_prompt_text")
+        ):
+            return None
+        return {"kv_transfer_params": transfer | {"prompt_token_ids": ids}}
 
     async def base_models(self, cards: list[JsonObject], fetch: Fetch) -> dict[str, str]:
         roots = {card.get("id"): card.get("root") for card in cards}

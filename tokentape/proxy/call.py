@@ -7,7 +7,7 @@ from tokentape.engines.base import Ask, Engine, Extras
 from tokentape.engines.exchanges import Outcome, read_exchange
 from tokentape.engines.extras import EXPERTS_PER_TOKEN
 from tokentape.model import jsonio
-from tokentape.model.exchange import Exchange
+from tokentape.model.exchange import Exchange, TokenIds
 from tokentape.model.jsonio import Document, JsonObject
 from tokentape.protocols.base import Translation, Wire
 from tokentape.protocols.chat import CHAT
@@ -15,6 +15,19 @@ from tokentape.protocols.choices import error_message
 from tokentape.proxy.asgi import Headers, RefusalError, redact
 from tokentape.proxy.grouping import Placement
 from tokentape.proxy.routes import Identity
+from tokentape.tokenization.prefixes.transcript import Transcript
+
+
+@dataclass(slots=True)
+class Preserved:
+    """What `--preserve-history` knows about a call."""
+
+    upstream: str
+    transcript: Transcript | None = None
+    """None if the call's replies are not to be kept."""
+    ids: TokenIds | None = None
+    fields: JsonObject = field(default_factory=dict)
+    """They carry the ids up. They are not stored, since each turn repeats the whole prompt."""
 
 
 @dataclass(slots=True)
@@ -37,6 +50,7 @@ class Call:
     extras: Extras = field(default_factory=Extras)
     pins: JsonObject = field(default_factory=dict)
     ask: Ask = field(default_factory=Ask)
+    preserved: Preserved | None = None
     base_model: str | None = None
     weight_version: str | None = None
     first_byte_at: int | None = None
@@ -67,6 +81,8 @@ class Call:
     def upstream_body(self) -> bytes:
         """Return the request to send. The agent's own bytes are kept wherever they can be."""
         added = self.pins | self.ask.switches
+        if self.preserved:
+            added |= self.preserved.fields
         if self.translating:
             return jsonio.dumps(self.translating.chat_request | added)
         if not added:

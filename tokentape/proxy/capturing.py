@@ -12,6 +12,7 @@ from tokentape.model.names import new_id
 from tokentape.proxy.asgi import RefusalError
 from tokentape.proxy.call import Call
 from tokentape.proxy.grouping import Grouper
+from tokentape.proxy.preserving.preserver import Preserver
 from tokentape.proxy.previous import Responses
 from tokentape.proxy.steering import Steering
 
@@ -40,6 +41,7 @@ class Capturing:
         *,
         logprobs_mode: str,
         required: bool,
+        preserver: Preserver | None = None,
     ) -> None:
         self.grouper = Grouper()
         self.responses = responses
@@ -47,6 +49,7 @@ class Capturing:
         self._steering = steering
         self._logprobs_mode = logprobs_mode
         self._required = required
+        self._preserver = preserver
         self._origin = new_id("proxy")
         self._problems_told: set[str] = set()
 
@@ -76,6 +79,8 @@ class Capturing:
         for generation in exchange.generations:
             self._steering.stamp(generation, call.weight_version)
         self.grouper.settle(call.placement, exchange)
+        if self._preserver:
+            self._preserver.settle(call, exchange)
         self.responses.remember(exchange, identity.caller)
         if call.engine.gives_evidence and exchange.status is Status.COMPLETE:
             self._tell_of_problem(exchange)

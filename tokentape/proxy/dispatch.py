@@ -8,8 +8,10 @@ from tokentape.engines.base import Ask, Extras
 from tokentape.proxy.asgi import RefusalError
 from tokentape.proxy.call import Call
 from tokentape.proxy.pool import Pool
+from tokentape.proxy.preserving.preserver import Preserver, send_as_is
 from tokentape.proxy.steering import Steering
 from tokentape.proxy.upstream import Upstream
+from tokentape.tokenization.prefixes.misses import Miss
 
 # Engines word a refusal of our switches in many ways, so any refusal of the body is tried again.
 _REFUSED = (400, 422)
@@ -17,11 +19,20 @@ _UNAVAILABLE = (502, 503)
 
 
 class Dispatcher:
-    def __init__(self, pool: Pool, steering: Steering, extras: Extras, *, native: bool) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        steering: Steering,
+        extras: Extras,
+        *,
+        native: bool,
+        preserver: Preserver | None = None,
+    ) -> None:
         self.pool = pool
         self.steering = steering
         self._extras = extras
         self._native = native
+        self._preserver = preserver
 
     def translates_for(self, upstream: Upstream) -> bool:
         return upstream.engine.gives_evidence and not self._native
@@ -56,11 +67,18 @@ class Dispatcher:
     async def _send_to(self, upstream: Upstream, call: Call) -> aiohttp.ClientResponse:
         began = time.perf_counter()
         self._prepare(upstream, call)
+        if self._preserver:
+            await self._preserver.prepare(upstream, call)
         path, body = f"/v1{call.upstream_wire.path}", call.upstream_body()
         # A query such as `?beta=true` belongs to the agent's own protocol.
         query = b"" if call.is_translated else call.query
         call.own_seconds += time.perf_counter() - began
         response = await upstream.request("POST", path, query, call.headers, body)
+        if response.status in _REFUSED and call.preserved and call.preserved.fields:
+            response.close()
+            send_as_is(call, Miss.REFUSED, f"The preserved prompt got HTTP {response.status}.")
+            body = call.upstream_body()
+            response = await upstream.request("POST", path, query, call.headers, body)
         if response.status in _REFUSED and call.ask.switches:
             response.close()
             call.ask = Ask()

@@ -48,6 +48,7 @@ class Upstream:
             self._login = aiohttp.encode_basic_auth(parsed.user, parsed.password or "")
         self._detects = engine == "auto"
         self._base_models: dict[str, str] = {}
+        self._context_lengths: dict[str, object] = {}
         self._discovered_at: float | None = None
         self._discovery: asyncio.Task[None] | None = None
         self._session: aiohttp.ClientSession | None = None
@@ -91,6 +92,11 @@ class Upstream:
 
     def base_model(self, model: object) -> str | None:
         return self._base_models.get(str(model)) or self._base_models.get("*")
+
+    def context_length(self, model: object) -> int | None:
+        """An adapter, which states none, has that of the server's first model."""
+        lengths = (self._context_lengths.get(str(model)), *self._context_lengths.values())
+        return next((length for length in lengths if isinstance(length, int)), None)
 
     async def discover(self, headers: Headers) -> None:
         """Learn which engine this is. Only a call that cannot go without the answer waits for it.
@@ -162,6 +168,7 @@ class Upstream:
             if self._detects and type(self.engine) is not (found := detect(cards)):
                 self.engine = found()
             self.models = [str(card.get("id")) for card in cards]
+            self._context_lengths = {str(c.get("id")): c.get("max_model_len") for c in cards}
             self._base_models = await self.engine.base_models(cards, fetch)
         except UPSTREAM_ERRORS as error:
             if isinstance(error, TimeoutError):  # Or every call would wait this long.

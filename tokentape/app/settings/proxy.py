@@ -1,8 +1,8 @@
 """How calls are relayed."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from tokentape.app.settings.store import Settings
 from tokentape.model import jsonio
@@ -58,6 +58,21 @@ class ProxySettings(Settings):
     native: bool = Field(
         default=False, description="Relay Messages and Responses untouched, not as Chat."
     )
+    preserve_history: bool = Field(
+        default=False,
+        description="Send the engine the ids that it sampled in earlier turns, so that a "
+        "conversation is one record. This changes what the model sees.",
+    )
+    restore_tool_calls: bool = Field(
+        default=False,
+        description="With --preserve-history, put back a sampled tool call whenever its id "
+        "matches, even if the agent changed its arguments.",
+    )
+    history_cache_mb: int = Field(
+        default=256,
+        ge=0,
+        description="How much memory --preserve-history keeps ids in. Others come from the store.",
+    )
     run: Annotated[str, AfterValidator(lambda name: check_name("run", name))] | None = Field(
         default=None, description="The run of calls that name none."
     )
@@ -84,3 +99,11 @@ class ProxySettings(Settings):
     max_journal_mb: int = Field(
         default=10_240, ge=1, description="How large the journal may grow while SQL is away."
     )
+
+    @model_validator(mode="after")
+    def _check_preserving(self) -> Self:
+        if self.restore_tool_calls and not self.preserve_history:
+            raise ValueError("--restore-tool-calls needs --preserve-history")
+        if self.preserve_history and self.engine == "generic":
+            raise ValueError("--preserve-history needs vLLM or SGLang, not --engine generic")
+        return self

@@ -1,0 +1,122 @@
+import itertools
+import json
+
+import anthropic
+import numpy as np
+import openai
+import pytest
+
+from tests.support.lab import WEATHER, engine_url, forward_pass
+from tests.support.servers import in_thread
+from tests.support.toy import user
+
+pytestmark = pytest.mark.live
+
+MODEL = "tiny-qwen3"
+FUNCTION = WEATHER["function"]
+QUESTIONS = ["Weather? SAY[drift]", "Thanks", "And both? SAY[parallel]", "Hi SAY[emoji]"]
+
+
+class Chat:
+    """Drops all reasoning and respells arguments, as LangChain does."""
+
+    def ask(self, url, history, stream):
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="k").chat.completions
+        request = {"model": MODEL, "messages": history, "tools": [WEATHER], "max_tokens": 200}
+        if stream:
+            state = openai.lib.streaming.chat.ChatCompletionStreamState()
+            for chunk in client.create(**request, stream=True):
+                state.handle_chunk(chunk)
+            reply = state.current_completion_snapshot.choices[0].message
+        else:
+            reply = client.create(**request).choices[0].message
+        calls = [self._respelled(call) for call in reply.tool_calls or []]
+        said = {"role": "assistant", "content": reply.content}
+        results = [{"role": "tool", "tool_call_id": c["id"], "content": "21 C"} for c in calls]
+        return [said | ({"tool_calls": calls} if calls else {})], results
+
+    def _respelled(self, call):
+        arguments = json.dumps(json.loads(call.function.arguments), indent=1)
+        function = {"name": call.function.name, "arguments": arguments}
+        return {"id": call.id, "type": "function", "function": function}
+
+
+class Messages:
+    def ask(self, url, history, stream):
+        client = anthropic.Anthropic(base_url=url, api_key="k").messages
+        tools = [{"name": FUNCTION["name"], "input_schema": FUNCTION["parameters"]}]
+        request = {"model": MODEL, "messages": history, "tools": tools, "max_tokens": 2000}
+        request["thinking"] = {"type": "enabled", "budget_tokens": 1024}
+        if stream:
+            with client.stream(**request) as events:
+                reply = events.get_final_message()
+        else:
+            reply = client.create(**request)
+        results = [
+            {"type": "tool_result", "tool_use_id": block.id, "content": "21 C"}
+            for block in reply.content
+            if block.type == "tool_use"
+        ]
+        return [{"role": "assistant", "content": reply.content}], results and [user(results)]
+
+
+class Responses:
+    def ask(self, url, history, stream):
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="k").responses
+        request = {"model": MODEL, "input": history, "tools": [{"type": "function"} | FUNCTION]}
+        reply = client.create(**request, stream=stream)
+        output = (list(reply)[-1].response if stream else reply).output
+        results = [
+            {"type": "function_call_output", "call_id": item.call_id, "output": "21 C"}
+            for item in output
+            if item.type == "function_call"
+        ]
+        return [item.model_dump(exclude_none=True) for item in output], results
+
+
+def converse(agent, servers, **settings):
+    """Take 20 turns through so many servers, one after another. Return what the last has stored."""
+    questions = map(user, itertools.cycle(QUESTIONS))
+    history = [next(questions)]
+    for _ in range(servers):
+        with in_thread(**settings) as tape:
+            for turn in range(20 // servers):
+                said, results = agent.ask(tape.url, history, stream=turn % 3 > 0)
+                history += [*said, *(results or [next(questions)])]
+            (trajectory,) = tape.trajectories()
+            stored = tape.exchanges(trajectory), tape.records(trajectory), tape.api("/stats")
+    return stored
+
+
+@pytest.mark.parametrize("agent", [Chat, Messages, Responses])
+def test_twenty_turns_are_one_record_across_a_restart(engine, agent, tmp_path):
+    settings = {"upstream": engine_url(engine), "data_dir": tmp_path}
+
+    exchanges, (record,), stats = converse(agent(), 2, preserve_history=True, **settings)
+
+    outcomes = [exchange["notes"]["preserve_history"]["outcome"] for exchange in exchanges]
+    assert outcomes == ["as_sent"] + ["preserved"] * 19
+    replies = [exchange["generations"][0]["message"] for exchange in exchanges]
+    assert all(reply.get("reasoning") or reply.get("reasoning_content") for reply in replies)
+    assert {len(reply.get("tool_calls") or []) for reply in replies} == {0, 1, 2}
+    assert [generation["trained"] for generation in record["generations"]] == [True] * 20
+    assert (record["content_attribution_complete"], record["attribution_failure"]) == (True, None)
+    assert (stats["records_per_trajectory"], stats["splits"]) == (1, {})
+    if engine == "vllm":
+        changed = [*record["token_ids"]]
+        changed[record["loss_mask"].index(1) - 5] += 1
+        scores = np.array(forward_pass(MODEL, [record["token_ids"], changed]), float)
+        errors = np.abs(scores - np.array(record["logprobs"], float))
+        exact, tampered = errors[:, np.array(record["loss_mask"]) == 1].max(axis=1)
+        print(f"{sum(record['loss_mask'])} logprobs: {exact:.1e}; changed, {tampered:.1e}")
+        assert exact < 1e-3 < tampered
+
+
+@pytest.mark.parametrize("agent", [Chat, Messages, Responses])
+def test_the_same_turns_split_without_the_flag(engine, agent, tmp_path):
+    exchanges, records, stats = converse(agent(), 1, upstream=engine_url(engine), data_dir=tmp_path)
+
+    print(f"{len(records)} records, {stats['tokens']} tokens")
+    assert (len(exchanges), len(records) > 10) == (20, True)
+    assert sum(stats["splits"].values()) == len(records) - 1
+    assert sum(stats["split_tokens"].values()) > stats["tokens"] / 2

@@ -1,0 +1,83 @@
+"""Wiring `--preserve-history`.
+
+Rendering gets a process of its own. In the relay's, loading a tokenizer would stall every stream,
+and in the worker's, a call would wait behind the building of records.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tokentape.app.settings.server import ServerSettings
+from tokentape.app.settings.worker import BuildSettings
+from tokentape.app.worker_process import WorkerProcess
+from tokentape.capture_store.database import Database
+from tokentape.capture_store.offers import find_offering
+from tokentape.model import jsonio
+from tokentape.model.exchange import Exchange
+from tokentape.model.jsonio import JsonObject
+from tokentape.proxy.preserving.finding import Finder, Lookup
+from tokentape.proxy.preserving.preserver import Policy, Preserver
+from tokentape.proxy.preserving.rendering import Rendering
+from tokentape.tokenization.failures import AttributionError
+from tokentape.tokenization.prefixes.cache import DrawCache
+from tokentape.tokenization.prefixes.misses import Miss, MissError
+from tokentape.tokenization.prefixes.seam import Seams
+from tokentape.tokenization.rendering.chat_model import ChatModel
+
+
+def make_preserver(
+    settings: ServerSettings, process: WorkerProcess, database: Database, sync: Callable[[], None]
+) -> Preserver:
+    arguments = jsonio.load_object(settings.chat_template_kwargs or "{}") or {}
+    return Preserver(
+        Policy(settings.chat_template, arguments, settings.restore_tool_calls),
+        Finder(DrawCache(settings.history_cache_mb << 20), _lookup(database, sync)),
+        Rendering(functools.partial(process.call, _render)),
+    )
+
+
+def _lookup(database: Database, sync: Callable[[], None]) -> Lookup:
+    def lookup(
+        keys: Sequence[int], caller: str, trajectory: str | None, may_be_new: bool
+    ) -> dict[int, list[Exchange]]:
+        if may_be_new:
+            with database.reading() as connection:
+                if found := find_offering(connection, keys[:1], caller, trajectory):
+                    return found
+            sync()
+        with database.reading() as connection:
+            return find_offering(connection, keys, caller, trajectory)
+
+    return lookup
+
+
+def _render(
+    settings: BuildSettings,
+    method: Callable[..., Any],
+    engine: str,
+    base_model: str | None,
+    request: JsonObject,
+    *arguments: Any,
+) -> Any:
+    """Runs in the child, where an exception that is raised would be logged as a fault."""
+    from tokentape.app.building import make_tokenizers  # Too heavy for the server to import.
+
+    tokenizers, name = make_tokenizers(settings), request.get("model")
+    try:
+        model = tokenizers.find(name, base_model)
+    except AttributionError as error:
+        # The hub can take long to say no again, and no call is to wait for that.
+        threading.Thread(target=tokenizers.has, args=(name, base_model), daemon=True).start()
+        return MissError(Miss.NO_TOKENIZER, f"{error.detail} Pass --tokenizer.")
+    seams = _seams(model, engine, settings.chat_template_kwargs)
+    try:
+        return method(seams, tokenizers.applied_to(request), *arguments)
+    except MissError as error:
+        return error
+
+
+@functools.lru_cache(64)
+def _seams(model: ChatModel, engine: str, defaults: str | None) -> Seams:
+    return Seams(model, engine, jsonio.load_object(defaults or "{}") or {})

@@ -1,0 +1,1 @@
+"""Keeping a conversation on its sampled tokens: `--preserve-history`, less the I/O."""
