@@ -179,6 +179,25 @@ def test_logprobs_reach_only_an_agent_that_asked(include):
     assert response["output"][0]["content"][0]["logprobs"] == [entry] * len(include)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_texts_logprobs_are_those_of_its_own_tokens(stream):
+    tokens = [("<think>", {}), ("Hi", {"reasoning": "Hi"}), ("</think>", {})]
+    tokens += [("\n", {"content": "\n"}), ("Hi", {"content": "Hi"}), ("<eos>", {})]
+    chunks = [chunk("stop" if token == "<eos>" else None, **delta) for token, delta in tokens]
+    for n, (token, _) in enumerate(tokens):
+        entry = {"token": token, "logprob": -float(n), "bytes": list(token.encode())}
+        chunks[n]["choices"][0]["logprobs"] = {"content": [entry]}
+    request = REQUEST | {"include": ["message.output_text.logprobs"]}
+
+    whole = RESPONSES.translate(request, None).response(assembled(CHAT, chunks).response(), None)
+    response = streamed(chunks, request=request)[1] if stream else whole
+
+    assert [entry["logprob"] for entry in response["output"][1]["content"][0]["logprobs"]] == [
+        -3,
+        -4,
+    ]
+
+
 def test_a_call_comes_back_as_the_kind_of_tool_that_was_declared():
     chunks = [
         fragment(0, '{"input": "x"}', "files__patch"),

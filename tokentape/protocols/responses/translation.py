@@ -7,12 +7,13 @@ the reply has ended, and those of a reply that failed are never done.
 import time
 
 from tokentape.model import jsonio
-from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import new_id
 from tokentape.protocols import sse
 from tokentape.protocols.base import Previous
 from tokentape.protocols.responses.output import Event, Item, item_for
 from tokentape.protocols.responses.request import convert, wants_logprobs
+from tokentape.protocols.responses.scores import Scores
 from tokentape.protocols.translating import Kind, Part, Reply, Usage, error_status, first_choice
 
 _INCOMPLETE_REASONS = {
@@ -39,7 +40,7 @@ class ResponsesTranslation:
         converted = convert(request, previous)
         self.chat_request, self.notes = converted.chat_request, converted.notes
         self._toolbox = converted.toolbox
-        self._wants_logprobs = wants_logprobs(request)
+        self._scores = Scores() if wants_logprobs(request) else None
         self._begun: JsonObject = {
             "id": new_id("resp"),
             "object": "response",
@@ -84,11 +85,14 @@ class ResponsesTranslation:
 
     def _grow(self, growth: list[tuple[Part, str]], body: JsonObject) -> bytes:
         events = [] if self._sequence else [self.keep_alive()]
+        if self._scores:
+            self._scores.add(body)
         for part, text in growth:
             if part not in self._items:
                 events.append(self._start(part))
             item = self._items[part]
-            if text and (event := item.grown(text, self._logprobs(body))):
+            scores = self._scores.claim(part.kind, text) if self._scores else []
+            if text and (event := item.grown(text, scores)):
                 events.append(self._about(item, event))
         return b"".join(events)
 
@@ -110,7 +114,7 @@ class ResponsesTranslation:
         events = [] if is_calling else [self._close("completed")]
         item = self._items[part] = item_for(part, len(self._items), self._toolbox)
         self._open.append(item)
-        self._delta = b"" if self._wants_logprobs else _delta_form(item)
+        self._delta = b"" if self._scores else _delta_form(item)
         added = {"output_index": item.index, "item": item.json(is_empty=True)}
         events.append(self._event("output_item.added", added))
         return b"".join(events + [self._about(item, event) for event in item.opened()])
@@ -135,15 +139,6 @@ class ResponsesTranslation:
         self._sequence += 1
         return sse.encode(data, name.encode())
 
-    def _logprobs(self, body: JsonObject) -> list[JsonObject]:
-        if not self._wants_logprobs:
-            return []
-        scored = objects(as_object(first_choice(body).get("logprobs")).get("content"))
-        return [
-            _score(entry) | {"top_logprobs": list(map(_score, objects(entry.get("top_logprobs"))))}
-            for entry in scored
-        ]
-
 
 def _delta_form(item: Item) -> bytes:
     event = item.grown("", []) if item.streams_verbatim else None
@@ -154,11 +149,6 @@ def _delta_form(item: Item) -> bytes:
     del fields["delta"]
     data = jsonio.dumps(fields)[:-1] + b',"sequence_number":%d,"delta":%b}'
     return sse.encode(data, name.encode())
-
-
-def _score(entry: JsonObject) -> JsonObject:
-    spelling = entry.get("bytes") or []
-    return {"token": entry.get("token"), "logprob": entry.get("logprob"), "bytes": spelling}
 
 
 def _ending(chat_response: JsonObject, error: str | None) -> JsonObject:
