@@ -1,6 +1,6 @@
 """How fast the REST API answers with a million exchanges in PostgreSQL.
 
-    python -m benchmarks.scale
+    python -m benchmarks.scale [--keep FOLDER]
 
 One training step of 200 rollouts of 10 turns goes through the real proxy and worker. SQL then
 copies its rows, under new ids, runs, times and rewards, until the store is full. Each request is
@@ -14,18 +14,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-import sqlalchemy as sa
+import psycopg
 
 from benchmarks import loadtool
 from tests.support.load import load_engine
 from tests.support.postgres import Postgres
 from tests.support.servers import Tape, as_process, run
 from tokentape.capture_store import schema
-from tokentape.capture_store.database import Database
 from tokentape.model import clock
 
 ROLLOUTS, GROUP_SIZE = 200, 8
@@ -48,7 +47,7 @@ _CHANGED_IN_A_COPY = {
         name: f"{name} - step * {STEP_TIME}::bigint"
         for name in ("created_at", "updated_at", "started_at", "ended_at")
     },
-    "revision": f"revision + (:steps - step) * {ROLLOUTS * 100}",
+    "revision": f"revision + (steps - step) * {ROLLOUTS * 100}",
     "reward": "random()",
     "key": "hashint8extended(key, step)",
 }
@@ -65,38 +64,29 @@ def fill(tape: Tape, url: str, folder: str, steps: int) -> None:
         play(tape, str(number), f"/r/step/g/task{task}/t/t{number}")
         tape.label(f"t{number}", finished=True, metadata={"env": "code", "task": task})
     run("worker", "--once", f"--db={url}", f"--data-dir={folder}").check_returncode()
-    with closing(Database(url)) as database:
-        # Ten steps at a time, so that rows lie on the disk in about the order of a real run.
-        for first in range(steps - 1, 0, -10):
-            with database.writing() as write:
-                for name in _COPIED:
-                    copy = _copy(schema.metadata.tables[name])
-                    write.connection.execute(copy, {"steps": steps, "first": first})
-            print(f"\rCopying: {first} steps to go. ", end="", file=sys.stderr)
-        with database.writing() as write:
-            write.connection.execute(schema.revision_counter.update().values(value=1 << 40))
+    with psycopg.connect(url, autocommit=True) as sql:
+        sql.execute("SET session_replication_role = replica")  # Skips checking foreign keys.
+        for name in _COPIED:
+            sql.execute(f"CREATE TEMPORARY TABLE first_{name} AS TABLE {name}")
+        for step in range(steps - 1, 0, -1):
+            for name in _COPIED:
+                sql.execute(_copy(name, step, steps))
+            print(f"\rCopying: {step} steps to go. ", end="", file=sys.stderr)
+        sql.execute("UPDATE revision_counter SET value = %s", [1 << 40])
         # The rare values are the newest, so a listing, oldest first, finds them last.
         play(tape, "rare", "/t/rare", model="judge")
         tape.label("rare", reward=2, metadata={"env": "rare"})
-        database.reclaim_space()
+        sql.execute("VACUUM ANALYZE")
+        sql.execute("CHECKPOINT")
 
 
-def _copy(table: sa.Table) -> sa.TextClause:
-    names = table.columns.keys()
+def _copy(table: str, step: int, steps: int) -> str:
+    names = schema.metadata.tables[table].columns.keys()
     values = ", ".join(_CHANGED_IN_A_COPY.get(name, name) for name in names)
-    return sa.text(
-        f"INSERT INTO {table.name} ({', '.join(names)}) SELECT {values} "
-        f"FROM generate_series(:first, greatest(:first - 9, 1), -1) AS step, "
-        f"(SELECT * FROM {table.name} WHERE {_original(table)}) AS t "
-        "ORDER BY step DESC"
+    return (
+        f"INSERT INTO {table} ({', '.join(names)}) SELECT {values} "
+        f"FROM first_{table}, (VALUES ({step}, {steps})) AS copy (step, steps)"
     )
-
-
-def _original(table: sa.Table) -> str:
-    owners = "SELECT id FROM trajectories WHERE run = 'step'"
-    if "exchange_id" in table.c:
-        return f"exchange_id IN (SELECT id FROM exchanges WHERE trajectory_id IN ({owners}))"
-    return f"{'trajectory_id' if 'trajectory_id' in table.c else 'id'} IN ({owners})"
 
 
 def requests(tape: Tape, steps: int) -> dict[str, Callable[[], str]]:
@@ -164,19 +154,22 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--exchanges", type=int, default=1_000_000)
     parser.add_argument("--samples", type=int, default=100)
-    parser.add_argument("--db", help="an empty database, or one that an earlier run filled")
+    parser.add_argument("--keep", metavar="FOLDER", help="keep the database here, and reuse it")
     args = parser.parse_args()
     steps = max(args.exchanges // (ROLLOUTS * WORKLOAD.turns), 2)
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        url = args.db or stack.enter_context(Postgres()).new_database()
+        url = stack.enter_context(Postgres(args.keep)).url("postgres")
         engine, _ = stack.enter_context(load_engine())
         options = [f"--upstream={engine}", f"--db={url}", f"--data-dir={folder}", "--no-worker"]
         tape = stack.enter_context(as_process(Path(folder, "log"), *options))
         if not tape.api("/trajectories")["data"]:
             fill(tape, url, folder, steps)
+        elif not tape.trajectories(model="judge"):
+            raise SystemExit(f"{args.keep} was only partly filled. Delete it.")
         began = time.perf_counter()
         stats = tape.api("/stats")
+        steps = stats["trajectories"] // ROLLOUTS
         print(f"\n{stats['exchanges']:,} exchanges in {stats['trajectories']:,} trajectories.")
         print(f"Counting them all (/stats) took {time.perf_counter() - began:.1f} s.\n")
         print("| Request | p50, ms | p95, ms |\n|---|---|---|")

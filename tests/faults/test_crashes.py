@@ -29,8 +29,16 @@ def catch_up(tape):
     wait_until(lambda: tape.get("/api/v1/trajectories?limit=1").is_success)
 
 
-@pytest.mark.parametrize("rounds", [2, pytest.param(100, marks=pytest.mark.long)])
-def test_a_proxy_is_killed(serve, load, db_url, rounds):
+def test_after_kill_9_every_finished_call_is_in_sql_exactly_once(serve, load, db_url):
+    kill_and_restart(serve, load, db_url, rounds=2)
+
+
+@pytest.mark.long
+def test_a_proxy_is_killed_100_times(serve, load, postgres):
+    kill_and_restart(serve, load, postgres.new_database(), rounds=100)
+
+
+def kill_and_restart(serve, load, db_url, rounds):
     rng = random.Random(0)
     for _ in range(rounds):
         with serve(db_url) as tape, load.on(tape):

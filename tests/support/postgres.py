@@ -26,15 +26,19 @@ def _programs():
 
 
 class Postgres:
-    def __init__(self):
+    def __init__(self, kept=None):
+        """`kept` is a folder whose data outlives the server, and is used again if it has any."""
+        self._is_kept = kept is not None
         self._programs = _programs()
         # PostgreSQL refuses to run as root.
         self._user = "nobody" if os.geteuid() == 0 else None
-        self.folder = Path(tempfile.mkdtemp(prefix="tokentape-pg-"))
+        self.folder = Path(kept or tempfile.mkdtemp(prefix="tokentape-pg-")).absolute()
+        self.folder.mkdir(parents=True, exist_ok=True)
         if self._user:
             shutil.chown(self.folder, self._user)
         self.port = free_port()
-        self._run("initdb", "--auth=trust", "--username=tests", "--encoding=UTF8", "--no-sync")
+        if not (self.folder / "data").exists():
+            self._run("initdb", "--auth=trust", "--username=tests", "--encoding=UTF8", "--no-sync")
 
     def start(self):
         options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories=''"
@@ -46,9 +50,9 @@ class Postgres:
 
     def new_database(self):
         name = f"test_{uuid.uuid4().hex}"
-        with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
+        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
-        return self._url(name)
+        return self.url(name)
 
     def __enter__(self):
         self.start()
@@ -57,9 +61,10 @@ class Postgres:
     def __exit__(self, *_):
         if (self.folder / "data" / "postmaster.pid").exists():
             self.stop()
-        shutil.rmtree(self.folder)
+        if not self._is_kept:
+            shutil.rmtree(self.folder)
 
-    def _url(self, name):
+    def url(self, name):
         return f"postgresql://tests@127.0.0.1:{self.port}/{name}"
 
     def _run(self, program, *arguments):
