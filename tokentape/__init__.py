@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tokentape.app.server import create_app as create_app
+    from tokentape.app.embedding import create_app as create_app
     from tokentape.client.capturing.capture import capture as capture
     from tokentape.client.capturing.capture import no_capture as no_capture
     from tokentape.client.clients import AsyncClient as AsyncClient
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from tokentape.client.histories.selecting import History as History
     from tokentape.client.histories.source import Source as Source
     from tokentape.client.record import Record as Record
+    from tokentape.client.record import first_occurrence_masks as first_occurrence_masks
     from tokentape.client.rollout import AsyncRollout as AsyncRollout
     from tokentape.client.rollout import Rollout as Rollout
     from tokentape.client.routes import GroupInfo as GroupInfo
@@ -41,7 +42,7 @@ if TYPE_CHECKING:
 else:
     # Each name is loaded on first use: an agent that only captures never pays for the server.
     _NAMES = {
-        "app.server": ["create_app"],
+        "app.embedding": ["create_app"],
         "client.capturing.capture": ["capture", "no_capture"],
         "client.clients": ["AsyncClient", "Client"],
         "client.errors": [
@@ -62,7 +63,7 @@ else:
         "client.histories.converting": ["MessagesHistory", "ResponsesHistory"],
         "client.histories.selecting": ["History"],
         "client.histories.source": ["Source"],
-        "client.record": ["Record"],
+        "client.record": ["Record", "first_occurrence_masks"],
         "client.rollout": ["AsyncRollout", "Rollout"],
         "client.routes": ["GroupInfo"],
         "client.trajectory": ["Trajectory"],

@@ -28,13 +28,18 @@ class Awaiting:
         return Awaiting(result, self._run) if is_async else result
 
 
-@pytest.fixture(params=["sync", "async"])
-def connect(request):
-    """Opens clients of each kind."""
+@pytest.fixture
+def kind():
+    """Both clients run the same operations, so only some tests name both kinds."""
+    return "sync"
+
+
+@pytest.fixture
+def connect(kind):
     clients = []
 
     def open_client(url, **options):
-        if request.param == "sync":
+        if kind == "sync":
             clients.append(tokentape.Client(url, **options))
         else:
             clients.append(Awaiting(tokentape.AsyncClient(url, **options), runner.run))

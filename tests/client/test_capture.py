@@ -185,6 +185,7 @@ def test_only_model_calls_are_recorded(upstream, call):
     with tokentape.capture() as trajectory:
         call(f"{upstream.url}/v1/messages/count_tokens", ask(), False)
         call(chat_url(upstream), b"[1]", False)
+        call(f"{upstream.url}/messages/?session_id=1", b'{"jsonrpc": "2.0", "id": 1}', False)
         call(f"{upstream.url}/deployments/x/chat/completions?api-version=1", ask(), False)
 
     assert [exchange.protocol for exchange in trajectory.exchanges] == ["chat"]

@@ -2,6 +2,7 @@ import dataclasses
 import inspect
 import json
 import math
+import pickle
 import re
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
@@ -18,6 +19,8 @@ from tests.support.toy import user
 from tokentape.client import routes
 from tokentape.model import jsonio
 
+both_clients = pytest.mark.parametrize("kind", ["sync", "async"])
+
 
 def converse(rollout, turns=1):
     """An agent. Returns the last response."""
@@ -31,6 +34,7 @@ def converse(rollout, turns=1):
     return response.json()
 
 
+@both_clients
 def test_a_rollout_is_collected_rewarded_and_read_back(client):
     rollout = client.rollout(run="step 1", group="math/7?", metadata={"seed": np.int64(3)})
     waiting = client.rollout(run="step 1", group="math/7?")
@@ -57,6 +61,7 @@ def test_a_rollout_is_collected_rewarded_and_read_back(client):
     assert [found.id for found in client.trajectories()] == [waiting.id]
 
 
+@both_clients
 def test_lists_page_by_themselves(client):
     names = [f"t{number:03}" for number in range(105)]
     for name in names:
@@ -92,6 +97,7 @@ def test_filters_take_python_values(client):
     assert (found(since=tomorrow), found(until=tomorrow.date(), run=None)) == ([], ["a", "b"])
 
 
+@both_clients
 def test_errors_name_their_cause(client):
     client.update("a", reward=1)
 
@@ -109,6 +115,7 @@ def test_errors_name_their_cause(client):
     assert client.info("a").reward == 1
 
 
+@both_clients
 def test_a_wrong_address_is_explained(connect, upstream):
     upstream.answer = lambda seen, reply: reply.send(b"<html>Welcome</html>")
 
@@ -201,6 +208,7 @@ def test_each_rollout_gets_a_key_of_its_own_on_a_server_with_keys(connect, start
         converse(SimpleNamespace(base_url=other.base_url, api_key=rollout.api_key))
 
 
+@both_clients
 def test_rollouts_get_the_api_key_where_the_server_signs_none(connect, start_tape, upstream):
     url = start_tape(upstream=upstream.url, api_key="for-agents").url
     rollout = connect(url, api_key="for-agents", admin_key="of-another-server").rollout()
@@ -210,6 +218,7 @@ def test_rollouts_get_the_api_key_where_the_server_signs_none(connect, start_tap
     assert rollout.env["ANTHROPIC_API_KEY"] == "for-agents"
 
 
+@both_clients
 def test_the_client_reaches_every_route_of_the_api(connect, start_tape, upstream):
     tape = start_tape(upstream=upstream.url, admin_key="secret-key")
     client = connect(tape.url, admin_key="secret-key")
@@ -241,6 +250,17 @@ def test_the_client_reaches_every_route_of_the_api(connect, start_tape, upstream
     ]
     assert len(paths) > 20
     assert unreached == []
+
+
+def test_a_pickled_rollout_works_on_its_own(start_tape, upstream):
+    url = start_tape(upstream=upstream.url, admin_key="for-trainers").url
+    with tokentape.Client(url, admin_key="for-trainers", timeout=77) as client:
+        pickled = pickle.dumps(client.rollout())
+
+    rollout = pickle.loads(pickled)
+    with rollout._client as client:
+        converse(rollout)
+        assert (rollout.finish(reward=1).exchange_count, client._http.timeout.read) == (1, 77)
 
 
 def test_both_clients_have_the_same_methods():

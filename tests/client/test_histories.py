@@ -305,7 +305,7 @@ def test_a_token_prompt_is_tiled_by_its_sources_through_an_edit():
     with pytest.raises(HistoryError, match=r"prompt\[6:9\] differs"):
         history.tokenize(**TOY)
     history.replace(7, 8, [12, 13])
-    record = history.tokenize(**TOY)
+    record = history.tokenize()
 
     assert record.token_ids.tolist() == [1, 10, 3, 20, 21, 2, 1, 12, 13, 3, 22, 2]
     assert (trained_ids(record), record.edited) == ([*A[1], *B[1]], True)

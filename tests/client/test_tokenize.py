@@ -2,12 +2,15 @@ import json
 
 import numpy as np
 import pytest
+from anthropic.types import TextBlock
+from openai.types.chat import ChatCompletionMessage
 
 import tokentape
 from tests.support import toy_tokenizer
 from tests.support.draws import A, B, trained_ids
 from tests.support.wired import a_and_b, chat, completions, responses, said, turns
 from tokentape import ChatHistory, HistoryError, Record, TokenFlag, Trajectory, TrajectoryGroup
+from tokentape.tokenization.attribution import Attributor
 
 TOY = {"tokenizer": toy_tokenizer.chat_model()}
 AB = [1, 10, 3, 20, 21, 2, 1, 11, 3, 22, 2]
@@ -55,11 +58,76 @@ def test_each_way_to_part_trains_every_draw_once():
     assert losses(a(), chat(turns("t"), ("z", B[1]), prompt=[1, 13, 3])) == [A[1], B[1]]
 
 
+def test_a_reply_resent_without_its_reasoning_is_a_copy_with_no_logprobs():
+    thought = a({"content": "xy", "reasoning": "m"}, [7, 30, 8, 20, 21, 2])
+
+    _, second = Trajectory([thought, b()]).tokenize(multi_history=True, **TOY)
+
+    copied = TokenFlag.EXACT | TokenFlag.ASSISTANT | TokenFlag.OUTPUT
+    assert second.mask(copied)[3:6].all() and not second.mask(TokenFlag.SAMPLED)[3:6].any()
+    assert np.isnan(second.logprobs[3:6]).all()
+
+
+def test_first_occurrence_masks_train_what_draws_share_once():
+    retries = Trajectory([a(), a("xv", [20, 24, 2]), a()]).tokenize(multi_history=True, **TOY)
+    supplied, other = (Trajectory([call]).tokenize(**TOY) for call in (b(), a(model="other")))
+
+    def kept(records, **options):
+        masks = tokentape.first_occurrence_masks(records, **options)
+        return [r.token_ids[mask == 1].tolist() for r, mask in zip(records, masks, strict=True)]
+
+    assert kept([*retries, other]) == [A[1], [24, 2], [], A[1]]
+    assert kept([supplied, retries[0]]) == [B[1], A[1]]
+    assert kept([supplied, retries[0]], where=TokenFlag.ASSISTANT) == [[*A[1], *B[1]], []]
+
+
+def test_tokenizing_one_history_attributes_no_other(monkeypatch):
+    attributed = []
+    monkeypatch.setattr(Attributor, "attribute", lambda _, r, history: attributed.append(r.id))
+
+    records = [history.tokenize(**TOY) for history in Trajectory([a(), a(), a()]).histories()]
+
+    assert attributed == [record.id for record in records]
+
+
+def test_an_option_that_cannot_be_used_raises(tmp_path):
+    trajectory = Trajectory([a(), b()])
+
+    for call in (trajectory.tokenize, lambda **options: trajectory.to_rows("verl", **options)):
+        with pytest.raises(HistoryError, match="There is no folder"):
+            call(base_model=tmp_path / "missing")
+        with pytest.raises(HistoryError, match="cannot be applied: template_error"):
+            call(**TOY, chat_template="{% if")
+        with pytest.raises(
+            HistoryError, match=r"cannot be applied: no_tokenizer.*Pass base_model="
+        ):
+            call(chat_template_kwargs={"enable_thinking": False})
+    with pytest.raises(tokentape.AttributionError, match=r"no_tokenizer.*Pass base_model="):
+        trajectory.tokenize().content_mask()
+
+
+def test_plain_messages_may_hold_the_sdks_objects_and_are_copied():
+    given = [*turns("q"), ChatCompletionMessage(role="assistant", content="xy")]
+    history = ChatHistory(given)
+    history.append(turns("r")[0])
+    blocks = tokentape.MessagesHistory(turns("q", [TextBlock(type="text", text="xy")]))
+
+    assert (history.messages, len(given)) == (turns("q", "xy", "r"), 2)
+    assert blocks.tokenize(model="policy", **TOY).token_ids.tolist() == AB[:6]
+    history.messages[2] = "r"
+    with pytest.raises(HistoryError, match="Item 2 is a str, not a dict"):
+        history.tokenize(model="policy", **TOY)
+
+
 def test_one_history_is_required_unless_all_are_asked_for():
     with pytest.raises(HistoryError, match=r"has 2 histories\. Pass multi_history=True"):
         Trajectory([a(), a()]).tokenize()
     with pytest.raises(HistoryError, match="has 0 histories"):
         Trajectory().history()
+    with pytest.raises(HistoryError, match=r"has 0 histories\. Its calls: 1 complete chat"):
+        Trajectory([a()]).history("messages")
+    with pytest.raises(ValueError, match="'chats' is not one of: chat, completions"):
+        Trajectory().histories("chats")
     assert Trajectory().tokenize(multi_history=True) == []
 
 

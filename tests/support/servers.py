@@ -10,7 +10,8 @@ from contextlib import contextmanager
 import httpx
 
 from tokentape.app.listening import bind, serving
-from tokentape.app.server import create_app
+from tokentape.app.server import App
+from tokentape.app.settings.server import ServerSettings
 
 COMMAND = [sys.executable, "-m", "tokentape"]
 
@@ -56,7 +57,7 @@ def _id_of(trajectory):
 
 @contextmanager
 def in_thread(**settings):
-    app = create_app(**{"no_worker": True} | settings)
+    app = App(ServerSettings(**{"no_worker": True} | settings))
     with serving(app, bind("127.0.0.1", 0)) as url, Tape(url) as tape:
         yield tape
 

@@ -5,7 +5,6 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
 
 from prometheus_client import CollectorRegistry
 from starlette.types import Receive, Scope, Send
@@ -106,8 +105,3 @@ class App:
         if self._recorder.stop():
             self._replica.leave()
         self._database.close()
-
-
-def create_app(**settings: Any) -> App:
-    """Return the server as an ASGI app. The keywords are the options of `tokentape serve`."""
-    return App(ServerSettings(**settings))

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 import httpx
@@ -44,6 +45,12 @@ class _Connection(Generic[_Http]):
         self._admin_key = admin_key or os.environ.get("TOKENTAPE_ADMIN_KEY")
         if self._admin_key:
             self._http.headers["authorization"] = f"Bearer {self._admin_key}"
+        self._options: dict[str, Any] = {**httpx_options, "timeout": timeout}
+
+    def __reduce__(self) -> tuple[Callable[[str], Self], tuple[str]]:
+        """A copy, as in another process, has the keys and opens its own connections."""
+        keys: dict[str, Any] = {"admin_key": self._admin_key, "api_key": self._api_key}
+        return partial(type(self), **keys, **self._options), (self.url,)
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:

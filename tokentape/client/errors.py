@@ -1,5 +1,10 @@
 """What the library raises."""
 
+_ADVICE = {
+    "no_tokenizer": "Pass base_model= (a hub id or a folder) or tokenizer= to tokenize().",
+    "no_chat_template": "Pass chat_template= to tokenize().",
+}
+
 
 class TokentapeError(Exception):
     """The base of the library's own errors."""
@@ -28,3 +33,8 @@ class HistoryError(TokentapeError, ValueError):
 
 class AttributionError(TokentapeError, ValueError):
     """A record's content mask is unproved or empty."""
+
+
+def advised(cause: str, failure: str | None) -> str:
+    """Add the way out of an attribution failure, in the library's options."""
+    return f"{cause.strip()} {_ADVICE.get(str(failure), '')}".strip()

@@ -1,5 +1,6 @@
 """A record as the library hands it out."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
@@ -7,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentape.client.documents import dump_labels, load_labels, reading
-from tokentape.client.errors import AttributionError
+from tokentape.client.errors import AttributionError, advised
 from tokentape.model import jsonio, record
+from tokentape.model.arrays import shared_prefix_length
 from tokentape.model.exchange import ARRAY_TYPES
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.record import RecordGeneration, Span, SpanKind, TokenFlag
@@ -36,9 +38,8 @@ class Record(record.Record):
     def content_mask(self) -> NDArray[np.uint8]:
         """Return 1 for each token of a message's body, or raise if that is unproved or empty."""
         if not self.content_attribution_complete:
-            raise AttributionError(
-                f"The content of {self.id} is not proved: {self.attribution_failure}."
-            )
+            cause = f"The content of {self.id} is not proved: {self.attribution_failure}."
+            raise AttributionError(advised(cause, self.attribution_failure))
         mask = self.mask(TokenFlag.CONTENT)
         if not mask.any():
             raise AttributionError(f"No token of {self.id} is content.")
@@ -67,3 +68,24 @@ class Record(record.Record):
     def __repr__(self) -> str:
         counts = f"{len(self.token_ids)} tokens, {self.loss_mask.sum()} with loss"
         return f"<Record {self.id!r} of {self.model!r}: {counts}, reward={self.reward}>"
+
+
+def first_occurrence_masks(
+    records: Iterable[Record], *, where: TokenFlag = TokenFlag.SAMPLED
+) -> list[NDArray[np.uint8]]:
+    """For each record, mark the tokens with `where` that no earlier one has after the same ids.
+
+    `loss_mask` trains every draw in full. This trains what several draws share only once.
+    """
+    masks: list[NDArray[np.uint8]] = []
+    earlier: list[Record] = []
+    for current in records:
+        mask = current.mask(where)
+        for other, taken in zip(earlier, masks, strict=True):
+            if other.model == current.model:
+                shared = shared_prefix_length(other.token_ids, current.token_ids)
+                mask[:shared] &= 1 - taken[:shared]
+        mask[:1] = 0
+        masks.append(mask)
+        earlier.append(current)
+    return masks

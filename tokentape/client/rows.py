@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, SupportsFloat, TypeVar
 
-from tokentape.client.tokenizing import Options, one_model, tokenizers_for
+from tokentape.client.tokenizing import Options, built_records, one_model, tokenizers_for
 from tokentape.formats.advantages import Baseline
 from tokentape.formats.options import Format, FormatOptions, Include
 from tokentape.formats.rows import Shaper
@@ -15,7 +15,6 @@ from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.record import Record
 from tokentape.model.trajectory import TrajectoryInfo
-from tokentape.tokenization.records import build_records
 
 _Name = TypeVar("_Name", Format, Include)
 
@@ -66,7 +65,7 @@ def to_rows(
     rows, shaper = Rows(), Shaper(chosen)
     for info, (_, exchanges) in zip(infos, members, strict=True):
         if given is None and chosen.format is not Format.EXCHANGES:
-            records = build_records(exchanges, tokenizers)
+            records = built_records(exchanges, tokenizers)
         else:
             records = [record for record in given or () if record.trajectory_id == info.id]
         source = Source(info, [_labelled(r, info, len(records)) for r in records])

@@ -1,13 +1,15 @@
 """The options of `tokenize()`, and the worker's own way to records under them."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, TypedDict
 
-from tokentape.client.errors import HistoryError
+from tokentape.client.errors import HistoryError, advised
 from tokentape.client.record import Record
+from tokentape.model import record
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
 from tokentape.tokenization.catalog import Tokenizers
@@ -16,10 +18,14 @@ from tokentape.tokenization.histories import generations_in_order
 from tokentape.tokenization.records import build_records
 from tokentape.tokenization.threads import Thread, threads_of
 
-_ADVICE = {
-    AttributionFailure.NO_TOKENIZER: "Pass base_model= (a hub id or a folder) or tokenizer=.",
-    AttributionFailure.NO_CHAT_TEMPLATE: "Pass chat_template=.",
-}
+# With these, a record has the served prompt, whatever template was asked for.
+_NOT_RENDERED = (
+    AttributionFailure.NO_TOKENIZER,
+    AttributionFailure.NO_CHAT_TEMPLATE,
+    AttributionFailure.TEMPLATE_ERROR,
+    AttributionFailure.UNSUPPORTED_CONTENT,
+    AttributionFailure.PROMPT_MISMATCH,
+)
 
 
 class Options(TypedDict, total=False):
@@ -40,13 +46,18 @@ def tokenizers_for(options: Options) -> Tokenizers:
             f"{min(unknown)!r} is no option. They are: {', '.join(Options.__annotations__)}."
         )
     tokenizer, base_model = options.get("tokenizer"), options.get("base_model")
-    return Tokenizers(
+    tokenizers = Tokenizers(
         base_model and os.fspath(base_model) if tokenizer is None else tokenizer,
         chat_template=options.get("chat_template"),
         chat_template_kwargs=options.get("chat_template_kwargs"),
         trust_remote_code=options.get("trust_remote_code", False),
         override=True,
     )
+    # A worker makes do without a tokenizer, but one that is named here must be there.
+    if isinstance(tokenizers.tokenizer, str | Path):
+        with explained():
+            tokenizers.find(None, None)
+    return tokenizers
 
 
 def checked_threads(exchanges: Sequence[Exchange]) -> list[Thread]:
@@ -62,17 +73,30 @@ def checked_threads(exchanges: Sequence[Exchange]) -> list[Thread]:
     return threads
 
 
+def built_records(
+    exchanges: Sequence[Exchange], tokenizers: Tokenizers, wanted: Container[str] | None = None
+) -> list[record.Record]:
+    """Build a trajectory's records as a worker does, but raise if a template is not applied."""
+    records = build_records(exchanges, tokenizers, wanted=wanted)
+    for built in records if tokenizers.overrides_requests else ():
+        if built.attribution_failure in _NOT_RENDERED:
+            cause = f"The template options cannot be applied: {built.attribution_failure}."
+            raise HistoryError(advised(cause, built.attribution_failure))
+    return records
+
+
 def records_of(
     threads: Sequence[Thread],
     exchanges: Sequence[Exchange],
     tokenizers: Tokenizers,
     labels: JsonObject,
 ) -> list[Record]:
-    """Build all of a trajectory's records, as a worker does, and return those of some threads."""
-    built = {record.id: record for record in build_records(exchanges, tokenizers)}
+    """Return the records of some of a trajectory's threads."""
+    wanted = {thread.id for thread in threads}
+    built = {found.id: found for found in built_records(exchanges, tokenizers, wanted)}
     for thread in threads:
-        record, last = built.get(thread.id), thread.sources[-1].exchange
-        if record is None or record.generations[-1].exchange_id != last.id:
+        found, last = built.get(thread.id), thread.sources[-1].exchange
+        if found is None or found.generations[-1].exchange_id != last.id:
             with explained():
                 tokenizers.find(last.model, last.base_model)
             raise HistoryError(f"The exchange {last.id} lacks ids, and cannot be rendered.")
@@ -99,4 +123,4 @@ def explained() -> Iterator[None]:
         yield
     except AttributionError as error:
         cause = f"The history cannot be rendered: {error.failure}. {error.detail}"
-        raise HistoryError(f"{cause} {_ADVICE.get(error.failure, '')}".strip()) from error
+        raise HistoryError(advised(cause, error.failure)) from error

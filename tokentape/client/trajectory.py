@@ -1,5 +1,6 @@
 """A trajectory, whole and in memory."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
@@ -89,7 +90,8 @@ class Trajectory:
     def history(self, protocol: None = None, *, model: str | None = None) -> History: ...
     def history(self, protocol: Any = None, *, model: str | None = None) -> History:
         """Return the only history, or raise HistoryError with the count."""
-        return self._only(self.histories(protocol, model=model), "Take histories().")
+        found: Sequence[History] = self.histories(protocol, model=model)
+        return self._only(found, "Take histories().")
 
     @overload
     def tokenize(
@@ -149,6 +151,8 @@ class Trajectory:
 
     def _only(self, found: Sequence[_T], advice: str) -> _T:
         if len(found) != 1:
-            advice = advice if found else "None of its calls was answered."
+            calls = Counter(f"{e.status} {e.protocol}" for e in self.exchanges)
+            counts = ", ".join(f"{count} {kind}" for kind, count in calls.items())
+            advice = advice if found else f"Its calls: {counts or 'none'}."
             raise HistoryError(f"The trajectory {self.id!r} has {len(found)} histories. {advice}")
         return found[0]

@@ -1,7 +1,7 @@
 """From a trajectory's exchanges to its records."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from tokentape.model.arrays import shared_prefix_length
@@ -25,9 +25,15 @@ logger = logging.getLogger(__name__)
 
 
 def build_records(
-    exchanges: Iterable[Exchange], tokenizers: Tokenizers | None = None
+    exchanges: Iterable[Exchange],
+    tokenizers: Tokenizers | None = None,
+    *,
+    wanted: Container[str] | None = None,
 ) -> list[Record]:
-    """Generations that lack ids give a record only if their tokenizer is to be had."""
+    """Generations that lack ids give a record only if their tokenizer is to be had.
+
+    `wanted` names the records that will be read. The others are not attributed.
+    """
     exchanges, tokenizers = list(exchanges), tokenizers or Tokenizers()
     turns = exact_turns(exchanges)
     histories = arrange(turns)
@@ -37,7 +43,8 @@ def build_records(
     for thread in threads_of(exchanges, histories):
         record, history = None if thread.is_exact else _composed(thread, tokenizers), thread.history
         if record is None and history is not None:
-            record = _attributed(history, attributor)
+            is_wanted = wanted is None or thread.id in wanted
+            record = _attributed(history, attributor) if is_wanted else record_from_ids(history)
             is_overridden = record.attribution_failure == AttributionFailure.PROMPT_MISMATCH
             if is_overridden and tokenizers.overrides_requests:
                 record = _composed(thread, tokenizers, edited=True) or record

@@ -16,6 +16,8 @@ from tokentape.protocols.registry import WIRES
 logger = logging.getLogger(__name__)
 
 _LONGEST_PATH_FIRST = sorted(WIRES, key=lambda wire: -len(wire.path))
+# Other APIs use the same paths: an MCP client posts to /messages.
+_MODEL_CALL_FIELDS = ("model", "messages", "prompt", "input")
 
 
 @dataclass(slots=True)
@@ -59,7 +61,9 @@ def start_tap(
         scope.trajectory.has_gap = True
         return None
     request = jsonio.load_object(data)
-    return None if request is None else Tap(scope.trajectory, scope.open_taps, wire, data, request)
+    if request is None or request.keys().isdisjoint(_MODEL_CALL_FIELDS):
+        return None
+    return Tap(scope.trajectory, scope.open_taps, wire, data, request)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from tokentape.client.errors import HistoryError
 from tokentape.client.histories.base import BaseHistory, Origin
@@ -34,18 +34,20 @@ class ItemHistory(BaseHistory):
     """The request's other fields, some of which reach the template."""
 
     _shape: ClassVar[Shape]
+    _items_field: ClassVar[str] = "messages"
     _own_fields: ClassVar[tuple[str, ...]] = ()
     """The fields of the request that only this protocol has."""
 
     def __post_init__(self) -> None:
-        self.sources = self.sources or [None] * len(self._items)
+        setattr(self, self._items_field, [_plain_item(item) for item in self._items])
+        self.sources = list(self.sources or [None] * len(self._items))
 
-    def replace(self, index: int, item: JsonObject) -> None:
+    def replace(self, index: int, item: object) -> None:
         """Put your own item in the place of another."""
-        self._items[index], self.sources[index] = item, None
+        self._items[index], self.sources[index] = _plain_item(item), None
 
-    def append(self, item: JsonObject) -> None:
-        self._items.append(item)
+    def append(self, item: object) -> None:
+        self._items.append(_plain_item(item))
         self.sources.append(None)
 
     def pop(self, index: int = -1) -> JsonObject:
@@ -57,14 +59,16 @@ class ItemHistory(BaseHistory):
         """Return the history as Chat messages, with all its evidence."""
 
     @property
-    @abstractmethod
-    def _items(self) -> list[JsonObject]: ...
+    def _items(self) -> list[JsonObject]:
+        items: list[JsonObject] = getattr(self, self._items_field)
+        return items
 
     @classmethod
     def _of(cls, request: JsonObject, placed: Sequence[tuple[JsonObject, Source | None]]) -> Self:
         named = (*_NAMED_SETTINGS, *cls._own_fields)
         left_out = (*named, *_NO_SETTINGS, "input", "conversation", "previous_response_id")
-        history = cls(**deepcopy({name: request.get(name) for name in named}))
+        values: JsonObject = {name: request.get(name) for name in named}
+        history = cls(**deepcopy(values))
         history.settings = deepcopy({k: v for k, v in request.items() if k not in left_out})
         history._items.extend(deepcopy(item) for item, _ in placed)
         history.sources = [source for _, source in placed]
@@ -100,6 +104,8 @@ class ItemHistory(BaseHistory):
                 "Change both lists alike, or use append() and pop()."
             )
         for index, (item, source) in enumerate(zip(self._items, self.sources, strict=True)):
+            if not isinstance(item, dict):
+                raise HistoryError(f"Item {index} is a {type(item).__name__}, not a dict.")
             if source and not self._shape.is_faithful(item, self._shape.original(source)):
                 raise HistoryError(
                     f"Item {index} differs from {source}. To edit it, set sources[{index}] to "
@@ -131,6 +137,11 @@ class ChatHistory(ItemHistory):
     def to_chat(self) -> "ChatHistory":
         return self
 
-    @property
-    def _items(self) -> list[JsonObject]:
-        return self.messages
+
+def _plain_item(value: object) -> Any:
+    """Return a copy in which the SDKs' objects are the dicts that they would send."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", exclude_unset=True, by_alias=True)
+    if isinstance(value, dict):
+        return {key: _plain_item(inner) for key, inner in value.items()}
+    return [_plain_item(inner) for inner in value] if isinstance(value, list | tuple) else value

@@ -4,6 +4,9 @@ from abc import abstractmethod
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Self, TypeVar
 
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+
 from tokentape.client.errors import HistoryError
 from tokentape.client.histories.base import BaseHistory, Origin
 from tokentape.client.histories.source import Source, generation_of, pick, require_indices
@@ -14,6 +17,8 @@ from tokentape.model.messages import text_of
 from tokentape.protocols.completions import prompts_of
 from tokentape.tokenization import composing
 from tokentape.tokenization.catalog import Tokenizers
+from tokentape.tokenization.rendering.chat_model import ChatModel
+from tokentape.tokenization.rendering.vocabulary import Vocabulary
 
 _Prompt = TypeVar("_Prompt", str, list[int])
 
@@ -45,12 +50,8 @@ class _CompletionsHistory(BaseHistory, Generic[_Prompt]):
         """Put your own tokens or text in the place of `prompt[start:end]`, and mend the spans."""
         if not 0 <= start <= end <= len(self.prompt):
             raise IndexError(f"{start}:{end} is no part of a prompt of length {len(self.prompt)}.")
-        before = [_cut(span, span.start, start) for span in self.spans if span.start < start]
-        after = [_cut(span, end, span.end) for span in self.spans if span.end > end]
-        shift = len(new) - (end - start)
         self.prompt = self.prompt[:start] + new + self.prompt[end:]
-        self.spans = [*before, *([PromptSpan(start, end + shift)] if new else [])]
-        self.spans += [replace(s, start=s.start + shift, end=s.end + shift) for s in after]
+        self.spans = _mended(self.spans, start, end, len(new))
 
     @classmethod
     def _view(cls, origin: Origin) -> Self:
@@ -92,8 +93,7 @@ class _CompletionsHistory(BaseHistory, Generic[_Prompt]):
         return self.model, self.prompt[:], list(self.spans)
 
     def _check_items(self) -> None:
-        starts, ends = [span.start for span in self.spans], [span.end for span in self.spans]
-        if [*starts, len(self.prompt)] != [0, *ends] or ends != sorted(ends):
+        if not _tile(self.spans, len(self.prompt)):
             raise HistoryError("The spans do not tile the prompt. Edit it with replace().")
         for span in self.spans:
             if span.source is None:
@@ -122,6 +122,11 @@ class _CompletionsHistory(BaseHistory, Generic[_Prompt]):
 class TokenCompletionsHistory(_CompletionsHistory[list[int]]):
     """A Completions conversation as ids. It is the view wherever every choice has them."""
 
+    def _compose(self, tokenizers: Tokenizers, model: str) -> record.Record:
+        # Nothing is encoded, so an empty vocabulary stands in for the model's.
+        empty = ChatModel(Vocabulary(Tokenizer(BPE())), {}, {})
+        return super()._compose(Tokenizers(empty), model)
+
     @staticmethod
     def _sent(prompt: Any, generations: list[Generation]) -> list[int]:
         served = (g.prompt_token_ids for g in generations if g.prompt_token_ids is not None)
@@ -146,6 +151,20 @@ class StringCompletionsHistory(_CompletionsHistory[str]):
     @staticmethod
     def _drawn(generation: Generation) -> str:
         return text_of(generation.message)
+
+
+def _tile(spans: list[PromptSpan], length: int) -> bool:
+    starts, ends = [span.start for span in spans], [span.end for span in spans]
+    return [*starts, length] == [0, *ends] and ends == sorted(ends)
+
+
+def _mended(spans: list[PromptSpan], start: int, end: int, length: int) -> list[PromptSpan]:
+    """Return the spans after `start:end` has given way to something of `length`."""
+    before = [_cut(span, span.start, start) for span in spans if span.start < start]
+    after = [_cut(span, end, span.end) for span in spans if span.end > end]
+    shift = length - (end - start)
+    own = [PromptSpan(start, start + length)] if length else []
+    return before + own + [replace(s, start=s.start + shift, end=s.end + shift) for s in after]
 
 
 def _cut(span: PromptSpan, start: int, end: int) -> PromptSpan:

@@ -71,10 +71,6 @@ class MessagesHistory(_Converting):
     _shape = SHAPES[Protocol.MESSAGES]
     _own_fields = ("system",)
 
-    @property
-    def _items(self) -> list[JsonObject]:
-        return self.messages
-
     def _note(self, traced: Traced, last: Exchange) -> None:
         self.system_source = last if self.system else None
 
@@ -87,7 +83,7 @@ class MessagesHistory(_Converting):
 
     def _convert(self) -> _Converted:
         for system in chat_messages(Node({"system": self.system, "messages": []})):
-            yield system, self.system_source and Source(self.system_source)
+            yield system, Source(self.system_source) if self.system_source else None
         for item, source in zip(self.messages, self.sources, strict=True):
             for message in chat_messages(Node({"messages": [item]})):
                 yield message, source
@@ -104,11 +100,8 @@ class ResponsesHistory(_Converting):
     """A response or conversation that comes before `input`, but was not captured."""
 
     _shape = SHAPES[Protocol.RESPONSES]
+    _items_field = "input"
     _own_fields = ("instructions", "previous_response_id")
-
-    @property
-    def _items(self) -> list[JsonObject]:
-        return self.input
 
     def _note(self, traced: Traced, last: Exchange) -> None:
         self.instructions_source = last if self.instructions else None
@@ -129,7 +122,7 @@ class ResponsesHistory(_Converting):
 
     def _convert(self) -> _Converted:
         if self.instructions:
-            source = self.instructions_source and Source(self.instructions_source)
+            source = Source(self.instructions_source) if self.instructions_source else None
             yield {"role": "system", "content": self.instructions}, source
         for run in self._runs():
             for message, indices in responses.chat_messages([self.input[at] for at in run]):

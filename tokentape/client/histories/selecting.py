@@ -28,7 +28,9 @@ def selected(
     """Return the answered calls of exactly one model, in exactly one protocol."""
     found = [exchange for exchange in exchanges if exchange.status is Status.COMPLETE]
     if protocol is not None:
-        found = [exchange for exchange in found if exchange.protocol is Protocol(protocol)]
+        if protocol not in list(Protocol):
+            raise ValueError(f"{protocol!r} is not one of: {', '.join(Protocol)}.")
+        found = [exchange for exchange in found if exchange.protocol == protocol]
     model = one_model(found, model)
     found = [exchange for exchange in found if exchange.model == model]
     if len(protocols := sorted({exchange.protocol.value for exchange in found})) > 1:

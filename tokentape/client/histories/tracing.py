@@ -66,7 +66,7 @@ class Tracer:
         sent = enumerate(self._shape.sent(exchange))
         items = [(item, Source(exchange, request_index=index)) for index, item in sent]
         if exchange.protocol is Protocol.RESPONSES:
-            for generation in exchange.generations[: until and until.index]:
+            for generation in exchange.generations[: until.index if until else None]:
                 items += self._shape.reply(exchange, generation)
         return items
 
