@@ -16,6 +16,7 @@ from tokentape.tokenization.catalog import Tokenizers
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.histories import History, Source, Turn
 from tokentape.tokenization.labels import Labels
+from tokentape.tokenization.prefixes.stitching import anchors_of, stitch
 from tokentape.tokenization.rendering.chat_model import ChatModel
 from tokentape.tokenization.rendering.mirrors import MIRRORS
 from tokentape.tokenization.rendering.preserving import PRESERVING
@@ -85,7 +86,7 @@ class Attributor:
         last, errors = history.turns[-1], []
         sampled_at = partial(self._sampled_at, last, set(history.turns))
         tried = set()
-        for rendering in self._renderings(model, request, history):
+        for rendering in self._candidates(model, request, history):
             if isinstance(rendering, AttributionError):
                 errors.append(rendering)
             elif rendering.text not in tried:
@@ -98,6 +99,19 @@ class Attributor:
             if errors[0].failure not in _GUESSED_WRONG:
                 break
         raise errors[0]
+
+    def _candidates(
+        self, model: ChatModel, request: JsonObject, history: History
+    ) -> Iterator[Rendering | AttributionError]:
+        yield from self._renderings(model, request, history)
+        sources = {turn.exchange.id: turn.source for turn in self._turns}
+        if anchors := anchors_of(history.turns[-1].source, sources):
+            requests = [
+                *(self._tokenizers.applied_to(chat_request_of(a)) for a in anchors),
+                request,
+            ]
+            guesses = (self._renderings(model, each, history) for each in requests)
+            yield from map(stitch, zip(*guesses, strict=True))
 
     def _renderings(
         self, model: ChatModel, request: JsonObject, history: History
