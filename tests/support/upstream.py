@@ -84,7 +84,8 @@ class Reply(BaseHTTPRequestHandler):
         seen = Seen(self.command, self.path, {k.lower(): v for k, v in self.headers.items()}, body)
         if self.path == "/v1/models":
             card = {"id": upstream.model, "object": "model", "owned_by": upstream.owner}
-            self.send({"object": "list", "data": [card | {"root": upstream.base_model}]})
+            cards = [card | {"root": upstream.base_model}, *(card | a for a in upstream.adapters)]
+            self.send({"object": "list", "data": cards})
         elif self.path == "/health":
             self.send(b"", upstream.health)
         elif self.path == "/model_info":
@@ -111,6 +112,7 @@ class Upstream:
     def __init__(self, owner="vllm", answer=None, port=0, base_model=None, model="policy"):
         self.owner, self.answer, self.base_model = owner, answer, base_model
         self.model, self.health, self.seen = model, 200, []
+        self.adapters = []
         self._server = _Server(("127.0.0.1", port), Reply)
         self._server.upstream = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"

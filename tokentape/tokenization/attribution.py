@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from tokentape.tokenization.histories import History, Source, Turn
 from tokentape.tokenization.labels import Labels
 from tokentape.tokenization.prefixes.stitching import anchors_of, stitch
 from tokentape.tokenization.rendering.chat_model import ChatModel
+from tokentape.tokenization.rendering.harmony import OPENAI_HARMONY
 from tokentape.tokenization.rendering.mirrors import MIRRORS
 from tokentape.tokenization.rendering.preserving import PRESERVING
 from tokentape.tokenization.rendering.renderer import Rendering
@@ -26,6 +28,13 @@ from tokentape.tokenization.tape import Encoded, Tape
 
 # Only a better guess at how the engine renders can mend these.
 _GUESSED_WRONG = (AttributionFailure.PROMPT_MISMATCH, AttributionFailure.TEMPLATE_ERROR)
+
+
+class _Guess(NamedTuple):
+    engine: str | None
+    now: datetime
+    arguments: JsonObject | None = None
+    other_content_format: bool = False
 
 
 def chat_request_of(source: Source) -> JsonObject:
@@ -123,24 +132,25 @@ class Attributor:
         moments = [began, began - timedelta(hours=12), began + timedelta(hours=14), ended]
         by_date = {moment.date(): moment for moment in moments}
         engines = [engine] if engine in MIRRORS else [*MIRRORS, None]
-        guesses = [(name, began, False, False) for name in engines]
-        guesses += [(engines[0], began, True, False), (engines[0], began, False, True)]
+        likeliest = _Guess(engines[0], began)
+        guesses = [_Guess(name, began) for name in engines]
+        guesses += [likeliest._replace(arguments=OPENAI_HARMONY)] * (model.native == "harmony")
         guesses += [
-            (n, m, False, False) for d, m in by_date.items() if d != began.date() for n in engines
+            likeliest._replace(arguments=PRESERVING),
+            likeliest._replace(other_content_format=True),
         ]
-        for name, now, preserving, other_content_format in guesses:
-            defaults = (PRESERVING if preserving else {}) | (
-                self._tokenizers.chat_template_kwargs or {}
-            )
+        guesses += [_Guess(n, m) for d, m in by_date.items() if d != began.date() for n in engines]
+        for guess in guesses:
+            defaults = (guess.arguments or {}) | (self._tokenizers.chat_template_kwargs or {})
             try:
                 renderer = model.renderer(
-                    name,
+                    guess.engine,
                     request["chat_template"],
                     with_tools=bool(request.get("tools")),
-                    preserving=preserving,
-                    other_content_format=other_content_format,
+                    preserving=guess.arguments is PRESERVING,
+                    other_content_format=guess.other_content_format,
                 )
-                yield renderer.render(request, defaults=defaults, now=now)
+                yield renderer.render(request, defaults=defaults, now=guess.now)
             except AttributionError as error:
                 yield error
 

@@ -27,6 +27,7 @@ from tokentape.tokenization.rendering.chat_model import ChatModel
 from tokentape.tokenization.rendering.preserving import PRESERVING
 from tokentape.tokenization.rendering.renderer import Rendering
 from tokentape.tokenization.rendering.turns import AssistantTurn
+from tokentape.tokenization.rendering.vocabulary import Tokens
 from tokentape.tokenization.replies import first_appearances
 from tokentape.tokenization.sampled import place, sampled_logprobs
 from tokentape.tokenization.tape import Tape
@@ -146,7 +147,8 @@ class _Composer:
         if found := found or recover(generation, text[turn.start : turn.body_end], tape.encode):
             tape.add(tape.peek(turn.start + found.start))
             self._recovered.append((tape.length, found.logprobs))
-            tape.splice(found.ids, turn.start + found.end)
+            edges = (np.full(len(found.ids), turn.start + at) for at in (found.start, found.end))
+            tape.add(Tokens(found.ids, *edges))
         tape.add(tape.peek(end))
         self._placed.append((start, tape.length, source))
         return None

@@ -1,6 +1,7 @@
 """The one place where tokenizers are loaded."""
 
 import functools
+import inspect
 import json
 import re
 from pathlib import Path
@@ -13,6 +14,8 @@ from tokentape.tokenization.rendering.preserving import (
     preserves,
     preserving_template,
 )
+from tokentape.tokenization.rendering.renderer import Rendering
+from tokentape.tokenization.tape import Tape
 
 _REMOVING = {option: not value for option, value in PRESERVING.items()}
 # Such a template keeps the model's own spelling of the arguments. The others need an object.
@@ -67,42 +70,58 @@ class _ApplyChatTemplate:
         """The family's encoder, until someone gives the tokenizer a template."""
         return self._native if self._tokenizer.chat_template == self._loaded_template else None
 
-    def __call__(
-        self,
-        conversation: Any,
-        tools: Any = None,
-        documents: Any = None,
-        chat_template: str | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        given = {option: kwargs[option] for option in PRESERVING if option in kwargs}
-        history = (PRESERVING if preserves(given) else _REMOVING) if given else self._history
-        kwargs |= history
+    def __call__(self, conversation: Any, *args: Any, **kwargs: Any) -> Any:
         apply = functools.partial(type(self._tokenizer).apply_chat_template, self._tokenizer)
+        names = list(inspect.signature(apply).parameters)[1:]
+        options = dict(zip(names, args, strict=False), **kwargs)
+        given = {option: options[option] for option in PRESERVING if option in options}
+        options |= (PRESERVING if preserves(given) else _REMOVING) if given else self._history
         is_batch = bool(conversation) and isinstance(conversation[0], list | tuple)
         chats = conversation if is_batch else [conversation]
-        if chat_template is None and self.native:
-            opens = args[0] if args else kwargs.get("add_generation_prompt", False)
-            texts = [self._encode(chat, tools, opens, kwargs) for chat in chats]
+        chosen = options.get("chat_template")
+        if chosen is None and self.native:
+            model = ChatModel.of(self._tokenizer)
+            renderings = [_rendered(model, chat, options) for chat in chats]
+            if options.get("tokenize", True) and renderings[0].escapes_bodies:
+                rows = [Tape(r, model.vocabulary, {}).peek(len(r.text)).ids for r in renderings]
+                return self._batched([row.tolist() for row in rows], is_batch, options)
             # transformers does the rest, such as padding, with a template that only repeats.
-            chats = [[{"role": "user", "content": text}] for text in texts]
-            chat_template, kwargs["continue_final_message"] = "{{ messages[0].content }}", False
-        elif not _WRITES_JSON_TEXT.search(self._tokenizer.get_chat_template(chat_template, tools)):
-            chats = [[_with_object_arguments(message) for message in chat] for chat in chats]
-        chats = chats if is_batch else chats[0]
-        return apply(chats, tools, documents, chat_template, *args, **kwargs)
+            chats = [[{"role": "user", "content": rendering.text}] for rendering in renderings]
+            options |= {"chat_template": "{{ messages[0].content }}"}
+            options |= {"continue_final_message": False}
+        else:
+            template = self._tokenizer.get_chat_template(chosen, options.get("tools"))
+            if chosen is None and self._history == _REMOVING and preserves(options):
+                options["chat_template"] = preserving_template(template)
+            if not _WRITES_JSON_TEXT.search(template):
+                chats = [[_with_object_arguments(message) for message in chat] for chat in chats]
+        return apply(chats if is_batch else chats[0], **options)
 
-    def _encode(self, messages: Any, tools: Any, opens: bool, arguments: dict[str, Any]) -> str:
-        request = {
-            "messages": list(messages),
-            "tools": tools,
-            "chat_template_kwargs": arguments,
-            "add_generation_prompt": opens,
-            "continue_final_message": arguments.get("continue_final_message"),
-        }
-        renderer = ChatModel.of(self._tokenizer).renderer(None, preserving=True)
-        return renderer.render(request, check=False).text
+    def _batched(self, rows: list[list[int]], is_batch: bool, options: dict[str, Any]) -> Any:
+        """Finish ids that encoding their text again would not give."""
+        limit, tensors = options.get("max_length"), options.get("return_tensors")
+        if options.get("truncation"):
+            kept = limit or self._tokenizer.model_max_length
+            is_left = self._tokenizer.truncation_side == "left"
+            rows = [row[-kept:] if is_left else row[:kept] for row in rows]
+        encoded = self._tokenizer.pad(
+            {"input_ids": rows if is_batch or tensors else rows[0]},
+            padding=options.get("padding", False),
+            max_length=limit if options.get("padding") == "max_length" else None,
+            return_tensors=tensors,
+        )
+        return encoded if options.get("return_dict", True) else encoded["input_ids"]
+
+
+def _rendered(model: ChatModel, messages: Any, options: dict[str, Any]) -> Rendering:
+    request = {
+        "messages": list(messages),
+        "tools": options.get("tools"),
+        "chat_template_kwargs": options,
+        "add_generation_prompt": options.get("add_generation_prompt", False),
+        "continue_final_message": options.get("continue_final_message"),
+    }
+    return model.renderer(None, preserving=True).render(request, check=False)
 
 
 def _with_object_arguments(message: Any) -> Any:

@@ -22,6 +22,9 @@ Reasoning: {effort}
 _SYSTEM_WITH_TOOLS = "\nCalls to these tools must go to the commentary channel: 'functions'."
 _INSTRUCTING = ("system", "developer")
 
+OPENAI_HARMONY: JsonObject = {"recipient_first": True}
+"""The arguments for that package's headers. vLLM 0.35 uses oss-harmony, which has ours."""
+
 
 class Harmony:
     source: str | None = None
@@ -32,8 +35,8 @@ class Harmony:
         self._preserving = preserving
 
     def render(self, conversation: Conversation) -> str:
-        messages = conversation.messages
-        keeps = self._preserving and preserves(conversation.arguments)
+        messages, arguments = conversation.messages, conversation.arguments
+        keeps = self._preserving and preserves(arguments)
         finals = [at for at, message in enumerate(messages) if _is_final(message)]
         if finals and finals[-1] == len(messages) - 1 and not conversation.add_generation_prompt:
             returned, reasons_from = finals[-1], finals[-2] + 1 if len(finals) > 1 else 0
@@ -44,17 +47,17 @@ class Harmony:
             for message in messages
             for call in message.get("tool_calls", [])
         }
-        content_type = conversation.arguments.get("tool_content_type", "json")
-        channel = f"commentary {content_type}" if content_type else "commentary"
         parts = list(_preamble(conversation))
         for at, message in enumerate(messages):
             role, text = message["role"], _text(message)
             if role == "assistant":
                 end = "<|return|>" if keeps or at == returned else "<|end|>"
-                parts += _assistant(message, keeps, keeps or at >= reasons_from, channel, end)
+                parts += _assistant(message, arguments, keeps, keeps or at >= reasons_from, end)
             elif role == "tool":
                 name = names.get(message.get("tool_call_id"), "")
-                parts.append(_message(f"functions.{name} to=assistant<|channel|>commentary", text))
+                parts.append(
+                    _message(_addressed(f"functions.{name}", "assistant", arguments), text)
+                )
             elif role not in _INSTRUCTING:
                 parts.append(_message(role, text))
             elif at:
@@ -79,7 +82,7 @@ def _preamble(conversation: Conversation) -> Iterator[str]:
 
 
 def _assistant(
-    message: JsonObject, keeps: bool, with_reasoning: bool, channel: str, end: str
+    message: JsonObject, arguments: JsonObject, keeps: bool, with_reasoning: bool, end: str
 ) -> Iterator[str]:
     text, calls = _text(message), message.get("tool_calls", [])
     reasoning = message.get("reasoning") if with_reasoning else None
@@ -87,11 +90,19 @@ def _assistant(
     preamble = [_message("assistant<|channel|>commentary", text)] if text and calls else []
     # The model reasons first. vLLM writes the two back the other way round.
     yield from analysis + preamble if keeps else preamble + analysis
+    usual_type = "json" if arguments.get("recipient_first") else "<|constrain|>json"
+    content_type = arguments.get("tool_content_type", usual_type)
     for call in calls:
-        header = "assistant to=functions." + call["function"]["name"] + f"<|channel|>{channel}"
+        header = _addressed("assistant", "functions." + call["function"]["name"], arguments)
+        header += f" {content_type}" if content_type else ""
         yield _message(header, call["function"]["arguments"], "<|call|>")
     if _is_final(message):
         yield _message("assistant<|channel|>final", text, end)
+
+
+def _addressed(author: str, recipient: str, arguments: JsonObject) -> str:
+    parts = ["<|channel|>commentary", " to=" + recipient]
+    return concat([author, *(reversed(parts) if arguments.get("recipient_first") else parts)])
 
 
 def _message(header: str, body: str, end: str = "<|end|>") -> str:

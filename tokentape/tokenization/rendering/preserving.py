@@ -29,6 +29,8 @@ _KEEP_REASONING = [
     # Kimi K2.5 splits the messages there, and blanks the reasoning in the first part.
     (r"(set hist_msgs = )messages\[:[^\]]*\]", r"\1[]"),
     (r"(set suffix_msgs = )messages\[[^\]]*:\]", r"\1messages"),
+    # Gemma 4 trims an answer while it cuts the reasoning out of it.
+    (r"(\{\{- ns\.result) \| trim", r"\1"),
 ]
 _KEEP_TEXT = [
     # Qwen3 leaves out an empty block, which the model wrote all the same.
@@ -54,7 +56,6 @@ _KEEP_TEXT = [
     (r"(\+ |\{\{ )((?:reasoning_)?content)\.strip\(\)", r"\1\2"),
     # Gemma 4.
     (r"(thinking_text and true) and message\.get\('tool_calls'\)", r"\1"),
-    (r"(\{\{- ns\.result) \| trim", r"\1"),
 ]
 
 
