@@ -49,3 +49,15 @@ def test_a_sub_agent_is_a_history_of_its_parents_trajectory(tape, sandbox):
     assert (sandbox.work / "b.txt").read_text() == "beta\n"
     assert [bool(exchange["thread"]) for exchange in exchanges] == [False, True, True, False]
     assert turns_by_record(records) == [2, 2]
+
+
+@pytest.mark.parametrize("tape", ["vllm"], indirect=True)
+def test_the_ai_sdks_item_references_keep_the_task_in_one_record(tape, sandbox):
+    commands = recipe("opencode").replace("@ai-sdk/anthropic", "@ai-sdk/openai")
+    commands = commands.replace('{"limit"', '{"options": {"store": true}, "limit"')
+
+    sandbox.run(commands, TASK=f"Look. {say([bash('pwd')], ['Done.'])}")
+
+    exchanges, records = assert_trainable(tape)
+    assert "item_reference" in [item.get("type") for item in exchanges[-1]["request"]["input"]]
+    assert turns_by_record(records) == [2]

@@ -48,3 +48,11 @@ def test_a_side_call_is_labelled_also_under_a_named_trajectory(tape):
     tape.chat(HELLO, "/t/named", headers)
 
     assert tape.records("named")[0]["purpose"] == "compaction"
+
+
+def test_an_opencode_task_with_an_attachment_and_no_tools_is_no_title(tape):
+    parts = [{"type": "text", "text": text} for text in ("Sum it up.", "The file's text.")]
+
+    tape.chat([user(parts)], headers={"x-opencode-session-id": "root"})
+
+    assert tape.exchanges("root")[0]["purpose"] is None

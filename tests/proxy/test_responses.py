@@ -84,9 +84,59 @@ def test_a_response_is_continued_and_fetched_after_a_restart(upstream, tmp_path,
     ]
 
 
+def test_items_are_found_by_reference_after_a_restart_and_only_by_their_caller(upstream, tmp_path):
+    reply = {"reasoning": "Hm.", "content": "Looking.", "tool_calls": [toy.tool_call("a")]}
+    upstream.answer = toy.answering(lambda _: reply)
+    with in_thread(upstream=upstream.url, data_dir=tmp_path) as tape:
+        output = respond(tape).json()["output"]
+    named = [{"type": "item_reference", "id": item["id"]} for item in output]
+
+    with in_thread(upstream=upstream.url, data_dir=tmp_path) as tape:
+        for items in (named, output):
+            respond(tape, input=[toy.user("Hi"), *items, result("a")]).raise_for_status()
+        assert len(tape.trajectories()) == 1
+        tape.headers["authorization"] = "Bearer another"
+        refused = respond(tape, input=named)
+
+    assert upstream.seen[1].json == upstream.seen[2].json
+    assert (refused.status_code, len(upstream.seen)) == (400, 3)
+
+
+STORE_ROUTES = [
+    ("GET", "resp_1?stream=true"),
+    ("GET", "resp_1/input_items"),
+    ("DELETE", "resp_1"),
+    ("POST", "resp_1/cancel"),
+    ("POST", "compact"),
+]
+
+
+def test_what_needs_the_upstreams_own_store_is_refused_unless_native(tape, native):
+    upstream, native_tape = native
+    upstream.answer = lambda seen, reply: reply.send({"path": seen.path})
+
+    for method, rest in STORE_ROUTES:
+        path = f"/v1/responses/{rest}"
+        assert tape.request(method, path).json()["error"]["code"] == "untranslatable"
+        assert native_tape.request(method, path).json() == {"path": path}
+
+
+def test_a_native_background_response_is_polled_from_the_upstream(native):
+    upstream, tape = native
+    statuses = ["queued", "completed"]
+    upstream.answer = lambda _, reply: reply.send(
+        {"id": "resp_later", "status": statuses.pop(0), "output": []}
+    )
+
+    respond(tape, background=True)
+
+    assert tape.get("/v1/responses/resp_later").json()["status"] == "completed"
+
+
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
+        ({"input": [{"type": "item_reference", "id": "msg_abc_0"}]}, "no stored item"),
         ({"previous_response_id": "resp_unknown"}, "resp_unknown"),
         ({"input": [{"type": "web_search_call"}]}, "web_search_call"),
     ],

@@ -27,6 +27,10 @@ from tokentape.proxy.side_routes import SideRoutes
 _OWN_PREFIXES = ("/v1/", "/r/", "/g/", "/t/")
 _COUNTING = ("/v1/messages/count_tokens", "/v1/responses/input_tokens")
 _ONE_RESPONSE = re.compile(r"/v1/responses/([\w-]+)")
+_NATIVE_ONLY = re.compile(
+    r"GET /v1/responses/[\w-]+/input_items|DELETE /v1/responses/[\w-]+"
+    r"|POST /v1/responses/([\w-]+/cancel|compact)"
+)
 
 
 class Proxy:
@@ -86,6 +90,8 @@ class Proxy:
             await self._side.count_tokens(wire, incoming, send)
         elif method == "GET" and (found := _ONE_RESPONSE.fullmatch(path)):
             await self._side.get_response(found[1], incoming, send)
+        elif _NATIVE_ONLY.fullmatch(f"{method} {path}"):
+            await self._side.native_only(incoming, send)
         elif routes.is_passed_through(method, path):
             await self._side.pass_through(incoming, send)
         else:

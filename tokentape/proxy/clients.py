@@ -103,4 +103,6 @@ def _opencode_purpose(request: JsonObject) -> str:
     ]
     if any(isinstance(text, str) and "<conversation>" in text for text in texts):
         return "compaction"
-    return "title" if len(texts) > 1 else ""
+    # A task with an attachment has several texts too, but not this system prompt.
+    is_title = len(texts) > 1 and "</examples>" in str(request.get("system") or messages[0])
+    return "title" if is_title else ""

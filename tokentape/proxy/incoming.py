@@ -8,6 +8,7 @@ from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.protocols.base import Previous, Translation, UntranslatableError, Wire
+from tokentape.protocols.responses.references import referenced_responses, resolved
 from tokentape.proxy.asgi import Headers, RefusalError
 from tokentape.proxy.previous import Responses
 from tokentape.proxy.routes import Identity
@@ -63,12 +64,14 @@ async def as_chat(wire: Wire, incoming: Incoming, responses: Responses, *, neede
     try:
         if not incoming.request:
             raise RefusalError(400, "invalid_json", "The request body must be a JSON object.")
-        previous = None
-        if (response_id := incoming.request.get("previous_response_id")) is not None:
+        request, previous, caller = incoming.request, None, incoming.identity.caller
+        if (response_id := request.get("previous_response_id")) is not None:
             async with asyncio.timeout(None if needed else _NATIVE_LOOKUP_SECONDS):
-                found.previous = await responses.find(str(response_id), incoming.identity.caller)
+                found.previous = await responses.find(str(response_id), caller)
             previous = _continuable(found.previous, response_id)
-        found.translation = wire.translate(incoming.request, previous)
+        if needed and (named := referenced_responses(request)):
+            request = resolved(request, [await _stored(responses, name, caller) for name in named])
+        found.translation = wire.translate(request, previous)
     except RefusalError as refusal:
         found.refusal = refusal
     except TimeoutError:
@@ -79,6 +82,11 @@ async def as_chat(wire: Wire, incoming: Incoming, responses: Responses, *, neede
         logger.exception("A request could not be translated.")
         found.refusal = RefusalError(400, "untranslatable", f"The request is malformed: {error!r}")
     return found
+
+
+async def _stored(responses: Responses, response_id: str, caller: str) -> JsonObject:
+    exchange = await responses.find(response_id, caller)
+    return (jsonio.load_object(exchange.response_body.raw) if exchange else None) or {}
 
 
 def _outline(wire: Wire, request: JsonObject) -> JsonObject:

@@ -16,6 +16,8 @@ from tokentape.proxy.incoming import Incoming, as_chat
 from tokentape.proxy.previous import Responses
 from tokentape.proxy.upstream import UPSTREAM_ERRORS, Upstream
 
+_UNDER_WAY = ("queued", "in_progress")
+
 
 class SideRoutes:
     def __init__(self, dispatcher: Dispatcher, responses: Responses) -> None:
@@ -43,12 +45,28 @@ class SideRoutes:
         await asgi.respond_json(send, 200, kind | {"input_tokens": len(answer["tokens"])})
 
     async def get_response(self, response_id: str, incoming: Incoming, send: Send) -> None:
-        if exchange := await self._responses.find(response_id, incoming.identity.caller):
-            await asgi.respond(send, 200, asgi.JSON_HEADERS, exchange.response_body.raw)
+        if b"stream=true" in incoming.query.split(b"&"):
+            await self.native_only(incoming, send)
+            return
+        exchange = await self._responses.find(response_id, incoming.identity.caller)
+        stored = exchange.response_body.raw if exchange else b""
+        # Of a background response, only the upstream knows how far it has come.
+        if stored and (jsonio.load_object(stored) or {}).get("status") not in _UNDER_WAY:
+            await asgi.respond(send, 200, asgi.JSON_HEADERS, stored)
         elif self._dispatcher.translates_for(await self._choose(incoming)):
             raise RefusalError(404, "not_found", f"Response with id {response_id!r} not found.")
         else:
             await self.pass_through(incoming, send)
+
+    async def native_only(self, incoming: Incoming, send: Send) -> None:
+        """Serve what only an upstream's own store of responses can answer."""
+        if self._dispatcher.translates_for(await self._choose(incoming)):
+            message = (
+                "Responses are translated to Chat here. They can be fetched whole and continued, "
+                "but not streamed again, cancelled, compacted, deleted or listed by input item."
+            )
+            raise RefusalError(400, "untranslatable", message)
+        await self.pass_through(incoming, send)
 
     async def pass_through(self, incoming: Incoming, send: Send) -> None:
         if incoming.path == "/v1/models" and len(self._dispatcher.pool.active) > 1:

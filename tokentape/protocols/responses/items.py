@@ -8,6 +8,7 @@ from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.protocols.base import UntranslatableError
 from tokentape.protocols.fields import Node
+from tokentape.protocols.responses.references import is_reference
 from tokentape.protocols.responses.tools import CUSTOM_ARGUMENT, Callee, Toolbox
 from tokentape.protocols.translating import (
     Content,
@@ -26,7 +27,7 @@ _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refu
 # What one agent sends another was written by the upstream's model, so it is not encrypted.
 _AGENT_TEXT_KEYS = _TEXT_KEYS | {"encrypted_content": "encrypted_content"}
 _ADVICE = {
-    "item_reference": "Send the item itself: clients do so when `store` is false.",
+    "item_reference": "It names no stored item. Clients send items whole when `store` is false.",
     "compaction_trigger": "Codex compacts by itself when it is given a custom model provider.",
 }
 
@@ -95,8 +96,7 @@ def reply_message(output: list[JsonObject]) -> JsonObject:
 
 
 def _kind(item: Node) -> str:
-    is_reference = "id" in item.value and "role" not in item.value
-    return item.get("type", str) or ("item_reference" if is_reference else "message")
+    return item.get("type", str) or ("item_reference" if is_reference(item.value) else "message")
 
 
 def _is_the_models(kind: str, item: Node) -> bool:

@@ -5,8 +5,8 @@ import re
 
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
-from tokentape.model.names import new_id
 from tokentape.protocols.responses.items import REASONING_PREFIX
+from tokentape.protocols.responses.references import item_id
 from tokentape.protocols.responses.tools import CUSTOM_ARGUMENT, Callee, Toolbox
 from tokentape.protocols.translating import Kind, Part
 
@@ -21,10 +21,10 @@ class Item:
     streams_verbatim = True
     """Whether each piece of the part's text is the `delta` of one event, as it is."""
 
-    def __init__(self, part: Part, index: int) -> None:
+    def __init__(self, part: Part, index: int, response_id: str) -> None:
         self.part = part
         self.index = index
-        self.id = new_id(self.id_prefix)
+        self.id = item_id(self.id_prefix, response_id, index)
         self.status = "in_progress"
 
     def json(self, *, is_empty: bool = False) -> JsonObject:
@@ -80,8 +80,8 @@ class _Reasoning(Item):
 class _Message(Item):
     id_prefix = "msg"
 
-    def __init__(self, part: Part, index: int) -> None:
-        super().__init__(part, index)
+    def __init__(self, part: Part, index: int, response_id: str) -> None:
+        super().__init__(part, index, response_id)
         self._logprobs: list[JsonObject] = []
 
     def opened(self) -> list[Event]:
@@ -107,8 +107,8 @@ class _Message(Item):
 
 
 class _Call(Item):
-    def __init__(self, part: Part, index: int, callee: Callee) -> None:
-        super().__init__(part, index)
+    def __init__(self, part: Part, index: int, response_id: str, callee: Callee) -> None:
+        super().__init__(part, index, response_id)
         self._callee = callee
 
     def _fields(self, is_empty: bool) -> JsonObject:
@@ -143,8 +143,8 @@ class _CustomCall(_Call):
         r'(?:[^"\\]+|\\["\\/bfnrt]|(?i:\\ud[89ab][\da-f]{2}\\u[\da-f]{4}|\\u(?!d[89ab])[\da-f]{4}))*'
     )
 
-    def __init__(self, part: Part, index: int, callee: Callee) -> None:
-        super().__init__(part, index, callee)
+    def __init__(self, part: Part, index: int, response_id: str, callee: Callee) -> None:
+        super().__init__(part, index, response_id, callee)
         self._unread = ""
         self._is_inside = False
         self._sent: list[str] = []
@@ -205,8 +205,8 @@ _CALLS = {
 }
 
 
-def item_for(part: Part, index: int, toolbox: Toolbox) -> Item:
+def item_for(part: Part, index: int, response_id: str, toolbox: Toolbox) -> Item:
     if part.kind is Kind.CALL:
         callee = toolbox.callee(part.name)
-        return _CALLS[callee.call_type](part, index, callee)
-    return (_Message if part.kind is Kind.TEXT else _Reasoning)(part, index)
+        return _CALLS[callee.call_type](part, index, response_id, callee)
+    return (_Message if part.kind is Kind.TEXT else _Reasoning)(part, index, response_id)

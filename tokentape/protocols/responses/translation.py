@@ -112,7 +112,8 @@ class ResponsesTranslation:
     def _start(self, part: Part) -> bytes:
         is_calling = bool(self._open) and self._open[0].part.kind is Kind.CALL
         events = [] if is_calling else [self._close("completed")]
-        item = self._items[part] = item_for(part, len(self._items), self._toolbox)
+        item = item_for(part, len(self._items), self._begun["id"], self._toolbox)
+        self._items[part] = item
         self._open.append(item)
         self._delta = b"" if self._scores else _delta_form(item)
         added = {"output_index": item.index, "item": item.json(is_empty=True)}
