@@ -2,11 +2,10 @@
 
 import time
 
-import aiohttp
-
 from tokentape.engines.base import Ask, Extras
 from tokentape.proxy.asgi import RefusalError
 from tokentape.proxy.call import Call
+from tokentape.proxy.connections import Response
 from tokentape.proxy.pool import Pool
 from tokentape.proxy.preserving.preserver import Preserver, send_as_is
 from tokentape.proxy.steering import Steering
@@ -44,7 +43,7 @@ class Dispatcher:
             for upstream in self.pool.active
         )
 
-    async def send(self, call: Call) -> tuple[Upstream, aiohttp.ClientResponse]:
+    async def send(self, call: Call) -> tuple[Upstream, Response]:
         """Return the response once its headers are in, or raise RefusalError.
 
         Nothing of a reply has reached the agent by then, so failing over cannot duplicate one.
@@ -64,7 +63,7 @@ class Dispatcher:
             response.close()
         return last, await self._send_to(last, call)
 
-    async def _send_to(self, upstream: Upstream, call: Call) -> aiohttp.ClientResponse:
+    async def _send_to(self, upstream: Upstream, call: Call) -> Response:
         began = time.perf_counter()
         self._prepare(upstream, call)
         if self._preserver:

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable
 
-import aiohttp
 from starlette.types import Send
 
 from tokentape.engines.exchanges import Outcome
@@ -13,10 +12,11 @@ from tokentape.protocols import sse
 from tokentape.proxy import asgi
 from tokentape.proxy.asgi import RefusalError
 from tokentape.proxy.call import Call, failure_of
+from tokentape.proxy.connections import Response, UpstreamError
 from tokentape.proxy.dispatch import Dispatcher
 from tokentape.proxy.downstream import Downstream
 from tokentape.proxy.stream import Stream
-from tokentape.proxy.upstream import UPSTREAM_ERRORS, Upstream
+from tokentape.proxy.upstream import Upstream
 
 HOLD_SECONDS = 5.0
 """How long a finished reply waits for the ids and usage that follow it."""
@@ -57,21 +57,20 @@ class Relay:
         await steering.enter()
         try:
             upstream, response = await self._dispatcher.send(self._call)
-            with upstream.serving():
-                async with response:
-                    self._call.first_byte_at = clock.now()
-                    is_stream = response.content_type == "text/event-stream" and response.ok
-                    await (self._pass_stream if is_stream else self._pass_body)(upstream, response)
+            with upstream.serving(), response:
+                self._call.first_byte_at = clock.now()
+                is_stream = response.is_event_stream and response.ok
+                await (self._pass_stream if is_stream else self._pass_body)(upstream, response)
         finally:
             steering.leave()
 
-    async def _pass_body(self, upstream: Upstream, response: aiohttp.ClientResponse) -> None:
+    async def _pass_body(self, upstream: Upstream, response: Response) -> None:
         raw = await upstream.read(response)
         began = time.perf_counter()
         outcome = Outcome.of_body(response.status, raw)
         self._call.own_seconds += time.perf_counter() - began
         body = self._record(self._call, outcome)
-        status, headers = response.status, asgi.end_to_end(response.raw_headers)
+        status, headers = response.status, asgi.end_to_end(response.headers)
         if self._call.is_translated:
             if outcome.succeeded and (failure := failure_of(outcome)):
                 raise RefusalError(502, "upstream_error", failure)
@@ -80,33 +79,36 @@ class Relay:
             headers = [h for h in headers if h[0] != b"content-type"] + asgi.JSON_HEADERS
         await self._agent.respond(status, headers, body)
 
-    async def _pass_stream(self, upstream: Upstream, response: aiohttp.ClientResponse) -> None:
+    async def _pass_stream(self, upstream: Upstream, response: Response) -> None:
         call, agent = self._call, self._agent
         call.streamed = True
         stream = self._stream = Stream(call, response.status)
-        await agent.start(response.status, asgi.end_to_end(response.raw_headers))
+        await agent.start(response.status, asgi.end_to_end(response.headers))
         try:
-            while data := await self._read(response, stream):
+            while data := await (
+                self._read_while_holding(response, stream)
+                if stream.is_holding
+                else response.read_some()
+            ):
                 ready = stream.feed(data)
                 if stream.is_done:
                     ready += self._end(stream)
                 if ready:
                     await agent.write(ready)
-        except UPSTREAM_ERRORS as error:
+        except UpstreamError as error:
             ending = self._end(stream, upstream.failure(error).message)
             # Left unfinished, a relayed stream breaks for the agent just as it did for us.
             await agent.write(ending, last=call.is_translated)
         else:
             await agent.write(stream.feed(b"") + self._end(stream), last=True)
 
-    async def _read(self, response: aiohttp.ClientResponse, stream: Stream) -> bytes:
-        if stream.is_holding:
-            try:
-                async with asyncio.timeout(HOLD_SECONDS):
-                    return await response.content.readany()
-            except TimeoutError:
-                await self._agent.write(self._end(stream))
-        return await response.content.readany()
+    async def _read_while_holding(self, response: Response, stream: Stream) -> bytes:
+        try:
+            async with asyncio.timeout(HOLD_SECONDS):
+                return await response.read_some()
+        except TimeoutError:
+            await self._agent.write(self._end(stream))
+        return await response.read_some()
 
     def _end(self, stream: Stream, broken_by: str | None = None) -> bytes:
         """Journal the call, once, and only then give out the events that end its reply."""

@@ -11,10 +11,11 @@ from tokentape.protocols.base import Wire
 from tokentape.protocols.choices import error_message
 from tokentape.proxy import asgi
 from tokentape.proxy.asgi import RefusalError
+from tokentape.proxy.connections import UpstreamError
 from tokentape.proxy.dispatch import Dispatcher
 from tokentape.proxy.incoming import Incoming, as_chat
 from tokentape.proxy.previous import Responses
-from tokentape.proxy.upstream import UPSTREAM_ERRORS, Upstream
+from tokentape.proxy.upstream import Upstream
 
 _UNDER_WAY = ("queued", "in_progress")
 
@@ -36,7 +37,7 @@ class SideRoutes:
             raise chat.refusal or RefusalError(404, "unknown_route", "Nothing to count.")
         body = jsonio.dumps(upstream.engine.tokenize_request(chat.translation.chat_request))
         path = upstream.engine.tokenize_path
-        async with await upstream.request("POST", path, b"", incoming.headers, body) as reply:
+        with await upstream.request("POST", path, b"", incoming.headers, body) as reply:
             answer = jsonio.load_object(await upstream.read(reply)) or {}
         if not isinstance(answer.get("tokens"), list):
             message = error_message(answer) or f"The engine's {path} gave HTTP {reply.status}."
@@ -74,16 +75,16 @@ class SideRoutes:
             return
         upstream = await self._choose(incoming)
         sent = (incoming.method, incoming.path, incoming.query, incoming.headers, incoming.body)
-        async with await upstream.request(*sent) as reply:
-            headers = asgi.end_to_end(reply.raw_headers)
+        with await upstream.request(*sent) as reply:
+            headers = asgi.end_to_end(reply.headers)
             if not reply.ok:
                 await asgi.respond(send, reply.status, headers, await upstream.read(reply))
                 return
             await asgi.start(send, reply.status, headers)
             try:
-                async for data in reply.content.iter_any():
+                while data := await reply.read_some():
                     await asgi.write(send, data)
-            except UPSTREAM_ERRORS:
+            except UpstreamError:
                 return
             await asgi.write(send, b"", last=True)
 

@@ -1,15 +1,14 @@
 """One upstream server: its connections, and what it has said about itself."""
 
 import asyncio
+import base64
 import logging
 import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-
-import aiohttp
-from yarl import URL
+from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 from tokentape.engines.base import Engine
 from tokentape.engines.registry import ENGINES, detect
@@ -17,41 +16,50 @@ from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.names import upstream_name
 from tokentape.proxy.asgi import Headers, RefusalError, end_to_end, redact
+from tokentape.proxy.connections import Connections, Response, UpstreamError
 from tokentape.proxy.routes import KEY_HEADERS, NAME_HEADERS, credential
 
 logger = logging.getLogger(__name__)
 
-UPSTREAM_ERRORS = (aiohttp.ClientError, TimeoutError)
-
 _API_PATH = re.compile(r"/v\d+\w*(/openai)?$")
 _PROBE_HEADERS = (*KEY_HEADERS, b"anthropic-version")
-_PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
+_PROBE_SECONDS = 10
 _REDISCOVER_SECONDS = 30
-# Both engines close an idle connection after 5 s, and reusing it just then would fail the call.
-_KEEPALIVE_SECONDS = 3
+
+
+class _NotNowError(UpstreamError):
+    """The upstream said "not now" or "not you", which tells nothing about it."""
+
+    STATUSES = (401, 403, 429, 500, 502, 503, 504)
+
+    def __init__(self, status: int) -> None:
+        super().__init__(f"it answered HTTP {status}")
+        self.status = status
 
 
 class Upstream:
     def __init__(self, url: str, engine: str = "auto", key: str | None = None) -> None:
-        parsed = URL(url)
+        parsed = urlsplit(url)
         self.name = upstream_name(url)
         self.engine = ENGINES.get(engine, Engine)()
         self.models: list[str] = []
         self.is_healthy = True
         self.is_drained = False
         self._in_flight = 0
-        self._root = _API_PATH.sub("", self.name)
-        self._api = self.name if self._root != self.name else f"{self.name}/v1"
+        own_path = urlsplit(self.name).path
+        self._root = _API_PATH.sub("", own_path)
+        self._api = own_path if self._root != own_path else f"{own_path}/v1"
         self._key = key
         self._login = None
-        if parsed.user and not key:
-            self._login = aiohttp.encode_basic_auth(parsed.user, parsed.password or "")
+        if parsed.username and not key:
+            login = unquote_to_bytes(f"{parsed.username}:{parsed.password or ''}")
+            self._login = b"Basic " + base64.b64encode(login)
         self._detects = engine == "auto"
         self._base_models: dict[str, str] = {}
         self._context_lengths: dict[str, object] = {}
         self._discovered_at: float | None = None
         self._discovery: asyncio.Task[None] | None = None
-        self._session: aiohttp.ClientSession | None = None
+        self._connections = Connections(self.name)
 
     @property
     def is_discovered(self) -> bool:
@@ -82,7 +90,7 @@ class Upstream:
     async def check_health(self) -> None:
         try:
             await self.fetch([], "/health")
-        except UPSTREAM_ERRORS as error:
+        except (UpstreamError, TimeoutError) as error:
             # A server that wants a key is alive all the same.
             self._set_health(getattr(error, "status", 500) < 500)
         else:
@@ -118,20 +126,12 @@ class Upstream:
 
     async def request(
         self, method: str, path: str, query: bytes, headers: Headers, body: bytes
-    ) -> aiohttp.ClientResponse:
+    ) -> Response:
         """Send a request on, and return once its headers are in. The caller closes the response."""
-        url = self._url(path)
-        if query:
-            url = URL(f"{url}?{query.decode('latin-1')}", encoded=True)
+        target = self._target(path) + (query and b"?" + query)
         try:
-            response = await self._connected().request(
-                method,
-                url,
-                headers=self._headers(headers),
-                data=body or None,
-                allow_redirects=False,
-            )
-        except UPSTREAM_ERRORS as error:
+            response = await self._connections.request(method, target, self._headers(headers), body)
+        except UpstreamError as error:
             # What comes up at this address next may be another engine.
             self._discovered_at = None
             self._set_health(False)
@@ -139,27 +139,22 @@ class Upstream:
         self._set_health(response.status != 503)
         return response
 
-    async def read(self, response: aiohttp.ClientResponse) -> bytes:
+    async def read(self, response: Response) -> bytes:
         """Return a whole body. An error that quotes our key does not pass it on."""
         try:
             body = await response.read()
-        except UPSTREAM_ERRORS as error:
+        except UpstreamError as error:
             raise self.failure(error) from error
         return body if response.ok or not self._key else redact(body, self._key.encode())
 
-    def failure(self, error: BaseException) -> RefusalError:
-        # The text of other errors may hold the URL's query, and with it a key.
-        is_plain = isinstance(error, OSError | aiohttp.ServerDisconnectedError)
-        cause = (str(error) if is_plain else "") or type(error).__name__
-        message = f"Tokentape got no answer from its upstream {self.name}: {cause}"
+    def failure(self, error: UpstreamError) -> RefusalError:
+        message = f"Tokentape got no answer from its upstream {self.name}: {error}"
         return RefusalError(502, "upstream_unavailable", message)
 
     async def close(self) -> None:
         if self._discovery:
             self._discovery.cancel()
-        if self._session:
-            await self._session.close()
-            self._session = None
+        self._connections.close_idle()
 
     async def _discover(self, headers: Headers) -> None:
         fetch = partial(self.fetch, headers)
@@ -170,7 +165,7 @@ class Upstream:
             self.models = [str(card.get("id")) for card in cards]
             self._context_lengths = {str(c.get("id")): c.get("max_model_len") for c in cards}
             self._base_models = await self.engine.base_models(cards, fetch)
-        except UPSTREAM_ERRORS as error:
+        except (UpstreamError, TimeoutError) as error:
             if isinstance(error, TimeoutError):  # Or every call would wait this long.
                 self._discovered_at = time.monotonic()
             return
@@ -196,20 +191,18 @@ class Upstream:
 
     async def fetch(self, headers: Headers, path: str) -> JsonObject:
         """GET a path with the caller's credentials alone."""
-        session, url = self._connected(), self._url(path)
-        headers = [header for header in headers if header[0] in _PROBE_HEADERS]
-        async with session.get(
-            url, headers=self._headers(headers), timeout=_PROBE_TIMEOUT, allow_redirects=False
-        ) as response:
-            # These say "not now" or "not you", which tells nothing about the server.
-            if response.status in (401, 403, 429, 500, 502, 503, 504):
-                response.raise_for_status()
-            return jsonio.load_object(await response.read()) or {}
+        sent = self._headers([header for header in headers if header[0] in _PROBE_HEADERS])
+        async with asyncio.timeout(_PROBE_SECONDS):
+            with await self._connections.request("GET", self._target(path), sent, b"") as response:
+                if response.status in _NotNowError.STATUSES:
+                    raise _NotNowError(response.status)
+                return jsonio.load_object(await response.read()) or {}
 
-    def _url(self, path: str) -> URL:
-        return URL(self._api + path[3:] if path.startswith("/v1/") else self._root + path)
+    def _target(self, path: str) -> bytes:
+        path = quote(path, safe="/@:+")
+        return (self._api + path[3:] if path.startswith("/v1/") else self._root + path).encode()
 
-    def _headers(self, headers: Headers) -> list[tuple[str, str]]:
+    def _headers(self, headers: Headers) -> Headers:
         sent = dict(headers)
         kept = [header for header in end_to_end(headers) if header[0] not in NAME_HEADERS.values()]
         key = credential(sent)
@@ -221,19 +214,8 @@ class Upstream:
         # Both engines read only a Bearer key, which Anthropic's clients do not send.
         reads_bearer = self._key or self.engine.gives_evidence or not self.is_discovered
         if self._login:
-            kept.append((b"authorization", self._login.encode()))
+            kept.append((b"authorization", self._login))
         elif key and reads_bearer and b"authorization" not in dict(kept):
             kept.append((b"authorization", b"Bearer " + key))
         kept.append((b"accept-encoding", b"identity"))
-        return [(name.decode("latin-1"), value.decode(errors="replace")) for name, value in kept]
-
-    def _connected(self) -> aiohttp.ClientSession:
-        if self._session is None:
-            self._session = aiohttp.ClientSession(
-                # No limit: the default of 100 connections would quietly cap a rollout batch.
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECONDS),
-                timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
-                cookie_jar=aiohttp.DummyCookieJar(),
-                skip_auto_headers=("user-agent", "accept", "content-type"),
-            )
-        return self._session
+        return kept

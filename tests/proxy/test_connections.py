@@ -1,0 +1,188 @@
+"""The upstream client, against servers that write exactly the given bytes."""
+
+import asyncio
+import gzip
+import ssl
+from contextlib import asynccontextmanager, suppress
+
+import pytest
+import trustme
+import uvloop
+
+from tokentape.proxy import connections
+from tokentape.proxy.connections import Connections, UpstreamError
+
+OK = b"HTTP/1.1 200 OK\r\n"
+HELLO = OK + b"Content-Length: 5\r\n\r\nhello"
+CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"
+ZIPPED = gzip.compress(b"hello")
+
+
+@pytest.fixture(params=[uvloop.run, asyncio.run], ids=["uvloop", "asyncio"])
+def run(request):
+    return request.param
+
+
+class Server:
+    def __init__(self, pieces, hangs_up):
+        self.pieces, self.hangs_up = pieces, hangs_up
+        self.heads, self.connections, self.written = [], 0, 0
+        self.was_left = asyncio.Event()
+
+    async def serve(self, reader, writer):
+        self.connections += 1
+        with suppress(asyncio.IncompleteReadError, OSError):
+            while not (self.hangs_up and self.heads):
+                self.heads.append(await reader.readuntil(b"\r\n\r\n"))
+                for piece in self.pieces:
+                    writer.write(piece)
+                    await writer.drain()
+                    self.written += len(piece)
+                    await asyncio.sleep(0)
+        writer.close()
+        self.was_left.set()
+
+
+@asynccontextmanager
+async def serving(*pieces, hangs_up=False, tls=None):
+    server = Server(pieces, hangs_up)
+    listener = await asyncio.start_server(server.serve, "127.0.0.1", 0, ssl=tls)
+    port = listener.sockets[0].getsockname()[1]
+    client = Connections(f"http{'s' if tls else ''}://127.0.0.1:{port}")
+    try:
+        yield server, client
+    finally:
+        client.close_idle()
+        listener.close()
+
+
+async def get(client, headers=()):
+    with await client.request("GET", b"/", list(headers), b"") as response:
+        return response.status, await response.read()
+
+
+@pytest.mark.parametrize("bytewise", [False, True])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        HELLO,
+        CHUNKED + b"2;note\r\nhe\r\n3\r\nllo\r\n0\r\nContent-Encoding: trailer\r\n\r\n",
+        b"HTTP/1.1 103 Early Hints\r\nContent-Encoding: br\r\n\r\n" + HELLO,
+        b"HTTP/1.0 200 OK\r\n\r\nhello",
+        OK + b"Content-Encoding: gzip\r\nContent-Length: %d\r\n\r\n%b" % (len(ZIPPED), ZIPPED),
+    ],
+    ids=["length", "chunks", "interim", "until-close", "gzip"],
+)
+def test_every_framing_gives_the_body(run, answer, bytewise):
+    async def main():
+        pieces = [bytes([byte]) for byte in answer] if bytewise else [answer]
+        async with serving(*pieces, hangs_up=True) as (_, client):
+            return await get(client)
+
+    assert run(main()) == (200, b"hello")
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (b"", "closed the connection"),
+        (HELLO[:-1], "closed the connection"),
+        (CHUNKED + b"5\r\nhello\r\n", "closed the connection"),
+        (b"SSH-2.0\r\n", "not valid HTTP"),
+        (CHUNKED + b"zz\r\n", "not valid HTTP"),
+        (OK + b"Content-Encoding: br\r\n\r\n", "compressed"),
+        (OK + b"Content-Encoding: gzip\r\n\r\nhello", "not valid HTTP"),
+    ],
+)
+def test_a_broken_answer_is_never_taken_for_a_whole_one(run, answer, cause):
+    async def main():
+        async with serving(answer, hangs_up=True) as (_, client):
+            await get(client)
+
+    with pytest.raises(UpstreamError, match=cause):
+        run(main())
+
+
+@pytest.mark.parametrize(
+    ("answer", "idle_seconds", "expected"),
+    [
+        (HELLO, 600, 1),
+        (HELLO, 0, 3),
+        (HELLO.replace(OK, OK + b"Connection: close\r\n"), 600, 3),
+        (HELLO + HELLO.replace(b"hello", b"stray"), 600, 3),
+    ],
+    ids=["kept", "too-old", "told-to-close", "stray-response"],
+)
+def test_only_a_clean_and_fresh_connection_is_used_again(
+    run, monkeypatch, answer, idle_seconds, expected
+):
+    monkeypatch.setattr(connections, "_IDLE_SECONDS", idle_seconds)
+
+    async def main():
+        async with serving(answer) as (server, client):
+            return [await get(client) for _ in range(3)], server.connections
+
+    assert run(main()) == ([(200, b"hello")] * 3, expected)
+
+
+def test_a_body_that_nobody_reads_holds_the_server_back(run):
+    megabytes = [bytes(1 << 20)] * 64
+
+    async def main():
+        head = OK + b"Content-Length: %d\r\n\r\n" % (64 << 20)
+        async with serving(head, *megabytes) as (server, client):
+            with await client.request("GET", b"/", [], b"") as response:
+                for _ in range(2000):
+                    await asyncio.sleep(0)
+                return server.written, len(await response.read())
+
+    written_meanwhile, read = run(main())
+
+    assert written_meanwhile < 32 << 20
+    assert read == 64 << 20
+
+
+@pytest.mark.parametrize("answer", [b"", CHUNKED], ids=["before-the-head", "in-the-body"])
+def test_a_cancelled_call_hangs_up(run, answer):
+    async def main():
+        async with serving(answer) as (server, client):
+            call = asyncio.create_task(get(client))
+            while server.written != len(answer) or not server.heads:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            call.cancel()
+            return await asyncio.wait_for(server.was_left.wait(), 60)
+
+    assert run(main())
+
+
+def test_a_header_cannot_add_another(run):
+    async def main():
+        async with serving(HELLO) as (server, client):
+            with pytest.raises(UpstreamError, match="line break"):
+                await get(client, [(b"x", b"1\ny: 2")])
+            return server.heads
+
+    assert run(main()) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "is_trusted", "works"),
+    [("127.0.0.1", True, True), ("127.0.0.1", False, False), ("other.test", True, False)],
+)
+def test_tls_is_verified(run, tmp_path, monkeypatch, name, is_trusted, works):
+    authority = trustme.CA()
+    (authority if is_trusted else trustme.CA()).cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    monkeypatch.setattr(connections, "_tls_context", connections._tls_context.__wrapped__)
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert(name).configure_cert(tls)
+
+    async def main():
+        async with serving(HELLO, tls=tls) as (_, client):
+            return await get(client)
+
+    if works:
+        assert run(main()) == (200, b"hello")
+    else:
+        with pytest.raises(UpstreamError, match="certificate verify failed"):
+            run(main())
