@@ -121,7 +121,7 @@ async def _prompt_of(upstream: Upstream, call: Call, request: JsonObject) -> lis
     headers = [header for header in call.headers if header[0] in KEY_HEADERS]
     headers.append((b"content-type", b"application/json"))
     body = jsonio.dumps(request)
-    async with await upstream.request("POST", "/v1/chat/completions", b"", headers, body) as reply:
+    with await upstream.request("POST", "/v1/chat/completions", b"", headers, body) as reply:
         raw = await upstream.read(reply)
     if not reply.ok:
         said = error_message(jsonio.load_object(redact(raw, call.secret)) or {}) or ""
