@@ -2,9 +2,9 @@
 
 import os
 import signal
-import time
 from collections import Counter
 from datetime import UTC, datetime, timedelta
+from time import sleep
 from typing import Annotated
 
 import typer
@@ -137,7 +137,7 @@ def _export_daily(settings: ExportOptions, request: Request, time_of_day: str) -
             out.print(f"The next export is at {due:%Y-%m-%d %H:%M} UTC.")
             # In steps, since the clock may be set or the machine suspended.
             while (left := (due - datetime.now(UTC)).total_seconds()) > 0:
-                time.sleep(min(left, 60))
+                sleep(min(left, 60))
     except KeyboardInterrupt:
         return
 

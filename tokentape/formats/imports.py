@@ -42,6 +42,10 @@ def _from_chat(row: JsonObject, seen: Counter[str]) -> Incoming:
         raise ValueError("messages must be a list")
     messages = [_message(number, message) for number, message in enumerate(given, 1)]
     request = {name: row[name] for name in _REQUEST_FIELDS if name in row}
+    if not isinstance(request.get("model", ""), str):
+        raise ValueError("model must be text")
+    if not isinstance(request.get("tools", []), list):
+        raise ValueError("tools must be a list")
     labels = load_labels(row)
     if "trajectory_id" in row:
         name = checked_id("trajectory", row["trajectory_id"])

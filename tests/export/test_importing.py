@@ -1,0 +1,138 @@
+import json
+
+import numpy as np
+import pytest
+
+from tests.support.draws import A, draw
+from tests.support.exports import command, rows_of
+from tests.support.toy import tool_call, user
+from tokentape.cli.output import CommandError
+
+CHAT = {
+    "messages": [
+        {"role": "system", "content": "Be brief."},
+        user("Wetter in Köln?"),
+        {"role": "assistant", "content": None, "tool_calls": [tool_call("c1")], "weight": 0},
+        {"role": "tool", "tool_call_id": "c1", "content": "Rain"},
+        {"role": "assistant", "content": "It rains.", "weight": 1},
+        user("Thanks"),
+        {"role": "assistant", "content": "Welcome.", "weight": 1},
+    ],
+    "tools": [{"type": "function", "function": {"name": "look"}}],
+}
+
+
+@pytest.fixture
+def jsonl(tmp_path):
+    def write(*rows):
+        lines = (row if isinstance(row, str) else json.dumps(row) for row in rows)
+        (tmp_path / "in.jsonl").write_text("\n".join(lines))
+        return tmp_path / "in.jsonl"
+
+    return write
+
+
+def exported(store, format, *options):
+    rows = rows_of(store.export(f"--format={format}", "--file-type=jsonl", *options))
+    return [row | {"revision": None} for row in rows]
+
+
+def test_a_dump_carries_a_store_to_another_without_loss(store, tmp_path, upstream, start_tape):
+    source = tmp_path / "source"
+    tape = start_tape(upstream=upstream.url, data_dir=source)
+    messages = [user("NUL \0 and half \ud83d")]
+    first = tape.chat(messages, temperature=0.5)
+    tape.chat([*messages, first.json()["choices"][0]["message"], user("More")], stream=True)
+    tape.label(first, reward=0, metrics={"passed": False}, metadata={"task": {"level": 2}})
+    body = {"model": "policy", "max_tokens": 9, "messages": [user("Go")]}
+    tape.post("/r/r/g/g/t/claude/v1/messages", json=body)
+    upstream.answer = lambda _, reply: reply.send(b"\xff no JSON", 500)
+    tape.chat([user("Go")], "/t/failed")
+    tape.label("no-calls", finished=True)
+    command("export", tmp_path / "dump", "--format=exchanges", f"--data-dir={source}")
+    (dump,) = tmp_path.glob("dump/*/*.jsonl")
+
+    assert store.command("import", dump) == "Imported 4 calls of 4 trajectories.\n"
+
+    for format in ("exchanges", "records"):
+        original = tape.api("/records", format=format)["data"]
+        by_id = {row["trajectory_id"]: row | {"revision": None} for row in original}
+        assert {row["trajectory_id"]: row for row in exported(store, format)} == by_id
+    store.export("--cursor=c", "--idle=0")
+    assert "4 were there already" in store.command("import", dump)
+    assert store.export("--cursor=c", "--idle=0") is None
+
+
+def test_a_dump_keeps_logprobs_that_json_cannot_spell(sqlite_store, jsonl):
+    odd = {"logprobs": np.array([np.nan, -np.inf, -0.1])}
+    sqlite_store.add("a", draw(*A, generation=odd))
+    (row,) = exported(sqlite_store, "exchanges")
+    row["exchanges"][0]["id"] = "copy"
+
+    sqlite_store.command("import", jsonl(row | {"trajectory_id": "b"}))
+
+    _, copy = exported(sqlite_store, "exchanges")
+    assert copy["exchanges"][0]["generations"][0]["logprobs"] == [None, "-Infinity", -0.1]
+
+
+def test_chat_lines_come_back_as_they_went_in_and_only_once(store, jsonl):
+    file = jsonl(CHAT | {"reward": 1}, CHAT | {"reward": 0, "model": "own"}, CHAT | {"reward": 0.5})
+
+    for _ in range(2):
+        store.command("import", file, "--model=teacher", "--run=sft")
+
+    rows = exported(store, "openai")
+    assert [{name: row[name] for name in CHAT} for row in rows] == [CHAT] * 3
+    assert [(row["model"], row["run"], row["reward"]) for row in rows] == [
+        ("teacher", "sft", 1),
+        ("own", "sft", 0),
+        ("teacher", "sft", 0.5),
+    ]
+    assert exported(store, "trl-grpo", "--model=teacher") == []
+
+
+def test_the_text_of_a_captured_trajectory_adds_no_calls(sqlite_store, tape):
+    tape.chat([user("Go")], "/t/a")
+
+    (file,) = sqlite_store.export("--format=openai").glob("*.jsonl")
+    sqlite_store.command("import", file)
+
+    assert len(tape.exchanges("a")) == 1
+
+
+def test_a_deleted_trajectory_can_be_imported_again(store, tape_on_each_db):
+    tape = tape_on_each_db
+    tape.chat([user("Go")], "/t/a")
+    before = tape.exchanges("a")
+    (file,) = store.export("--format=exchanges").glob("*.jsonl")
+    tape.delete("/api/v1/trajectories/a")
+
+    answer = tape.post("/api/v1/import", content=file.read_bytes())
+
+    assert answer.json() == {"trajectories": 1, "exchanges": 1, "already_stored": 0}
+    assert tape.exchanges("a") == before
+
+
+def test_one_bad_line_imports_nothing_and_is_named(sqlite_store, jsonl, tape):
+    for line, message in [
+        ('{"messages": [', "this is not JSON"),
+        ("3", "expected a JSON object"),
+        ({"prompt": "Go"}, 'expected "messages"'),
+        ({"messages": "Go"}, "messages must be a list"),
+        ({"messages": [user("Go")]}, "there is no assistant message"),
+        ({"messages": [{"from": "human"}]}, "message 1 needs a role"),
+        (CHAT | {"reward": "good"}, "the reward 'good' is no"),
+        (CHAT | {"trajectory_id": "a/b"}, "the trajectory name 'a/b'"),
+        (CHAT | {"metrics": {"loss": float("nan")}}, "metrics holds nan"),
+        (CHAT | {"model": 4}, "model must be text"),
+        (CHAT | {"tools": "look"}, "tools must be a list"),
+        ({"trajectory_id": "a", "exchanges": [{}]}, "an exchange lacks the field"),
+    ]:
+        file = jsonl(CHAT, "", line)
+        with pytest.raises(CommandError, match=f"in.jsonl: line 3: {message}"):
+            sqlite_store.command("import", file)
+        answer = tape.post("/api/v1/import", content=file.read_bytes())
+        assert answer.status_code == 400
+        assert f"line 3: {message}" in answer.json()["error"]["message"]
+
+    assert tape.trajectories() == []
