@@ -3,8 +3,9 @@
 import statistics
 import tempfile
 import time
+from pathlib import Path
 
-from tests.support import toy
+from tests.support import toy, toy_tokenizer
 from tests.support.browser import chromium, watched_page
 from tests.support.servers import in_thread
 from tests.support.upstream import Upstream
@@ -23,13 +24,19 @@ _SCROLL = """async ([frames, pixels]) => {
 def main() -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
-        Upstream(answer=toy.answering()) as engine,
-        in_thread(upstream=engine.url, data_dir=folder) as tape,
+        Upstream(answer=toy_tokenizer.answer) as engine,
+        in_thread(
+            upstream=engine.url,
+            data_dir=folder,
+            tokenizer=[str(toy_tokenizer.save(Path(folder, "toy")))],
+        ) as tape,
         chromium() as browser,
         watched_page(browser, tape.url) as page,
     ):
-        tape.chat([toy.user("One line of twenty.\n" * 5000)], "/t/long")
+        turn = [toy.user("One line of twenty.\n" * 25), {"role": "assistant", "content": "OK."}]
+        tape.chat((turn * 200)[:-1], "/t/long")
         (record,) = tape.records("long")
+        assert record["spans"], record["attribution_failure"]
         began = time.perf_counter()
         page.goto(f"/ui/trajectories/long/records/{record['id']}")
         page.wait_for_selector("#tape .token")

@@ -70,7 +70,7 @@ def test_the_overview_leads_from_a_problem_to_its_fix_and_its_examples(page, tap
         page.goto("/ui/?run=health")
         expect(page.get_by_role("row", name=problem)).to_contain_text(fix)
         page.get_by_role("link", name=problem).click()
-        expect(page.locator("tbody th")).to_have_text([example])
+        expect(page.locator("tbody th a")).to_have_text([example])
         expect(page.locator("tbody .task")).to_have_text("Go")
     page.get_by_role("link", name="refused").click()
     expect(page.locator(".message.failed")).to_contain_text("Too long")
@@ -88,9 +88,9 @@ def test_filters_live_in_the_address_and_survive_paging(page, tape):
     page.keyboard.press("Enter")
 
     expect(page).to_have_url("/ui/trajectories?run=paged&min_reward=1&metadata=task%3Da%3Db")
-    expect(page.locator("tbody th")).to_have_text(names[:2:-1])
+    expect(page.locator("tbody th a")).to_have_text(names[:2:-1])
     page.get_by_role("link", name="Older").click()
-    expect(page.locator("tbody th")).to_have_text([names[2], names[1]])
+    expect(page.locator("tbody th a")).to_have_text([names[2], names[1]])
     expect(page.get_by_label("Metadata")).to_have_value("task=a=b")
 
 

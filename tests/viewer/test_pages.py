@@ -5,7 +5,9 @@ import re
 import pytest
 
 from tests.support.toy import user
+from tokentape.capture_store.overview import Timeline
 from tokentape.viewer.details import COLUMNS
+from tokentape.viewer.plots import plot
 from tokentape.viewer.text import share, visible
 
 
@@ -99,3 +101,19 @@ def test_text_that_a_model_reads_and_a_person_would_not_is_spelled_out():
     joined = "\U0001f469\u200d\U0001f4bb"
 
     assert visible(f"a\u200bb\U000e0041\t{joined}") == rf"a\u200bb\U000e0041{chr(9)}{joined}"
+
+
+@pytest.mark.parametrize(
+    ("values", "scale"),
+    [
+        ([0.5437, None], (0, 0.6)),
+        ([-0.3, 41], (-0.3, 50)),
+        ([0], (0, 1)),
+        ([1.7e308], (0, 1.7e308)),
+    ],
+)
+def test_a_plots_scale_holds_zero_and_ends_on_round_numbers(values, scale):
+    drawn = plot(Timeline(0, 1, [], [], values), values)
+
+    assert (drawn.low, drawn.high) == pytest.approx(scale)
+    assert all(0 <= mark.y <= 100 for mark in drawn.marks)

@@ -93,6 +93,7 @@ def test_captured_text_cannot_command_a_terminal(tape, data_dir, arguments):
     reply = {"content": text, "reasoning": text, "tool_calls": [tool_call(text, text, text)]}
     tape.chat([user(text)], "/r/[red]:smile:/t/evil", model=text, say=reply)
     tape.chat([user(text)], "/t/evil", fail=text)
+    tape.label("evil", metadata={"note": [text.replace("\ud800", "")]})
 
     result = run(*arguments, "--data-dir", data_dir, env=os.environ | {"FORCE_COLOR": "1"})
 

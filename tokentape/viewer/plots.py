@@ -1,5 +1,6 @@
 """The geometry of a plot over time. Places are percentages of the plot, from its top left."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -31,7 +32,7 @@ class Plot:
 def plot(timeline: Timeline, values: Sequence[float | None]) -> Plot:
     """Place the values that there are, on a scale that holds zero."""
     known = [value for value in values if value is not None]
-    low, high = min([0, *known]), max([0, *known])
+    low, high = -_round_up(-min([0, *known])), _round_up(max([0, *known]))
     high = 1 if high == low else high
     steps = max(len(values), _MIN_STEPS)
     marks = [
@@ -46,3 +47,11 @@ def plot(timeline: Timeline, values: Sequence[float | None]) -> Plot:
     ]
     end = timeline.start + steps * timeline.step
     return Plot(marks, 100 / steps, low, high, timeline.start, end)
+
+
+def _round_up(size: float) -> float:
+    """Return an end for the scale that has one significant digit, where floats allow it."""
+    if not 1e-300 < size < 1e300:
+        return size
+    unit: float = 10 ** math.floor(math.log10(size))
+    return math.ceil(round(size / unit, 6)) * unit

@@ -237,3 +237,6 @@ view.addEventListener("change", ({ target }) => {
 addEventListener("hashchange", readAddress);
 
 readAddress();
+// On a narrow screen, the place where the two records part could be out of sight.
+const parting = $("#split .parts");
+if (parting) $("#split .table").scrollLeft = parting.offsetLeft - $("#split .table").clientWidth / 2;
