@@ -60,7 +60,9 @@ class Sandbox:
     """A home and a working folder, both empty. They last from one `run` to the next."""
 
     def __init__(self, folder, tape, commands):
-        if not shutil.which("unshare") or subprocess.run([*_UNSHARE, "true"]).returncode:
+        if not all(map(shutil.which, ("unshare", "ip"))):
+            unavailable("unshare (util-linux) and ip (iproute2) are needed")
+        if subprocess.run([*_UNSHARE, "true"]).returncode:
             unavailable("this user cannot create a network namespace")
         self.home, self.work, temporary = (folder / name for name in ("home", "work", "tmp"))
         for path in (self.home, self.work, temporary):

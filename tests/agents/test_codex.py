@@ -74,12 +74,13 @@ def test_the_custom_tool_of_an_openai_model_name_edits_a_file(box, tape):
 
 
 def test_a_compaction_is_labelled_and_stays_in_the_trajectory(box, tape):
-    script = say([shell("echo hi")], ["Summary."])
+    # Without a marker of its own in the summary, the script would begin again.
+    script = say([shell("echo hi")], ["Summary. SAY[ok]"])
 
-    box.run(codex("model_auto_compact_token_limit=1000"), patience=60, TASK=f"Greet. {script}")
+    box.run(codex("model_auto_compact_token_limit=1000"), TASK=f"Greet. {script}")
 
     exchanges, _ = assert_trainable(tape)
-    assert "compaction" in [exchange["purpose"] for exchange in exchanges]
+    assert [exchange["purpose"] for exchange in exchanges] == [None, "compaction", None]
 
 
 def test_a_call_of_an_aborted_reply_is_never_run(tmp_path, upstream, start_tape):
@@ -106,3 +107,13 @@ def test_keep_alives_hold_off_the_idle_timeout(tmp_path, upstream, start_tape, m
     output = box.run(codex("model_providers.tokentape.stream_idle_timeout_ms=5000"), TASK="Wait.")
 
     assert (output.strip(), len(upstream.seen)) == ("All done.", 1)
+
+
+def test_a_refusal_inside_the_stream_is_not_sent_again(tmp_path, upstream, start_tape):
+    box = sandbox(tmp_path, start_tape(upstream=upstream.url))
+    upstream.answer = lambda _, reply: reply.stream([{"error": {"message": "Long.", "code": 400}}])
+
+    with pytest.raises(AssertionError, match="Long"):
+        box.run(codex(), TASK="Go.")
+
+    assert len(upstream.seen) == 1
