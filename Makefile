@@ -35,6 +35,7 @@ bench: $(INSTALLED)
 		.venv/peer/bin/python -m pip install --quiet --requirement benchmarks/peer.txt; }
 	$(BIN)/python -m benchmarks.peers --rllm .venv/peer/bin/rllm-model-gateway
 	$(BIN)/python -m benchmarks.worker
+	$(BIN)/python -m benchmarks.export_memory
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

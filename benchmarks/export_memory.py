@@ -1,6 +1,6 @@
 """Peak memory of `tokentape export --cursor`, at several sizes of the store.
 
-    python benchmarks/export_memory.py [--format FORMAT] [RECORDS ...]
+    python -m benchmarks.export_memory [--format FORMAT] [RECORDS ...]
 
 Each trajectory is one call with ten choices, so ten records, of 1,800 prompt and 200 sampled
 tokens. Nothing is built beforehand: the export does that too, and it counts towards the peak.
