@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-live test-agents test-long fuzz bench lint format pins
+.PHONY: demo test test-live test-agents test-long fuzz bench bench-scale lint format pins
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -36,6 +36,11 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.peers --rllm .venv/peer/bin/rllm-model-gateway
 	$(BIN)/python -m benchmarks.worker
 	$(BIN)/python -m benchmarks.export_memory
+
+# Needs PostgreSQL. With KEEP=FOLDER the million exchanges are kept there for the next run.
+bench-scale: $(INSTALLED)
+	$(BIN)/python -m benchmarks.streams
+	$(BIN)/python -m benchmarks.scale $(if $(KEEP),--keep "$(KEEP)")
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ x-environment: &environment
   # Apart from the URL, a password needs no escaping.
   PGPASSWORD: ${POSTGRES_PASSWORD:?choose a password for PostgreSQL}
   TOKENTAPE_TOKENIZER: ${TOKENTAPE_TOKENIZER:-}
+  TOKENTAPE_CHAT_TEMPLATE_KWARGS: ${TOKENTAPE_CHAT_TEMPLATE_KWARGS:-}
   HF_TOKEN: ${HF_TOKEN:-}
 
 x-container: &container
@@ -73,7 +74,7 @@ services:
 
   worker:
     <<: *service
-    command: [worker, --heartbeat-file=/tmp/heartbeat]
+    command: [worker, --log-format=json, --heartbeat-file=/tmp/heartbeat]
     healthcheck:
       test: [CMD-SHELL, "find /tmp/heartbeat -mmin -5 | grep -q ."]
       start_period: 60s

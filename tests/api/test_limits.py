@@ -67,3 +67,18 @@ def test_a_page_ends_early_rather_than_grow_too_large(tape, monkeypatch):
         ([e["request"]["messages"] for e in page["data"]], page["has_more"])
         for page in (first, second)
     ] == [([[user("x")]], True), ([[user("y")]], False)]
+
+
+def test_an_admin_body_is_json_under_any_content_type_and_bounded(tape):
+    as_curl_sends_it = {"content-type": "application/x-www-form-urlencoded"}
+    bodies = ['{"seed": 1}', "[" * 100_000, " " * (2 << 20)]
+
+    fine, deep, large = (
+        tape.put("/api/v1/pins", content=body, headers=as_curl_sends_it) for body in bodies
+    )
+
+    assert fine.json()["pins"] == {"seed": 1}
+    assert [(r.status_code, r.json()["error"]["type"]) for r in (deep, large)] == [
+        (400, "invalid_request"),
+        (413, "body_too_large"),
+    ]

@@ -10,13 +10,17 @@ from schemathesis.specs.openapi.checks import response_schema_conformance
 from tests.support.toy import user
 from tokentape.api import schemas
 
+ADMIN = {"authorization": "Bearer admin"}
+
 
 @pytest.fixture
-def filled(tape_on_each_db):
+def filled(upstream, start_tape, db_url):
+    tape = start_tape(upstream=upstream.url, db=db_url, admin_key="admin")
     for _ in range(2):
-        tape_on_each_db.chat([user("Go")], "/r/a/g/a/t/a")
-    tape_on_each_db.label("a", reward=1, metrics={"steps": 2}, metadata={"task": "x"})
-    return tape_on_each_db
+        tape.chat([user("Go")], "/r/a/g/a/t/a")
+    tape.headers.update(ADMIN)
+    tape.label("a", reward=1, metrics={"steps": 2}, metadata={"task": "x"})
+    return tape
 
 
 def test_each_response_has_exactly_the_published_fields(filled):
@@ -35,29 +39,32 @@ def test_each_response_has_exactly_the_published_fields(filled):
     assert len(checked) >= 10
 
 
-@pytest.mark.parametrize("examples", [6, pytest.param(300, marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", [4, pytest.param(200, marks=pytest.mark.long)])
 def test_schemathesis_finds_no_500_and_no_answer_outside_the_schema(
-    filled, examples, tmp_path, monkeypatch
+    filled, upstream, examples, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     api = schemathesis.openapi.from_dict(filled.get("/openapi.json").json())
-    # Random admin calls would pause the server, and point it at random addresses.
-    reads = api.include(path_regex=r"^/api/v1/(trajectories|exchanges|records|groups|stats)")
-    operations = [result.ok() for result in reads.get_all_operations()]
+    operations = [result.ok() for result in api.get_all_operations()]
 
     for operation in sorted(operations, key=lambda operation: operation.method == "delete"):
-        valid, invalid = (
-            operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode
-        )
+        cases = [operation.as_strategy(generation_mode=m) for m in schemathesis.GenerationMode]
 
         @settings(max_examples=examples, suppress_health_check=list(HealthCheck))
-        @given(valid | invalid, st.booleans())
+        @given(st.one_of(cases), st.booleans())
         def call(case, is_known):
             if is_known and case.path_parameters:
                 case.path_parameters["id"] = "a"
+            if "/upstreams" in case.path and case.method == "POST":
+                # The server contacts the address that it is given, so none may be made up.
+                others = case.body if isinstance(case.body, dict) else {}
+                case.body, case.media_type = others | {"url": upstream.url}, "application/json"
+            if case.path.endswith("/pause") and isinstance(case.body, dict):
+                case.body.pop("timeout", None)  # Running out of it is a 503 by design.
             checks = [not_a_server_error, response_schema_conformance]
-            case.call_and_validate(base_url=filled.url, checks=checks)
+            case.call_and_validate(base_url=filled.url, headers=ADMIN, timeout=120, checks=checks)
 
         call()
 
-    assert len(operations) >= 12
+    assert len(operations) >= 25
+    assert [found["url"] for found in filled.api("/upstreams")["data"]] == [upstream.url]

@@ -92,3 +92,13 @@ def test_engines_are_added_and_drained_while_serving(start_engine, start_tape):
 
     assert (before, staying, new) == ({"a"}, {"a"}, {"a", "b"})
     assert {served_by(tape, n) for n in range(12)} == {"b"}
+
+
+def test_a_call_counts_as_running_while_the_engine_is_still_silent(upstream, tape):
+    def running():
+        return tape.api("/upstreams")["data"][0]["in_flight"]
+
+    upstream.answer = toy.answering(lambda _: {"content": str(running())})
+
+    assert served_by(tape, "a") == "1"
+    wait_until(lambda: running() == 0)

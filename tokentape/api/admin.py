@@ -7,15 +7,15 @@ from fastapi import APIRouter
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from tokentape.api.backend import Backend, UnsyncedStore
-from tokentape.api.responses import Json, invalid, not_found, page
+from tokentape.api.bodies import SmallJsonRoute
+from tokentape.api.responses import ERRORS, Json, invalid, not_found, page
 from tokentape.capture_store.cluster import get_control, set_controls
 from tokentape.model import clock, controls, keys
 from tokentape.model.controls import Pins
 from tokentape.model.names import check_name, upstream_name
 
-router = APIRouter()
+router = APIRouter(responses=ERRORS, route_class=SmallJsonRoute)
 
-_CONFIRM_SECONDS = 10.0
 _DAY = 86_400
 
 
@@ -144,11 +144,11 @@ def _set_upstream(store: Backend, url: str, state: str) -> Json:
     with store.database.writing() as write:
         states = get_control(write.connection, controls.UPSTREAMS) or {}
         revision = set_controls(write, {controls.UPSTREAMS: states | {url: state}})
-    store.cluster.wait_for(revision, _CONFIRM_SECONDS)
+    store.cluster.wait_for(revision)
     return list_upstreams(store)
 
 
 def _set(store: Backend, values: Mapping[str, Any]) -> None:
     with store.database.writing() as write:
         revision = set_controls(write, values)
-    store.cluster.wait_for(revision, _CONFIRM_SECONDS)
+    store.cluster.wait_for(revision)

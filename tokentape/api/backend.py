@@ -25,16 +25,17 @@ class Backend:
     admin_key: str | None
 
 
-def _as_it_is(request: Request) -> Backend:
+async def _as_it_is(request: Request) -> Backend:
     backend: Backend = request.app.state.backend
     return backend
 
 
-def _up_to_date(request: Request) -> Backend:
-    backend = _as_it_is(request)
+UnsyncedStore = Annotated[Backend, Depends(_as_it_is)]
+
+
+def _up_to_date(backend: UnsyncedStore) -> Backend:
     backend.sync()
     return backend
 
 
 Store = Annotated[Backend, Depends(_up_to_date)]
-UnsyncedStore = Annotated[Backend, Depends(_as_it_is)]

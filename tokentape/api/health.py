@@ -15,8 +15,9 @@ async def healthz() -> Json:
     return Json({"status": "ok"})
 
 
+# Not in a thread: reads that wait for the database may hold them all.
 @router.get("/readyz")
-def readyz(store: UnsyncedStore) -> Json:
+async def readyz(store: UnsyncedStore) -> Json:
     """Calls are being captured. With the database away they still are, into the journal."""
     if error := store.recorder.journal_error:
         return error_response(503, f"Calls are not being captured: {error}")

@@ -4,9 +4,8 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
+from tokentape.api.bodies import read_body
 from tokentape.api.responses import invalid
 from tokentape.capture_store.trajectories import MAX_LABEL_BYTES
 from tokentape.model import jsonio
@@ -32,15 +31,9 @@ class Labels(BaseModel):
 
 
 async def _read(request: Request) -> dict[str, Any]:
-    """FastAPI's own reading has no limit, and refuses the content type that `curl -d` sends."""
-    body = bytearray()
     try:
-        async for part in request.stream():
-            body += part
-            if len(body) > _MAX_BODY_BYTES:
-                raise HTTPException(413, f"The body is larger than {_MAX_BODY_BYTES >> 20} MiB.")
-        given = jsonio.loads_exact(bytes(body))
-    except (ValueError, ClientDisconnect) as error:
+        given = jsonio.loads_exact(await read_body(request, _MAX_BODY_BYTES))
+    except ValueError as error:
         raise invalid(f"The body is not valid JSON: {error}.") from error
     if not isinstance(given, dict):
         raise invalid('The body must be a JSON object, such as {"reward": 1}.')

@@ -17,6 +17,7 @@ from tokentape.api.parameters import (
 )
 from tokentape.api.responses import ERRORS, Json, invalid, not_found
 from tokentape.capture_store import queries
+from tokentape.capture_store.cluster import changed_controls
 from tokentape.capture_store.database import StoreUnavailableError
 from tokentape.capture_store.records import Built
 from tokentape.capture_store.trajectories import LabelError, delete_trajectory, set_labels
@@ -70,6 +71,9 @@ def remove_trajectory(store: Store, id: str) -> Response:
     with store.database.writing() as write:
         if not delete_trajectory(write, id):
             raise not_found("trajectory", id)
+        had_pins = changed_controls(write.connection, write.revision - 1)[0]
+    if had_pins:  # Or a new rollout under the same id might still get them.
+        store.cluster.wait_for(write.revision)
     return Response(status_code=204)
 
 

@@ -12,6 +12,8 @@ import httpx
 from tokentape.app.listening import bind, serving
 from tokentape.app.server import App
 from tokentape.app.settings.server import ServerSettings
+from tokentape.engines.base import Engine
+from tokentape.engines.registry import ENGINES
 from tokentape.model import jsonio
 from tokentape.model.exchange import EvidenceProblem
 from tokentape.model.jsonio import JsonObject, objects
@@ -126,11 +128,7 @@ class _Examination:
         return Finding("Engine", Verdict.OK, f"It serves {self._model!r}.")
 
     def _token_in(self, engine: str, ids: list[int]) -> Iterator[Finding]:
-        field = (
-            {"input_ids": ids}
-            if engine == "sglang"
-            else {"kv_transfer_params": {"prompt_token_ids": ids}}
-        )
+        field = ENGINES.get(engine, Engine)().prompt_fields({}, ids) or {}
         for name, exchange in (
             ("Completions", self._call(_COMPLETIONS, prompt=ids)),
             ("Chat", self._call(_CHAT, messages=_QUESTION, **field)),

@@ -8,7 +8,7 @@ from tokentape.app.settings.store import ENV_PREFIX
 from tokentape.model import clock
 from tokentape.model.names import printable
 
-FORMAT_VARIABLE = f"{ENV_PREFIX}LOG_FORMAT"
+_FORMAT_VARIABLE = f"{ENV_PREFIX}LOG_FORMAT"
 """How child processes learn the format."""
 
 
@@ -34,6 +34,11 @@ class _Json(logging.Formatter):
 
 def configure(level: int = logging.INFO) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Json() if os.environ.get(FORMAT_VARIABLE) == "json" else _Text())
+    handler.setFormatter(_Json() if os.environ.get(_FORMAT_VARIABLE) == "json" else _Text())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("tokentape").setLevel(level)
+
+
+def use_format(name: str) -> None:
+    os.environ[_FORMAT_VARIABLE] = name
+    configure()

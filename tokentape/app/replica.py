@@ -80,8 +80,16 @@ class Replica:
         # Only a pause waits on the count, and otherwise it would change with every poll.
         state = (self._applied, self._steering.in_flight if self._steering.is_paused else 0)
         if state != self._reported:
-            await asyncio.to_thread(self._recorder.sync)
+            await self._drain()
         elif time.monotonic() - self._reported_at < self._heartbeat_seconds:
             return
         self._has_peers = await asyncio.to_thread(self._membership.report, *state)
         self._reported, self._reported_at = state, time.monotonic()
+
+    async def _drain(self) -> None:
+        """A long backlog must not make this replica look dead, or reads would go on without it."""
+        draining = asyncio.create_task(asyncio.to_thread(self._recorder.sync))
+        while not (await asyncio.wait([draining], timeout=self._heartbeat_seconds))[0]:
+            with suppress(StoreError):
+                await asyncio.to_thread(self._membership.report, *self._reported or (0, 0))
+        draining.result()

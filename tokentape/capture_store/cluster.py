@@ -8,7 +8,7 @@ the calls which other machines have answered.
 import fcntl
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,7 +22,9 @@ from tokentape.model import clock, jsonio
 from tokentape.model.names import new_id
 
 _SYNC = "sync"
+_UNSET = jsonio.dumps(None)
 _SYNC_SECONDS = 10.0
+_CONFIRM_SECONDS = 10.0
 _POLL_SECONDS = 0.01
 _FORGET_AFTER = 7 * 86_400 * clock.SECOND
 
@@ -35,6 +37,19 @@ def set_controls(write: Write, values: Mapping[str, Any]) -> int:
         if not write.connection.execute(change).rowcount:
             write.connection.execute(controls.insert(), row | {"name": name})
     return write.revision
+
+
+def unset_controls(write: Write, names: Sequence[str]) -> None:
+    """Unset those that exist. Their rows stay, since that is how replicas learn of it."""
+    change = controls.update().where(controls.c.name.in_(names))
+    write.connection.execute(change.values(value=_UNSET, revision=write.revision))
+
+
+def forget_unset_controls(write: Write) -> None:
+    """Delete the rows of unset controls that every replica has seen."""
+    is_awaited = sa.exists().where(replicas.c.acknowledged < controls.c.revision)
+    unset = controls.delete().where(controls.c.value == _UNSET, controls.c.name != _SYNC)
+    write.connection.execute(unset.where(~is_awaited))
 
 
 def get_control(connection: Connection, name: str) -> Any:
@@ -56,6 +71,9 @@ class Cluster:
         self.database = database
         self.journal = journal
         self._timeout = int(timeout_seconds * clock.SECOND)
+        self._reported_at = clock.now()
+        # Until the second time, silence is counted only up to the first.
+        self._grace = (0, 0)
 
     @property
     def journal_id(self) -> str:
@@ -65,11 +83,18 @@ class Cluster:
 
     def live_replicas(self) -> list[sa.Row[Any]]:
         """Return those that have been heard of in time, and are not known to have died."""
-        query = replicas.select().where(replicas.c.seen_at > clock.now() - self._timeout)
+        query = replicas.select().where(replicas.c.seen_at > self._listened_until() - self._timeout)
         with self.database.reading() as connection:
             rows = connection.execute(query.order_by(replicas.c.id)).all()
         own = self.journal_id
         return [row for row in rows if row.journal_id != own or self.holds_its_lock(row.id)]
+
+    def note_report(self) -> None:
+        """After an outage, give the other replicas the whole timeout to come back too."""
+        now = clock.now()
+        if self._has_been_cut_off(now):
+            self._grace = (self._listened_until(), now + self._timeout)
+        self._reported_at = now
 
     def sync_others(self) -> None:
         """Wait until other machines' journals are in SQL, or raise StoreUnavailableError."""
@@ -86,13 +111,25 @@ class Cluster:
 
         self._wait(behind, _SYNC_SECONDS, "has not drained its journal")
 
-    def wait_for(self, revision: int, seconds: float, *, idle: bool = False) -> None:
+    def wait_for(
+        self, revision: int, seconds: float = _CONFIRM_SECONDS, *, idle: bool = False
+    ) -> None:
         """Wait until every replica has applied a control, and if `idle`, has no call running."""
 
         def behind(rows: list[sa.Row[Any]]) -> list[str]:
             return [r.id for r in rows if r.acknowledged < revision or (idle and r.in_flight)]
 
         self._wait(behind, seconds, "still has calls running" if idle else "has not confirmed it")
+
+    def _has_been_cut_off(self, now: int) -> bool:
+        return now - self._reported_at > self._timeout / 2
+
+    def _listened_until(self) -> int:
+        """While the database is away all are silent, and that is when their journals fill."""
+        now, (began, ends) = clock.now(), self._grace
+        if now < ends:
+            return began
+        return self._reported_at if self._has_been_cut_off(now) else now
 
     def _wait(self, behind: Callable[[list[Any]], list[str]], seconds: float, fault: str) -> None:
         started = time.monotonic()
@@ -139,6 +176,7 @@ class Membership:
             gone = is_dead | is_forgotten | (replicas.c.id == self.id)
             write.connection.execute(replicas.delete().where(gone))
             write.connection.execute(replicas.insert(), row | {"id": self.id})
+        cluster.note_report()
         return any(other.journal_id != own for other in live)
 
     def leave(self) -> None:

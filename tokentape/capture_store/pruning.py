@@ -4,6 +4,7 @@ import time
 
 import sqlalchemy as sa
 
+from tokentape.capture_store.cluster import forget_unset_controls
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.queries import conditions
 from tokentape.capture_store.schema import exchanges, sought_keys, tombstones, trajectories
@@ -55,3 +56,4 @@ def _forget_expired(database: Database) -> None:
     with database.writing() as write:
         write.connection.execute(tombstones.delete().where(tombstones.c.deleted_at < horizon))
         write.connection.execute(sought_keys.delete().where(is_expired))
+        forget_unset_controls(write)

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from tokentape.capture_store.bodies import detach_dependents
+from tokentape.capture_store.cluster import unset_controls
 from tokentape.capture_store.database import Write, batches
 from tokentape.capture_store.schema import (
     exchanges,
@@ -17,7 +18,7 @@ from tokentape.capture_store.schema import (
     trajectory_aliases,
     trajectory_tags,
 )
-from tokentape.model import clock, jsonio
+from tokentape.model import clock, controls, jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import column_text
 
@@ -108,7 +109,7 @@ def merge_labels(write: Write, source: str, target: str) -> None:
 
 
 def delete_trajectory(write: Write, name: str) -> bool:
-    """Delete a trajectory with its exchanges and records. Return whether there was one."""
+    """Delete a trajectory with its exchanges, records and pins. Return whether there was one."""
     if row := find_row(write.connection, name):
         delete_trajectories(write, [row.id])
     return row is not None
@@ -125,6 +126,7 @@ def delete_trajectories(write: Write, ids: Sequence[str]) -> None:
     connection.execute(trajectories.delete().where(trajectories.c.id.in_(ids)))
     for keys in batches(names):
         connection.execute(tombstones.delete().where(tombstones.c.trajectory_id.in_(keys)))
+        unset_controls(write, [controls.pins_of(key) for key in keys])
     graves = [{"trajectory_id": key, "deleted_at": clock.now()} for key in names]
     connection.execute(tombstones.insert(), graves)
 

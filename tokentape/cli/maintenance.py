@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import Field, field_validator
 from rich.progress import track
 
+from tokentape.app import logs
 from tokentape.app.building import make_builder, work
 from tokentape.app.settings.store import StoreSettings
 from tokentape.app.settings.worker import BuildSettings, WorkerSettings
@@ -50,6 +51,7 @@ class PruneOptions(StoreSettings):
 
 def worker(settings: WorkerOptions) -> None:
     """Build records from captured exchanges."""
+    logs.use_format(settings.log_format)
     if settings.once:
         with synced_database(settings) as database:
             _catch_up(settings, database, Filters())

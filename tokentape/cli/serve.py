@@ -1,7 +1,6 @@
 """`tokentape serve`."""
 
 import logging
-import os
 import resource
 import socket
 from contextlib import closing, suppress
@@ -22,8 +21,7 @@ def serve(settings: ServerSettings) -> None:
     from tokentape.app import processes  # Other commands need no server.
     from tokentape.app.listening import url_of
 
-    os.environ[logs.FORMAT_VARIABLE] = settings.log_format
-    logs.configure()
+    logs.use_format(settings.log_format)
     _allow_many_connections()
     listener = listen(settings.host, settings.port)
     # A store that is set up wrongly ends the command here. One that is only away does not.

@@ -130,7 +130,10 @@ class Upstream:
         """Send a request on, and return once its headers are in. The caller closes the response."""
         target = self._target(path) + (query and b"?" + query)
         try:
-            response = await self._connections.request(method, target, self._headers(headers), body)
+            with self.serving():  # A reply that is not streamed is made before its headers.
+                response = await self._connections.request(
+                    method, target, self._headers(headers), body
+                )
         except UpstreamError as error:
             # What comes up at this address next may be another engine.
             self._discovered_at = None

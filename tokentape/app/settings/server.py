@@ -1,7 +1,7 @@
 """Everything that `tokentape serve` takes."""
 
 import ipaddress
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
@@ -38,7 +38,6 @@ class ServerSettings(KeySettings, WorkerSettings, ProxySettings):
     drain_seconds: int = Field(
         default=30, ge=0, description="How long running calls may go on after SIGTERM."
     )
-    log_format: Literal["text", "json"] = Field(default="text", description="How to log.")
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:

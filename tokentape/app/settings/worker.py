@@ -1,7 +1,7 @@
 """How records are built."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -74,3 +74,4 @@ class WorkerSettings(BuildSettings):
         description="Seconds without a call after which an unfinished trajectory's records are "
         "built in the background. A read never waits for this.",
     )
+    log_format: Literal["text", "json"] = Field(default="text", description="How to log.")

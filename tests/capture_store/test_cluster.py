@@ -1,0 +1,85 @@
+import threading
+
+import pytest
+import sqlalchemy as sa
+
+from tests.support.servers import wait_until
+from tests.support.toy import user
+from tokentape.capture_store import cluster, pruning, schema
+from tokentape.capture_store.cluster import Cluster, Membership
+from tokentape.capture_store.journal import Journal
+from tokentape.capture_store.recorder import Recorder
+from tokentape.model import clock
+from tokentape.model.trajectory import Filters
+
+
+def test_silence_counts_only_while_the_database_could_be_reached(database, tmp_path, monkeypatch):
+    now = clock.now()
+    monkeypatch.setattr(clock, "now", lambda: now)
+    here, there = (Cluster(database, Journal(tmp_path / name), 60) for name in "12")
+    own, other = Membership(here), Membership(there)
+    for member in (own, other):
+        member.report(0, 0)
+
+    now += 300 * clock.SECOND
+    is_awaited = []
+    for _ in range(5):
+        is_awaited.append(other.id in [row.id for row in here.live_replicas()])
+        own.report(0, 0)
+        now += 20 * clock.SECOND
+
+    assert is_awaited == [True, True, True, False, False]
+
+
+def test_a_replica_is_heard_of_while_it_drains_a_backlog(upstream, start_tape, monkeypatch):
+    draining, drained = threading.Event(), threading.Event()
+    tape = start_tape(upstream=upstream.url, replica_timeout=0.4)
+    monkeypatch.setattr(Recorder, "sync", lambda _: (draining.set(), drained.wait(120)))
+    tape.post("/api/v1/pause", json={"timeout": 0})
+    assert draining.wait(60)
+    heard = set()
+
+    def is_heard_often():
+        heard.update(replica["seen_at"] for replica in tape.api("/control")["replicas"])
+        return len(heard) > 2
+
+    try:
+        wait_until(is_heard_often)
+    finally:
+        drained.set()
+
+
+@pytest.mark.parametrize("by_pruning", [False, True])
+def test_a_trajectorys_pins_go_with_it(upstream, tape_on_each_db, database, by_pruning):
+    tape = tape_on_each_db
+
+    def temperature(name):
+        tape.chat([user("Go")], f"/t/{name}")
+        return upstream.seen[-1].json.get("temperature")
+
+    for name in ("gone", "kept"):
+        tape.put(f"/api/v1/trajectories/{name}/pins", json={"temperature": 0.5})
+        tape.label(name, run=name)
+    if by_pruning:
+        pruning.prune(database, clock.now(), Filters(run="gone"))
+        wait_until(lambda: temperature("gone") is None)
+    else:
+        tape.delete("/api/v1/trajectories/gone")
+
+    assert (temperature("gone"), temperature("kept")) == (None, 0.5)
+
+    def names_after_pruning():
+        pruning.prune(database, 0, Filters())
+        with database.reading() as connection:
+            return connection.scalars(sa.select(schema.controls.c.name)).all()
+
+    wait_until(lambda: names_after_pruning() == ["pins/kept"])
+
+
+def test_an_unset_control_stays_until_every_replica_has_seen_it(database, tmp_path):
+    Membership(Cluster(database, Journal(tmp_path), 60)).report(0, 0)
+    with database.writing() as write:
+        cluster.set_controls(write, {"pins/a": None})
+        cluster.forget_unset_controls(write)
+
+        assert cluster.changed_controls(write.connection, 0)[0] == {"pins/a": None}
