@@ -128,6 +128,31 @@ def test_every_kind_of_change_is_an_edit_but_a_respelling_is_none():
     )
 
 
+@pytest.mark.parametrize("protocol", ["chat", "messages"])
+def test_a_prefill_and_its_reply_stay_one_turn_through_an_edit(protocol):
+    sent, prompt = turns("q", "x"), [*A[0], 20]
+    if protocol == "chat":
+        first = chat(sent, ("y", [21, 2]), prompt=prompt, continue_final_message=True)
+    else:
+        first = messages(sent, "y", prompt, [21, 2])
+    history = history_of(first, a_and_b(protocol)[1])
+    history.replace(0, turns("s")[0])
+
+    record = history.tokenize(**TOY)
+
+    assert record.token_ids.tolist() == [1, 12, 3, 20, 21, 2, 1, 11, 3, 22, 2]
+    assert trained_ids(record) == [21, 2, 22, 2]
+
+
+def test_a_prefill_without_ids_is_rendered_as_prompt():
+    call = chat(turns("q", "x"), ("y", None), prompt=None, continue_final_message=True)
+
+    record = history_of(call).tokenize(**TOY)
+
+    assert record.token_ids.tolist() == [*A[0], *A[1]]
+    assert [(placed.start, placed.end) for placed in record.generations] == [(4, 6)]
+
+
 def thinking():
     return chat(turns("q"), ({"content": "xy", "reasoning": "m"}, [7, 30, 8, *A[1]]), prompt=A[0])
 

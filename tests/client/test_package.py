@@ -21,6 +21,18 @@ def test_the_client_and_capture_load_neither_the_server_nor_transformers():
     assert not loaded_by("from tokentape import Client, capture, get_tokenizer") & HEAVY
 
 
+def test_a_public_name_is_added_on_purpose_and_never_removed():
+    assert set(tokentape.__all__) == {
+        *("create_app", "capture", "no_capture", "get_tokenizer", "first_occurrence_masks"),
+        *("Client", "AsyncClient", "Rollout", "AsyncRollout", "TrajectoryInfo", "GroupInfo"),
+        *("Trajectory", "TrajectoryGroup", "Exchange", "Generation", "Record", "TokenFlag"),
+        *("History", "ChatHistory", "MessagesHistory", "ResponsesHistory", "Source"),
+        *("TokenCompletionsHistory", "StringCompletionsHistory", "PromptSpan"),
+        *("TokentapeError", "UnreachableError", "ApiError", "NotFoundError"),
+        *("HistoryError", "AttributionError"),
+    }
+
+
 def test_type_checkers_see_the_names_that_exist():
     tree = ast.parse((files("tokentape") / "__init__.py").read_text())
     imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))

@@ -5,6 +5,7 @@ EXACT or SAMPLED.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 
 import numpy as np
@@ -32,7 +33,7 @@ from tokentape.tokenization.replies import first_appearances
 from tokentape.tokenization.sampled import place, sampled_logprobs
 from tokentape.tokenization.tape import Tape
 
-__all__ = ["Source", "tokenize_messages", "tokenize_text"]
+__all__ = ["Source", "continued", "tokenize_messages", "tokenize_text"]
 
 _SAMPLED = (TokenFlag.EXACT | TokenFlag.SAMPLED).value
 
@@ -73,6 +74,8 @@ def tokenize_messages(
         if (source := sources.get(turn.message)) is None:
             continue
         tape.add(tape.peek_whole(turn.header_end))
+        if source.exchange.chat_request.get("continue_final_message"):
+            turn = _after_prefill(turn, request["messages"][turn.message], source, rendering.text)
         if splice := composer.add_turn(turn, source):
             splices.append(splice)
         if is_last and (splice or source.generation.finish_reason not in (*NATURAL_FINISHES, None)):
@@ -110,6 +113,21 @@ def tokenize_text(
     record = composer.record(model)
     record.attribution_failure = AttributionFailure.RAW_COMPLETIONS
     return record
+
+
+def continued(prefill: JsonObject, reply: JsonObject) -> JsonObject:
+    """Return the one message that a reply makes with the beginning that it was given."""
+    return reply | {"content": text_of(prefill) + text_of(reply)}
+
+
+def _after_prefill(
+    turn: AssistantTurn, message: JsonObject, source: Source, text: str
+) -> AssistantTurn:
+    """The words that a caller put into the model's mouth are prompt, not output."""
+    given = text_of(message).removesuffix(text_of(source.generation.message))
+    if not given or (at := text.find(given, turn.start, turn.body_end)) < 0:
+        return turn
+    return replace(turn, header_end=at + len(given), start=at + len(given), prefill="")
 
 
 def _find(tokenizers: Tokenizers, model: str | None, sources: list[Source]) -> ChatModel:

@@ -13,7 +13,7 @@ from tokentape.model.split import SplitReason
 from tokentape.protocols.completions import prompts_of
 from tokentape.tokenization.attribution import Attributor, chat_request_of
 from tokentape.tokenization.catalog import Tokenizers
-from tokentape.tokenization.composing import tokenize_messages, tokenize_text
+from tokentape.tokenization.composing import continued, tokenize_messages, tokenize_text
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.histories import History, Source, Turn, arrange, exact_turns
 from tokentape.tokenization.purposes import REPLACED_RETRY, replaced_turns
@@ -74,8 +74,11 @@ def _composed(thread: Thread, tokenizers: Tokenizers, *, edited: bool = False) -
             record = tokenize_text(_text_parts(thread.sources), tokenizers, model=model)
         else:
             request = chat_request_of(last)
-            asked = objects(request.get("messages"))[: last.message_index]
-            request |= {"messages": [*asked, {"role": "assistant"} | last.generation.message]}
+            asked = list(objects(request.get("messages")))
+            reply = {"role": "assistant"} | last.generation.message
+            if asked and request.get("continue_final_message"):
+                reply = continued(asked.pop(), reply)
+            request |= {"messages": [*asked, reply]}
             sources = {source.message_index: source for source in thread.sources}
             record = tokenize_messages(request, sources, tokenizers, model=model, edited=edited)
     except AttributionError as error:

@@ -114,13 +114,17 @@ class ItemHistory(BaseHistory):
 
     def _compose(self, tokenizers: Tokenizers, model: str) -> record.Record:
         chat = self.to_chat()
+        messages: list[JsonObject] = []
         samples = {}
-        for index, (message, source) in enumerate(zip(chat.messages, chat.sources, strict=True)):
+        for message, source in zip(chat.messages, chat.sources, strict=True):
             sample = chat._sample(source)
+            if messages and _is_prefill(messages[-1], source):
+                message = composing.continued(messages.pop(), message)
             # With its reasoning removed, a reply is no longer the ids that were sampled.
             if sample and (reasoning_of(message) or not reasoning_of(sample.generation.message)):
-                samples[index] = sample
-        request = chat._request() | {"messages": chat.messages}
+                samples[len(messages)] = sample
+            messages.append(message)
+        request = chat._request() | {"messages": messages}
         return composing.tokenize_messages(
             request, samples, tokenizers, model=model, edited=self.edited
         )
@@ -136,6 +140,13 @@ class ChatHistory(ItemHistory):
 
     def to_chat(self) -> "ChatHistory":
         return self
+
+
+def _is_prefill(message: JsonObject, following: Source | None) -> bool:
+    """Whether the reply that follows a message only went on from it, in the same turn."""
+    if following is None or following.generation is None or message.get("role") != "assistant":
+        return False
+    return bool(following.exchange.chat_request.get("continue_final_message"))
 
 
 def _plain_item(value: object) -> Any:
