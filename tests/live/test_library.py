@@ -46,7 +46,7 @@ def test_the_library_the_worker_and_capture_agree(tape, engine):
         run_agent(f"{engine_url(engine)}/v1", logprobs=True, extra_body=switches[engine])
     captured = trajectory.tokenize(multi_history=True, base_model=HOME / "models" / MODEL)
 
-    assert len(served) == 2
+    assert served[-1].split_reason.kind == "reasoning_dropped"
     for theirs, ours, direct in zip(served, built, captured, strict=True):
         assert ours.to_json() == theirs.to_json()
         assert trained_ids(direct) == trained_ids(theirs)
