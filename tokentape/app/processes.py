@@ -1,5 +1,6 @@
 """Running the server in this process, or in several that share its port."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -17,6 +18,7 @@ from tokentape.app.server import App
 from tokentape.app.settings.server import ServerSettings
 
 _BUSY_SECONDS = 60
+_ALLOCATIONS_PER_COLLECTION = 20_000
 
 
 def run(settings: ServerSettings, listener: socket.socket) -> None:
@@ -25,7 +27,7 @@ def run(settings: ServerSettings, listener: socket.socket) -> None:
         # Uvicorn raises the signal again once it has drained, which is no failure.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: None)
-        make_server(App(settings), drain_seconds=settings.drain_seconds).run([listener])
+        make_server(_own_app(settings), drain_seconds=settings.drain_seconds).run([listener])
         return
     server = make_server(partial(_child_app, settings), drain_seconds=settings.drain_seconds)
     config = server.config
@@ -44,4 +46,13 @@ def _child_app(settings: ServerSettings) -> App:
 
     logs.configure()
     threading.Thread(target=end_with_parent, daemon=True).start()
-    return App(settings)
+    return _own_app(settings)
+
+
+def _own_app(settings: ServerSettings) -> App:
+    """Build the app for a process that does nothing else, so its collector can be tuned."""
+    app = App(settings)
+    # A full collection would stall every stream while it walks the imported modules.
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    return app

@@ -12,8 +12,7 @@ from tokentape.model.capture import Capture
 
 logger = logging.getLogger(__name__)
 
-_BATCH_SECONDS = 0.25
-_RETRY_SECONDS = 1.0
+_BATCH_SECONDS = 1.0  # No reader waits for this: each drains the journal first.
 _ROOM_FOR_A_CALL = 256 << 10
 
 
@@ -74,7 +73,7 @@ class Recorder:
 
     def _run(self) -> None:
         failure = None
-        while not self._stopping.wait(_RETRY_SECONDS if failure else _BATCH_SECONDS):
+        while not self._stopping.wait(_BATCH_SECONDS):
             try:
                 self._drain(even_if_in_use=False)
             except Exception as error:

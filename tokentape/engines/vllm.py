@@ -103,35 +103,35 @@ class _VllmAsk(Ask):
 
     def hide(self, body: JsonObject) -> bool:
         choices = objects(body.get("choices"))
-        if "stream_options" in self.switches and not self._hide_usage(body, choices):
-            return False
-        if "prompt_token_ids" in body and "prompt_token_ids" in self._blanked:
-            body["prompt_token_ids"] = None
+        is_finish = False
         for choice in choices:
+            is_finish = is_finish or bool(choice.get("finish_reason"))
             if self._unsent_echoes and choice.get("token_ids") is not None:
                 echo = self._unsent_echoes.pop(choice.get("index", 0), "")
                 choice["text"] = f"{echo}{choice.get('text') or ''}"
             for field in self._blanked:
                 if field in choice:
                     choice[field] = None
-        return "return_token_ids" not in self.switches or not _only_carried_evidence(choices)
+        if "prompt_token_ids" in body and "prompt_token_ids" in self._blanked:
+            body["prompt_token_ids"] = None
+        hides_usage = (is_finish or "usage" in body) and "stream_options" in self.switches
+        if hides_usage and not self._hide_usage(body, is_finish, bool(choices)):
+            return False
+        if is_finish or len(choices) != 1 or choices[0].get("delta") != {}:
+            return True
+        # Nothing but evidence, and without ids vLLM would have skipped it.
+        return "return_token_ids" not in self.switches or bool(choices[0].get("logprobs"))
 
-    def _hide_usage(self, chunk: JsonObject, choices: list[JsonObject]) -> bool:
+    def _hide_usage(self, chunk: JsonObject, is_finish: bool, has_choices: bool) -> bool:
         """Drop the usage, and move the fingerprint back from it to the finish chunks."""
         usage = chunk.pop("usage", None)
-        if any(c.get("finish_reason") for c in choices) and "system_fingerprint" not in chunk:
+        if is_finish and "system_fingerprint" not in chunk:
             self._finish_chunks.append(chunk)
-        elif usage and not choices:
+        elif usage and not has_choices:
             self._engine.fingerprint = chunk.get("system_fingerprint")
         else:
             return True
         # The last finish chunk is still held by the relay, so this reaches the agent.
         for finish in self._finish_chunks if self._engine.fingerprint else ():
             finish["system_fingerprint"] = self._engine.fingerprint
-        return bool(choices)
-
-
-def _only_carried_evidence(choices: list[JsonObject]) -> bool:
-    if len(choices) != 1 or choices[0].get("delta") != {}:
-        return False
-    return not choices[0].get("finish_reason") and not choices[0].get("logprobs")
+        return has_choices

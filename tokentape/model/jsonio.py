@@ -87,7 +87,11 @@ def text_bytes(text: str) -> bytes:
 
 def objects(value: Any) -> list[JsonObject]:
     """Return the objects in what should be a list of them, and nothing for any other value."""
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+    if not isinstance(value, list):
+        return []
+    if len(value) == 1 and isinstance(value[0], dict):  # As in every chunk of a stream.
+        return [value[0]]
+    return [item for item in value if isinstance(item, dict)]
 
 
 def as_object(value: Any) -> JsonObject:

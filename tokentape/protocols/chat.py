@@ -5,14 +5,8 @@ from typing import Any
 from tokentape.model.exchange import Protocol
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.protocols.base import Wire
+from tokentape.protocols.chat_runs import SENT_WHOLE, Pieces, Run
 from tokentape.protocols.choices import ChoicesAssembler, choice_count, error_body
-
-# Some servers repeat these in every fragment; all other strings arrive in pieces.
-_SENT_WHOLE = frozenset({"role", "id", "type", "format"})
-
-
-class _Pieces(list[str]):
-    """A string that is still arriving."""
 
 
 class _Calls(dict[int, JsonObject]):
@@ -22,6 +16,12 @@ class _Calls(dict[int, JsonObject]):
 class ChatAssembler(ChoicesAssembler):
     def __init__(self, request: JsonObject) -> None:
         super().__init__(choice_count(request))
+        self._run: Run | None = None
+
+    def add(self, event: JsonObject) -> None:
+        if self._run is None or not self._run.extend(event):
+            super().add(event)
+            self._run = Run.after(event, self._choices)
 
     def response(self) -> JsonObject:
         return super().response() | {"object": "chat.completion"}
@@ -45,11 +45,11 @@ def _merge_delta(target: JsonObject, delta: JsonObject) -> None:
         held = target.get(key)
         if value is None:
             target.setdefault(key)
-        elif key in _SENT_WHOLE:
+        elif key in SENT_WHOLE:
             target[key] = held or value
         elif isinstance(value, str):
             if held is None:
-                target[key] = _Pieces([value])
+                target[key] = Pieces([value])
             elif key != "name" or held != [value]:
                 held.append(value)
         elif key == "tool_calls":
@@ -74,7 +74,7 @@ def _merge_calls(calls: _Calls, fragments: list[JsonObject]) -> _Calls:
 
 
 def _joined(value: Any) -> Any:
-    if isinstance(value, _Pieces):
+    if isinstance(value, Pieces):
         return "".join(value)
     if isinstance(value, _Calls):
         return [_whole_call(_joined(value[index])) for index in sorted(value)]

@@ -19,7 +19,8 @@ class ChoicesAssembler:
 
     @property
     def finished(self) -> bool:
-        return len(self._finished) >= max(self._expected, len(self._choices))
+        count = len(self._finished)
+        return count >= self._expected and count >= len(self._choices)
 
     def add(self, event: JsonObject) -> None:
         self.error = self.error or error_message(event)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 _LINE_END = rb"(?:\r\n|\r(?!\n)|\n)"
 _EVENT_END = re.compile(_LINE_END * 2)
+_CR, _LF = b"\r\n"
 _BOM = b"\xef\xbb\xbf"
 
 DONE = b"[DONE]"
@@ -31,6 +32,8 @@ class Parser:
     def feed(self, data: bytes) -> list[Event]:
         """Return the events that `data` completes."""
         pending = self._pending
+        if not pending and _is_one_data_line(data):  # What nearly every read is.
+            return [Event(data, data[6:-2])]
         # Only the new bytes are searched, or one huge event would take quadratic time.
         searched = max(len(pending) - 3, 0)
         pending += data
@@ -57,9 +60,13 @@ class Parser:
         return position + 2 if position >= 0 else 0
 
 
+def _is_one_data_line(raw: bytes) -> bool:
+    is_framed = raw[:6] == b"data: " and raw[-1] == _LF
+    return is_framed and raw.find(_LF) == len(raw) - 2 and _CR not in raw
+
+
 def _parse(raw: bytes) -> Event:
-    is_one_line = raw.endswith(b"\n\n") and raw.find(b"\n") == len(raw) - 2 and b"\r" not in raw
-    if is_one_line and raw.startswith(b"data: "):
+    if _is_one_data_line(raw):
         return Event(raw, raw[6:-2])
     data = []
     name = None

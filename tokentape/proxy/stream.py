@@ -19,6 +19,7 @@ class Stream:
     def __init__(self, call: Call, http_status: int) -> None:
         self.is_done = False
         """Whether the upstream has said that nothing more will come."""
+        self._is_over = False
         self._call = call
         self._translation = call.translating
         self._http_status = http_status
@@ -27,24 +28,31 @@ class Stream:
         self._held: list[tuple[sse.Event, JsonObject | None]] = []
         self._fault: str | None = None
 
-    @property
-    def is_holding(self) -> bool:
-        return not self._call.is_recorded and (self.is_done or self._assembler.finished)
-
     def feed(self, data: bytes) -> bytes:
         """Take bytes from the upstream, or none at its end. Return what the agent gets now."""
         ready = []
         for event in self._parser.feed(data) if data else self._parser.close():
-            self.is_done = self.is_done or event.data == sse.DONE
+            if event.data == sse.DONE:
+                self.is_done = self._is_over = True
             chunk = None if self.is_done or not event.data else jsonio.load_object(event.data)
             try:
-                ready.append(self._take(event, chunk))
+                if chunk is not None:
+                    self._assembler.add(chunk)
+                    self._is_over = self._assembler.finished
+                if not self._translation:
+                    ready.append(self._pass(event, chunk))
+                elif chunk and not self._call.is_recorded:
+                    ready.append(self._translation.events(chunk))
             except Exception as error:
                 if self._fault is None:
                     logger.exception("A chunk could not be read.")
                 self._fault = f"The stream held a malformed chunk: {error!r}"
                 ready.append(b"" if self._translation else self._pass(event, None))
         return b"".join(ready)
+
+    @property
+    def is_holding(self) -> bool:
+        return self._is_over and not self._call.is_recorded
 
     def ending(self, outcome: Outcome) -> bytes:
         """Return the events that end the reply."""
@@ -62,15 +70,10 @@ class Stream:
         outcome.error = self._fault or outcome.error
         return outcome
 
-    def _take(self, event: sse.Event, chunk: JsonObject | None) -> bytes:
-        if chunk is not None:
-            self._assembler.add(chunk)
-        if self._translation:
-            return self._translation.events(chunk) if chunk and not self._call.is_recorded else b""
-        return self._pass(event, chunk) if chunk is None or self._call.ask.hide(chunk) else b""
-
     def _pass(self, event: sse.Event, chunk: JsonObject | None) -> bytes:
-        if self.is_holding:
+        if chunk is not None and not self._call.ask.hide(chunk):
+            return b""
+        if self._is_over and self.is_holding:
             self._held.append((event, chunk))
             return b""
         return self._encode(event, chunk)
