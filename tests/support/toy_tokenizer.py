@@ -65,10 +65,14 @@ def save(folder, template=TEMPLATE):
     return folder
 
 
+def prompt_ids(request):
+    prompt = jinja2.Template(TEMPLATE).render(request, add_generation_prompt=True)
+    return backend().encode(prompt).ids
+
+
 def answer(seen, reply):
     """An upstream's `answer`: a vLLM that runs this tokenizer, and says "OK." to every chat."""
-    prompt = jinja2.Template(TEMPLATE).render(seen.json, add_generation_prompt=True)
-    ids = backend().encode(prompt).ids, backend().encode("OK.<e>").ids
+    ids = prompt_ids(seen.json), backend().encode("OK.<e>").ids
     whole = toy.completion(seen.json, {"content": "OK."}, ids=ids)
     reply.stream(toy.chunks(whole)) if seen.json.get("stream") else reply.send(whole)
 
