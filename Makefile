@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-live test-agents test-long fuzz bench bench-scale lint format pins
+.PHONY: demo test test-live test-agents test-long fuzz bench bench-scale support-table lint format pins
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -41,6 +41,10 @@ bench: $(INSTALLED)
 bench-scale: $(INSTALLED)
 	$(BIN)/python -m benchmarks.streams
 	$(BIN)/python -m benchmarks.scale $(if $(KEEP),--keep "$(KEEP)")
+
+# Rewrites the tables in docs/attribution.md.
+support-table: $(INSTALLED)
+	$(BIN)/python -m tests.support.support_table
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -116,12 +116,12 @@ def measure(settings: BuildSettings, role: str, turns: int, seed: int) -> Measur
                 ingester.ingest([Capture(call)])
             builder = make_builder(settings, database)
             began = time.process_time()
-            built = builder.build("rollout")
+            built = builder.update("rollout")
             seconds = time.process_time() - began
-        assert built and built.records, "no records were built"
-        assert all(record.content_attribution_complete for record in built.records)
-        tokens = len(built.records[-1].token_ids)
-        return Measure(len(built.records), tokens, seconds, path.stat().st_size - empty)
+        assert built and built.outlines, "no records were built"
+        assert all(outline.content_attribution_complete for outline in built.outlines)
+        tokens = built.outlines[-1].runs.length
+        return Measure(len(built.outlines), tokens, seconds, path.stat().st_size - empty)
 
 
 def lab_tokenizer() -> str:

@@ -12,7 +12,7 @@ from tokentape.cli.output import CommandError
 from tokentape.export import run
 from tokentape.export.request import Request
 from tokentape.model import clock
-from tokentape.tokenization.records import build_records
+from tokentape.tokenization.records import build_outlines
 from tokentape.worker.builder import Builder
 from tokentape.worker.reader import RecordReader
 
@@ -23,7 +23,7 @@ def names(folder):
     return [row["trajectory_id"] for row in rows_of(folder)]
 
 
-def export_while(store, meanwhile, tokenize=build_records):
+def export_while(store, meanwhile, tokenize=build_outlines):
     """Export, and call `meanwhile` after the first trajectory."""
     reader = RecordReader(store.database, Builder(store.database, tokenize).build)
     request = Request(str(store.out), cursor="nightly")
@@ -134,7 +134,7 @@ def test_a_trajectory_deleted_during_the_run_that_wrote_it_is_withdrawn(store):
 
 def test_records_that_are_built_again_are_written_again_only_if_they_differ(store):
     def unattributed(exchanges):
-        records = build_records(exchanges)
+        records = build_outlines(exchanges)
         records[0].attribution_failure = "another tokenizer"
         return records
 

@@ -4,7 +4,7 @@ from tokentape.capture_store.ingest import Ingester
 from tokentape.model import clock
 from tokentape.model.capture import Capture
 from tokentape.model.trajectory import Filters
-from tokentape.tokenization.records import build_records
+from tokentape.tokenization.records import build_outlines
 from tokentape.worker.builder import Builder
 
 
@@ -18,7 +18,7 @@ def test_a_trajectory_that_kills_its_worker_does_not_block_those_leased_with_it(
         for name in taken:
             if name == "deadly":
                 break
-            Builder(database, build_records).build(name)
+            Builder(database, build_outlines).build(name)
 
     with database.reading() as connection:
         deadly, *others = queries.list_trajectories(connection, Filters())

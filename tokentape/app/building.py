@@ -10,7 +10,7 @@ from tokentape.capture_store.database import Database
 from tokentape.model import jsonio
 from tokentape.tokenization.catalog import Tokenizers
 from tokentape.tokenization.failures import AttributionError
-from tokentape.tokenization.records import build_records
+from tokentape.tokenization.records import build_outlines
 from tokentape.worker import loop
 from tokentape.worker.builder import Builder
 from tokentape.worker.completion import Completion
@@ -41,7 +41,7 @@ def make_builder(settings: BuildSettings, database: Database) -> Builder:
     """Records that waited for a tokenizer which is now there count as behind from here on."""
     tokenizers = make_tokenizers(settings)
     Completion(database, tokenizers).requeue()
-    return Builder(database, partial(build_records, tokenizers=tokenizers))
+    return Builder(database, partial(build_outlines, tokenizers=tokenizers))
 
 
 def make_reader(settings: BuildSettings, database: Database) -> RecordReader:

@@ -37,6 +37,8 @@ def configure(level: int = logging.INFO) -> None:
     handler.setFormatter(_Json() if os.environ.get(_FORMAT_VARIABLE) == "json" else _Text())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("tokentape").setLevel(level)
+    # Otherwise transformers says on import that it found no PyTorch, which nothing here needs.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
 def use_format(name: str) -> None:

@@ -10,10 +10,12 @@ from sqlalchemy import Connection
 
 from tokentape.capture_store import codec
 from tokentape.capture_store.database import batches
+from tokentape.capture_store.growing import Request
 from tokentape.capture_store.schema import exchange_bodies as bodies
 from tokentape.capture_store.sections import (
     Sections,
     apply_patch,
+    as_edit,
     compress,
     decompress,
     make_patch,
@@ -23,6 +25,7 @@ from tokentape.capture_store.sections import (
     unpack,
 )
 from tokentape.model.exchange import Exchange
+from tokentape.model.jsonio import Document, JsonObject
 
 # A chain ends where reading it would cost this many times the exchange's own size. A conversation
 # that only grows never gets there, so it is never stored twice.
@@ -44,6 +47,7 @@ class BodyReader:
             self._load(connection, bodies.c.exchange_id.in_(_with_bases(ids)))
         self._patches = {key: unpack(row.patches) for key, row in self._rows.items()}
         self._latest: dict[str, tuple[str, bytes]] = {}
+        self._requests: dict[tuple[str, str], Request | None] = {}
 
     def exchanges(self, exchange_ids: Sequence[str]) -> list[Exchange]:
         arrays = {name: self._shared(exchange_ids, name) for name in codec.RESENT_ARRAYS}
@@ -51,7 +55,11 @@ class BodyReader:
         for key in exchange_ids:
             sections: dict[str, codec.Buffer] = {**unpack(decompress(self._rows[key].own))}
             sections |= {name: views[key] for name, views in arrays.items() if key in views}
-            documents = codec.lazy_documents(self._patches[key], partial(self._section, key))
+            documents = {
+                name: Document(partial(self._section, key, name), partial(self._grown, key, name))
+                for name in codec.DOCUMENTS
+                if name in self._patches[key]
+            }
             found.append(codec.from_sections(sections, documents))
         return found
 
@@ -79,16 +87,33 @@ class BodyReader:
         self._latest[name] = (exchange_id, data := bytes(buffer))
         return data
 
+    def _grown(self, exchange_id: str, name: str) -> JsonObject | None:
+        """Parse a request. If its base was parsed before, read only what it adds to that."""
+        base = self._requests.get((self._rows[exchange_id].base_id, name))
+        edit = base and as_edit(self._patches[exchange_id][name])
+        request = base.edited(*edit) if base and edit else None
+        # Where earlier messages change, a plain parse is faster than finding their end.
+        if base is None:
+            request = Request.of(self._section(exchange_id, name))
+        self._requests[exchange_id, name] = request
+        return request.value if request else None
+
     def _shared(self, exchange_ids: Sequence[str], name: str) -> dict[str, memoryview]:
         """Return one section of each exchange. Those that only grow share their memory."""
-        runs: list[tuple[bytes, dict[str, int]]] = []
-        for key in exchange_ids:
-            if name in self._patches[key]:
-                data = self._section(key, name)
-                lengths = runs.pop()[1] if runs and data.startswith(runs[-1][0]) else {}
-                lengths[key] = len(data)
-                runs.append((data, lengths))
-        return {key: memoryview(data)[:end] for data, ends in runs for key, end in ends.items()}
+        places: dict[str, tuple[bytearray, int]] = {}
+        for key in (key for key in exchange_ids if name in self._patches[key]):
+            patch, base = self._patches[key][name], places.get(self._rows[key].base_id)
+            if base is None:
+                buffer = bytearray(self._section(key, name))
+            else:
+                buffer, size = base
+                edit = as_edit(patch)
+                if edit and edit[0] == size == len(buffer):
+                    buffer += edit[1]
+                else:
+                    apply_patch(buffer := buffer[:size], patch)
+            places[key] = (buffer, len(buffer))
+        return {key: memoryview(data)[:size].toreadonly() for key, (data, size) in places.items()}
 
 
 class BodyWriter:

@@ -3,82 +3,82 @@
 Ids and logprobs are stored only if the references do not reproduce them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import astuple
 
 import numpy as np
 
 from tokentape.capture_store.sections import Sections
 from tokentape.model import jsonio
-from tokentape.model.exchange import Exchange, Generation, Logprobs, TokenIds
+from tokentape.model.exchange import Exchange
 from tokentape.model.record import Record, Span, SpanKind
 from tokentape.model.split import SplitKind, SplitReason
-from tokentape.tokenization.sampled import add_extras, place, sampled_logprobs
+from tokentape.tokenization.outlines import Outline, generation_of
+from tokentape.tokenization.runs import Runs
+from tokentape.tokenization.sampled import place
 
 _PLAIN_FIELDS = ("id", "model", "purpose", "content_attribution_complete", "attribution_failure")
+_ARRAYS = {"token_ids": "<i4", "logprobs": "<f8"}
 
 
-def encode_record(record: Record, exchanges: Mapping[str, Exchange]) -> Sections:
-    head = {name: getattr(record, name) for name in _PLAIN_FIELDS}
-    head["split_reason"] = record.split_reason and astuple(record.split_reason)
-    flags = record.flags
-    starts = np.flatnonzero(np.diff(flags.astype(np.int16), prepend=-1))
-    runs = np.stack([flags[starts], np.diff(starts, append=len(flags))], axis=1)
-    spans = [(s.start, s.end, s.kind, s.exchange_id, s.message_index) for s in record.spans]
-    references = [(g.exchange_id, g.index, g.start, g.end, g.trained) for g in record.generations]
-    sections = {
-        "head": jsonio.dumps(head),
-        "generations": jsonio.dumps(references),
-        "flags": runs.astype("<i4").tobytes(),
-        "spans": jsonio.dumps(spans),
-    }
-    token_ids, logprobs = _assemble(record, exchanges)
-    if not np.array_equal(token_ids, record.token_ids):
-        sections["token_ids"] = record.token_ids.astype("<i4").tobytes()
-    if not np.array_equal(logprobs, record.logprobs, equal_nan=True):
-        sections["logprobs"] = record.logprobs.astype("<f8").tobytes()
-    return sections
+def encode_outlines(outlines: Iterable[Outline]) -> Iterator[Sections]:
+    spans = _SpanWriter()
+    for outline in outlines:
+        head = {name: getattr(outline, name) for name in _PLAIN_FIELDS}
+        head["split_reason"] = outline.split_reason and astuple(outline.split_reason)
+        runs = np.stack([outline.runs.values, outline.runs.sizes], axis=1)
+        placed = [(g.exchange_id, g.index, g.start, g.end, g.trained) for g in outline.generations]
+        yield {
+            "head": jsonio.dumps(head),
+            "generations": jsonio.dumps(placed),
+            "flags": runs.astype("<i4").tobytes(),
+            "spans": spans.write(outline.spans),
+        } | {
+            name: values.astype(dtype).tobytes()
+            for name, dtype in _ARRAYS.items()
+            if (values := getattr(outline, name)) is not None
+        }
 
 
 def decode_record(sections: Sections, exchanges: Mapping[str, Exchange]) -> Record:
     head = jsonio.loads(sections["head"])
     if split := head["split_reason"]:
         head["split_reason"] = SplitReason(SplitKind(split[0]), *split[1:])
+    for name in _ARRAYS.keys() & sections.keys():
+        head[name] = np.frombuffer(sections[name], _ARRAYS[name])
     runs = np.frombuffer(sections["flags"], "<i4").reshape(-1, 2)
-    record = Record(
+    return Outline(
         **head,
-        token_ids=np.empty(0, np.int32),
-        logprobs=np.empty(0),
-        flags=np.repeat(runs[:, 0].astype(np.uint8), runs[:, 1]),
+        runs=Runs(runs[:, 0].astype(np.uint8), runs[:, 1].cumsum(dtype=np.int64)),
         generations=[
-            place(exchanges[key], _generation(exchanges[key], index), start, end, trained=trained)
+            place(exchanges[key], generation_of(exchanges[key], index), start, end, trained=trained)
             for key, index, start, end, trained in jsonio.loads(sections["generations"])
         ],
         spans=[
             Span(start, end, SpanKind(kind), *source)
             for start, end, kind, *source in jsonio.loads(sections["spans"])
         ],
-    )
-    record.token_ids, record.logprobs = _assemble(record, exchanges)
-    if "token_ids" in sections:
-        record.token_ids = np.frombuffer(sections["token_ids"], "<i4")
-    if "logprobs" in sections:
-        record.logprobs = np.frombuffer(sections["logprobs"], "<f8")
-    add_extras(record, _placed(record, exchanges))
-    return record
+    ).assemble(exchanges)
 
 
-def _assemble(record: Record, exchanges: Mapping[str, Exchange]) -> tuple[TokenIds, Logprobs]:
-    placed = _placed(record, exchanges)
-    last = placed[-1][1] if placed else Generation()
-    parts = [ids for ids in (last.prompt_token_ids, last.token_ids) if ids is not None]
-    token_ids = np.concatenate(parts) if parts else np.empty(0, np.int32)
-    return token_ids, sampled_logprobs(len(record.flags), placed)
+class _SpanWriter:
+    """Writes lists of spans as JSON. What one shares with the list before is not written again."""
 
+    def __init__(self) -> None:
+        self._spans: list[Span] = []
+        self._text = bytearray(b"[")
+        self._ends = [1]
 
-def _placed(record: Record, exchanges: Mapping[str, Exchange]) -> list[tuple[int, Generation]]:
-    return [(g.start, _generation(exchanges[g.exchange_id], g.index)) for g in record.generations]
-
-
-def _generation(exchange: Exchange, index: int) -> Generation:
-    return next(generation for generation in exchange.generations if generation.index == index)
+    def write(self, spans: list[Span]) -> bytes:
+        kept, step = min(len(spans), len(self._spans)), 8
+        del self._spans[kept:]
+        while self._spans != spans[:kept]:
+            kept, step = max(kept - step, 0), step * 2
+            del self._spans[kept:]
+        del self._text[self._ends[kept] :], self._ends[kept + 1 :]
+        for s in spans[kept:]:
+            self._text += b"," if self._spans else b""
+            self._text += jsonio.dumps((s.start, s.end, s.kind, s.exchange_id, s.message_index))
+            self._spans.append(s)
+            self._ends.append(len(self._text))
+        return b"".join((self._text, b"]"))

@@ -8,15 +8,15 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from tokentape.capture_store.database import Write
-from tokentape.capture_store.layout import decode_record, encode_record
+from tokentape.capture_store.layout import decode_record, encode_outlines
 from tokentape.capture_store.queries import conditions, list_exchanges
 from tokentape.capture_store.schema import records, trajectories
 from tokentape.capture_store.sections import Sections, apply_patch, make_patch, pack, unpack
 from tokentape.model import clock
-from tokentape.model.exchange import Exchange
 from tokentape.model.names import column_text
 from tokentape.model.record import Record
 from tokentape.model.trajectory import Filters, TrajectoryInfo
+from tokentape.tokenization.outlines import Outline
 
 RecordRow = dict[str, Any]
 
@@ -48,26 +48,24 @@ def load_records(connection: Connection, trajectory_id: str) -> list[Record]:
     return [decode_record(sections, exchanges) for sections in _unpatched(layouts)]
 
 
-def to_rows(built: Sequence[Record], exchanges: Sequence[Exchange]) -> list[RecordRow]:
+def to_rows(outlines: Sequence[Outline]) -> list[RecordRow]:
     """Encode records, which is best done before taking the write lock."""
-    by_id = {exchange.id: exchange for exchange in exchanges}
     rows = []
     previous: Sections = {}
-    for ordinal, record in enumerate(built):
-        sections = encode_record(record, by_id)
+    for outline, sections in zip(outlines, encode_outlines(outlines), strict=True):
         patches = {name: make_patch(previous.get(name, b""), s) for name, s in sections.items()}
         previous = sections
-        split = record.split_reason
+        split = outline.split_reason
         rows.append(
             {
-                "ordinal": ordinal,
-                "id": record.id,
-                "model": column_text(record.model),
-                "token_count": len(record.token_ids),
-                "loss_token_count": int(record.loss_mask.sum()),
+                "ordinal": len(rows),
+                "id": outline.id,
+                "model": column_text(outline.model),
+                "token_count": outline.runs.length,
+                "loss_token_count": outline.loss_token_count,
                 "split_kind": split.kind.value if split else None,
                 "repeated_token_count": split.token if split else 0,
-                "attribution_failure": column_text(record.attribution_failure),
+                "attribution_failure": column_text(outline.attribution_failure),
                 "layout": pack(patches),
             }
         )

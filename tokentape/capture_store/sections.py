@@ -77,6 +77,15 @@ def apply_patch(buffer: bytearray, patch: bytes) -> None:
         buffer[head:end] = decompress(patch[_PATCH.size :])
 
 
+def as_edit(patch: bytes) -> tuple[int, bytes, int] | None:
+    """Return how many bytes are kept at the start, the new ones, and how many at the end.
+
+    Return None if the new ones cannot be read without the old version.
+    """
+    head, tail, has_dictionary = _PATCH.unpack_from(patch)
+    return None if has_dictionary else (head, decompress(patch[_PATCH.size :]), tail)
+
+
 def stands_alone(patch: bytes) -> bool:
     return not any(_PATCH.unpack_from(patch))
 

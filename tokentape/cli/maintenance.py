@@ -99,8 +99,8 @@ def _catch_up(settings: BuildSettings, database: Database, filters: Filters) -> 
         behind = stale_ids(connection, filters)
     records, failed = 0, []
     for name in track(behind, "Building", console=err, transient=True, disable=not err.is_terminal):
-        if built := builder.build(name):
-            records += len(built.records)
+        if built := builder.update(name):
+            records += len(built.outlines)
             failed += [name] if built.trajectory.build_error else []
     built_from = counted(len(behind) - len(failed), "trajectory", "trajectories")
     out.print(f"Built {counted(records, 'record')} from {built_from}.")

@@ -105,10 +105,14 @@ class Document:
     Every request repeats the conversation so far, so touching them all would be quadratic.
     """
 
-    __slots__ = ("_source", "_value")
+    __slots__ = ("_shortcut", "_source", "_value")
 
-    def __init__(self, source: bytes | Callable[[], bytes]) -> None:
+    def __init__(
+        self, source: bytes | Callable[[], bytes], shortcut: Callable[[], Any] | None = None
+    ) -> None:
+        """`shortcut` may know the value without parsing the whole body. Else it returns None."""
         self._source = source
+        self._shortcut = shortcut
         self._value: Any = None
 
     @classmethod
@@ -122,6 +126,8 @@ class Document:
     @property
     def value(self) -> Any:
         """The parsed body: its text if it is not JSON, and None if it is empty."""
+        if self._value is None and self._shortcut:
+            self._value = self._shortcut()
         if self._value is None and (raw := self.raw):
             try:
                 self._value = loads(raw)

@@ -33,12 +33,27 @@ class Splice(NamedTuple):
     """False if only its beginning was kept."""
 
 
-def align(tape: Tape, prompt: TokenIds, sampled_at: SampledAt) -> list[Splice]:
+class Opening(NamedTuple):
+    """A prompt that asked for a turn would have this one's first `start` ids, then these."""
+
+    start: int
+    ids: TokenIds
+
+
+class Alignment(NamedTuple):
+    splices: list[Splice]
+    openings: dict[int, Opening]
+    """By message. Only those whose ids are all scaffold."""
+
+
+def align(tape: Tape, prompt: TokenIds, sampled_at: SampledAt) -> Alignment:
     """Fill the tape with the prompt's ids, or raise AttributionError."""
-    splices = []
+    splices, openings = [], {}
     for turn in tape.rendering.turns:
         _expect(tape, prompt, tape.peek_whole(turn.header_end))
         opening = tape.opening(turn)
+        if not tape.has_body_before(turn.header_end):
+            openings[turn.message] = Opening(tape.length, opening)
         start = tape.length + len(opening)
         draws = sampled_at(start) if _holds(prompt, tape.length, opening) else []
         splice = _splice_whole(tape, prompt, turn, start, draws)
@@ -53,7 +68,7 @@ def align(tape: Tape, prompt: TokenIds, sampled_at: SampledAt) -> list[Splice]:
     _expect(tape, prompt, tape.peek(len(tape.rendering.text)))
     if tape.length != len(prompt):
         _mismatch(tape.length)
-    return splices
+    return Alignment(splices, openings)
 
 
 def _splice_whole(
@@ -89,7 +104,7 @@ def _splice_reasoning(
         for size in np.flatnonzero(window == rendered.ids[-1]) + 1:
             tail = shared_prefix_length(window[:size][::-1], rendered.ids[::-1])
             if tail >= needed and size - tail <= kept:
-                end, rest = start + int(size) - tail, Tokens(*(a[-tail:] for a in rendered))
+                end, rest = start + int(size) - tail, rendered.part(slice(-tail, None))
                 tape.splice(prompt[tape.length : end], int(rest.starts[0]))
                 tape.add(rest)
                 return Splice(start, end, turn.message, draw.source, is_whole=False)

@@ -6,24 +6,25 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from tokentape.model import clock
+from tokentape.model.arrays import starts_with
 from tokentape.model.exchange import Exchange, Protocol
-from tokentape.model.jsonio import JsonObject, objects
-from tokentape.model.record import Record
-from tokentape.tokenization.alignment import Splice, align
+from tokentape.model.jsonio import JsonObject
+from tokentape.tokenization.alignment import Alignment, Splice, align
 from tokentape.tokenization.catalog import Tokenizers
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.histories import History, Source, Turn
 from tokentape.tokenization.labels import Labels
+from tokentape.tokenization.outlines import Outline
 from tokentape.tokenization.prefixes.stitching import anchors_of, stitch
+from tokentape.tokenization.proofs import Proof
 from tokentape.tokenization.rendering.chat_model import ChatModel
 from tokentape.tokenization.rendering.harmony import OPENAI_HARMONY
 from tokentape.tokenization.rendering.mirrors import MIRRORS
 from tokentape.tokenization.rendering.preserving import PRESERVING
 from tokentape.tokenization.rendering.renderer import Rendering
 from tokentape.tokenization.replies import Replies, first_appearances
+from tokentape.tokenization.runs import Runs
 from tokentape.tokenization.tape import Encoded, Tape
 
 # Only a better guess at how the engine renders can mend these.
@@ -62,15 +63,27 @@ class Attributor:
             self._by_start[len(turn.prompt)].append(turn)
         self._replies: Replies | None = None
         self._encoded: Encoded = {}
+        self._proofs: list[Proof] = []
 
-    def attribute(self, record: Record, history: History) -> None:
-        """Set the record's flags and spans. Raise AttributionError, having changed nothing."""
+    def attribute(self, outline: Outline, history: History) -> None:
+        """Set the flags and spans. Raise AttributionError, having changed nothing.
+
+        Take the latest history first: its proof often covers the earlier ones.
+        """
         last = history.turns[-1]
         if any(turn.exchange.protocol is Protocol.COMPLETIONS for turn in history.turns):
             raise AttributionError(AttributionFailure.RAW_COMPLETIONS)
         model = self._tokenizers.find(last.exchange.model, last.exchange.base_model)
         request = self._tokenizers.applied_to(chat_request_of(last.source))
-        tape, splices = self._prove(model, request, history)
+        if not any(p.lend(outline, history, model, request) for p in reversed(self._proofs)):
+            self._proofs.append(self._label(outline, history, model, request))
+        outline.content_attribution_complete = True
+
+    def _label(
+        self, outline: Outline, history: History, model: ChatModel, request: JsonObject
+    ) -> Proof:
+        last = history.turns[-1]
+        tape, (splices, openings) = self._prove(model, request, history)
         tape.splice(last.output, tape.cursor)
         spliced = {splice.source for splice in splices}
         splices += [
@@ -84,13 +97,14 @@ class Attributor:
             last.source, {s.message: s.source for s in splices if s.is_whole}
         )
         labels = Labels(tape, splices, replies)
-        record.flags = record.flags | labels.flags(with_content=True)
-        record.spans = labels.spans(first_appearances(replies, len(objects(request["messages"]))))
-        record.content_attribution_complete = True
+        outline.runs = Runs.of_flags(outline.runs.flags() | labels.flags(with_content=True))
+        outline.spans = labels.spans(first_appearances(replies))
+        terminators = tape.rendering.terminators
+        return Proof(model, request, history, outline, openings, replies, terminators)
 
     def _prove(
         self, model: ChatModel, request: JsonObject, history: History
-    ) -> tuple[Tape, list[Splice]]:
+    ) -> tuple[Tape, Alignment]:
         """One rendering of the last prompt proves the earlier ones, which are its prefixes."""
         last, errors = history.turns[-1], []
         sampled_at = partial(self._sampled_at, last, set(history.turns))
@@ -159,8 +173,7 @@ class Attributor:
         return [turn for turn in draws if turn in own] or [
             turn
             for turn in draws
-            if turn.exchange.model == last.exchange.model
-            and np.array_equal(turn.prompt, last.prompt[:start])
+            if turn.exchange.model == last.exchange.model and starts_with(last.prompt, turn.prompt)
         ]
 
 

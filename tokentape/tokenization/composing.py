@@ -29,7 +29,6 @@ from tokentape.tokenization.rendering.preserving import PRESERVING
 from tokentape.tokenization.rendering.renderer import Rendering
 from tokentape.tokenization.rendering.turns import AssistantTurn
 from tokentape.tokenization.rendering.vocabulary import Tokens
-from tokentape.tokenization.replies import first_appearances
 from tokentape.tokenization.sampled import place, sampled_logprobs
 from tokentape.tokenization.tape import Tape
 
@@ -84,7 +83,7 @@ def tokenize_messages(
     record, labels = composer.record(model), Labels(tape, splices, sources)
     record.flags |= labels.flags(with_content=is_plain)
     if is_plain:
-        record.spans = labels.spans(first_appearances({}, len(request["messages"])))
+        record.spans = labels.spans({})
         record.content_attribution_complete, record.attribution_failure = True, None
     return record
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokentape.engines.native_responses import turns_before
+from tokentape.model.arrays import starts_with
 from tokentape.model.exchange import Exchange, Generation, Protocol, Status, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.protocols.responses import convertible
@@ -110,8 +111,12 @@ def arrange(turns: list[Turn]) -> list[History]:
     histories: list[History] = []
     homes: dict[Turn, History] = {}
     lengths = np.array([turn.length for turn in turns], np.int64)
+    last_ids = np.array([turn.output[-1] for turn in turns], np.int32)
     for position, turn in enumerate(turns):
-        parent = turn.parent = _parent(turn, turns, lengths[:position])
+        fitting = np.flatnonzero(lengths[:position] <= len(turn.prompt))
+        fitting = fitting[turn.prompt[lengths[fitting] - 1] == last_ids[fitting]]
+        longest_first = fitting[np.argsort(-lengths[fitting], kind="stable")]
+        parent = turn.parent = _parent(turn, (turns[at] for at in longest_first))
         if parent is not None and not parent.is_continued:
             history = homes[parent]
             parent.is_continued = True
@@ -132,21 +137,18 @@ def extends(earlier: Turn, turn: Turn) -> bool:
     """
     start = len(earlier.prompt)
     return (
-        turn.prompt[earlier.length - 1] == earlier.output[-1]
-        and turn.exchange.model == earlier.exchange.model
+        turn.exchange.model == earlier.exchange.model
         # Only Responses can make several calls to the model in one exchange.
         and (turn.exchange is not earlier.exchange or turn.exchange.protocol is Protocol.RESPONSES)
         and np.array_equal(turn.prompt[start : earlier.length], earlier.output)
-        and np.array_equal(turn.prompt[:start], earlier.prompt)
+        and starts_with(turn.prompt, earlier.prompt)
     )
 
 
-def _parent(turn: Turn, turns: list[Turn], lengths: np.ndarray) -> Turn | None:
+def _parent(turn: Turn, longest_first: Iterable[Turn]) -> Turn | None:
     """Take the longest turn that this one extends; of equals, the first not yet continued."""
-    fitting = np.flatnonzero(lengths <= len(turn.prompt))
     best = None
-    for position in fitting[np.argsort(-lengths[fitting], kind="stable")]:
-        candidate = turns[position]
+    for candidate in longest_first:
         if best is not None and (candidate.length < best.length or not best.is_continued):
             break
         if (best is None or not candidate.is_continued) and extends(candidate, turn):

@@ -46,7 +46,7 @@ class Labels:
         is_content = (self._kinds >= _FIRST_CONTENT) & with_content
         return self._flags | is_content.astype(np.uint8) * TokenFlag.CONTENT.value
 
-    def spans(self, exchange_ids: list[str | None]) -> list[Span]:
+    def spans(self, exchange_ids: Mapping[int, str], offset: int = 0) -> list[Span]:
         """`exchange_ids` has, for each message, the exchange in which it first appeared."""
         changes = np.diff(self._kinds.astype(np.int32), prepend=-1) | np.diff(
             self._messages, prepend=_NO_MESSAGE
@@ -55,11 +55,9 @@ class Labels:
         spans = []
         for start, end in zip(starts, [*starts[1:], len(self._kinds)], strict=True):
             kind, message = _KINDS[self._kinds[start]], int(self._messages[start])
-            if message != _NO_MESSAGE:
-                spans.append(Span(start, end, kind, exchange_ids[message], message))
-            else:
-                source = exchange_ids[0] if kind is SpanKind.TOOL_SCHEMA else None
-                spans.append(Span(start, end, kind, source))
+            index = None if message == _NO_MESSAGE else message
+            source = None if kind is SpanKind.SCAFFOLD else exchange_ids.get(index or 0)
+            spans.append(Span(start + offset, end + offset, kind, source, index))
         return spans
 
     def _tokens(self, start: int, end: int) -> tuple[int, int]:

@@ -16,8 +16,8 @@ from tokentape.tokenization.catalog import Tokenizers
 from tokentape.tokenization.composing import continued, tokenize_messages, tokenize_text
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.histories import History, Source, Turn, arrange, exact_turns
+from tokentape.tokenization.outlines import Outline
 from tokentape.tokenization.purposes import REPLACED_RETRY, replaced_turns
-from tokentape.tokenization.sampled import record_from_ids
 from tokentape.tokenization.splits import split_cause, split_reasons
 from tokentape.tokenization.threads import Thread, threads_of
 
@@ -34,36 +34,53 @@ def build_records(
 
     `wanted` names the records that will be read. The others are not attributed.
     """
-    exchanges, tokenizers = list(exchanges), tokenizers or Tokenizers()
-    turns = exact_turns(exchanges)
+    by_id = {exchange.id: exchange for exchange in exchanges}
+    outlines = build_outlines(by_id.values(), tokenizers, wanted=wanted)
+    return [outline.assemble(by_id) for outline in outlines]
+
+
+def build_outlines(
+    exchanges: Iterable[Exchange],
+    tokenizers: Tokenizers | None = None,
+    *,
+    wanted: Container[str] | None = None,
+) -> list[Outline]:
+    by_id, tokenizers = {e.id: e for e in exchanges}, tokenizers or Tokenizers()
+    turns = exact_turns(by_id.values())
     histories = arrange(turns)
     reasons = dict(zip(histories, split_reasons(turns, histories), strict=True))
     replaced, attributor = replaced_turns(turns), Attributor(turns, tokenizers)
-    built: list[tuple[Thread, Record]] = []
-    for thread in threads_of(exchanges, histories):
+    built: list[tuple[Thread, Outline]] = []
+    for thread in reversed(threads_of(list(by_id.values()), histories)):
         record, history = None if thread.is_exact else _composed(thread, tokenizers), thread.history
-        if record is None and history is not None:
-            is_wanted = wanted is None or thread.id in wanted
-            record = _attributed(history, attributor) if is_wanted else record_from_ids(history)
-            is_overridden = record.attribution_failure == AttributionFailure.PROMPT_MISMATCH
-            if is_overridden and tokenizers.overrides_requests:
-                record = _composed(thread, tokenizers, edited=True) or record
+        outline = record and Outline.of(record, by_id)
+        if outline is None and history is not None:
+            outline = Outline.from_ids(history)
+            if wanted is None or thread.id in wanted:
+                _attribute(outline, history, attributor)
+            is_mismatch = outline.attribution_failure == AttributionFailure.PROMPT_MISMATCH
+            if is_mismatch and tokenizers.overrides_requests:
+                record = _composed(thread, tokenizers, edited=True)
+                outline = Outline.of(record, by_id) if record else outline
             if history.turns[-1] in replaced:
-                record.purpose = record.purpose or REPLACED_RETRY
-        if record is not None:
-            record.split_reason = (history and reasons[history]) or _split(thread, record, built)
-            built.append((thread, record))
-    return [record for _, record in built]
+                outline.purpose = outline.purpose or REPLACED_RETRY
+        if outline is not None:
+            outline.split_reason = history and reasons[history]
+            built.append((thread, outline))
+    built.reverse()
+    if not all(outline.split_reason for _, outline in built[1:]):
+        records = [(thread, outline.assemble(by_id)) for thread, outline in built]
+        for at, (_, outline) in enumerate(built):
+            outline.split_reason = outline.split_reason or _split(*records[at], records[:at])
+    return [outline for _, outline in built]
 
 
-def _attributed(history: History, attributor: Attributor) -> Record:
-    record = record_from_ids(history)
+def _attribute(outline: Outline, history: History, attributor: Attributor) -> None:
     try:
-        attributor.attribute(record, history)
+        attributor.attribute(outline, history)
     except AttributionError as error:
-        logger.debug("%s is not attributed: %s", record.id, error)
-        record.attribution_failure = error.failure
-    return record
+        logger.debug("%s is not attributed: %s", outline.id, error)
+        outline.attribution_failure = error.failure
 
 
 def _composed(thread: Thread, tokenizers: Tokenizers, *, edited: bool = False) -> Record | None:

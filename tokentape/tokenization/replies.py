@@ -10,6 +10,7 @@ from tokentape.tokenization.histories import Source
 
 class Replies:
     def __init__(self, sources: Iterable[Source]) -> None:
+        self._asked: dict[Source, list[JsonObject]] = {}
         self._by_gist = defaultdict(list)
         for source in sources:
             self._by_gist[_gist(source.generation.message)].append(source)
@@ -21,31 +22,35 @@ class Replies:
         for index, message in enumerate(messages):
             if message.get("role") == "assistant" and index not in known:
                 candidates = self._by_gist.get(_gist(message), [])
-                source = next((s for s in candidates if _is_copied(s, last, messages, index)), None)
-                found |= {index: source} if source else {}
+                copied = (s for s in candidates if self._is_copied(s, last, messages, index))
+                found |= {index: source} if (source := next(copied, None)) else {}
         return found
 
+    def _is_copied(
+        self, source: Source, last: Source, messages: list[JsonObject], index: int
+    ) -> bool:
+        """Equal text proves nothing by itself, since a caller can write it too."""
+        exchange = source.exchange
+        if exchange is last.exchange:
+            return source.message_index == index < last.message_index
+        if exchange.started_at > last.exchange.started_at:
+            return False
+        call_ids = [call.get("id") for call in calls_of(source.generation.message)]
+        if any(call_ids) and call_ids == [call.get("id") for call in calls_of(messages[index])]:
+            return True
+        if source not in self._asked:
+            self._asked[source] = objects(source.chat_request.get("messages"))
+        asked = self._asked[source]
+        return 0 < len(asked) == index and text_of(asked[-1]) == text_of(messages[index - 1])
 
-def first_appearances(replies: Mapping[int, Source], count: int) -> list[str | None]:
+
+def first_appearances(replies: Mapping[int, Source]) -> dict[int, str]:
     """Return the exchange that brought each message: the one that gave the next reply."""
-    exchange_ids: list[str | None] = []
+    exchange_ids: dict[int, str] = {}
     for index in sorted(replies):
-        exchange_ids += [replies[index].exchange.id] * (index + 1 - len(exchange_ids))
-    return exchange_ids + [None] * (count - len(exchange_ids))
-
-
-def _is_copied(source: Source, last: Source, messages: list[JsonObject], index: int) -> bool:
-    """Equal text proves nothing by itself, since a caller can write it too."""
-    exchange = source.exchange
-    if exchange is last.exchange:
-        return source.message_index == index < last.message_index
-    if exchange.started_at > last.exchange.started_at:
-        return False
-    call_ids = [call.get("id") for call in calls_of(source.generation.message)]
-    if any(call_ids) and call_ids == [call.get("id") for call in calls_of(messages[index])]:
-        return True
-    asked = objects(source.chat_request.get("messages"))
-    return 0 < len(asked) == index and text_of(asked[-1]) == text_of(messages[index - 1])
+        brought = range(len(exchange_ids), index + 1)
+        exchange_ids |= dict.fromkeys(brought, replies[index].exchange.id)
+    return exchange_ids
 
 
 def _gist(message: JsonObject) -> tuple[str, ...]:

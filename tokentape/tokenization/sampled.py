@@ -4,36 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tokentape.model.exchange import LOGPROB_CLAMP, Exchange, Generation, Logprobs, Protocol
-from tokentape.model.record import Record, RecordGeneration, TokenFlag
-from tokentape.tokenization.histories import History
-
-
-def record_from_ids(history: History) -> Record:
-    last = history.turns[-1]
-    token_ids = np.concatenate([last.prompt, last.output])
-    flags = np.full(len(token_ids), TokenFlag.EXACT, np.uint8)
-    generations = []
-    for position, turn in enumerate(history.turns):
-        start, end = len(turn.prompt), turn.length
-        flags[start:end] |= (TokenFlag.SAMPLED | TokenFlag.OUTPUT).value
-        if turn.exchange.protocol is not Protocol.COMPLETIONS:
-            flags[start:end] |= TokenFlag.ASSISTANT.value
-        flags[end - turn.generation.stop_tokens : end] |= TokenFlag.STOP.value
-        trained = position >= history.first_own
-        generations.append(place(turn.exchange, turn.generation, start, end, trained=trained))
-    placed = [(len(turn.prompt), turn.generation) for turn in history.turns]
-    record = Record(
-        id=history.id,
-        model=history.model,
-        token_ids=token_ids,
-        logprobs=sampled_logprobs(len(token_ids), placed),
-        flags=flags,
-        generations=generations,
-        purpose=history.turns[history.first_own].exchange.purpose,
-    )
-    add_extras(record, placed)
-    return record
+from tokentape.model.exchange import LOGPROB_CLAMP, Exchange, Generation, Logprobs
+from tokentape.model.record import Record, RecordGeneration
 
 
 def add_extras(record: Record, placed: Sequence[tuple[int, Generation]]) -> None:

@@ -4,6 +4,7 @@ Ids give the place. The requests give the cause, which is advice and never affec
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 from tokentape.model.arrays import shared_prefix_length
@@ -27,22 +28,28 @@ _TEMPLATE_SETTINGS = ("chat_template", "chat_template_kwargs", "reasoning_effort
 def split_reasons(turns: list[Turn], histories: list[History]) -> list[SplitReason | None]:
     homes = {turn: h for h in histories for turn in h.turns[h.first_own :]}
     positions = {turn: position for position, turn in enumerate(turns)}
+    longest = list(accumulate((turn.length for turn in turns), max))
     reasons: list[SplitReason | None] = []
     for history in histories:
         turn = history.turns[history.first_own]
-        earlier = turns[: positions[turn]]
-        if not earlier:
+        if not positions[turn]:
             reasons.append(None)
             continue
-        closest, token = _closest(turn, earlier)
+        closest, token = _closest(turns, positions[turn], longest)
         reasons.append(SplitReason(split_cause(closest, turn, token), token, homes[closest].id))
     return reasons
 
 
-def _closest(turn: Turn, earlier: Sequence[Turn]) -> tuple[Turn, int]:
-    """Return the latest of the turns that share the most ids with this one, and how many."""
-    best, most = earlier[-1], -1
-    for other in reversed(earlier):
+def _closest(turns: Sequence[Turn], position: int, longest: Sequence[int]) -> tuple[Turn, int]:
+    """Return the latest of the earlier turns that share the most ids with one, and how many.
+
+    `longest` has the greatest length up to each position.
+    """
+    turn, best, most = turns[position], turns[position - 1], -1
+    for at in reversed(range(position)):
+        if longest[at] <= most:
+            break
+        other = turns[at]
         if other.length > most and other.exchange.model == turn.exchange.model:
             shared = shared_prefix_length(other.prompt, turn.prompt)
             if shared == len(other.prompt):
@@ -88,7 +95,7 @@ def _chat_cause(before: Turn, turn: Turn, token: int) -> SplitKind:
         return SplitKind.SYSTEM_CHANGED if same_tools else SplitKind.TOOLS_CHANGED
     if any(old.get(name) != new.get(name) for name in _TEMPLATE_SETTINGS):
         return SplitKind.TEMPLATE_CHANGED
-    pairs = list(zip(sent, resent, strict=False))
+    pairs = () if sent == resent[: len(sent)] else zip(sent, resent, strict=False)
     if len(resent) <= len(sent) or any(a != b and _gist(a) != _gist(b) for a, b in pairs):
         is_related = any(message.get("role") == "assistant" for message in resent)
         is_related = is_related or _shares_a_turn(sent, resent)

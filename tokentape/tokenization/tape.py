@@ -48,11 +48,16 @@ class Tape:
         count = len(tokens.ids)
         while count and self.vocabulary.added_text(int(tokens.ids[count - 1])) is None:
             count -= 1
-        return Tokens(*(array[:count] for array in tokens))
+        return tokens.part(slice(count))
 
     def opening(self, turn: AssistantTurn) -> TokenIds:
         """Return the rest of the generation prompt under which this turn would be sampled."""
         return self.encode(self.rendering.text[self.cursor : turn.header_end] + turn.prefill).ids
+
+    def has_body_before(self, end: int) -> bool:
+        """Whether the text from the cursor to `end` holds any of a body."""
+        count = bisect_right(self._body_starts, end - 1)
+        return count > 0 and self._bodies[count - 1].end > self.cursor
 
     def add(self, tokens: Tokens) -> None:
         if len(tokens.ids):
@@ -72,7 +77,7 @@ class Tape:
 
     def restart(self, ids: TokenIds, kept: int) -> None:
         """Replace the ids so far by others, whose first `kept` are the same."""
-        cursor, head = self.cursor, Tokens(*(array[:kept] for array in self.tokens()))
+        cursor, head = self.cursor, self.tokens().part(slice(kept))
         self._chunks, self.length = [head], kept
         self.splice(ids[kept:], cursor)
 

@@ -31,7 +31,7 @@ def run(
         try:
             taken = _take(builder, clock.now() - int(idle_seconds * clock.SECOND))
             for trajectory_id in taken:
-                builder.build(trajectory_id)
+                builder.update(trajectory_id)
             beat()
             failure = None
         except StoreUnavailableError as error:

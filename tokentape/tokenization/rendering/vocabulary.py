@@ -19,6 +19,7 @@ _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
 # Byte-level vocabularies spell the bytes that cannot be printed as the characters from U+0100 on.
 _BYTE_LEVEL = {0x100 + rank: byte for rank, byte in enumerate(_HIDDEN)}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_LONG = 8192
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -28,6 +29,9 @@ class Tokens(NamedTuple):
     ids: TokenIds
     starts: Positions
     ends: Positions
+
+    def part(self, tokens: slice) -> "Tokens":
+        return Tokens(self.ids[tokens], self.starts[tokens], self.ends[tokens])
 
 
 class Vocabulary:
@@ -55,8 +59,10 @@ class Vocabulary:
         """Encode text that follows the added token `after`, which no merge reaches across."""
         whole = after + text
         whole = whole if whole.isascii() else _SURROGATE.sub("\ufffd", whole)
-        # Only the batch call lets other threads run meanwhile.
-        (encoding,) = self.tokenizer.encode_batch([whole], add_special_tokens=False)
+        if len(whole) < _LONG:
+            encoding = self.tokenizer.encode(whole, add_special_tokens=False)
+        else:  # Only the batch call lets other threads run meanwhile, but it wakes a thread pool.
+            (encoding,) = self.tokenizer.encode_batch([whole], add_special_tokens=False)
         skipped = 1 if after else 0
         offsets = np.array(encoding.offsets[skipped:], np.int64).reshape(-1, 2) - len(after)
         return _tokens(encoding.ids[skipped:], offsets, len(text))
