@@ -41,7 +41,11 @@ def main() -> None:
         page.goto(f"/ui/trajectories/long/records/{record['id']}")
         page.wait_for_selector("#tape .token")
         print(f"{len(record['token_ids']):,} tokens open in {time.perf_counter() - began:.2f} s")
+        devtools = page.context.new_cdp_session(page)
+        devtools.send("Performance.enable", {"timeDomain": "threadTicks"})
         frames = page.evaluate(_SCROLL, [_FRAMES, _PIXELS_A_FRAME])
+        used = {m["name"]: m["value"] for m in devtools.send("Performance.getMetrics")["metrics"]}
+        print(f"CPU of the page's thread: {1000 * used['TaskDuration'] / _FRAMES:.1f} ms a frame")
         cuts = statistics.quantiles(frames, n=20)
         print(f"Between frames: median {cuts[9]:.1f} ms, 95th percentile {cuts[18]:.1f} ms")
 
