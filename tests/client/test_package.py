@@ -5,7 +5,15 @@ from importlib.resources import files
 
 import tokentape
 
-HEAVY = {"transformers", "pyarrow", "fastapi", "uvicorn", "sqlalchemy", "tokentape.app"}
+HEAVY = {
+    "transformers",
+    "tokenizers",
+    "pyarrow",
+    "fastapi",
+    "uvicorn",
+    "sqlalchemy",
+    "tokentape.app",
+}
 
 
 def loaded_by(code):

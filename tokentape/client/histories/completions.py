@@ -4,9 +4,6 @@ from abc import abstractmethod
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Self, TypeVar
 
-from tokenizers import Tokenizer
-from tokenizers.models import BPE
-
 from tokentape.client.errors import HistoryError
 from tokentape.client.histories.base import BaseHistory, Origin
 from tokentape.client.histories.source import Source, generation_of, pick, require_indices
@@ -123,8 +120,10 @@ class TokenCompletionsHistory(_CompletionsHistory[list[int]]):
     """A Completions conversation as ids. It is the view wherever every choice has them."""
 
     def _compose(self, tokenizers: Tokenizers, model: str) -> record.Record:
+        from tokenizers import Tokenizer, models  # Few callers need it.
+
         # Nothing is encoded, so an empty vocabulary stands in for the model's.
-        empty = ChatModel(Vocabulary(Tokenizer(BPE())), {}, {})
+        empty = ChatModel(Vocabulary(Tokenizer(models.BPE())), {}, {})
         return super()._compose(Tokenizers(empty), model)
 
     @staticmethod
