@@ -6,6 +6,7 @@ start (a timestamp, a sliding window) still stores little more than the edit.
 """
 
 import struct
+import threading
 from collections.abc import Mapping
 
 import numpy as np
@@ -40,15 +41,28 @@ def unpack(blob: bytes) -> Sections:
     return sections
 
 
+class _Contexts(threading.local):
+    """Setting one up costs more than a small section does."""
+
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(_LEVEL)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_contexts = _Contexts()
+
+
 def compress(data: bytes) -> bytes:
-    return zstandard.compress(data, _LEVEL)
+    return _contexts.compressor.compress(data)
 
 
 def decompress(data: bytes) -> bytes:
-    return zstandard.decompress(data)
+    return _contexts.decompressor.decompress(data)
 
 
 def make_patch(old: bytes, new: bytes) -> bytes:
+    if not old:
+        return _PATCH.pack(0, 0, False) + compress(new)
     before, after = np.frombuffer(old, np.uint8), np.frombuffer(new, np.uint8)
     head = _shared_length(before, after)
     tail = _shared_length(before[head:][::-1], after[head:][::-1])

@@ -2,6 +2,7 @@
 
 import array
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -30,7 +31,7 @@ class Report:
     logprobs: list[Any] | None = None
     pieces: list[Any] = field(default_factory=list)
     """The text of each scored token."""
-    piece_bytes: list[Any] = field(default_factory=list)
+    piece_bytes: Iterable[Any] = ()
     """The bytes of each, where the protocol has them."""
 
 
@@ -74,12 +75,13 @@ def check_counts(generations: list[Generation], usage: JsonObject) -> None:
 def read_ids(value: Any) -> TokenIds:
     """Return a list of token ids as an array. Raise ValueError if it is anything else."""
     try:
-        ids = np.frombuffer(array.array("i", value), np.int32) if type(value) is list else None
+        # Unsigned, since that converts three times as fast. One too large shows as negative.
+        ids = np.frombuffer(array.array("I", value), np.int32) if type(value) is list else None
     except (TypeError, OverflowError):
         ids = None
     # Booleans pass for 0 and 1, so only those few places need a closer look.
     if ids is None or any(
-        type(value[at]) is not int or value[at] < 0 for at in np.flatnonzero(ids <= 1).tolist()
+        type(value[at]) is not int or ids[at] < 0 for at in (ids <= 1).nonzero()[0].tolist()
     ):
         raise ValueError("token ids must be a list of non-negative integers")
     return ids

@@ -34,8 +34,8 @@ def _top_rows(request: JsonObject, choice: JsonObject) -> list[list[tuple[Any, A
     if triples := as_object(choice.get("meta_info")).get("output_top_logprobs"):
         return [[(token_id, logprob) for logprob, token_id, _ in row] for row in triples]
     logprobs = as_object(choice.get("logprobs"))
-    entries = objects(logprobs.get("content"))
-    if entries and entries[0].get("top_logprobs"):
+    entries = logprobs.get("content")
+    if entries and as_object(entries[0]).get("top_logprobs"):
         rows = [{top["token"]: top["logprob"] for top in e["top_logprobs"]} for e in entries]
         count = request.get("top_logprobs")
     else:

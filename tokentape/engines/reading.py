@@ -44,7 +44,7 @@ def _read_chat(engine: Engine, request: JsonObject, response: JsonObject) -> lis
             [choice.get("token_ids"), choice.get("response_token_ids"), ids_in_pieces(pieces)],
             [entry.get("logprob") for entry in entries],
             pieces,
-            [entry.get("bytes") for entry in entries],
+            (entry.get("bytes") for entry in entries),
         )
         report.prompt_carriers.append(extension.get("input_ids"))
         if isinstance(all_outputs, list):

@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from tokentape.model import keys
@@ -55,6 +56,7 @@ def refuse_other_sites(headers: dict[bytes, bytes], *, any_host: bool) -> None:
         raise RefusalError(403, "unknown_host", message)
 
 
+@lru_cache(maxsize=64)
 def _is_private_name(host: str) -> bool:
     try:
         name = urlsplit(f"//{host}").hostname or ""

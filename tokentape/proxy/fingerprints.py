@@ -47,6 +47,8 @@ class ChatFingerprints:
     def _append(self, message: JsonObject) -> None:
         text = text_of(message)
         self._said.update(text_bytes(f"{message.get('role')} {len(text)} {text}"))
+        if len(message) == 2 and "role" in message and "content" in message:
+            return
         for call in calls_of(message):
             arguments = as_object(call.get("function")).get("arguments")
             self._said.update(text_bytes(f"{call.get('id')} {arguments}"))
