@@ -124,7 +124,7 @@ def test_each_piece_is_sent_as_it_arrives():
         (chunk(content="Hi"), b'"text":"Hi"'),
         (call(0, "{", "look"), b'"partial_json":"{"'),
         (call(0, "}"), b'"partial_json":"}"'),
-        (call(1, "[", "look"), b'"partial_json":"["'),
+        (call(1, "{", "look"), b'"partial_json":"{"'),
     ]
 
     for each, expected in arriving:
@@ -218,3 +218,21 @@ def test_a_native_stream_with_citations_and_server_tools_is_rebuilt_as_the_sdk_d
 
     assert not assembled(events).finished
     assert without_nulls(assembled(events + ending).response()) == read_by_sdk(stream.encode())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("null", {"INVALID_JSON": "null"}),
+        (' ["é"]', {"INVALID_JSON": ' ["é"]'}),
+        (' {"a": 1}', {"a": 1}),
+        (" ", {}),
+    ],
+)
+def test_the_sdk_reads_an_object_from_a_stream_whatever_the_model_wrote(arguments, expected):
+    pieces = [call(0, character) for character in arguments]
+
+    stream, whole = translated([call(0, "", "look"), *pieces, call(1, "{}", "look"), chunk("stop")])
+
+    assert read_by_sdk(stream)["content"] == whole["content"]
+    assert [block["input"] for block in whole["content"]] == [expected, {}]

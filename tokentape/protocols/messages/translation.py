@@ -8,7 +8,7 @@ from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.model.names import new_id
 from tokentape.protocols import sse
-from tokentape.protocols.messages.blocks import SIGNATURE, opening_block, whole_block
+from tokentape.protocols.messages.blocks import SIGNATURE, opening_block, tool_input, whole_block
 from tokentape.protocols.messages.errors import error_body
 from tokentape.protocols.messages.request import convert
 from tokentape.protocols.translating import Kind, Part, Reply, Usage, error_status, first_choice
@@ -115,21 +115,33 @@ class MessagesTranslation:
             block = opening_block(parts[self._open])
             events += _event("content_block_start", index=self._open, content_block=block)
             events += self._new_text()
-        self._is_caught_up = self._open + 1 == len(parts)
+        self._is_caught_up = self._open + 1 == len(parts) and self._pieces_sent > 0
         return events
 
     def _new_text(self) -> bytes:
         part = self._reply.parts[self._open]
+        if not self._pieces_sent and _is_held_back(part):
+            return b""
         text = "".join(part.pieces[self._pieces_sent :])
         self._pieces_sent = len(part.pieces)
         return self._delta % jsonio.dumps(text) if text else b""
 
     def _close(self) -> bytes:
         stop = _event("content_block_stop", index=self._open)
-        if self._reply.parts[self._open].kind is not Kind.REASONING:
+        part = self._reply.parts[self._open]
+        if _is_held_back(part) and (wrapped := tool_input(part.text)):
+            return self._delta % jsonio.dumps(jsonio.dumps(wrapped).decode()) + stop
+        if part.kind is not Kind.REASONING:
             return stop
         signature = {"type": "signature_delta", "signature": SIGNATURE}
         return _event("content_block_delta", index=self._open, delta=signature) + stop
+
+
+def _is_held_back(part: Part) -> bool:
+    """Clients take a call's input for an object from its first character on."""
+    if part.kind is not Kind.CALL:
+        return False
+    return not next(filter(None, map(str.lstrip, part.pieces)), "").startswith("{")
 
 
 def _is_unfinished(part: Part) -> bool:
