@@ -91,6 +91,15 @@ def test_chat_lines_come_back_as_they_went_in_and_only_once(store, jsonl):
     assert exported(store, "trl-grpo", "--model=teacher") == []
 
 
+def test_a_chat_file_saved_another_way_is_the_same_trajectory(sqlite_store, jsonl):
+    sqlite_store.command("import", file := jsonl(CHAT))
+    messages = [{key.title(): value for key, value in m.items()} for m in CHAT["messages"]]
+    respelled = [{"Tools": CHAT["tools"], "Messages": messages, "reward": None}]
+    file.write_text(json.dumps(respelled, indent=2), "utf-16", newline="\r\n")
+
+    assert "Imported 0 calls of 1 trajectory. 2 were" in sqlite_store.command("import", file)
+
+
 def test_the_text_of_a_captured_trajectory_adds_no_calls(sqlite_store, tape):
     tape.chat([user("Go")], "/t/a")
 
@@ -121,9 +130,11 @@ def test_one_bad_line_imports_nothing_and_is_named(sqlite_store, jsonl, tape):
         ({"messages": "Go"}, "messages must be a list"),
         ({"messages": [user("Go")]}, "there is no assistant message"),
         ({"messages": [{"from": "human"}]}, "message 1 needs a role"),
-        (CHAT | {"reward": "good"}, "the reward 'good' is no"),
+        (CHAT | {"reward": "good"}, "the reward 'good' must be a finite number"),
         (CHAT | {"trajectory_id": "a/b"}, "the trajectory name 'a/b'"),
         (CHAT | {"metrics": {"loss": float("nan")}}, "metrics holds nan"),
+        ({"messages": [{"role": "user", "text": "Go"}]}, "message 1 has no content"),
+        ({"messages": [user("Go") | {"weight": "0"}]}, "the weight of message 1 must be 0 or 1"),
         (CHAT | {"model": 4}, "model must be text"),
         (CHAT | {"tools": "look"}, "tools must be a list"),
         ({"trajectory_id": "a", "exchanges": [{}]}, "an exchange lacks the field"),

@@ -57,3 +57,12 @@ def test_unknown_ids_can_be_passed_over_and_create_nothing(store, reward):
     assert "2 rows with an unknown id" in printed
     assert rewards_in(store) == {"a": 1}
     assert "from 1 trajectory" in store.command("export", store.out)
+
+
+def test_an_accented_id_matches_in_either_unicode_form(store, reward):
+    store.add("caf\xe9", draw(*A))
+    store.add("nai\u0308ve", draw(*A))
+
+    reward("id,reward\ncafe\u0301,1\nna\xefve,2")
+
+    assert rewards_in(store) == {"caf\xe9": 1, "nai\u0308ve": 2}

@@ -41,6 +41,11 @@ def test_a_file_reads_the_same_however_it_was_saved(data):
     ]
 
 
+@pytest.mark.parametrize("text", ["1,234.5", "1.234,5", "1\xa0234,5", "1'234.5", "１２３４．５"])
+def test_a_number_that_can_mean_only_one_thing_is_read(text):
+    assert [reward.value for reward in read(f"id\treward\na\t{text}")] == [1234.5]
+
+
 def test_a_row_may_name_a_response_and_a_reward_may_be_a_truth_value_or_blank():
     rewards = read("trajectory_id,response_id,reward\na,,TRUE\n,chatcmpl-1,0\nb,,\n")
 
@@ -65,6 +70,9 @@ def test_a_row_may_name_a_response_and_a_reward_may_be_a_truth_value_or_blank():
         ('id,reward\na,"1,234"', "line 2: .* ambiguous. Write 1234 or 1.2340"),
         ("id;reward\na;0,5\nb;1.234", "line 3: .* ambiguous"),
         ('id,reward\n"a,1\nb,2\n', "line 2: a quote is not closed"),
+        ("id;reward\na;1,234.5\nb;1,234", "line 3: .* ambiguous"),
+        ("id,reward\na,5²", "line 2: the reward '5²'"),
+        ("# step 3\n" + JSONL, "line 1: this is not JSON"),
         ("id,reward\n,1", "line 2: there is no id"),
         ('{"id": "a"}', "line 1: there is no reward"),
         ('{"id": "a", "reward": [1]}', "line 1: the reward"),

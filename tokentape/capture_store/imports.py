@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Final
+from unicodedata import normalize
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
@@ -18,6 +20,7 @@ from tokentape.model.capture import Capture
 from tokentape.model.names import column_text
 
 _CALLS_AT_ONCE = 200
+_FORMS: Final = ("NFC", "NFD")
 _FROM_TEXT = "text"
 """The origin of calls that were made up from a conversation."""
 
@@ -128,8 +131,11 @@ def _refusing_labels(line: int) -> Iterator[None]:
 
 
 def _trajectory_of(connection: Connection, reward: Reward) -> str | None:
-    if reward.kind is not IdKind.RESPONSE and (row := find_row(connection, reward.id)):
-        return str(row.id)
+    if reward.kind is not IdKind.RESPONSE:
+        # macOS spells an accented letter as two characters, which look like the one.
+        for spelling in dict.fromkeys([reward.id, *(normalize(f, reward.id) for f in _FORMS)]):
+            if row := find_row(connection, spelling):
+                return str(row.id)
     if reward.kind is IdKind.TRAJECTORY:
         return None
     name = column_text(reward.id)

@@ -15,6 +15,8 @@ from tokentape.export.request import ExportError
 
 MANIFEST = "manifest.json"
 _PARTIAL = ".partial"
+# Seconds. The SDK gives up after 3 of silence, and a server that copies a shard is silent longer.
+_S3_PATIENCE = {"connect_timeout": 10, "request_timeout": 600}
 
 
 class Folder(Protocol):
@@ -84,7 +86,7 @@ class _S3Folder:
         region = environ("AWS_REGION") or environ("AWS_DEFAULT_REGION")
         if not (endpoint or region):
             region = fs.resolve_s3_region(parent.partition("/")[0])
-        self._s3 = fs.S3FileSystem(endpoint_override=endpoint, region=region)
+        self._s3 = fs.S3FileSystem(endpoint_override=endpoint, region=region, **_S3_PATIENCE)
 
     def create(self, name: str) -> Any:
         return self._s3.open_output_stream(f"{self._staging}/{name}{_PARTIAL}")

@@ -55,7 +55,7 @@ def load_labels(row: JsonObject) -> JsonObject:
     labels = {name: row[name] for name in _LABELS if row.get(name) is not None}
     for name, value in labels.items():
         if name == "reward" and not _is_finite(value):
-            raise ValueError(f"the reward {value!r} is no finite number")
+            raise ValueError(f"the reward {value!r} must be a finite number, without quotes")
         if name in ("run", "group"):
             labels[name] = checked_id(name, value)
         elif not isinstance(value, _LABELS[name]):

@@ -12,9 +12,10 @@ from tokentape.formats.dump import Incoming, checked_id, load_labels, load_traje
 from tokentape.formats.textfiles import InputError, json_objects
 from tokentape.model import clock, jsonio
 from tokentape.model.exchange import Exchange, GroupedBy, Protocol
-from tokentape.model.jsonio import JsonObject
+from tokentape.model.jsonio import JsonObject, as_object
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+_SAID = {"content", "tool_calls", "function_call", "refusal", "reasoning", "reasoning_content"}
 _REQUEST_FIELDS = ("model", "tools", "functions", "parallel_tool_calls", "chat_template_kwargs")
 
 
@@ -22,7 +23,7 @@ def read_trajectories(text: TextIO, defaults: JsonObject) -> Iterator[tuple[int,
     """Yield each with its line. `defaults` has a model, run and group for rows without."""
     seen: Counter[str] = Counter()
     for line, given in json_objects(text):
-        row = defaults | {k.strip().lower(): v for k, v in given.items() if v is not None}
+        row = defaults | _fields(given)
         try:
             if "exchanges" in row:
                 incoming = load_trajectory(row)
@@ -41,6 +42,7 @@ def _from_chat(row: JsonObject, seen: Counter[str]) -> Incoming:
     if not isinstance(given, list):
         raise ValueError("messages must be a list")
     messages = [_message(number, message) for number, message in enumerate(given, 1)]
+    weights = [message.pop("weight", 1) for message in messages]
     request = {name: row[name] for name in _REQUEST_FIELDS if name in row}
     if not isinstance(request.get("model", ""), str):
         raise ValueError("model must be text")
@@ -57,7 +59,7 @@ def _from_chat(row: JsonObject, seen: Counter[str]) -> Incoming:
     key, started_at = _digest(name, request), clock.now()
     for position, message in enumerate(messages):
         key = _digest(key, message)
-        if message["role"] == "assistant" and position and given[position].get("weight") != 0:
+        if message["role"] == "assistant" and position and weights[position]:
             call = request | {"messages": messages[:position]}
             fields = {"id": f"ex_{key}", "trajectory_id": name, "started_at": started_at + position}
             exchanges.append(_exchange(call, message, exchanges[-1] if exchanges else None, fields))
@@ -66,17 +68,23 @@ def _from_chat(row: JsonObject, seen: Counter[str]) -> Incoming:
     return Incoming(name, labels | {"finished": True}, exchanges, is_text=True)
 
 
-def _message(number: int, message: Any) -> JsonObject:
-    role = message.get("role") if isinstance(message, dict) else None
+def _fields(given: JsonObject) -> JsonObject:
+    """Tables write null for whatever key some other row has."""
+    return {key.strip().lower(): value for key, value in given.items() if value is not None}
+
+
+def _message(number: int, given: Any) -> JsonObject:
+    message = _fields(as_object(given))
+    role = message.get("role")
     if not isinstance(role, str) or role.strip().lower() not in _ROLES:
         raise ValueError(f"message {number} needs a role, one of: {', '.join(_ROLES)}")
     if not isinstance(message.get("content"), str | list | None):
         raise ValueError(f"the content of message {number} must be text or a list of parts")
-    # Tables write null for whatever key some other row has.
-    kept = {key: value for key, value in message.items() if key != "weight" and value is not None}
-    if kept.keys() == {"role"} and "content" not in message:
+    if message.get("weight", 1) not in (0, 1):
+        raise ValueError(f"the weight of message {number} must be 0 or 1, without quotes")
+    if not message.keys() & _SAID and "content" not in given:
         raise ValueError(f"message {number} has no content")
-    return {"content": None} | kept | {"role": role.strip().lower()}
+    return {"content": None} | message | {"role": role.strip().lower()}
 
 
 def _exchange(

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import islice
 from typing import Any, TextIO
 
 from tokentape.formats.textfiles import InputError, json_objects, lines_of
@@ -15,6 +16,11 @@ _HEADER_WITHIN_LINES = 50
 _NEEDED = "reward, and trajectory_id, response_id or id"
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+# Spaces only ever group digits, and so does a mark that is followed by the other mark.
+_GROUPED = re.compile(
+    r"[+-]?[1-9]\d{0,2}(?:(?:([\s'])\d{3})+(?:[.,]\d+)?|(?:(,)\d{3})+\.\d+|(?:(\.)\d{3})+,\d+)"
+)
+_TO_ASCII = {ord("\N{MINUS SIGN}"): "-"} | {ord(c) + 0xFEE0: c for c in "0123456789+-.,"}
 _WORDS = {"true": 1.0, "false": 0.0}
 
 
@@ -44,18 +50,20 @@ class Reward:
 
 
 def read_rewards(text: TextIO) -> list[Reward]:
-    first = next((line for line in lines_of(text) if line.strip()), "")
-    if not first:
+    filled = (line.lstrip() for line in lines_of(text) if line.strip())
+    opening = list(islice(filled, 2))
+    if not opening:
         raise InputError(None, "the file is empty")
     rows: list[_Row]
-    if first.lstrip().startswith(("{", "[")):
+    # JSON below a stray line is refused as JSON, where the message can name that line.
+    if opening[0].startswith(("{", "[")) or opening[-1].startswith('{"'):
         delimiter = None
         rows = [(n, _by_column(n, list(row), [*row.values()])) for n, row in json_objects(text)]
     else:
         lines = list(map(_with_legacy_letters, lines_of(text)))
         start, delimiter = _find_header(lines)
         rows = list(_table_rows(lines, start, delimiter))
-    texts = [row["reward"].strip() for _, row in rows if isinstance(row.get("reward"), str)]
+    texts = [_plain(row["reward"]) for _, row in rows if isinstance(row.get("reward"), str)]
     has_commas = any("," in text and not _MAY_BE_THOUSANDS.fullmatch(text) for text in texts)
     has_points = any("." in text for text in texts)
     # Spreadsheets separate by semicolons exactly where the comma is the decimal mark.
@@ -122,11 +130,18 @@ def _id_of(line: int, row: dict[str, Any]) -> tuple[IdKind, str]:
     raise InputError(line, f"there is no id. A row needs {_NEEDED}")
 
 
+def _plain(number: str) -> str:
+    """Spell a number in ASCII, without the thousands separators that can be nothing else."""
+    number = number.strip().translate(_TO_ASCII)
+    grouped = _GROUPED.fullmatch(number)
+    return number.replace(next(filter(None, grouped.groups())), "") if grouped else number
+
+
 def _value(line: int, row: dict[str, Any], decimal_comma: bool) -> float | None:
     if "reward" not in row:
         raise InputError(line, f"there is no reward. A row needs {_NEEDED}")
     given = row["reward"]
-    text = str(given).strip().replace("\N{MINUS SIGN}", "-")
+    text = _plain(str(given))
     if given is None or not text:
         return None
     if isinstance(given, str):
