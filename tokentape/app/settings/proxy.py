@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from tokentape.app.settings.store import Settings
+from tokentape.engines.registry import ENGINES
 from tokentape.model import jsonio
 from tokentape.model.controls import Pins
 from tokentape.model.jsonio import JsonObject
@@ -52,7 +53,7 @@ class ProxySettings(Settings):
             repr=False,
         )
     )
-    engine: Literal["auto", "vllm", "sglang", "generic"] = Field(
+    engine: Literal["auto", *ENGINES] = Field(  # type: ignore[valid-type]
         default="auto", description="What the upstreams are. By default they are asked."
     )
     native: bool = Field(
