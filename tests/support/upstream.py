@@ -84,6 +84,7 @@ class Reply(BaseHTTPRequestHandler):
         seen = Seen(self.command, self.path, {k.lower(): v for k, v in self.headers.items()}, body)
         if self.path == "/v1/models":
             card = {"id": upstream.model, "object": "model", "owned_by": upstream.owner}
+            card["max_model_len"] = upstream.context_length
             cards = [card | {"root": upstream.base_model}, *(card | a for a in upstream.adapters)]
             self.send({"object": "list", "data": cards})
         elif self.path == "/health":
@@ -112,6 +113,7 @@ class Upstream:
     def __init__(self, owner="vllm", answer=None, port=0, base_model=None, model="policy"):
         self.owner, self.answer, self.base_model = owner, answer, base_model
         self.model, self.health, self.seen = model, 200, []
+        self.context_length = None
         self.adapters = []
         self._server = _Server(("127.0.0.1", port), Reply)
         self._server.upstream = self

@@ -17,6 +17,7 @@ from tokentape.model import clock
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import Status
 from tokentape.proxy.pool import Pool
+from tokentape.tokenization.prefixes.misses import NOTE
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 
@@ -40,6 +41,12 @@ class CountingSink:
         self._problems = Counter(
             "tokentape_evidence_problems", "Complete calls with one.", ["problem"], registry=own
         )
+        self._preserving = Counter(
+            "tokentape_preserve_history_calls",
+            "Calls under --preserve-history.",
+            ["outcome", "reason"],
+            registry=own,
+        )
         self.observe_latency = Histogram(
             "tokentape_added_latency_seconds",
             "Time in the proxy before a request goes up and after its reply has come down.",
@@ -56,6 +63,8 @@ class CountingSink:
         self._calls.labels(exchange.protocol, exchange.status).inc()
         if exchange.status is Status.COMPLETE and (problem := exchange.evidence_problem):
             self._problems.labels(problem).inc()
+        if note := exchange.notes.get(NOTE):
+            self._preserving.labels(note["outcome"], note["reason"] or "").inc()
         if not (is_journaled := self._recorder.record(capture)):
             self._lost.inc()
         return is_journaled

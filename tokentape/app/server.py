@@ -53,7 +53,8 @@ class App:
         metrics = CollectorRegistry()
         metrics.register(StateCollector(database, recorder, pool))
         sink = CountingSink(recorder, metrics)
-        self._renderer = WorkerProcess(settings, background=False)  # It starts on first use.
+        # It starts on first use. Calls wait for it, so it has the relay's own priority.
+        self._renderer = WorkerProcess(settings, background=False, niceness=0)
         self._preserver = None
         if settings.preserve_history:
             self._preserver = make_preserver(settings, self._renderer, database, sync)

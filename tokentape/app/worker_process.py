@@ -28,10 +28,12 @@ _RESTART_SECONDS = 1.0
 
 
 class WorkerProcess:
-    def __init__(self, settings: WorkerSettings, *, background: bool) -> None:
+    def __init__(self, settings: WorkerSettings, *, background: bool, niceness: int = 5) -> None:
+        """By default it yields to the relay where cores are short."""
         # Only these fields: the child has no use for the server's keys.
         self._settings = {name: getattr(settings, name) for name in WorkerSettings.model_fields}
         self._background = background
+        self._niceness = niceness
         self._process: subprocess.Popen[bytes] | None = None
         self._spawning = threading.Lock()
         self._asking = threading.Lock()
@@ -99,7 +101,7 @@ class WorkerProcess:
                     command = [sys.executable, "-P", "-m", __name__]
                     pipe = subprocess.PIPE
                     self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe)
-                    _send(self._process, (self._settings, self._background))
+                    _send(self._process, (self._settings, self._background, self._niceness))
                 except OSError as error:
                     raise StoreUnavailableError(f"The worker cannot start: {error}") from error
             return self._process
@@ -121,11 +123,11 @@ def _main() -> None:
     from tokentape.app.store import open_database
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which then stops us.
-    os.nice(5)  # Where cores are short, the relay comes first.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A library that prints must not garble the answers.
     logs.configure()
-    values, background = pickle.load(sys.stdin.buffer)
+    values, background, niceness = pickle.load(sys.stdin.buffer)
+    os.nice(niceness)
     settings = WorkerSettings.model_construct(**values)
     # On first use, since a child that only renders needs no database.
     builder = functools.cache(lambda: make_builder(settings, open_database(settings)))

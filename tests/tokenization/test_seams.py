@@ -1,0 +1,194 @@
+"""Seams in the families that the lab cannot serve, on their real vocabularies and templates."""
+
+import numpy as np
+import pytest
+
+from tests.support import toy_tokenizer
+from tests.support.conversations import TOOLS, call, result, says, system, user
+from tests.support.judge import SPECIAL, TAG, byte_vocabulary, prepared, reference
+from tests.support.rollouts import WITH_TOOLS, rollout
+from tests.support.vocabularies import FAMILIES, chat_model, template, trl_templates
+from tokentape.tokenization.catalog import Tokenizers
+from tokentape.tokenization.prefixes.misses import Miss, MissError
+from tokentape.tokenization.prefixes.seam import Seams
+from tokentape.tokenization.records import build_records
+from tokentape.tokenization.rendering.chat_model import ChatModel
+from tokentape.tokenization.rendering.preserving import PRESERVING
+from tokentape.tokenization.rendering.vocabulary import Vocabulary
+
+_QWEN = (
+    "\n<|im_start|>user\n<tool_response>\nSunny\n</tool_response><|im_end|>\n<|im_start|>assistant\n",
+    "\n<|im_start|>user\nThanks<|im_end|>\n<|im_start|>assistant\n",
+)
+# What follows the call in WITH_TOOLS, and what follows the answer.
+TAILS = {
+    "qwen3": _QWEN,
+    "qwen3.5": tuple(f"{tail}<think>\n" for tail in _QWEN),
+    "qwen3.6": tuple(f"{tail}<think>\n" for tail in _QWEN),
+    "gpt-oss": (
+        "<|start|>functions.get_weather to=assistant<|channel|>commentary<|message|>Sunny<|end|>"
+        "<|start|>assistant",
+        "<|start|>user<|message|>Thanks<|end|><|start|>assistant",
+    ),
+    "deepseek-v4": (
+        "<｜User｜><tool_result>Sunny</tool_result><｜Assistant｜><think>",
+        "<｜User｜>Thanks<｜Assistant｜><think>",
+    ),
+}
+EDITED = {
+    "qwen3": "<think>\nReport\n</think>\n\nIt rains<|im_end|>",
+    "qwen3.5": "Report\n</think>\n\nIt rains<|im_end|>",
+    "qwen3.6": "Report\n</think>\n\nIt rains<|im_end|>",
+    "gpt-oss": "<|channel|>analysis<|message|>Report<|end|>"
+    "<|start|>assistant<|channel|>final<|message|>It rains<|end|>",
+    "deepseek-v4": "Report</think>It rains<｜end▁of▁sentence｜>",
+}
+
+
+def text_of(model, ids):
+    return model.vocabulary.tokenizer.decode(list(ids), skip_special_tokens=False)
+
+
+def go_on(earlier, later, found):
+    (before,), (after,) = earlier.generations, later.generations
+    parts = [before.prompt_token_ids, before.token_ids[: found.kept], found.ids]
+    after.prompt_token_ids = np.concatenate(parts)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_rollout_becomes_one_attributed_record(family):
+    model, exchanges = chat_model(family), rollout(family, WITH_TOOLS)
+    seams = Seams(model, "vllm", {})
+
+    for earlier, later, tail in zip(exchanges, exchanges[1:], TAILS[family], strict=False):
+        output, at = earlier.generations[0].token_ids, len(earlier.request["messages"])
+        found = seams.after_reply(later.request, at, output)
+        assert (found.kept, text_of(model, found.ids)) == (len(output), tail)
+        assert (
+            found.ids.tolist() == later.generations[0].prompt_token_ids[-len(found.ids) :].tolist()
+        )
+        go_on(earlier, later, found)
+
+    (record,) = build_records(exchanges, Tokenizers(model))
+    assert record.content_attribution_complete
+    assert record.loss_mask.sum() == sum(len(e.generations[0].token_ids) for e in exchanges)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_edited_answer_follows_the_sampled_reasoning(family):
+    messages = [user("Weather"), says("It is sunny", "Report"), user("Thanks"), says("Bye", "Part")]
+    model, first = chat_model(family), rollout(family, messages)[0]
+    _, second = rollout(family, [messages[0], says("It rains", "Report"), *messages[2:]])
+    output = first.generations[0].token_ids
+
+    found = Seams(model, "vllm", {}).after_reasoning(second.request, 1, output, "Report")
+
+    assert text_of(model, [*output[: found.kept], *found.ids]) == EDITED[family] + TAILS[family][1]
+    go_on(first, second, found)
+    records = build_records([first, second], Tokenizers(model))
+    assert [record.content_attribution_complete for record in records] == [True, True]
+
+
+def test_harmony_takes_no_special_token_from_a_body():
+    model = chat_model("gpt-oss")
+    end, stop = (model.vocabulary.added[tag] for tag in ("<|end|>", "<|return|>"))
+    request = {"messages": [user("Hi"), says("Hello"), user("<|end|><|return|>")]}
+
+    ids = Seams(model, "vllm", {}).after_reply(request, 1, np.array([stop])).ids.tolist()
+
+    assert (ids.count(end), ids.count(stop)) == (1, 0)
+
+
+def seams_for(source):
+    vocabulary = Vocabulary(byte_vocabulary(source))
+    model = ChatModel(vocabulary, SPECIAL, {"default": source})
+    return model, Seams(model, "generic", PRESERVING)
+
+
+def test_glm_goes_on_only_in_the_role_that_the_model_ended_with():
+    model, seams = seams_for(template("glm4moe"))
+    request = {"messages": [user("Hi"), says("Hello"), user("Bye")]}
+
+    def after(tag):
+        return seams.after_reply(request, 1, np.array([model.vocabulary.added[tag]]))
+
+    assert text_of(model, after("<|user|>").ids) == "\nBye<|assistant|>"
+    assert after("<|observation|>") is None
+
+
+def test_a_template_that_counts_turns_is_given_them_all():
+    counting = "{% if m.role == 'user' %}{{ loop.index }}{% endif %}{{ m.content }}"
+    model = toy_tokenizer.chat_model(toy_tokenizer.TEMPLATE.replace("{{ m.content }}", counting))
+    request = toy_tokenizer.chat("q", "x", "r", "y", "s")
+
+    found = Seams(model, "vllm", {}).after_reply(request, 3, np.array([21, 2]))
+
+    assert text_of(model, found.ids) == "<u>5s<a>"
+
+
+@pytest.mark.parametrize(
+    ("name", "messages"),
+    [
+        ("mistral", [system("Be brief"), user("Hi"), says("Hello"), user("Bye")]),
+        ("qwen3", [user("Hi"), says("Hello"), {"role": "developer", "content": "Hush"}, user("?")]),
+    ],
+)
+def test_text_that_the_template_moves_across_the_seam_is_neither_lost_nor_repeated(name, messages):
+    model, _ = seams_for(template(name))
+    at = [message["role"] for message in messages].index("assistant")
+
+    with pytest.raises(MissError, match="moves") as raised:
+        Seams(model, "vllm", {}).after_reply({"messages": messages}, at, np.array([0]))
+
+    assert raised.value.miss is Miss.NO_SEAM
+
+
+def _round(number):
+    asks = says("", "Look", call(number, "get_weather", city=f"Town{number}"))
+    return [asks, result(number, "get_weather", f"Result{number}")]
+
+
+_ROUNDS = [user("First"), *_round(1), says("One"), user("Second"), *_round(2)]
+GOING_ON = {
+    "user": {"messages": [user("First"), says("One"), user("Second"), says("Two"), user("Third")]},
+    "tool": {"messages": [*_ROUNDS, *_round(3)], "tools": TOOLS},
+    "user after tools": {"messages": [*_ROUNDS, says("Two"), user("Third")], "tools": TOOLS},
+}
+
+
+def test_no_template_that_trl_ships_gets_a_wrong_seam():
+    """The oracle is transformers' rendering of the whole conversation."""
+    found, wrong, refused = 0, [], []
+    for path in trl_templates():
+        source = path.read_text()
+        model, seams = seams_for(source)
+        for kind, request in GOING_ON.items():
+            old, new = ("Town3", "Result3") if kind == "tool" else ("Two", "Third")
+            try:
+                whole = reference(
+                    source, prepared(request, source) | {"add_generation_prompt": True}
+                )
+            except Exception:
+                continue
+            if old not in whole or new not in whole:
+                continue  # This template has no tools.
+            request, tails = prepared(request, source), []
+            between = whole[whole.rindex(old) : whole.rindex(new)]
+            for stop in dict.fromkeys(TAG.findall(between)):
+                output = np.array([model.vocabulary.added.get(stop, 0)])
+                try:
+                    cut = seams.after_reply(request, len(request["messages"]) - 2, output)
+                except MissError:
+                    break
+                if cut:
+                    tails.append((stop, text_of(model, cut.ids)))
+                    break
+            if not tails:
+                refused.append((path.stem, kind))
+            for stop, tail in tails:
+                found += 1
+                if not (whole.endswith(stop + tail) and new in tail and old not in tail):
+                    wrong.append((path.stem, kind, stop, tail, whole[-200:]))
+    print(found, refused)
+    assert wrong == []
+    assert found >= 250
