@@ -45,6 +45,7 @@ bench-scale: $(INSTALLED)
 # Rewrites the tables in docs/attribution.md.
 support-table: $(INSTALLED)
 	$(BIN)/python -m tests.support.support_table
+	$(BIN)/python -m benchmarks.preserve
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

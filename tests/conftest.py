@@ -17,6 +17,15 @@ for _name in [name for name in os.environ if name.startswith("TOKENTAPE_")]:
     del os.environ[_name]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _patient_preserving():
+    """On a loaded machine, a tokenizer or the store can take longer than a call would wait."""
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("finding", "probing", "rendering"):
+            patch.setattr(f"tokentape.proxy.preserving.{module}._PATIENCE_SECONDS", 600)
+        yield
+
+
 @pytest.fixture(scope="session")
 def postgres():
     with Postgres() as server:

@@ -2,8 +2,10 @@
 
 import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import psutil
 import pytest
 
 from tests.support import toy_tokenizer
@@ -336,6 +338,28 @@ def test_a_missing_tokenizer_costs_only_a_split(start_agent, tmp_path):
     agent = start_agent(tokenizer=[str(tmp_path / "empty")])
 
     agent.ask().ask(said("hello"), user("r")).went_as_sent("no_tokenizer")
+
+
+def test_a_call_does_not_wait_long_for_a_tokenizer(start_agent, monkeypatch):
+    monkeypatch.setattr("tokentape.proxy.preserving.rendering._PATIENCE_SECONDS", 0)
+
+    start_agent().ask().ask(said("hello"), user("r")).went_as_sent("no_tokenizer")
+
+
+def test_a_stream_goes_on_while_another_call_waits_for_its_rendering(agent):
+    agent.ask().ask(said("hello"), user("r"))
+    children = psutil.Process().children()
+    workers = [child for child in children if "tokentape.app.worker_process" in child.cmdline()]
+    with ThreadPoolExecutor(1) as pool, ExitStack() as frozen:
+        for worker in workers:
+            worker.suspend()
+            frozen.callback(worker.resume)
+        waiting = pool.submit(agent.ask, said("hello"), user("s"))
+
+        other = Agent(agent.engine, agent.tape).ask(stream=True)
+
+        assert (other.response.text.endswith("[DONE]\n\n"), waiting.done()) == (True, False)
+    assert waiting.result().note == ("preserved", None)
 
 
 def test_what_memory_lacks_comes_from_the_store(start_agent, db_url, monkeypatch):

@@ -59,6 +59,12 @@ class ToyEngine(Upstream):
         """The requests that were no probes."""
         return [seen.json for seen in self.seen if "say" in seen.json]
 
+    def render(self, request):
+        return self.encode(rendered(request["messages"]) + self.opening)
+
+    def encode(self, text):
+        return ids_of(text)
+
     def _answer(self, seen, reply):
         request = seen.json
         if sent_ids(request) and self.refuses_ids(request):
@@ -66,8 +72,8 @@ class ToyEngine(Upstream):
             return
         say = request.get("say", {"pieces": ["x"], "message": {"content": "x"}})
         prompt = self.takes_ids(request) and sent_ids(request)
-        prompt = prompt or ids_of(rendered(request["messages"]) + self.opening)
-        ids = ids_of(*say["pieces"])
+        prompt = prompt or self.render(request)
+        ids = [n for piece in say["pieces"] for n in self.encode(piece)]
         whole = toy.completion(request | {"messages": []}, say["message"])
         scores = {"content": [{"token": "", "logprob": -0.5}] * len(ids)}
         whole["choices"][0] |= {"token_ids": ids, "logprobs": scores} | say.get("choice", {})

@@ -1,5 +1,8 @@
 """Seams in the families that the lab cannot serve, on their real vocabularies and templates."""
 
+from contextlib import suppress
+
+import jinja2
 import numpy as np
 import pytest
 
@@ -26,7 +29,7 @@ TAILS = {
     "qwen3.5": tuple(f"{tail}<think>\n" for tail in _QWEN),
     "qwen3.6": tuple(f"{tail}<think>\n" for tail in _QWEN),
     "gpt-oss": (
-        "<|start|>functions.get_weather to=assistant<|channel|>commentary<|message|>Sunny<|end|>"
+        "<|start|>functions.get_weather<|channel|>commentary to=assistant<|message|>Sunny<|end|>"
         "<|start|>assistant",
         "<|start|>user<|message|>Thanks<|end|><|start|>assistant",
     ),
@@ -126,15 +129,26 @@ def test_a_template_that_counts_turns_is_given_them_all():
     assert text_of(model, found.ids) == "<u>5s<a>"
 
 
-@pytest.mark.parametrize(
-    ("name", "messages"),
-    [
-        ("mistral", [system("Be brief"), user("Hi"), says("Hello"), user("Bye")]),
-        ("qwen3", [user("Hi"), says("Hello"), {"role": "developer", "content": "Hush"}, user("?")]),
-    ],
+SYSTEM_LAST = toy_tokenizer.TEMPLATE.replace("in messages %}<", "in messages[1:] %}<").replace(
+    "{{ m.content }}", "{{ messages[0].content if loop.last }}{{ m.content }}"
 )
-def test_text_that_the_template_moves_across_the_seam_is_neither_lost_nor_repeated(name, messages):
-    model, _ = seams_for(template(name))
+
+
+@pytest.mark.parametrize(
+    ("source", "messages"),
+    [
+        (SYSTEM_LAST, [system("Be brief"), user("Hi"), says("Hello"), user("Bye")]),
+        (
+            toy_tokenizer.TEMPLATE,
+            [user("Hi"), says("Hello"), {"role": "developer", "content": "Hush"}, user("?")],
+        ),
+    ],
+    ids=["old system text moves down", "new system text moves up"],
+)
+def test_text_that_the_template_moves_across_the_seam_is_neither_lost_nor_repeated(
+    source, messages
+):
+    model = toy_tokenizer.chat_model(source)
     at = [message["role"] for message in messages].index("assistant")
 
     with pytest.raises(MissError, match="moves") as raised:
@@ -156,39 +170,35 @@ GOING_ON = {
 }
 
 
-def test_no_template_that_trl_ships_gets_a_wrong_seam():
-    """The oracle is transformers' rendering of the whole conversation."""
-    found, wrong, refused = 0, [], []
+def seam_in(model, seams, request, stops):
+    """Return the first of the tags that ends the last reply, and the text that follows it."""
+    for stop in stops:
+        output = np.array([model.vocabulary.added.get(stop, 0)])
+        if found := seams.after_reply(request, len(request["messages"]) - 2, output):
+            return stop, text_of(model, found.ids)
+    return None
+
+
+def test_every_template_that_trl_ships_gets_the_seam_of_the_whole_rendering():
+    """The oracle is transformers, given the whole conversation."""
+    found, refused = 0, set()
     for path in trl_templates():
         source = path.read_text()
         model, seams = seams_for(source)
         for kind, request in GOING_ON.items():
             old, new = ("Town3", "Result3") if kind == "tool" else ("Two", "Third")
-            try:
-                whole = reference(
-                    source, prepared(request, source) | {"add_generation_prompt": True}
-                )
-            except Exception:
-                continue
+            request, whole = prepared(request, source) | {"add_generation_prompt": True}, ""
+            with suppress(jinja2.TemplateError, TypeError):
+                whole = reference(source, request)
             if old not in whole or new not in whole:
                 continue  # This template has no tools.
-            request, tails = prepared(request, source), []
-            between = whole[whole.rindex(old) : whole.rindex(new)]
-            for stop in dict.fromkeys(TAG.findall(between)):
-                output = np.array([model.vocabulary.added.get(stop, 0)])
-                try:
-                    cut = seams.after_reply(request, len(request["messages"]) - 2, output)
-                except MissError:
-                    break
-                if cut:
-                    tails.append((stop, text_of(model, cut.ids)))
-                    break
-            if not tails:
-                refused.append((path.stem, kind))
-            for stop, tail in tails:
+            stops = TAG.findall(whole[whole.rindex(old) : whole.rindex(new)])
+            if seam := seam_in(model, seams, request, dict.fromkeys(stops)):
+                stop, tail = seam
+                assert whole.endswith(stop + tail), (path.stem, kind)
+                assert (new in tail, old in tail) == (True, False), (path.stem, kind)
                 found += 1
-                if not (whole.endswith(stop + tail) and new in tail and old not in tail):
-                    wrong.append((path.stem, kind, stop, tail, whole[-200:]))
-    print(found, refused)
-    assert wrong == []
-    assert found >= 250
+            else:
+                refused.add(path.stem)
+
+    assert (found >= 270, refused) == (True, {"llava_next"})

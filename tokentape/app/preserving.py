@@ -40,12 +40,9 @@ def make_preserver(
 
 def _lookup(database: Database, sync: Callable[[], None]) -> Lookup:
     def lookup(
-        keys: Sequence[int], caller: str, trajectory: str | None, may_be_new: bool
+        keys: Sequence[int], caller: str, trajectory: str | None, syncs: bool
     ) -> dict[int, list[Exchange]]:
-        if may_be_new:
-            with database.reading() as connection:
-                if found := find_offering(connection, keys[:1], caller, trajectory):
-                    return found
+        if syncs:
             sync()
         with database.reading() as connection:
             return find_offering(connection, keys, caller, trajectory)

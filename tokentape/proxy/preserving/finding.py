@@ -15,10 +15,10 @@ from tokentape.tokenization.prefixes.transcript import Reply, Transcript
 logger = logging.getLogger(__name__)
 
 Lookup = Callable[[Sequence[int], str, str | None, bool], dict[int, list[Exchange]]]
-"""Takes keys, a caller, a trajectory if one is named, and whether the first key may be too new to
-have left a journal. Returns the first key on offer with its exchanges. It blocks, and may raise."""
+"""Takes keys, a caller, a trajectory if one is named, and whether to drain all journals first.
+Returns the first key on offer with its exchanges. It blocks, and may raise."""
 
-_STORE_SECONDS = 5
+_PATIENCE_SECONDS = 5
 _STORE_THREADS = 4
 
 
@@ -65,7 +65,11 @@ class Finder:
         contexts = {k: reply.context for reply in transcript.replies[position:] for k in reply.keys}
 
         def load() -> dict[int, list[Draw]]:
-            found = self._lookup([*contexts], identity.caller, identity.trajectory, position == 0)
+            keys, asker, found = [*contexts], (identity.caller, identity.trajectory), {}
+            # A reply with neither reasoning nor a call id may have a rival that is still journaled.
+            if position == 0 and len(transcript.replies[0].keys) > 1:
+                found = self._lookup(keys[:1], *asker, False)
+            found = found or self._lookup(keys, *asker, position == 0)
             return {
                 key: [
                     draw
@@ -76,7 +80,7 @@ class Finder:
                 for key, exchanges in found.items()
             }
 
-        async with asyncio.timeout(_STORE_SECONDS):
+        async with asyncio.timeout(_PATIENCE_SECONDS):
             return await asyncio.wrap_future(self._threads.submit(load))
 
 

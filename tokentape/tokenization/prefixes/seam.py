@@ -214,8 +214,10 @@ def _said(role: str, text: str) -> JsonObject:
 
 
 def _bare(reply: JsonObject) -> JsonObject:
-    answer = _said("assistant", text_of(reply).rpartition(THINK_END)[2])
-    return answer | ({"tool_calls": reply["tool_calls"]} if calls_of(reply) else {})
+    """Return a reply without its reasoning."""
+    bare = {name: reply[name] for name in ("role", "content", "tool_calls") if name in reply}
+    _, closer, answer = text_of(reply).rpartition(THINK_END)
+    return bare | {"content": answer} if closer else bare
 
 
 def _end_of_reasoning(pieces: Sequence[bytes], reasoning: bytes) -> tuple[int, str] | None:
