@@ -2,10 +2,12 @@ import itertools
 import json
 
 import anthropic
+import httpx
 import numpy as np
 import openai
 import pytest
 
+from tests.live.test_capture import said
 from tests.support.lab import WEATHER, engine_url, forward_pass
 from tests.support.servers import in_thread
 from tests.support.toy import user
@@ -31,9 +33,9 @@ class Chat:
         else:
             reply = client.create(**request).choices[0].message
         calls = [self._respelled(call) for call in reply.tool_calls or []]
-        said = {"role": "assistant", "content": reply.content}
+        message = {"role": "assistant", "content": reply.content}
         results = [{"role": "tool", "tool_call_id": c["id"], "content": "21 C"} for c in calls]
-        return [said | ({"tool_calls": calls} if calls else {})], results
+        return [message | ({"tool_calls": calls} if calls else {})], results
 
     def _respelled(self, call):
         arguments = json.dumps(json.loads(call.function.arguments), indent=1)
@@ -81,8 +83,8 @@ def converse(agent, servers, **settings):
     for _ in range(servers):
         with in_thread(**settings) as tape:
             for turn in range(20 // servers):
-                said, results = agent.ask(tape.url, history, stream=turn % 3 > 0)
-                history += [*said, *(results or [next(questions)])]
+                replies, results = agent.ask(tape.url, history, stream=turn % 3 > 0)
+                history += [*replies, *(results or [next(questions)])]
             (trajectory,) = tape.trajectories()
             stored = tape.exchanges(trajectory), tape.records(trajectory), tape.api("/stats")
     return stored
@@ -120,3 +122,51 @@ def test_the_same_turns_split_without_the_flag(engine, agent, tmp_path):
     assert (len(exchanges), len(records) > 10) == (20, True)
     assert sum(stats["splits"].values()) == len(records) - 1
     assert sum(stats["split_tokens"].values()) > stats["tokens"] / 2
+
+
+def notes_of(tape):
+    (trajectory,) = tape.trajectories()
+    return [exchange["notes"]["preserve_history"] for exchange in tape.exchanges(trajectory)]
+
+
+def test_chained_responses_without_thinking_are_one_record(engine, start_tape):
+    tape = start_tape(upstream=engine_url(engine), preserve_history=True)
+    client, previous = openai.OpenAI(base_url=f"{tape.url}/v1", api_key="k").responses, None
+
+    for question in ("Hi SAY[hello]", "Again", "Bye"):
+        settings = {"model": MODEL, "reasoning": {"effort": "none"}}
+        previous = client.create(input=question, previous_response_id=previous, **settings).id
+
+    assert [note["reason"] for note in notes_of(tape)] == ["first_turn", None, None]
+    (record,) = tape.records(tape.trajectories()[0])
+    assert record["content_attribution_complete"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_agent_sees_no_trace_of_the_ids(engine, start_tape, stream):
+    tape = start_tape(upstream=engine_url(engine), preserve_history=True)
+    request = {"model": MODEL, "messages": [user("Hi SAY[hello]")], "stream": stream}
+    tape.post("/v1/chat/completions", json=request)
+    request["messages"] += [{"role": "assistant", "content": "Hello there!"}, user("Again")]
+
+    proxied = tape.post("/v1/chat/completions", json=request)
+
+    direct = httpx.post(f"{engine_url(engine)}/v1/chat/completions", json=request, timeout=300)
+    assert notes_of(tape)[1]["outcome"] == "preserved"
+    (status, texts, fields), (_, expected_texts, expected_fields) = said(proxied), said(direct)
+    assert (status, texts, set(fields)) == (200, expected_texts, set(expected_fields))
+
+
+def test_a_prompt_that_fits_only_as_sent_is_served_as_sent(engine, start_tape):
+    tape = start_tape(upstream=engine_url(engine), preserve_history=True)
+    messages = [user("Hi SAY[hello]")]
+    tape.chat(messages, model=MODEL)
+    messages += [{"role": "assistant", "content": "Hello there!"}, user("Again")]
+    body = {"model": MODEL, "messages": messages}
+    direct = httpx.post(f"{engine_url(engine)}/v1/chat/completions", json=body, timeout=300).json()
+    size = direct["usage"]["prompt_tokens"]
+
+    reply = tape.chat(messages, model=MODEL, max_tokens=131072 - size - 2)
+
+    assert reply.json()["usage"]["prompt_tokens"] == size
+    assert notes_of(tape)[1]["reason"] == "context_full"

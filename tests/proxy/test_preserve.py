@@ -184,6 +184,19 @@ def test_an_option_restores_a_call_by_its_id(start_agent):
     agent.ask(said(None, None, tool_call("call_2", '{"a": 1}')), RESULT).went_as_sent("no_match")
 
 
+def test_the_engines_own_template_is_used_but_never_sent_to_it(start_agent):
+    agent = start_agent(
+        chat_template=toy_tokenizer.TEMPLATE + "{{ opening }}",
+        chat_template_kwargs='{"opening": "w"}',
+    )
+    agent.engine.opening = "w"
+
+    agent.ask().ask(said("hello"), user("r"))
+
+    assert text_of(agent.prompt) == "<u>q<a>w<think>m</think>hello<e><u>r<a>w"
+    assert not any(b"chat_template" in seen.body for seen in agent.engine.seen)
+
+
 def test_turns_that_the_template_wrote_stay_attributed(agent):
     """The first prompt shows this reasoning, which a rendering of the last request drops."""
     given = [said(None, "v", tool_call("call_1")), RESULT]

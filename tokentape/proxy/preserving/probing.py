@@ -93,7 +93,8 @@ class Probes:
         return failure
 
     async def _probe(self, upstream: Upstream, call: Call) -> None:
-        for request, ending in await self._rendering.run(Seams.trials, call):
+        for messages, ending in await self._rendering.run(Seams.trials, call):
+            request = settings_of(call.upstream_request) | {"messages": messages}
             served = await _prompt_of(upstream, call, request)
             if served[len(served) - len(ending) :] != ending:
                 raise MissError(

@@ -48,9 +48,9 @@ class Continuation(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """A tiny request, and the ids with which its prompt ends if we render as the engine does."""
+    """A tiny conversation, and the ids with which its prompt ends if we render as the engine does."""
 
-    request: JsonObject
+    messages: list[JsonObject]
     ending: list[int]
 
 
@@ -101,12 +101,14 @@ class Seams:
         return Continuation(kept, self._encode(rendering, start, output[kept - 1 : kept]))
 
     def trials(self, request: JsonObject) -> list[Trial]:
-        """Return a request for each kind of seam, under this one's template settings."""
+        """Return a trial for each kind of seam, under this request's template settings."""
         trials = []
         for tiny, message in _samples(settings_of(request), rounds=0):
             rendering, turn = self._render(tiny, message)
             before = self._model.vocabulary.encode(rendering.text[turn.body_end : turn.end]).ids
-            trials.append(Trial(tiny, self._encode(rendering, turn.end, before).tolist()))
+            trials.append(
+                Trial(tiny["messages"], self._encode(rendering, turn.end, before).tolist())
+            )
         return trials
 
     def _cut(
