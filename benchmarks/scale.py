@@ -135,6 +135,8 @@ def requests(tape: Tape, steps: int) -> dict[str, Callable[[], str]]:
         ),
         "fetch a group": lambda: f"/groups/task{task()}?run={step()}-step",
         "10 groups of a run": lambda: f"/groups?run={step()}-step&limit=10",
+        "10 groups, by common metadata": lambda: f"/groups?metadata.task={task()}&limit=10",
+        "10 groups, by a rare reward": lambda: "/groups?min_reward=0.9999&limit=10",
         "10 records of a run": lambda: f"/records?run={step()}-step&limit=10",
     }
 

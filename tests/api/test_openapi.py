@@ -8,7 +8,7 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
 from tests.support.toy import user
-from tokentape.api import schemas
+from tokentape.api import feeds, schemas
 
 ADMIN = {"authorization": "Bearer admin"}
 
@@ -31,7 +31,7 @@ def test_each_response_has_exactly_the_published_fields(filled):
         kind = path.removeprefix("/api/v1/").split("/")[0]
         if kind in ("trajectories", "exchanges", "records", "groups", "stats") and "get" in methods:
             published = methods["get"]["responses"]["200"]["content"]["application/json"]["schema"]
-            shape = getattr(schemas, published["$ref"].rpartition("/")[2])
+            shape = (vars(feeds) | vars(schemas))[published["$ref"].rpartition("/")[2]]
             body = filled.get(path.format(id=ids.get(kind, "a"))).content
             shape.model_validate_json(body, strict=True, extra="forbid")
             checked.add(path)

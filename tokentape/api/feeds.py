@@ -30,7 +30,7 @@ from tokentape.formats.options import Format, FormatError, FormatOptions, Includ
 from tokentape.formats.rows import Shaper
 from tokentape.formats.selection import Source
 from tokentape.model.jsonio import JsonObject
-from tokentape.model.trajectory import Filters
+from tokentape.model.trajectory import Filters, TrajectoryInfo
 
 router = APIRouter(responses=ERRORS)
 
@@ -112,7 +112,7 @@ def feed_groups(
     position = decode_cursor(cursor, int, str) or (0, "")
     with store.database.reading() as connection:
         heads = queries.list_group_heads(connection, filters, position, limit + 1)
-        groups = [_group(connection, head.run, head.group_name) for head in heads[:limit]]
+        groups = _groups(connection, [(head.run, head.group_name) for head in heads[:limit]])
     if groups:
         position = (heads[len(groups) - 1].revision, heads[len(groups) - 1].id)
     return page(groups, encode_cursor(*position), has_more=len(heads) > limit)
@@ -126,7 +126,7 @@ def get_group(store: Store, id: str, run: str | None = None) -> Json:
         if len(runs) > 1:
             names = ", ".join(repr(name or "") for name in runs)
             raise invalid(f"Several runs have a group {id!r}. Pass run= with one of: {names}.")
-        group = _group(connection, runs[0], id) if runs else None
+        group = _groups(connection, [(runs[0], id)])[0] if runs else None
     if not group or not group["trajectories"]:
         raise not_found("group", id)
     return Json(group)
@@ -172,8 +172,12 @@ def _refusing() -> Iterator[None]:
         raise invalid(str(error)) from error
 
 
-def _group(connection: Connection, run: str | None, name: str) -> JsonObject:
-    members = queries.group_members(connection, run, name)
+def _groups(connection: Connection, keys: list[tuple[str | None, str]]) -> list[JsonObject]:
+    found = zip(keys, queries.members_of_groups(connection, keys), strict=True)
+    return [_group(*key, members) for key, members in found]
+
+
+def _group(run: str | None, name: str, members: list[TrajectoryInfo]) -> JsonObject:
     return {
         "id": name,
         "run": run,

@@ -133,14 +133,16 @@ def newest_groups(
 
 def names_in_use(connection: Connection) -> dict[str, list[str]]:
     """Return runs and models to suggest in a filter."""
-    return {
-        name: list(
-            connection.scalars(
-                sa.select(c).where(c.is_not(None)).distinct().order_by(c).limit(_MAX_NAMES)
-            )
-        )
-        for name, c in (("run", trajectories.c.run), ("model", exchanges.c.model))
-    }
+
+    def distinct(column: sa.Column[Any]) -> list[str]:
+        # Hops along the column's index, where DISTINCT would read every row.
+        names = sa.select(func.min(column).label("name")).cte(recursive=True)
+        following = sa.select(func.min(column)).where(column > names.c.name).scalar_subquery()
+        names = names.union_all(sa.select(following).where(names.c.name.is_not(None)))
+        found = sa.select(names.c.name).where(names.c.name.is_not(None)).limit(_MAX_NAMES)
+        return list(connection.scalars(found))
+
+    return {"run": distinct(trajectories.c.run), "model": distinct(exchanges.c.model)}
 
 
 def timeline(connection: Connection, filters: Filters) -> Timeline | None:

@@ -50,27 +50,30 @@ def list_group_heads(
 ) -> list[sa.Row[Any]]:
     """Return the latest changed trajectory of each group that has a member passing the filters."""
     head, newer, member = trajectories.alias("head"), trajectories.alias("newer"), trajectories
-
-    def is_beside_head(
-        other: sa.FromClause, *where: sa.ColumnElement[bool]
-    ) -> sa.ColumnElement[bool]:
-        # IS NOT DISTINCT FROM cannot use the index, and would visit the group in every run.
-        found = sa.exists().where(other.c.group_name == head.c.group_name, *where)
-        return sa.case(
-            (head.c.run.is_(None), found.where(other.c.run.is_(None))),
-            else_=found.where(other.c.run == head.c.run),
-        )
-
     is_newer = sa.tuple_(newer.c.revision, newer.c.id) > sa.tuple_(head.c.revision, head.c.id)
-    query = sa.select(head.c.revision, head.c.id, head.c.run, head.c.group_name).where(
-        head.c.group_name.is_not(None),
-        ~is_beside_head(newer, is_newer),
-        is_beside_head(member, *conditions(filters)),
-    )
+    heads = sa.select(head.c.revision, head.c.id, head.c.run, head.c.group_name)
     for column, name in ((head.c.run, filters.run), (head.c.group_name, filters.group)):
         if name is not None:
-            query = query.where(column == column_text(name))
-    return list(connection.execute(_page(query, (head.c.revision, head.c.id), after, limit)))
+            heads = heads.where(column == column_text(name))
+
+    def beside_head(other: sa.FromClause, has_run: bool) -> sa.Exists:
+        is_same_run = other.c.run == head.c.run if has_run else other.c.run.is_(None)
+        return sa.exists().where(other.c.group_name == head.c.group_name, is_same_run)
+
+    found: list[sa.Row[Any]] = []
+    # Two queries, since IS NOT DISTINCT FROM can use no index and would visit every run.
+    for has_run in (True, False):
+        query = heads.where(
+            head.c.group_name.is_not(None),
+            head.c.run.is_not(None) if has_run else head.c.run.is_(None),
+            ~beside_head(newer, has_run).where(is_newer),
+        )
+        if chosen := conditions(filters):
+            query = query.where(beside_head(member, has_run).where(*chosen))
+        found += connection.execute(_page(query, (head.c.revision, head.c.id), after, limit))
+    # Ids tie-break by the database's collation, so the database does the merging.
+    merged = heads.where(head.c.id.in_([row.id for row in found]))
+    return list(connection.execute(_page(merged, (head.c.revision, head.c.id), None, limit)))
 
 
 def runs_of_group(connection: Connection, group: str) -> list[str | None]:
@@ -79,8 +82,22 @@ def runs_of_group(connection: Connection, group: str) -> list[str | None]:
 
 
 def group_members(connection: Connection, run: str | None, group: str) -> list[TrajectoryInfo]:
-    query = trajectories.select().filter_by(run=column_text(run), group_name=column_text(group))
-    return describe(connection, connection.execute(query.order_by("created_at", "id")).all())
+    return members_of_groups(connection, [(run, group)])[0]
+
+
+def members_of_groups(
+    connection: Connection, groups: Sequence[tuple[str | None, str]]
+) -> list[list[TrajectoryInfo]]:
+    """Return the members of each group, given by its run and name."""
+    keys = [(column_text(run), column_text(name)) for run, name in groups]
+    found: dict[tuple[str | None, str | None], list[TrajectoryInfo]] = {key: [] for key in keys}
+    column = trajectories.c
+    for batch in batches(list(found), 200):
+        is_member = sa.or_(*((column.run == run) & (column.group_name == n) for run, n in batch))
+        query = trajectories.select().where(is_member).order_by(column.created_at, column.id)
+        for info in describe(connection, connection.execute(query).all()):
+            found[info.run, info.group].append(info)
+    return [found[key] for key in keys]
 
 
 def list_exchanges(
