@@ -121,7 +121,8 @@ def measure(proxy: Proxy, workload: str, engine: int, tag: str) -> dict[str, flo
                 check_stored(folder, proxy.table, report["completed"] + WARMUP_CALLS)
             if proxy.table == "exchanges":
                 build_records(port)
-            size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        # Once it has stopped, when no database has a write-ahead log that is still to be merged.
+        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     return {
         "CPU ms per call": report["cpu_ms_per_request"],
         "event lag p99 ms": (report["event_lag_ms"] or {}).get("p99"),

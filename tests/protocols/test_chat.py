@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -114,3 +115,20 @@ def test_real_chunks_take_the_short_way_to_the_same_response(engine, monkeypatch
 
     assert assembled(chunks, ChatAssembler.add) == expected
     assert len(long) < len(chunks)
+
+
+def test_a_long_reply_keeps_every_logprob_in_little_memory():
+    def chunk(n):
+        entry = {"token": f"t{n}", "logprob": -n / 7, "bytes": [116, n % 256], "top_logprobs": []}
+        return {"choices": [{"delta": {"content": "t"}, "logprobs": {"content": [entry]}}]}
+
+    assembler, count = ChatAssembler({}), 10_000
+    tracemalloc.start()
+    for n in range(count):
+        assembler.add(chunk(n))
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    entries = assembler.response()["choices"][0]["logprobs"]["content"]
+    assert entries == [chunk(n)["choices"][0]["logprobs"]["content"][0] for n in range(count)]
+    assert held / count < 200

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from tokentape.model import jsonio
 from tokentape.model.exchange import Protocol
-from tokentape.model.jsonio import JsonObject, objects
+from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.protocols.base import Wire
 from tokentape.protocols.chat_runs import SENT_WHOLE, Pieces, Run
 from tokentape.protocols.choices import ChoicesAssembler, choice_count, error_body
+
+_PACK_EVERY = 512
 
 
 class _Calls(dict[int, JsonObject]):
@@ -17,14 +20,28 @@ class ChatAssembler(ChoicesAssembler):
     def __init__(self, request: JsonObject) -> None:
         super().__init__(choice_count(request))
         self._run: Run | None = None
+        self._chunk_count = 0
+        self._packed: dict[int, list[bytes]] = {}
 
     def add(self, event: JsonObject) -> None:
         if self._run is None or not self._run.extend(event):
             super().add(event)
             self._run = Run.after(event, self._choices)
+        self._chunk_count += 1
+        if self._chunk_count % _PACK_EVERY == 0:
+            self._pack_logprobs()
 
     def response(self) -> JsonObject:
         return super().response() | {"object": "chat.completion"}
+
+    def _pack_logprobs(self) -> None:
+        """As objects they take five times the memory, and thousands of long streams are open."""
+        for index, choice in self._choices.items():
+            entries = as_object(choice.get("logprobs")).get("content")
+            if isinstance(entries, list):
+                # Copied, since orjson leaves much spare room in what it returns.
+                self._packed.setdefault(index, []).append(bytes(memoryview(jsonio.dumps(entries))))
+                entries.clear()
 
     def _merge_field(self, choice: JsonObject, key: str, value: Any) -> None:
         if key == "delta":
@@ -37,6 +54,9 @@ class ChatAssembler(ChoicesAssembler):
         message["role"] = message["role"] or "assistant"
         if message.get("tool_calls"):
             message["content"] = message["content"] or None
+        if index in self._packed and isinstance(logprobs := choice["logprobs"], dict):
+            entries = [entry for packed in self._packed[index] for entry in jsonio.loads(packed)]
+            choice["logprobs"] = logprobs | {"content": entries + (logprobs.get("content") or [])}
         return super()._complete(index, choice | {"message": message})
 
 
