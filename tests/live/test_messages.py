@@ -107,9 +107,11 @@ def test_limits_stops_and_the_thinking_switch_reach_the_engine(ask):
 
 @pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "get_weather"}])
 def test_a_tool_can_be_forced(ask, choice):
-    reply = ask(user("SAY[tool]"), tools=[WEATHER_TOOL], tool_choice=choice)
+    """The script has no call. The engine's grammar forces one, and the model fills it at random."""
+    reply = ask(user("SAY[hello]"), tools=[WEATHER_TOOL], tool_choice=choice)
 
-    assert (reply.stop_reason, reply.content[-1].name) == ("tool_use", "get_weather")
+    call = next(block for block in reply.content if block.type == "tool_use")
+    assert (call.name, type(call.input)) == ("get_weather", dict)
 
 
 def test_structured_output_is_enforced(ask):

@@ -103,7 +103,7 @@ def test_limits_stops_and_tool_choice_reach_the_engine(tape, stream):
     cut = checked(tape, stream, input="SAY[hello]", max_output_tokens=3)
     stopped = checked(tape, stream, input="SAY[hello]", stop=[" there"])
     forced = checked(
-        tape, stream, input="SAY[tool]", tools=[WEATHER_TOOL], tool_choice=WEATHER_TOOL
+        tape, stream, input="SAY[hello]", tools=[WEATHER_TOOL], tool_choice=WEATHER_TOOL
     )
 
     assert (cut["status"], cut["usage"]["output_tokens"]) == ("incomplete", 3)
