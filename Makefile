@@ -35,6 +35,7 @@ bench: $(INSTALLED)
 		.venv/peer/bin/python -m pip install --quiet --requirement benchmarks/peer.txt; }
 	$(BIN)/python -m benchmarks.peers --rllm .venv/peer/bin/rllm-model-gateway
 	$(BIN)/python -m benchmarks.worker
+	$(BIN)/python -m benchmarks.preserve
 	$(BIN)/python -m benchmarks.export_memory
 
 # Needs PostgreSQL. With KEEP=FOLDER the million exchanges are kept there for the next run.
@@ -45,7 +46,6 @@ bench-scale: $(INSTALLED)
 # Rewrites the tables in docs/attribution.md.
 support-table: $(INSTALLED)
 	$(BIN)/python -m tests.support.support_table
-	$(BIN)/python -m benchmarks.preserve
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -102,6 +102,24 @@ def test_harmony_takes_no_special_token_from_a_body():
     assert (ids.count(end), ids.count(stop)) == (1, 0)
 
 
+@pytest.mark.parametrize(
+    ("length", "tail"),
+    [
+        (4, "\n\n<function_results>\n<result>Sunny</result>\n</function_results>\n\n<think>"),
+        (6, "<｜User｜>Thanks<｜Assistant｜><think>"),
+    ],
+)
+def test_the_format_of_deepseek_v32_on_the_vocabulary_of_v4(length, tail):
+    v4 = chat_model("deepseek-v4")
+    model = ChatModel(v4.vocabulary, v4.special_tokens, {}, "deepseek_v32")
+    request = {"messages": WITH_TOOLS[:length], "tools": TOOLS}
+    output = np.array([model.vocabulary.added["<｜end▁of▁sentence｜>"]])
+
+    found = Seams(model, "vllm", {"thinking": True}).after_reply(request, length - 2, output)
+
+    assert text_of(model, found.ids) == tail
+
+
 def seams_for(source):
     vocabulary = Vocabulary(byte_vocabulary(source))
     model = ChatModel(vocabulary, SPECIAL, {"default": source})

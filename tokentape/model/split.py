@@ -41,16 +41,16 @@ ADVICE = {
     "keep one record.",
     SplitKind.REPLY_EDITED: "The agent changed the model's reply before sending it back. Send it "
     "back as it came.",
-    SplitKind.REASONING_DROPPED: "The agent or the chat template dropped earlier reasoning. Send "
-    "it back, and use a template that keeps it.",
+    SplitKind.REASONING_DROPPED: "The agent or the chat template dropped earlier reasoning. "
+    "Serve with --preserve-history, or send it back to a template that keeps it.",
     SplitKind.ARGUMENTS_REWRITTEN: "The agent rewrote a tool call's arguments. Send back the "
-    "string that the model wrote.",
+    "string that the model wrote, or serve with --preserve-history.",
     SplitKind.STOP_STRING: "The reply ended at a stop string, which was sampled but not sent "
     "back. Stop on a token instead.",
     SplitKind.REPLY_RETOKENIZED: "The reply came back unchanged, but the template or tokenizer "
-    "spelled it with other ids than were sampled. Only sending ids avoids that.",
+    "spelled it with other ids than were sampled. --preserve-history avoids that.",
     SplitKind.PROMPT_RERENDERED: "The messages only grew, but the template wrote earlier ones "
-    "differently. Use a template whose output only grows.",
+    "differently. Use a template whose output only grows, or --preserve-history.",
 }
 
 

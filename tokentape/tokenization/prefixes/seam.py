@@ -48,7 +48,7 @@ class Continuation(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """A tiny conversation, and the ids with which its prompt ends if we render as the engine does."""
+    """A tiny conversation, and the ids that end its prompt if we render as the engine does."""
 
     messages: list[JsonObject]
     ending: list[int]
