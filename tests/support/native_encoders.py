@@ -6,7 +6,7 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
-from tests.support.conversations import CONVERSATIONS
+from tests.support.conversations import CONVERSATIONS, user
 from tests.support.draws import draw
 from tests.support.lab import HOME, engine_url
 from tests.support.vocabularies import chat_model, folder
@@ -32,6 +32,26 @@ REQUESTS = {
     f"{name}, {mode}": sent | settings | {"messages": list(map(_reasoned, sent["messages"][:-1]))}
     for name, sent in CONVERSATIONS.items()
     for mode, settings in _SETTINGS.items()
+}
+
+_STRING = {"type": "string", "description": "Text."}
+_PROPERTIES = {
+    "nested": {"type": "object", "description": "Inner.", "properties": {"a": _STRING}},
+    "either": {"oneOf": [_STRING, {"type": "number", "default": 1}], "description": "One."},
+    "any": {"anyOf": [_STRING, {"type": "null"}], "default": None},
+    "types": {"type": ["integer", "null"], "title": "Types", "examples": ["1", 2]},
+    "nullable": {"type": "string", "nullable": True, "default": "é"},
+    "choice": {"type": "string", "enum": ["a", "b"], "default": "a"},
+    "rows": {"type": "array", "items": {"type": "object", "properties": {"b": _STRING}}},
+    "list": {"type": "array"},
+}
+_FUNCTIONS = [
+    {"name": "f", "parameters": {"type": "object", "properties": _PROPERTIES, "required": ["any"]}},
+    {"name": "g", "description": "It takes nothing."},
+]
+REQUESTS["schemas"] = _SETTINGS["chat"] | {
+    "messages": [user("Hi")],
+    "tools": [{"type": "function", "function": function} for function in _FUNCTIONS],
 }
 
 

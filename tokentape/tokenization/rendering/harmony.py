@@ -23,7 +23,7 @@ _SYSTEM_WITH_TOOLS = "\nCalls to these tools must go to the commentary channel: 
 _INSTRUCTING = ("system", "developer")
 
 OPENAI_HARMONY: JsonObject = {"recipient_first": True}
-"""The arguments for that package's headers. vLLM 0.35 uses oss-harmony, which has ours."""
+"""The arguments for that package's header of a tool result. vLLM 0.35 has oss-harmony's."""
 
 
 class Harmony:
@@ -55,9 +55,8 @@ class Harmony:
                 parts += _assistant(message, arguments, keeps, keeps or at >= reasons_from, end)
             elif role == "tool":
                 name = names.get(message.get("tool_call_id"), "")
-                parts.append(
-                    _message(_addressed(f"functions.{name}", "assistant", arguments), text)
-                )
+                is_older = bool(arguments.get("recipient_first"))
+                parts.append(_message(_addressed(f"functions.{name}", "assistant", is_older), text))
             elif role not in _INSTRUCTING:
                 parts.append(_message(role, text))
             elif at:
@@ -90,19 +89,19 @@ def _assistant(
     preamble = [_message("assistant<|channel|>commentary", text)] if text and calls else []
     # The model reasons first. vLLM writes the two back the other way round.
     yield from analysis + preamble if keeps else preamble + analysis
-    usual_type = "json" if arguments.get("recipient_first") else "<|constrain|>json"
-    content_type = arguments.get("tool_content_type", usual_type)
+    # The model names the channel first. vLLM writes that, too, back the other way round.
+    content_type = arguments.get("tool_content_type", "<|constrain|>json" if keeps else "json")
     for call in calls:
-        header = _addressed("assistant", "functions." + call["function"]["name"], arguments)
+        header = _addressed("assistant", "functions." + call["function"]["name"], not keeps)
         header += f" {content_type}" if content_type else ""
         yield _message(header, call["function"]["arguments"], "<|call|>")
     if _is_final(message):
         yield _message("assistant<|channel|>final", text, end)
 
 
-def _addressed(author: str, recipient: str, arguments: JsonObject) -> str:
+def _addressed(author: str, recipient: str, recipient_first: bool) -> str:
     parts = ["<|channel|>commentary", " to=" + recipient]
-    return concat([author, *(reversed(parts) if arguments.get("recipient_first") else parts)])
+    return concat([author, *(reversed(parts) if recipient_first else parts)])
 
 
 def _message(header: str, body: str, end: str = "<|end|>") -> str:
