@@ -1,10 +1,12 @@
 import pytest
 
+from tests.capture_store.test_linking import serve
 from tests.support.draws import A, B, draw
 from tests.support.exports import index_of, latest, manifest_of, rows_of, runs_in
-from tests.support.toy import user
+from tests.support.toy import tool_call, user
 from tokentape.capture_store import export_cursors
 from tokentape.capture_store.export_cursors import Cursor, CursorBusyError
+from tokentape.capture_store.ingest import Ingester
 from tokentape.capture_store.records import mark_stale
 from tokentape.capture_store.schema import trajectories
 from tokentape.capture_store.trajectories import delete_trajectory
@@ -12,6 +14,7 @@ from tokentape.cli.output import CommandError
 from tokentape.export import run
 from tokentape.export.request import Request
 from tokentape.model import clock
+from tokentape.proxy.grouping import Grouper
 from tokentape.tokenization.records import build_outlines
 from tokentape.worker.builder import Builder
 from tokentape.worker.reader import RecordReader
@@ -117,6 +120,21 @@ def test_rows_that_no_longer_hold_are_withdrawn_and_can_come_back(store, monkeyp
     store.add("a", reward=2.0)
     store.export(*options)
     assert [row["trajectory_id"] for row in latest(store.out)] == ["a", "e"]
+
+
+def test_a_turn_whose_parent_drains_late_is_withdrawn_once_they_merge(store):
+    reply = {"role": "assistant", "tool_calls": [tool_call("call_8f3a2b7c9d1e")]}
+    parent = serve(Grouper(), [user("Go")], reply)
+    child = serve(Grouper(), [user("Go"), reply, {"role": "tool", "content": "Seen"}], {})
+    Ingester(store.database).ingest([child])
+    store.export(NIGHTLY, "--idle=0")
+
+    Ingester(store.database).ingest([parent])
+    second = store.export(NIGHTLY, "--idle=0")
+
+    assert manifest_of(second)["withdrawn"] == {"merged": 1}
+    assert {row["trajectory_id"] for row in latest(store.out)} == {parent.exchange.trajectory_id}
+    assert len(latest(store.out)) == 2
 
 
 def test_a_trajectory_deleted_during_the_run_that_wrote_it_is_withdrawn(store):

@@ -3,7 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from tests.support.draws import A, draw
+from tests.support import toy_tokenizer
+from tests.support.draws import A, B, draw
 from tests.support.exports import command, rows_of
 from tests.support.toy import tool_call, user
 from tokentape.cli.output import CommandError
@@ -98,6 +99,20 @@ def test_a_chat_file_saved_another_way_is_the_same_trajectory(sqlite_store, json
     file.write_text(json.dumps(respelled, indent=2), "utf-16", newline="\r\n")
 
     assert "Imported 0 calls of 1 trajectory. 2 were" in sqlite_store.command("import", file)
+
+
+def test_chat_lines_are_rendered_for_sft_and_kept_out_of_rl(sqlite_store, jsonl, tmp_path):
+    given = {"role": "assistant", "content": "xy", "weight": 0}
+    messages = [user("q"), given, user("r"), {"role": "assistant", "content": "z"}]
+    sqlite_store.command("import", jsonl({"messages": messages}))
+    assert exported(sqlite_store, "trl-sft") == []
+    tokenizer = f"--tokenizer={toy_tokenizer.save(tmp_path / 'tokenizer')}"
+
+    (row,) = exported(sqlite_store, "trl-sft", tokenizer)
+
+    assert row["input_ids"] == B[0] + B[1]
+    assert row["labels"] == [-100] * len(B[0]) + B[1]
+    assert "1 inexact" in sqlite_store.command("export", tmp_path, "--format=verl", tokenizer)
 
 
 def test_the_text_of_a_captured_trajectory_adds_no_calls(sqlite_store, tape):

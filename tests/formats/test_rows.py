@@ -92,6 +92,17 @@ def test_arts_calls_are_the_sdks_types_with_ids(protocol, kind, sdk_type):
     assert [(choice.prompt_token_ids, choice.token_ids) for choice in choices] == [A, B]
 
 
+def test_art_sees_a_reply_that_was_sent_back_with_nulls_as_the_same_message():
+    resent = {"role": "assistant", "content": "A", "refusal": None, "tool_calls": []}
+    first = draw(*A, request={"messages": [user("Go")]}, reply={"content": "A", "audio": None})
+    second = draw(*B, request={"messages": [user("Go"), resent, user("More")]})
+
+    (row,), _ = shape("art", source_of(first, second))
+
+    one, two = row["exchanges"]["chat_completions"]
+    assert two["request"]["messages"][1] == one["response"]["choices"][0]["message"]
+
+
 @pytest.mark.parametrize("format", Format)
 def test_every_row_names_its_trajectory_and_group(format):
     (row,), _ = shape(format, source_of(draw(*A), revision=7))

@@ -5,7 +5,7 @@ Every call is written as Chat or Completions, since stock engines give ids nowhe
 
 from collections.abc import Sequence
 
-from tokentape.formats.openai_chat import reply_of
+from tokentape.formats.openai_chat import plain_messages, reply_of
 from tokentape.formats.selection import Source
 from tokentape.model import clock, jsonio
 from tokentape.model.exchange import Exchange, Generation, Protocol
@@ -39,6 +39,9 @@ def _call(exchange: Exchange, generations: list[Generation]) -> JsonObject:
     is_chat = exchange.protocol is not Protocol.COMPLETIONS
     request = histories.Source(exchange, generations[0]).chat_request
     request = request | exchange.sampling | {"model": exchange.model}
+    if is_chat:
+        # To ART, a reply that comes back with a null field more begins another history.
+        request["messages"] = plain_messages(request)
     return {
         "request": {k: v for k, v in request.items() if k not in ("stream", "stream_options")},
         "response": {

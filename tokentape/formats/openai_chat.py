@@ -28,7 +28,16 @@ class _Turn:
 
 
 def reply_of(generation: Generation) -> JsonObject:
-    filled = {key: value for key, value in generation.message.items() if value not in (None, [])}
+    return _plain_reply(generation.message)
+
+
+def plain_messages(request: JsonObject) -> list[JsonObject]:
+    """Return a request's messages, with earlier replies spelled as `reply_of` spells them."""
+    return [_plain_reply(m) if _is_reply(m) else m for m in objects(request.get("messages"))]
+
+
+def _plain_reply(message: JsonObject) -> JsonObject:
+    filled = {key: value for key, value in message.items() if value not in (None, [])}
     return {"role": "assistant", "content": None} | filled
 
 
@@ -44,10 +53,10 @@ def chat_rows(
         if last.is_continued:
             continue
         reason = _why_not(last, options)
-        if reason is LeftOut.SIDE_CALL and last.parent and last.parent not in taken:
+        if reason is LeftOut.SIDE_CALL and (parent := last.parent) and parent not in taken:
             # A request for a summary ends many an ordinary conversation.
             left_out[reason] += 1
-            last, reason = last.parent, _why_not(last.parent, options)
+            last, reason = parent, _why_not(parent, options)
         if reason:
             left_out[reason] += 1
             continue
@@ -97,7 +106,7 @@ def _turns(source: Source) -> list[_Turn]:
 
 
 def _messages(exchange: Exchange, generation: Generation) -> list[JsonObject]:
-    asked = objects(exchange.chat_request.get("messages"))
+    asked = plain_messages(exchange.chat_request)
     return [*asked, *turns_before(exchange, generation), reply_of(generation)]
 
 
