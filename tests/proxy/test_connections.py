@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import socket
 import ssl
 from contextlib import asynccontextmanager, suppress
 
@@ -125,6 +126,24 @@ def test_only_a_clean_and_fresh_connection_is_used_again(
     assert run(main()) == ([(200, b"hello")] * 3, expected)
 
 
+def test_a_connection_that_closes_as_it_is_used_again_costs_no_call(run, monkeypatch):
+    monkeypatch.setattr(connections, "_IDLE_SECONDS", 600)
+
+    async def answer_once(_, reader, writer):
+        with suppress(asyncio.IncompleteReadError, OSError):
+            await reader.readuntil(b"\r\n\r\n")
+            writer.write(HELLO)
+            await reader.readuntil(b"\r\n\r\n")
+        writer.close()
+
+    async def main():
+        async with serving() as (_, client):
+            return [await get(client) for _ in range(3)]
+
+    monkeypatch.setattr(Server, "serve", answer_once)
+    assert run(main()) == [(200, b"hello")] * 3
+
+
 def test_a_body_that_nobody_reads_holds_the_server_back(run):
     megabytes = [bytes(1 << 20)] * 64
 
@@ -165,17 +184,45 @@ def test_a_header_cannot_add_another(run):
     assert run(main()) == []
 
 
-@pytest.mark.parametrize(
-    ("name", "is_trusted", "works"),
-    [("127.0.0.1", True, True), ("127.0.0.1", False, False), ("other.test", True, False)],
-)
-def test_tls_is_verified(run, tmp_path, monkeypatch, name, is_trusted, works):
+def server_tls(tmp_path, monkeypatch, name="127.0.0.1", is_trusted=True):
     authority = trustme.CA()
     (authority if is_trusted else trustme.CA()).cert_pem.write_to_path(tmp_path / "ca.pem")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
     monkeypatch.setattr(connections, "_tls_context", connections._tls_context.__wrapped__)
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert(name).configure_cert(tls)
+    return tls
+
+
+def test_a_slow_reader_gets_all_of_what_a_tls_server_sent_before_closing(
+    run, tmp_path, monkeypatch
+):
+    tls, size = server_tls(tmp_path, monkeypatch), 300_000
+    monkeypatch.setattr(connections, "_UNREAD_BYTES", 1000)
+
+    def answer(listener):
+        with tls.wrap_socket(listener.accept()[0], server_side=True) as peer:
+            peer.recv(1000)
+            peer.sendall(OK + b"\r\n" + bytes(size))
+
+    async def main(listener):
+        client = Connections(f"https://127.0.0.1:{listener.getsockname()[1]}")
+        served = asyncio.create_task(asyncio.to_thread(answer, listener))
+        with await client.request("GET", b"/", [], b"") as response:
+            await served
+            await asyncio.sleep(0.05)
+            return len(await response.read())
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert run(main(listener)) == size
+
+
+@pytest.mark.parametrize(
+    ("name", "is_trusted", "works"),
+    [("127.0.0.1", True, True), ("127.0.0.1", False, False), ("other.test", True, False)],
+)
+def test_tls_is_verified(run, tmp_path, monkeypatch, name, is_trusted, works):
+    tls = server_tls(tmp_path, monkeypatch, name, is_trusted)
 
     async def main():
         async with serving(HELLO, tls=tls) as (_, client):

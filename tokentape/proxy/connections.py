@@ -1,7 +1,7 @@
 """HTTP/1.1 connections to one upstream. httptools parses, as it does on the agents' side.
 
 A general client costs as much for each chunk of a stream as all our own work on it, and the relay
-needs little of one: no redirects, cookies or retries, and no limit on connections.
+needs little of one: no redirects or cookies, and no limit on connections.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ import httptools
 from tokentape.proxy.asgi import Headers
 
 _CONNECT_SECONDS = 10
-# Both engines close an idle connection after 5 s, and reusing it just then would fail the call.
+# Both engines close an idle connection after 5 s, and reusing it just then wastes a try.
 _IDLE_SECONDS = 3
 _UNREAD_BYTES = 1 << 18
 
@@ -37,7 +37,8 @@ class Response:
         self._connection = connection
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
-        self._unread = b""
+        self._unread: list[bytes] = []
+        self._unread_size = 0
         self._error: str | None = None
         self._inflater: Any = None
         self._ends_with_connection = False
@@ -59,7 +60,8 @@ class Response:
         """Return what has arrived of the body, and nothing only at its end."""
         while not (self._unread or self.is_whole):
             await self._next_change()
-        data, self._unread = self._unread, b""
+        data = b"".join(self._unread)
+        self._unread, self._unread_size = [], 0
         if len(data) > _UNREAD_BYTES and not self.is_whole:
             self._connection.transport.resume_reading()
         return data
@@ -114,9 +116,12 @@ class Response:
         self._wake()
 
     def on_body(self, data: bytes) -> None:
-        self._unread += self._inflater.decompress(data) if self._inflater else data
-        if len(self._unread) > _UNREAD_BYTES:
-            self._connection.transport.pause_reading()
+        if not (data := self._inflater.decompress(data) if self._inflater else data):
+            return
+        self._unread.append(data)
+        self._unread_size += len(data)
+        if self._unread_size > _UNREAD_BYTES:
+            self._connection.hold_back()
         self._wake()
 
     def on_message_complete(self) -> None:
@@ -167,6 +172,24 @@ class _Connection(asyncio.Protocol):
         if self.response:
             self.response.end(_described(error) if error else None)
 
+    async def send(self, head: bytes, body: bytes) -> Response:
+        response = self.response = Response(self)
+        try:
+            if self.transport.is_closing():
+                response.end()
+            else:
+                self.transport.writelines((head, body))
+            await response.wait_for_head()
+        except BaseException:
+            response.close()
+            raise
+        return response
+
+    def hold_back(self) -> None:
+        # A paused TLS transport drops what it has not yet decrypted when the server closes.
+        if not self.transport.get_extra_info("sslcontext"):
+            self.transport.pause_reading()
+
     def release(self, *, reuse: bool) -> None:
         self.response = None
         # A server may answer before it has read the whole request.
@@ -194,18 +217,15 @@ class Connections:
         head = b"\r\n".join([*lines, b"\r\n"])
         if head.count(b"\r") + head.count(b"\n") != 2 * len(lines) + 2:
             raise UpstreamError("a header for it holds a line break")
-        connection = self._take_idle() or await self._connect()
-        response = connection.response = Response(connection)
-        try:
-            if connection.transport.is_closing():
-                response.end()
-            else:
-                connection.transport.writelines((head, body))
-            await response.wait_for_head()
-        except BaseException:
-            response.close()
-            raise
-        return response
+        if connection := self._take_idle():
+            began = time.monotonic()
+            try:
+                return await connection.send(head, body)
+            except UpstreamError:
+                # The server may have closed it just as we wrote. Word of that comes at once.
+                if time.monotonic() - began > _CONNECT_SECONDS:
+                    raise
+        return await (await self._connect()).send(head, body)
 
     def close_idle(self) -> None:
         while self._idle:
