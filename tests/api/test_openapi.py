@@ -10,6 +10,7 @@ from schemathesis.specs.openapi.checks import response_schema_conformance
 from tests.support.toy import user
 from tokentape.api import feeds, schemas
 
+schemathesis.serializer.alias("application/jsonl", "text/plain")
 ADMIN = {"authorization": "Bearer admin"}
 
 

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from itertools import groupby
 from typing import Any
 
+from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import calls_of, reasoning_of
 from tokentape.model.names import new_id
@@ -216,6 +217,8 @@ class Reply:
         part = self._calls.get(index) or self._calls.setdefault(index, Part(Kind.CALL, []))
         part.call_id = part.call_id or fragment.get("id") or ""
         text = function.get("arguments") or ""
+        if not isinstance(text, str):
+            text = jsonio.dumps(text).decode()
         part.pieces.append(text)
         if part.name:
             return [(part, text)] if text else []
