@@ -10,10 +10,10 @@ from tests.support import toy
 from tests.support.draws import A, B, draw
 from tests.support.exports import manifest_of, rows_of
 from tests.support.toy import user
-from tokentape.formats.options import Format
+from tokentape.formats.registry import Format
 from tokentape.model import jsonio
 
-TABLES = ["records", "trl-sft", "trl-grpo", "verl", "slime", "tinker"]
+TABLES = [format for format in Format if format.shape.columns]
 
 
 def as_json(row):

@@ -11,7 +11,8 @@ from openai.types.chat import ChatCompletion
 from tests.support.draws import A, B, draw
 from tests.support.toy import user
 from tokentape.formats.advantages import Baseline
-from tokentape.formats.options import Format, FormatError, FormatOptions, Include
+from tokentape.formats.options import FormatError, Include
+from tokentape.formats.registry import Format, FormatOptions
 from tokentape.formats.rows import Shaper
 from tokentape.formats.selection import Source
 from tokentape.model import jsonio

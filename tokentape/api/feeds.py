@@ -26,7 +26,8 @@ from tokentape.capture_store import queries
 from tokentape.capture_store.queries import Position
 from tokentape.capture_store.records import stale_ids
 from tokentape.capture_store.stats import collect_stats
-from tokentape.formats.options import Format, FormatError, FormatOptions, Include, LeftOut
+from tokentape.formats.options import FormatError, Include, LeftOut
+from tokentape.formats.registry import Format, FormatOptions
 from tokentape.formats.rows import Shaper
 from tokentape.formats.selection import Source
 from tokentape.model.jsonio import JsonObject

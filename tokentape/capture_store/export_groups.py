@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.schema import trajectories
 from tokentape.formats.advantages import Baseline
-from tokentape.formats.options import FormatOptions
+from tokentape.formats.registry import FormatOptions
 
 _REMEMBERED_GROUPS = 4096
 

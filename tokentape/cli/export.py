@@ -25,7 +25,8 @@ from tokentape.export.request import (
     FileType,
     Request,
 )
-from tokentape.formats.options import Format, FormatError, FormatOptions, Include
+from tokentape.formats.options import FormatError, Include
+from tokentape.formats.registry import Format, FormatOptions
 from tokentape.model.names import check_name, printable
 from tokentape.model.trajectory import Filters
 

@@ -57,7 +57,9 @@ def write_shards(folder: Folder, request: Request, rows: Iterable[JsonObject]) -
             else:
                 from tokentape.export.parquet import write_parquet  # pyarrow is slow to import.
 
-                file.rows = write_parquet(file, request.options.format, share, request.shard_bytes)
+                columns = request.options.format.shape.columns
+                assert columns is not None
+                file.rows = write_parquet(file, columns, share, request.shard_bytes)
         shards.append(file.describe())
     return shards
 

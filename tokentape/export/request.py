@@ -3,15 +3,13 @@
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 
-from tokentape.formats.options import Format, FormatOptions
+from tokentape.formats.registry import Format, FormatOptions
 from tokentape.model import clock
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.trajectory import Filters
 
 DEFAULT_IDLE_SECONDS = 900
 DEFAULT_SHARD_MB = 256
-
-_FREE_FORM = (Format.ART, Format.OPENAI, Format.EXCHANGES)
 
 
 class ExportError(ValueError):
@@ -24,7 +22,7 @@ class FileType(StrEnum):
 
     @classmethod
     def default_for(cls, format: Format) -> "FileType":
-        return cls.JSONL if format in _FREE_FORM else cls.PARQUET
+        return cls.PARQUET if format.shape.columns else cls.JSONL
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +38,7 @@ class Request:
     shard_bytes: int = DEFAULT_SHARD_MB << 20
 
     def __post_init__(self) -> None:
-        if self.file_type is FileType.PARQUET and self.options.format in _FREE_FORM:
+        if self.file_type is FileType.PARQUET and not self.options.format.shape.columns:
             raise ExportError(f"The format {self.options.format} has no fixed columns. Use jsonl.")
 
     def settings(self) -> JsonObject:

@@ -23,7 +23,7 @@ from tokentape.export import files
 from tokentape.export.files import CheckedFile
 from tokentape.export.folder import MANIFEST, open_folder
 from tokentape.export.request import ExportError, Request
-from tokentape.formats.options import Format
+from tokentape.formats.registry import Format
 from tokentape.formats.rows import Shaper
 from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject

@@ -3,19 +3,19 @@
 Every call is written as Chat or Completions, since stock engines give ids nowhere else.
 """
 
-from collections.abc import Sequence
-
 from tokentape.formats.openai_chat import plain_messages, reply_of
-from tokentape.formats.selection import Source
+from tokentape.formats.selection import Material
 from tokentape.model import clock, jsonio
 from tokentape.model.exchange import Exchange, Generation, Protocol
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.messages import text_of
-from tokentape.model.record import Record
 from tokentape.tokenization import histories
 
 
-def art_row(records: Sequence[Record], source: Source) -> JsonObject:
+def art_rows(given: Material) -> list[JsonObject]:
+    source, records = given.source, given.records
+    if not records:
+        return []
     trained = {(g.exchange_id, g.index) for r in records for g in r.generations if g.trained}
     calls: dict[str, list[JsonObject]] = {"chat_completions": [], "completions": []}
     for exchange in source.exchanges.values():
@@ -32,7 +32,8 @@ def art_row(records: Sequence[Record], source: Source) -> JsonObject:
         key: jsonio.dumps_strict(value).decode() if isinstance(value, dict | list) else value
         for key, value in info.metadata.items()
     }
-    return {"exchanges": calls, "metrics": info.metrics, "metadata": metadata}
+    labels = {"model": records[0].model, "metrics": info.metrics, "metadata": metadata}
+    return [labels | {"exchanges": calls}]
 
 
 def _call(exchange: Exchange, generations: list[Generation]) -> JsonObject:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tokentape.engines.native_responses import turns_before
-from tokentape.formats.options import FormatOptions, LeftOut
+from tokentape.formats.options import LeftOut, Wanted
 from tokentape.formats.selection import GenerationKey, Source, is_other_model, unwanted_purpose
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange, Generation, Protocol
@@ -41,9 +41,7 @@ def _plain_reply(message: JsonObject) -> JsonObject:
     return {"role": "assistant", "content": None} | filled
 
 
-def chat_rows(
-    source: Source, options: FormatOptions, left_out: Counter[LeftOut]
-) -> Iterator[JsonObject]:
+def chat_rows(source: Source, wanted: Wanted, left_out: Counter[LeftOut]) -> Iterator[JsonObject]:
     """Yield each conversation that nothing continues. Its replies have weight 1 in one row only."""
     turns = _turns(source)
     if not turns:
@@ -52,11 +50,11 @@ def chat_rows(
     for last in turns:
         if last.is_continued:
             continue
-        reason = _why_not(last, options)
+        reason = _why_not(last, wanted)
         if reason is LeftOut.SIDE_CALL and (parent := last.parent) and parent not in taken:
             # A request for a summary ends many an ordinary conversation.
             left_out[reason] += 1
-            last, reason = parent, _why_not(parent, options)
+            last, reason = parent, _why_not(parent, wanted)
         if reason:
             left_out[reason] += 1
             continue
@@ -64,7 +62,7 @@ def chat_rows(
         turn: _Turn | None = last
         while turn and turn not in taken:
             taken.add(turn)
-            if not unwanted_purpose(turn.purpose, options):
+            if not unwanted_purpose(turn.purpose, wanted):
                 trained.add(turn.position)
             turn = turn.parent
         request = last.exchange.chat_request
@@ -120,19 +118,19 @@ def _meaning(message: JsonObject) -> bytes:
     return jsonio.dumps([message.get("role"), text, list(map(call_signature, calls_of(message)))])
 
 
-def _why_not(turn: _Turn, options: FormatOptions) -> LeftOut | None:
-    if is_other_model(turn.exchange.model, options):
+def _why_not(turn: _Turn, wanted: Wanted) -> LeftOut | None:
+    if is_other_model(turn.exchange.model, wanted):
         return LeftOut.OTHER_MODEL
-    if reason := unwanted_purpose(turn.purpose, options):
+    if reason := unwanted_purpose(turn.purpose, wanted):
         return reason
     if not histories.Source(turn.exchange, turn.generation).has_chat_form:
         return LeftOut.NO_CHAT_FORM
-    if options.max_tokens is None:
+    if wanted.max_tokens is None:
         return None
     length = _length(turn)
     if length is None:
         return LeftOut.LENGTH_UNKNOWN
-    return LeftOut.TOO_LONG if length > options.max_tokens else None
+    return LeftOut.TOO_LONG if length > wanted.max_tokens else None
 
 
 def _length(turn: _Turn) -> int | None:

@@ -1,23 +1,19 @@
-"""The formats, and what a user may choose about them."""
+"""What a format takes, and why it leaves something out."""
 
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 
-class Format(StrEnum):
-    RECORDS = "records"
-    TRL_SFT = "trl-sft"
-    TRL_GRPO = "trl-grpo"
-    VERL = "verl"
-    SLIME = "slime"
-    TINKER = "tinker"
-    ART = "art"
-    OPENAI = "openai"
-    EXCHANGES = "exchanges"
+class Takes(Enum):
+    """Which records a format's rows are made from."""
 
-    @property
-    def is_rl(self) -> bool:
-        return self in (Format.TRL_GRPO, Format.VERL, Format.SLIME, Format.TINKER, Format.ART)
+    ALL = auto()
+    TRAINABLE = auto()
+    """Those with a loss, and without what `Include` names."""
+    ON_POLICY = auto()
+    """Of those, the exact, sampled and unedited ones, all of one model."""
+    CALLS = auto()
+    """None: it reads the exchanges."""
 
 
 class Include(StrEnum):
@@ -53,15 +49,9 @@ class FormatError(ValueError):
 
 
 @dataclass(frozen=True, slots=True)
-class FormatOptions:
-    format: Format = Format.RECORDS
-    model: str | None = None
-    max_tokens: int | None = None
+class Wanted:
+    takes: Takes
+    model: str | None
+    max_tokens: int | None
     """A longer record is left out whole."""
-    include: frozenset[Include] = frozenset()
-    scale_advantages: bool = False
-    """Whether to divide an advantage by the standard deviation of its group's rewards."""
-
-    def __post_init__(self) -> None:
-        if self.format is Format.EXCHANGES and self.max_tokens is not None:
-            raise FormatError("The format exchanges is lossless, so it takes no token limit.")
+    include: frozenset[Include]

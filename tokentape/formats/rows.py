@@ -3,12 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from tokentape.formats.art import art_row
-from tokentape.formats.dump import dump_trajectory
-from tokentape.formats.openai_chat import chat_rows
-from tokentape.formats.options import Format, FormatError, FormatOptions, LeftOut
-from tokentape.formats.selection import Source, select
-from tokentape.formats.tokens import token_row
+from tokentape.formats.options import FormatError, LeftOut, Takes
+from tokentape.formats.registry import Format, FormatOptions
+from tokentape.formats.selection import Material, Source, select
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import column_text
 from tokentape.model.record import Record
@@ -42,22 +39,16 @@ class Shaper:
         return Shaped([row | labels for row in self._rows(source, left_out)], left_out)
 
     def _rows(self, source: Source, left_out: Counter[LeftOut]) -> list[JsonObject]:
-        format = self.options.format
-        if format is Format.EXCHANGES:
-            return [dump_trajectory(source.trajectory, source.exchanges.values())]
-        if format is Format.OPENAI:
-            return list(chat_rows(source, self.options, left_out))
-        if reason := _why_not(source, format):
-            left_out[reason] += 1
-            return []
-        records = list(select(source, self.options, left_out))
-        if format is Format.RECORDS:
-            return [record.to_json() for record in records]
+        format, wanted = self.options.format, self.options.wanted
+        records = []
+        if wanted.takes is not Takes.CALLS:
+            if reason := _why_not(source, format):
+                left_out[reason] += 1
+                return []
+            records = list(select(source, wanted, left_out))
         if format.is_rl:
             self._check_models(records)
-        if format is Format.ART:
-            return [{"model": records[0].model} | art_row(records, source)] if records else []
-        return [token_row(format, record, source) for record in records]
+        return list(format.shape.rows(Material(source, wanted, records, left_out)))
 
     def _check_models(self, records: list[Record]) -> None:
         for model in (column_text(record.model) or "" for record in records):
@@ -74,4 +65,5 @@ def _why_not(source: Source, format: Format) -> LeftOut | None:
         return LeftOut.GAP
     if not source.records:
         return LeftOut.BUILD_ERROR if source.trajectory.build_error else LeftOut.NO_RECORDS
-    return LeftOut.NO_ADVANTAGE if format is Format.TINKER and source.advantage is None else None
+    lacks_advantage = format.shape.needs_advantage and source.advantage is None
+    return LeftOut.NO_ADVANTAGE if lacks_advantage else None

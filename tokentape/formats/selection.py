@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentape.formats.options import Format, FormatOptions, Include, LeftOut
+from tokentape.formats.options import Include, LeftOut, Takes, Wanted
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import objects
 from tokentape.model.names import column_text
@@ -36,17 +36,28 @@ class Source:
     advantage: float | None = None
 
 
-def select(source: Source, options: FormatOptions, left_out: Counter[LeftOut]) -> Iterator[Record]:
+@dataclass(slots=True)
+class Material:
+    """What a format is given of one trajectory."""
+
+    source: Source
+    wanted: Wanted
+    records: Sequence[Record]
+    """Those that `select` kept."""
+    left_out: Counter[LeftOut]
+
+
+def select(source: Source, wanted: Wanted, left_out: Counter[LeftOut]) -> Iterator[Record]:
     """Yield the records that are kept, each with the generations that it trains marked so."""
     taken: set[GenerationKey] = set()
     for record in source.records:
         generations = []
         for generation in record.generations:
             is_free = (generation.exchange_id, generation.index) not in taken
-            trained = is_free and _is_wanted(source, generation.exchange_id, options)
+            trained = is_free and _is_wanted(source, generation.exchange_id, wanted)
             generations.append(replace(generation, trained=trained))
         kept = replace(record, generations=generations)
-        if reason := _why_not(kept, source, options):
+        if reason := _why_not(kept, source, wanted):
             left_out[reason] += 1
         else:
             taken |= {(g.exchange_id, g.index) for g in generations}
@@ -62,39 +73,39 @@ def imitation_mask(record: Record) -> NDArray[np.uint8]:
     return mask
 
 
-def unwanted_purpose(purpose: str | None, options: FormatOptions) -> LeftOut | None:
+def unwanted_purpose(purpose: str | None, wanted: Wanted) -> LeftOut | None:
     if purpose == REPLACED_RETRY:
-        return None if Include.RETRIES in options.include else LeftOut.REPLACED_RETRY
-    return None if purpose is None or Include.SIDE_CALLS in options.include else LeftOut.SIDE_CALL
+        return None if Include.RETRIES in wanted.include else LeftOut.REPLACED_RETRY
+    return None if purpose is None or Include.SIDE_CALLS in wanted.include else LeftOut.SIDE_CALL
 
 
-def is_other_model(model: str | None, options: FormatOptions) -> bool:
-    return options.model is not None and column_text(model) != column_text(options.model)
+def is_other_model(model: str | None, wanted: Wanted) -> bool:
+    return wanted.model is not None and column_text(model) != column_text(wanted.model)
 
 
-def _is_wanted(source: Source, exchange_id: str, options: FormatOptions) -> bool:
+def _is_wanted(source: Source, exchange_id: str, wanted: Wanted) -> bool:
     """A side call can also be one turn of an ordinary record, as a request for a summary is."""
-    if options.format is Format.RECORDS:
+    if wanted.takes is Takes.ALL:
         return True
-    return unwanted_purpose(source.exchanges[exchange_id].purpose, options) is None
+    return unwanted_purpose(source.exchanges[exchange_id].purpose, wanted) is None
 
 
-def _why_not(record: Record, source: Source, options: FormatOptions) -> LeftOut | None:
-    if is_other_model(record.model, options):
+def _why_not(record: Record, source: Source, wanted: Wanted) -> LeftOut | None:
+    if is_other_model(record.model, wanted):
         return LeftOut.OTHER_MODEL
-    if options.max_tokens is not None and len(record.token_ids) > options.max_tokens:
+    if wanted.max_tokens is not None and len(record.token_ids) > wanted.max_tokens:
         return LeftOut.TOO_LONG
-    if options.format is Format.RECORDS:
+    if wanted.takes is Takes.ALL:
         return None
-    if reason := unwanted_purpose(record.purpose, options):
+    if reason := unwanted_purpose(record.purpose, wanted):
         return reason
     mask = imitation_mask(record) == 1
     if not mask.any():
         return LeftOut.NO_LOSS
     last = source.exchanges[record.generations[-1].exchange_id]
-    if Include.IMAGES not in options.include and _has_media(last):
+    if Include.IMAGES not in wanted.include and _has_media(last):
         return LeftOut.IMAGES
-    return _why_not_on_policy(record, mask) if options.format.is_rl else None
+    return _why_not_on_policy(record, mask) if wanted.takes is Takes.ON_POLICY else None
 
 
 def _why_not_on_policy(record: Record, mask: NDArray[np.bool_]) -> LeftOut | None:

@@ -1,12 +1,12 @@
 """The shapes of the trainers that take token ids. Each makes one row of one record."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from tokentape.formats.options import Format
-from tokentape.formats.selection import Source, imitation_mask
+from tokentape.formats.options import Takes
+from tokentape.formats.selection import Material, Source, imitation_mask
 from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.record import Record, TokenFlag
@@ -24,9 +24,19 @@ class _Sequence:
         self.start = int(self.mask.argmax())
 
 
-def token_row(format: Format, record: Record, source: Source) -> JsonObject:
-    row = {"id": record.id, "model": record.model} | _SHAPES[format](record, source)
-    if format.is_rl:
+def each_record(
+    shape: Callable[[Record, Source], JsonObject],
+) -> Callable[[Material], Iterator[JsonObject]]:
+    """Return what makes a row of each record: the trainer's own columns, and the common ones."""
+    return lambda given: (
+        _common(record, given.wanted.takes) | shape(record, given.source)
+        for record in given.records
+    )
+
+
+def _common(record: Record, takes: Takes) -> JsonObject:
+    row: JsonObject = {"id": record.id, "model": record.model}
+    if takes is Takes.ON_POLICY:
         row |= _policy(record)
     row |= dict.fromkeys(("top_token_ids", "top_logprobs"))
     if record.top_token_ids is not None and record.top_logprobs is not None:
@@ -49,12 +59,12 @@ def _policy(record: Record) -> JsonObject:
     }
 
 
-def _trl_sft(record: Record, _: Source) -> JsonObject:
+def trl_sft(record: Record, _: Source) -> JsonObject:
     labels = np.where(imitation_mask(record), record.token_ids, _IGNORED_LABEL)
     return {"input_ids": record.token_ids, "labels": labels}
 
 
-def _trl_grpo(record: Record, _: Source) -> JsonObject:
+def trl_grpo(record: Record, _: Source) -> JsonObject:
     whole = _Sequence(record)
     return {
         "prompt_ids": whole.ids[: whole.start],
@@ -64,7 +74,7 @@ def _trl_grpo(record: Record, _: Source) -> JsonObject:
     }
 
 
-def _verl(record: Record, source: Source) -> JsonObject:
+def verl(record: Record, source: Source) -> JsonObject:
     whole = _Sequence(record)
     calls = [source.exchanges[generation.exchange_id] for generation in record.generations]
     seconds = sum(call.ended_at - call.started_at for call in calls) / clock.SECOND
@@ -80,7 +90,7 @@ def _verl(record: Record, source: Source) -> JsonObject:
     }
 
 
-def _slime(record: Record, source: Source) -> JsonObject:
+def slime(record: Record, source: Source) -> JsonObject:
     whole, info = _Sequence(record), source.trajectory
     was_cut = record.generations[-1].finish_reason == "length"
     return {
@@ -96,7 +106,7 @@ def _slime(record: Record, source: Source) -> JsonObject:
     }
 
 
-def _tinker(record: Record, source: Source) -> JsonObject:
+def tinker(record: Record, source: Source) -> JsonObject:
     """Position i of the loss's inputs is about the token that follows input i."""
     whole = _Sequence(record)
     advantages = np.where(whole.mask, source.advantage or 0.0, 0.0)
@@ -117,12 +127,3 @@ def _tinker(record: Record, source: Source) -> JsonObject:
 def _number(*names: str | None) -> int:
     """slime wants integers. These are the same in every export, and exact as a double."""
     return int.from_bytes(hashlib.blake2b(jsonio.dumps(names), digest_size=8).digest()) >> 11
-
-
-_SHAPES: dict[Format, Callable[[Record, Source], JsonObject]] = {
-    Format.TRL_SFT: _trl_sft,
-    Format.TRL_GRPO: _trl_grpo,
-    Format.VERL: _verl,
-    Format.SLIME: _slime,
-    Format.TINKER: _tinker,
-}

@@ -7,7 +7,7 @@ from tokentape.capture_store.database import Database
 from tokentape.capture_store.export_groups import Baselines
 from tokentape.capture_store.queries import Order, Position
 from tokentape.capture_store.records import Built, load_records
-from tokentape.formats.options import Format, FormatOptions
+from tokentape.formats.registry import Format, FormatOptions
 from tokentape.formats.selection import Source
 from tokentape.model.trajectory import Filters
 

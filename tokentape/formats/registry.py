@@ -1,0 +1,157 @@
+"""The formats. A new one is a member of `Format`, and nothing else needs to know of it.
+
+In `columns`, a string names a type ("json" is any value, as text), `[x]` is a list of x, and a
+dict is a struct.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Self
+
+from tokentape.formats import tokens
+from tokentape.formats.art import art_rows
+from tokentape.formats.dump import dump_trajectory
+from tokentape.formats.openai_chat import chat_rows
+from tokentape.formats.options import FormatError, Include, Takes, Wanted
+from tokentape.formats.selection import Material
+from tokentape.model.jsonio import JsonObject
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    takes: Takes
+    rows: Callable[[Material], Iterable[JsonObject]]
+    """Makes one trajectory's rows. Its id, revision, run, group and reward are added to them."""
+    columns: JsonObject | None = None
+    """For Parquet. Without them the format is always JSONL."""
+    needs_advantage: bool = False
+
+
+def _tensor(kind: str) -> JsonObject:
+    return {"data": [kind], "dtype": "string", "shape": ["int64"]}
+
+
+_IDS, _MASK, _REALS, _EXPERTS = ["int32"], ["uint8"], ["float64"], [[["int32"]]]
+_EXTENT = {"start": "int64", "end": "int64", "exchange_id": "string"}
+_RECORD = {
+    **dict.fromkeys(("id", "trajectory_id", "run", "group", "model"), "string"),
+    "revision": "int64",
+    "reward": "float64",
+    "top_token_ids": [_IDS],
+    "top_logprobs": [_REALS],
+}
+_RL_RECORD = {
+    **_RECORD,
+    "advantage": "float64",
+    "weight_versions": ["string"],
+    "logprobs_mode": "string",
+    "sampling": ["json"],
+}
+
+
+class Format(StrEnum):
+    shape: Shape
+
+    def __new__(cls, name: str, shape: Shape | None = None) -> Self:
+        assert shape is not None
+        member = str.__new__(cls, name)
+        member._value_, member.shape = name, shape
+        return member
+
+    @property
+    def is_rl(self) -> bool:
+        return self.shape.takes is Takes.ON_POLICY
+
+    # fmt: off
+    RECORDS = "records", Shape(Takes.ALL, lambda given: (r.to_json() for r in given.records), {
+        **_RECORD,
+        "record_count": "int64",
+        "purpose": "string",
+        "token_ids": _IDS,
+        "logprobs": _REALS,
+        "flags": _MASK,
+        "loss_mask": _MASK,
+        "generations": [{
+            **_EXTENT,
+            "index": "int64",
+            "trained": "bool",
+            **dict.fromkeys(("finish_reason", "evidence_problem", "logprobs_mode"), "string"),
+            **dict.fromkeys(("sampling", "weight_versions"), "json"),
+        }],
+        "content_attribution_complete": "bool",
+        "attribution_failure": "string",
+        "spans": [{**_EXTENT, "kind": "string", "message_index": "int64"}],
+        "edited": "bool",
+        "routed_experts": _EXPERTS,
+        "split_reason": {
+            **dict.fromkeys(("kind", "record_id", "advice"), "string"), "token": "int64"
+        },
+    })
+    TRL_SFT = "trl-sft", Shape(Takes.TRAINABLE, tokens.each_record(tokens.trl_sft), {
+        **_RECORD,
+        "input_ids": _IDS,
+        "labels": _IDS,
+    })
+    TRL_GRPO = "trl-grpo", Shape(Takes.ON_POLICY, tokens.each_record(tokens.trl_grpo), {
+        **_RL_RECORD,
+        "prompt_ids": _IDS,
+        "completion_ids": _IDS,
+        "logprobs": _REALS,
+        "env_mask": _MASK,
+    })
+    VERL = "verl", Shape(Takes.ON_POLICY, tokens.each_record(tokens.verl), {
+        **_RL_RECORD,
+        "prompt_ids": _IDS,
+        "response_ids": _IDS,
+        "response_mask": _MASK,
+        "response_logprobs": _REALS,
+        "reward_score": "float64",
+        "num_turns": "int64",
+        "metrics": {"generate_sequences": "float64"},
+        "routed_experts": _EXPERTS,
+    })
+    SLIME = "slime", Shape(Takes.ON_POLICY, tokens.each_record(tokens.slime), {
+        **_RL_RECORD,
+        "tokens": _IDS,
+        "loss_mask": _MASK,
+        "rollout_log_probs": _REALS,
+        "status": "string",
+        **dict.fromkeys(("response_length", "index", "rollout_id", "group_index"), "int64"),
+        "rollout_routed_experts": _EXPERTS,
+    })
+    TINKER = "tinker", Shape(Takes.ON_POLICY, tokens.each_record(tokens.tinker), {
+        **_RL_RECORD,
+        "model_input": {"chunks": [{"type": "string", "tokens": _IDS}]},
+        "loss_fn_inputs": {
+            "target_tokens": _tensor("int64"),
+            "logprobs": _tensor("float32"),
+            "advantages": _tensor("float32"),
+        },
+    }, needs_advantage=True)
+    ART = "art", Shape(Takes.ON_POLICY, art_rows)
+    OPENAI = "openai", Shape(Takes.CALLS, lambda given: (
+        chat_rows(given.source, given.wanted, given.left_out)
+    ))
+    EXCHANGES = "exchanges", Shape(Takes.CALLS, lambda given: [
+        dump_trajectory(given.source.trajectory, given.source.exchanges.values())
+    ])
+    # fmt: on
+
+
+@dataclass(frozen=True, slots=True)
+class FormatOptions:
+    format: Format = Format.RECORDS
+    model: str | None = None
+    max_tokens: int | None = None
+    include: frozenset[Include] = frozenset()
+    scale_advantages: bool = False
+    """Whether to divide an advantage by the standard deviation of its group's rewards."""
+
+    def __post_init__(self) -> None:
+        if self.format is Format.EXCHANGES and self.max_tokens is not None:
+            raise FormatError("The format exchanges is lossless, so it takes no token limit.")
+
+    @property
+    def wanted(self) -> Wanted:
+        return Wanted(self.format.shape.takes, self.model, self.max_tokens, self.include)
