@@ -78,7 +78,9 @@ def assemblers(data):
     stream.ending(outcome)
 
     stored = decode_capture(encode_capture(Capture(exchange))).exchange
-    assert jsonio.dumps_strict(stored.to_json()) == jsonio.dumps_strict(exchange.to_json())
+    # Compared as parsed, since an integer beyond 64 bits is read back as a float.
+    after, before = (jsonio.loads(jsonio.dumps_strict(e.to_json())) for e in (stored, exchange))
+    assert after == before
     for record in build_records([stored]):
         assert len(record.token_ids) == len(record.logprobs) == len(record.flags)
 

@@ -1,17 +1,27 @@
 """The fuzzer's targets, on seeded mutations of its samples."""
 
+import functools
 import random
 
 import pytest
 
 from tests.fuzz.targets import SAMPLES, assemblers, journal_reader, mutate, sse_parser
+from tests.support.toy import tool_call
+from tokentape.protocols.translating import Reply
 
 
 def test_a_recorded_stream_with_odd_values_in_it_is_passed_on_and_stored():
     rng = random.Random(0)
     for sample in SAMPLES[assemblers]:
         for _ in range(4):
-            assemblers(mutate(mutate(sample, rng), rng))
+            assemblers(functools.reduce(mutate, [rng] * 4, sample))
+
+
+@pytest.mark.parametrize(("arguments", "text"), [({"a": 1}, '{"a":1}'), (0.5, "0.5")])
+def test_tool_arguments_that_are_not_text_are_translated_as_their_json(arguments, text):
+    message = {"tool_calls": [tool_call("call_1", arguments)]}
+
+    assert [part.text for part in Reply.of({"choices": [{"message": message}]}).parts] == [text]
 
 
 @pytest.mark.parametrize("target", [sse_parser, journal_reader])
