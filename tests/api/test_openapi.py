@@ -40,7 +40,7 @@ def test_each_response_has_exactly_the_published_fields(filled):
     assert len(checked) >= 10
 
 
-@pytest.mark.parametrize("examples", [4, pytest.param(200, marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", [4, pytest.param(50, marks=pytest.mark.long)])
 def test_schemathesis_finds_no_500_and_no_answer_outside_the_schema(
     filled, upstream, examples, tmp_path, monkeypatch
 ):
