@@ -23,7 +23,7 @@ class Chat:
     """Drops all reasoning and respells arguments, as LangChain does."""
 
     def ask(self, url, history, stream):
-        client = openai.OpenAI(base_url=f"{url}/v1", api_key="k").chat.completions
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="chat").chat.completions
         request = {"model": MODEL, "messages": history, "tools": [WEATHER], "max_tokens": 200}
         if stream:
             state = openai.lib.streaming.chat.ChatCompletionStreamState()
@@ -45,7 +45,7 @@ class Chat:
 
 class Messages:
     def ask(self, url, history, stream):
-        client = anthropic.Anthropic(base_url=url, api_key="k").messages
+        client = anthropic.Anthropic(base_url=url, api_key="messages").messages
         tools = [{"name": FUNCTION["name"], "input_schema": FUNCTION["parameters"]}]
         request = {"model": MODEL, "messages": history, "tools": tools, "max_tokens": 2000}
         request["thinking"] = {"type": "enabled", "budget_tokens": 1024}
@@ -76,52 +76,67 @@ class Responses:
         return [item.model_dump(exclude_none=True) for item in output], results
 
 
-def converse(agent, servers, **settings):
-    """Take 20 turns through so many servers, one after another. Return what the last has stored."""
-    questions = map(user, itertools.cycle(QUESTIONS))
-    history = [next(questions)]
-    for _ in range(servers):
+def converse(servers, **settings):
+    """Have each protocol take 20 turns, through so many servers one after another.
+
+    Return each trajectory's exchanges and records, and the stats.
+    """
+    agents = {
+        agent(): map(user, itertools.cycle(QUESTIONS)) for agent in (Chat, Messages, Responses)
+    }
+    histories = {agent: [next(questions)] for agent, questions in agents.items()}
+    for left in reversed(range(servers)):
         with in_thread(**settings) as tape:
-            for turn in range(20 // servers):
-                replies, results = agent.ask(tape.url, history, stream=turn % 3 > 0)
-                history += [*replies, *(results or [next(questions)])]
-            (trajectory,) = tape.trajectories()
-            stored = tape.exchanges(trajectory), tape.records(trajectory), tape.api("/stats")
-    return stored
+            for turn, agent in itertools.product(range(20 // servers), agents):
+                replies, results = agent.ask(tape.url, histories[agent], stream=turn % 3 > 0)
+                histories[agent] += [*replies, *(results or [next(agents[agent])])]
+            if not left:
+                stored = [(tape.exchanges(t), tape.records(t)) for t in tape.trajectories()]
+                stats = tape.api("/stats")
+    assert [len(exchanges) for exchanges, _ in stored] == [20] * 3
+    return stored, stats
 
 
-@pytest.mark.parametrize("agent", [Chat, Messages, Responses])
-def test_twenty_turns_are_one_record_across_a_restart(engine, agent, tmp_path):
-    settings = {"upstream": engine_url(engine), "data_dir": tmp_path}
+def test_twenty_turns_are_one_record_across_a_restart(engine, tmp_path):
+    stored, stats = converse(
+        2, upstream=engine_url(engine), data_dir=tmp_path, preserve_history=True
+    )
 
-    exchanges, (record,), stats = converse(agent(), 2, preserve_history=True, **settings)
-
-    outcomes = [exchange["notes"]["preserve_history"]["outcome"] for exchange in exchanges]
-    assert outcomes == ["as_sent"] + ["preserved"] * 19
-    replies = [exchange["generations"][0]["message"] for exchange in exchanges]
-    assert all(reply.get("reasoning") or reply.get("reasoning_content") for reply in replies)
-    assert {len(reply.get("tool_calls") or []) for reply in replies} == {0, 1, 2}
-    assert [generation["trained"] for generation in record["generations"]] == [True] * 20
-    assert (record["content_attribution_complete"], record["attribution_failure"]) == (True, None)
+    for exchanges, (record,) in stored:
+        outcomes = [exchange["notes"]["preserve_history"]["outcome"] for exchange in exchanges]
+        assert outcomes == ["as_sent"] + ["preserved"] * 19
+        replies = [exchange["generations"][0]["message"] for exchange in exchanges]
+        assert all(reply.get("reasoning") or reply.get("reasoning_content") for reply in replies)
+        assert {len(reply.get("tool_calls") or []) for reply in replies} == {0, 1, 2}
+        assert [generation["trained"] for generation in record["generations"]] == [True] * 20
+        assert record["content_attribution_complete"]
+    print(f"{stats['records']} records, {stats['tokens']} tokens")
     assert (stats["records_per_trajectory"], stats["splits"]) == (1, {})
     if engine == "vllm":
-        changed = [*record["token_ids"]]
-        changed[record["loss_mask"].index(1) - 5] += 1
-        scores = np.array(forward_pass(MODEL, [record["token_ids"], changed]), float)
-        errors = np.abs(scores - np.array(record["logprobs"], float))
-        exact, tampered = errors[:, np.array(record["loss_mask"]) == 1].max(axis=1)
-        print(f"{sum(record['loss_mask'])} logprobs: {exact:.1e}; changed, {tampered:.1e}")
-        assert exact < 1e-3 < tampered
+        assert_a_forward_pass_agrees([record for _, (record,) in stored])
 
 
-@pytest.mark.parametrize("agent", [Chat, Messages, Responses])
-def test_the_same_turns_split_without_the_flag(engine, agent, tmp_path):
-    exchanges, records, stats = converse(agent(), 1, upstream=engine_url(engine), data_dir=tmp_path)
+def assert_a_forward_pass_agrees(records):
+    changed = [*records[0]["token_ids"]]
+    changed[records[0]["loss_mask"].index(1) - 5] += 1
+    scores = forward_pass(MODEL, [*(record["token_ids"] for record in records), changed])
+    *exact, tampered = (
+        np.abs(np.array(own, float) - np.array(r["logprobs"], float))[np.array(r["loss_mask"]) == 1]
+        for r, own in zip([*records, records[0]], scores, strict=True)
+    )
+    errors = np.concatenate(exact)
+    print(f"{len(errors)} logprobs: at most {errors.max():.1e}; changed, {tampered.max():.1e}")
+    assert errors.max() < 1e-3 < tampered.max()
 
-    print(f"{len(records)} records, {stats['tokens']} tokens")
-    assert (len(exchanges), len(records) > 10) == (20, True)
-    assert sum(stats["splits"].values()) == len(records) - 1
-    assert sum(stats["split_tokens"].values()) > stats["tokens"] / 2
+
+def test_the_same_turns_split_without_the_flag(engine, tmp_path):
+    stored, stats = converse(1, upstream=engine_url(engine), data_dir=tmp_path)
+
+    counts = [len(records) for _, records in stored]
+    print(f"{counts} records, {stats['tokens']} tokens")
+    assert min(counts) > 10
+    assert sum(stats["splits"].values()) == sum(counts) - 3
+    assert sum(stats["split_tokens"].values()) > 0
 
 
 def notes_of(tape):

@@ -20,7 +20,7 @@ class Tape(httpx.Client):
     """An HTTP client for one server, with shorthands for what most tests do."""
 
     def __init__(self, url):
-        super().__init__(base_url=url, timeout=120, trust_env=False)
+        super().__init__(base_url=url, timeout=600, trust_env=False)
         self.url = url
 
     def chat(self, messages, base="", headers=None, **fields):

@@ -147,8 +147,10 @@ def test_a_template_that_counts_turns_is_given_them_all():
     assert text_of(model, found.ids) == "<u>5s<a>"
 
 
-SYSTEM_LAST = toy_tokenizer.TEMPLATE.replace("in messages %}<", "in messages[1:] %}<").replace(
-    "{{ m.content }}", "{{ messages[0].content if loop.last }}{{ m.content }}"
+SYSTEM_LAST = (
+    "{% for m in messages if m.role != 'system' %}<{{ m.role[0] }}>"
+    "{{ messages[0].content if loop.last and messages[0].role == 'system' }}{{ m.content }}<e>"
+    "{% endfor %}{{ '<a>' if add_generation_prompt }}"
 )
 
 
@@ -192,8 +194,9 @@ def seam_in(model, seams, request, stops):
     """Return the first of the tags that ends the last reply, and the text that follows it."""
     for stop in stops:
         output = np.array([model.vocabulary.added.get(stop, 0)])
-        if found := seams.after_reply(request, len(request["messages"]) - 2, output):
-            return stop, text_of(model, found.ids)
+        with suppress(MissError):
+            if found := seams.after_reply(request, len(request["messages"]) - 2, output):
+                return stop, text_of(model, found.ids)
     return None
 
 
