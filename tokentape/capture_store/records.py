@@ -50,7 +50,7 @@ def load_records(connection: Connection, trajectory_id: str) -> list[Record]:
 
 def to_rows(outlines: Sequence[Outline]) -> list[RecordRow]:
     """Encode records, which is best done before taking the write lock."""
-    rows = []
+    rows: list[RecordRow] = []
     previous: Sections = {}
     for outline, sections in zip(outlines, encode_outlines(outlines), strict=True):
         patches = {name: make_patch(previous.get(name, b""), s) for name, s in sections.items()}

@@ -53,7 +53,7 @@ def build_outlines(
     built: list[tuple[Thread, Outline]] = []
     for thread in reversed(threads_of(list(by_id.values()), histories)):
         record, history = None if thread.is_exact else _composed(thread, tokenizers), thread.history
-        outline = record and Outline.of(record, by_id)
+        outline = Outline.of(record, by_id) if record else None
         if outline is None and history is not None:
             outline = Outline.from_ids(history)
             if wanted is None or thread.id in wanted:
@@ -65,7 +65,7 @@ def build_outlines(
             if history.turns[-1] in replaced:
                 outline.purpose = outline.purpose or REPLACED_RETRY
         if outline is not None:
-            outline.split_reason = history and reasons[history]
+            outline.split_reason = reasons[history] if history else None
             built.append((thread, outline))
     built.reverse()
     if not all(outline.split_reason for _, outline in built[1:]):

@@ -63,7 +63,7 @@ class _GenerationTag(Extension):
 
 
 class _Environment(ImmutableSandboxedEnvironment):
-    concat = staticmethod(concat)  # type: ignore[assignment]
+    concat = staticmethod(concat)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         # The template's own strings are plain, and these two methods take marked ones in.
