@@ -29,6 +29,26 @@ def test_top_logprobs_are_captured_unseen_where_the_engine_gives_ids(engine, sta
         assert stored[0] == pytest.approx(max(top["logprob"] for top in row), abs=1e-3)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_more_top_logprobs_than_vllm_allows_cost_neither_call_nor_ids(start_tape, stream):
+    tape = start_tape(upstream=engine_url("vllm"), top_logprobs=30)
+
+    (exchange,) = tape.exchanges(tape.post("/v1/chat/completions", json=CHAT | {"stream": stream}))
+
+    assert exchange["notes"] == {"extras_refused": True}
+    assert exchange["generations"][0]["evidence_problem"] is None
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_cap_that_reaches_past_the_context_breaks_no_call(tape, stream):
+    tape.put("/api/v1/pins", json={"max_tokens": 131_070})
+
+    (exchange,) = tape.exchanges(tape.post("/v1/chat/completions", json=CHAT | {"stream": stream}))
+
+    assert (exchange["status"], exchange["notes"]) == ("complete", {})
+    assert exchange["generations"][0]["evidence_problem"] is None
+
+
 def test_pins_and_the_weight_version_reach_a_record(tape):
     tape.put("/api/v1/pins", json={"model": "tiny-qwen3", "max_tokens": 4})
     tape.post("/api/v1/pause")

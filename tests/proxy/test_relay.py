@@ -149,19 +149,43 @@ def test_an_abort_is_not_a_normal_end(tape, upstream):
     assert (only_exchange(tape)["status"], tape.records(response)) == ("aborted", [])
 
 
-def test_refused_switches_are_left_out_of_one_more_try(tape, upstream):
+@pytest.mark.parametrize("in_stream", [False, True])
+@pytest.mark.parametrize(
+    ("refused", "tries", "note", "problem"),
+    [
+        ("top_logprobs", 2, "extras_refused", None),
+        ("logprobs", 3, "switches_refused", "token_ids_missing"),
+        ("messages", 3, None, None),
+    ],
+)
+def test_refused_switches_are_given_up_step_by_step(
+    start_tape, upstream, caplog, in_stream, refused, tries, note, problem
+):
     def answer(seen, reply):
-        if "logprobs" in seen.json:
-            return reply.send({"error": {"message": "Not with speculative decoding"}}, 400)
-        return reply.send({"choices": [{"message": {"content": "Hi"}, "finish_reason": "stop"}]})
+        if refused not in seen.json:
+            whole = toy.completion(seen.json, {"content": "Hi"})
+            if "return_token_ids" not in seen.json:
+                whole["choices"][0]["token_ids"] = None
+            return reply.stream(toy.chunks(whole))
+        error = {"error": {"message": "Not here", "code": 400}}
+        if not in_stream:
+            return reply.send(error, 400)
+        reply.begin()
+        for byte in b"data: %b\n\ndata: [DONE]\n\n" % json.dumps(error).encode():
+            reply.write(bytes([byte]))
+        return reply.end()
 
     upstream.answer = answer
+    tape = start_tape(upstream=upstream.url, top_logprobs=2)
+    response = tape.chat(HELLO, stream=True)
 
-    assert tape.chat(HELLO).json()["choices"][0]["message"]["content"] == "Hi"
-    assert [seen.json == REQUEST for seen in upstream.seen] == [False, True]
+    assert len(upstream.seen) == tries
+    assert (upstream.seen[-1].json == REQUEST | {"stream": True}) == (tries == 3)
+    assert response.text.count("Not here") == (note is None)
+    assert ("Not here" in caplog.text) == (note is not None)
     exchange = only_exchange(tape)
-    assert exchange["notes"]["switches_refused"]
-    assert exchange["generations"][0]["evidence_problem"] == "token_ids_missing"
+    assert exchange["notes"] == ({note: True} if note else {})
+    assert [g["evidence_problem"] for g in exchange["generations"]] == ([problem] if note else [])
 
 
 def test_nan_and_lone_surrogates_pass_and_are_stored(tape, upstream):

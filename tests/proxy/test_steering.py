@@ -106,6 +106,22 @@ def test_pins_outrank_the_agent_and_the_narrowest_wins(upstream, start_tape):
         assert record["model"] == "step-1"
 
 
+@pytest.mark.parametrize(
+    ("refusal", "caps"),
+    [("Requested token count exceeds the model's", [100, None]), ("min_tokens", [100, 100])],
+)
+def test_a_cap_is_left_out_only_where_the_context_ends_first(start_tape, refusal, caps):
+    def answer(seen, reply):
+        if "max_tokens" in seen.json:
+            return reply.send({"object": "error", "message": refusal}, 400)
+        return reply.send(toy.completion(seen.json, {"content": "a"}))
+
+    with Upstream("sglang", answer) as upstream:
+        start_tape(upstream=upstream.url, pin=["max_tokens=100"]).chat(HELLO)
+
+    assert [seen.json.get("max_tokens") for seen in upstream.seen] == caps
+
+
 def test_a_client_that_never_reads_does_not_hold_a_pause_for_ever(tape, upstream, monkeypatch):
     def answer(_, reply):
         reply.begin()

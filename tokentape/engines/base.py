@@ -73,6 +73,10 @@ class Engine:
     def ask(self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS) -> Ask:
         return Ask()
 
+    def lacks_room(self, refusal: str) -> bool:
+        """Whether a call was refused because its output limit reaches past the context's end."""
+        return False
+
     def tokenize_request(self, chat_request: JsonObject) -> JsonObject:
         """Return the body with which `tokenize_path` gives the prompt that Chat would get."""
         return {name: chat_request[name] for name in _SHAPE_THE_PROMPT if name in chat_request}

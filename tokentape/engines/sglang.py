@@ -20,6 +20,10 @@ class Sglang(Engine):
     def ask(self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS) -> Ask:
         return _SglangAsk(protocol, request, extras)
 
+    def lacks_room(self, refusal: str) -> bool:
+        # It has no code for this. vLLM shortens the reply instead.
+        return refusal.startswith("Requested token count exceeds")
+
     def tokenize_request(self, chat_request: JsonObject) -> JsonObject:
         body = super().tokenize_request(chat_request)
         body.pop("add_generation_prompt", None)  # It would select another rendering than Chat's.
@@ -57,7 +61,8 @@ class _SglangAsk(Ask):
         if extension := as_object(body.get("sglext")):
             ours = [field for switch, field in _SGLEXT_FIELDS.items() if switch in switches]
             body["sglext"] = {key: value for key, value in extension.items() if key not in ours}
-            if not body["sglext"]:
+            # With several choices, it lists empty statistics wherever it has this object anyway.
+            if all(value == [] for value in body["sglext"].values()):
                 del body["sglext"]
                 if not choices and not body.get("usage"):
                     return False

@@ -50,6 +50,8 @@ class Call:
     extras: Extras = field(default_factory=Extras)
     pins: JsonObject = field(default_factory=dict)
     ask: Ask = field(default_factory=Ask)
+    refused: tuple[str, str] | None = None
+    """Which switches were taken out again, as the name of a note, and the engine's reason."""
     preserved: Preserved | None = None
     base_model: str | None = None
     weight_version: str | None = None

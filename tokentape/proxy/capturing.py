@@ -9,7 +9,7 @@ from tokentape.model import jsonio
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import Exchange, Status
 from tokentape.model.names import new_id
-from tokentape.proxy.asgi import RefusalError
+from tokentape.proxy.asgi import RefusalError, redact
 from tokentape.proxy.call import Call
 from tokentape.proxy.grouping import Grouper
 from tokentape.proxy.preserving.preserver import Preserver
@@ -83,11 +83,23 @@ class Capturing:
             self._preserver.settle(call, exchange)
         self.responses.remember(exchange, identity.caller)
         if call.engine.gives_evidence and exchange.status is Status.COMPLETE:
+            if call.refused:
+                self._note_refusal(call, exchange, *call.refused)
             self._tell_of_problem(exchange)
         links = call.placement.links
         return self._sink.record(
             Capture(exchange, identity.run, identity.group, links, self._origin, identity.caller)
         )
+
+    def _note_refusal(self, call: Call, exchange: Exchange, note: str, reason: str) -> None:
+        exchange.notes[note] = True
+        if note not in self._problems_told:
+            self._problems_told.add(note)
+            logger.warning(
+                "%s served a call only once we asked for less (%s, exchange %s). It had said: %r",
+                *(exchange.engine, note, exchange.id),
+                redact(jsonio.text_bytes(reason), call.secret).decode(errors="replace")[:500],
+            )
 
     def _tell_of_problem(self, exchange: Exchange) -> None:
         problem = exchange.evidence_problem

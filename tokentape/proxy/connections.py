@@ -20,6 +20,7 @@ _CONNECT_SECONDS = 10
 # Both engines close an idle connection after 5 s, and reusing it just then wastes a try.
 _IDLE_SECONDS = 3
 _UNREAD_BYTES = 1 << 18
+_PEEK_BYTES = 4096
 
 
 class UpstreamError(Exception):
@@ -65,6 +66,15 @@ class Response:
         if len(data) > _UNREAD_BYTES and not self.is_whole:
             self._connection.transport.resume_reading()
         return data
+
+    async def peek_line(self) -> bytes:
+        """Return the body's first line, or the start of a long one, and leave it unread."""
+        while True:
+            start = b"".join(self._unread)[:_PEEK_BYTES]
+            is_all = self.is_whole or self._error or len(start) == _PEEK_BYTES
+            if is_all or b"\n" in start or b"\r" in start:
+                return start.splitlines()[0] if start else b""
+            await self._next_change()
 
     async def read(self) -> bytes:
         parts = []

@@ -3,17 +3,15 @@
 import time
 
 from tokentape.engines.base import Ask, Extras
+from tokentape.proxy import fallbacks
 from tokentape.proxy.asgi import RefusalError
 from tokentape.proxy.call import Call
 from tokentape.proxy.connections import Response
 from tokentape.proxy.pool import Pool
-from tokentape.proxy.preserving.preserver import Preserver, send_as_is
+from tokentape.proxy.preserving.preserver import Preserver
 from tokentape.proxy.steering import Steering
 from tokentape.proxy.upstream import Upstream
-from tokentape.tokenization.prefixes.misses import Miss
 
-# Engines word a refusal of our switches in many ways, so any refusal of the body is tried again.
-_REFUSED = (400, 422)
 _UNAVAILABLE = (502, 503)
 
 
@@ -68,28 +66,26 @@ class Dispatcher:
         self._prepare(upstream, call)
         if self._preserver:
             await self._preserver.prepare(upstream, call)
-        path, body = f"/v1{call.upstream_wire.path}", call.upstream_body()
+        call.own_seconds += time.perf_counter() - began
+        return await self.send_prepared(upstream, call)
+
+    async def send_prepared(self, upstream: Upstream, call: Call) -> Response:
+        path = f"/v1{call.upstream_wire.path}"
         # A query such as `?beta=true` belongs to the agent's own protocol.
         query = b"" if call.is_translated else call.query
-        call.own_seconds += time.perf_counter() - began
-        response = await upstream.request("POST", path, query, call.headers, body)
-        if response.status in _REFUSED and call.preserved and call.preserved.fields:
-            response.close()
-            send_as_is(call, Miss.REFUSED, f"The preserved prompt got HTTP {response.status}.")
+        while True:
+            began = time.perf_counter()
             body = call.upstream_body()
+            call.own_seconds += time.perf_counter() - began
             response = await upstream.request("POST", path, query, call.headers, body)
-        if response.status in _REFUSED and call.ask.switches:
-            response.close()
-            call.ask = Ask()
-            body = call.upstream_body()
-            response = await upstream.request("POST", path, query, call.headers, body)
-            if response.ok:
-                call.notes["switches_refused"] = True
-        return response
+            if response.status not in fallbacks.REFUSED or not fallbacks.has_additions(call):
+                return response
+            with response:
+                fallbacks.give_up_something(call, response.status, await upstream.read(response))
 
     def _prepare(self, upstream: Upstream, call: Call) -> None:
         call.engine, call.extras = upstream.engine, self._extras
-        call.is_translated, call.pins, call.ask = False, {}, Ask()
+        call.is_translated, call.pins, call.ask, call.refused = False, {}, Ask(), None
         if call.wire.translate and self.translates_for(upstream):
             if call.untranslatable:
                 raise call.untranslatable

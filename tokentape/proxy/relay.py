@@ -9,7 +9,7 @@ from starlette.types import Send
 from tokentape.engines.exchanges import Outcome
 from tokentape.model import clock, jsonio
 from tokentape.protocols import sse
-from tokentape.proxy import asgi
+from tokentape.proxy import asgi, fallbacks
 from tokentape.proxy.asgi import RefusalError
 from tokentape.proxy.call import Call, failure_of
 from tokentape.proxy.connections import Response, UpstreamError
@@ -57,12 +57,29 @@ class Relay:
         await steering.enter()
         try:
             upstream, response = await self._dispatcher.send(self._call)
-            with upstream.serving(), response:
-                self._call.first_byte_at = clock.now()
-                is_stream = response.is_event_stream and response.ok
-                await (self._pass_stream if is_stream else self._pass_body)(upstream, response)
+            while refusal := await self._pass(upstream, response):
+                fallbacks.give_up_something(self._call, *refusal)
+                response = await self._dispatcher.send_prepared(upstream, self._call)
         finally:
             steering.leave()
+
+    async def _pass(self, upstream: Upstream, response: Response) -> tuple[int, bytes] | None:
+        """Pass the reply on, or return a refusal for which our additions may be to blame."""
+        call = self._call
+        with upstream.serving(), response:
+            call.first_byte_at = clock.now()
+            if not (response.is_event_stream and response.ok):
+                await self._pass_body(upstream, response)
+                return None
+            call.streamed = True
+            stream = self._stream = Stream(call, response.status)
+            await self._agent.start(response.status, asgi.end_to_end(response.headers))
+            if fallbacks.has_additions(call) and (
+                refusal := fallbacks.refusal_in(await response.peek_line())
+            ):
+                return refusal
+            await self._pass_stream(upstream, response, stream)
+            return None
 
     async def _pass_body(self, upstream: Upstream, response: Response) -> None:
         raw = await upstream.read(response)
@@ -71,19 +88,17 @@ class Relay:
         self._call.own_seconds += time.perf_counter() - began
         body = self._record(self._call, outcome)
         status, headers = response.status, asgi.end_to_end(response.headers)
+        if self._agent.has_started:
+            status = status if status >= 400 else 502
+            raise RefusalError(status, "upstream_error", failure_of(outcome) or "No stream.")
         if self._call.is_translated:
             if outcome.succeeded and (failure := failure_of(outcome)):
                 raise RefusalError(502, "upstream_error", failure)
-            if self._agent.has_started:
-                raise RefusalError(status, "upstream_error", failure_of(outcome) or "No stream.")
             headers = [h for h in headers if h[0] != b"content-type"] + asgi.JSON_HEADERS
         await self._agent.respond(status, headers, body)
 
-    async def _pass_stream(self, upstream: Upstream, response: Response) -> None:
+    async def _pass_stream(self, upstream: Upstream, response: Response, stream: Stream) -> None:
         call, agent = self._call, self._agent
-        call.streamed = True
-        stream = self._stream = Stream(call, response.status)
-        await agent.start(response.status, asgi.end_to_end(response.headers))
         try:
             while data := await (
                 self._read_while_holding(response, stream)

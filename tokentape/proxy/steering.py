@@ -8,7 +8,7 @@ from tokentape.model.exchange import Generation, Protocol
 from tokentape.model.jsonio import JsonObject
 
 _UNSET_BY_ENGINES = "default"
-_OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 
 
 class Steering:
@@ -73,7 +73,7 @@ class Steering:
 def _capped(protocol: Protocol, request: JsonObject, cap: int) -> JsonObject:
     # The limit that the protocol reads is always set, so that naming another cannot lift the cap.
     own = "max_output_tokens" if protocol is Protocol.RESPONSES else "max_tokens"
-    asked = {name: request[name] for name in _OUTPUT_LIMITS if request.get(name) is not None}
+    asked = {name: request[name] for name in OUTPUT_LIMITS if request.get(name) is not None}
     if protocol is Protocol.COMPLETIONS and own not in request:
         asked[own] = 16  # Its default, where the others have none.
     return {
