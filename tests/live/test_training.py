@@ -115,6 +115,6 @@ def test_the_trainers_own_types_hold_the_records_tokens(records, script, tmp_pat
 def test_art_derives_the_same_tokens_from_its_export(records, script, tmp_path):
     export(tmp_path, "art")
 
-    printed = script("art", HERE / "trainers" / "read_art.py", "art")
+    printed = script("art", HERE / "trainers" / "read_art.py", "art", WEIGHTS)
 
     assert json.loads(printed.splitlines()[-1]) == held(records)
