@@ -1,5 +1,9 @@
+import pytest
+
 from tests.support.lab import engine_url
 from tests.support.servers import run
+
+pytestmark = pytest.mark.live
 
 
 def test_a_stock_engine_passes_every_check(engine):
