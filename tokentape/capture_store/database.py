@@ -72,13 +72,13 @@ class Database:
         with self._transaction(writes=True) as connection:
             if self.is_sqlite:
                 connection.execute(raised)
-                revision = connection.scalar(counter.select())
+                result = connection.execute(counter.select())
             else:
                 limit = ("idle_in_transaction_session_timeout", f"{_SILENCE_SECONDS}s", True)
-                revision = connection.scalar(
+                result = connection.execute(
                     raised.returning(counter.c.value, sa.func.set_config(*limit))
                 )
-            yield Write(connection, revision)
+            yield Write(connection, result.scalar_one())
 
     def check_schema(self) -> None:
         """Migrate SQLite or an empty database. A shared one is upgraded only on request."""

@@ -141,7 +141,9 @@ class Cursor:
         self._stored = state
 
     def _read(self, connection: Connection) -> bytes | None:
-        return connection.scalar(sa.select(export_cursors.c.state).where(self._is_it))
+        query = sa.select(export_cursors.c.state).where(self._is_it)
+        state: bytes | None = connection.scalar(query)
+        return state
 
     def _busy(self) -> CursorBusyError:
         return CursorBusyError(f"Another export is running with the cursor {self.name!r}.")
