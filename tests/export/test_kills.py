@@ -12,6 +12,7 @@ from tests.support.servers import as_process
 EXPORT_CODE = ("export/run.py", "export/folder.py", "export/files.py", "export_cursors.py")
 
 
+@pytest.mark.long
 def test_a_kill_at_any_step_of_publishing_leaves_all_or_nothing(sqlite_store):
     store = sqlite_store
     store.add("a", draw(*A))
