@@ -217,7 +217,7 @@ def _said(role: str, text: str) -> JsonObject:
 
 def _bare(reply: JsonObject) -> JsonObject:
     """Return a reply without its reasoning."""
-    bare = {name: reply[name] for name in ("role", "content", "tool_calls") if name in reply}
+    bare = {key: value for key, value in reply.items() if key in ("role", "content", "tool_calls")}
     _, closer, answer = text_of(reply).rpartition(THINK_END)
     return bare | {"content": answer} if closer else bare
 
