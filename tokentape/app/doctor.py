@@ -70,7 +70,7 @@ class Finding:
 def examine(values: dict[str, Any], model: str | None) -> Iterator[Finding]:
     """Yield findings as they are made. `values` are options of `tokentape serve`."""
     with tempfile.TemporaryDirectory() as folder:
-        own = {"data_dir": Path(folder), "db": None, "no_worker": True}
+        own: dict[str, Any] = {"data_dir": Path(folder), "db": None, "no_worker": True}
         # Not from the environment, whose keys, pins and database are those of a real server.
         app = App(ServerSettings.model_construct(**values | own))
         with (

@@ -1,7 +1,6 @@
 """Reading trajectories, groups and exchanges."""
 
 from collections.abc import Sequence
-from enum import Enum
 from typing import Any
 
 import sqlalchemy as sa
@@ -19,11 +18,6 @@ Position = tuple[int, str]
 """A place in a listing: the value that it is ordered by, and an id to break ties."""
 
 
-class Order(Enum):
-    CREATED = "created_at"
-    CHANGED = "revision"
-
-
 def get_trajectory(connection: Connection, name: str) -> TrajectoryInfo | None:
     row = find_row(connection, name)
     return describe(connection, [row])[0] if row else None
@@ -33,16 +27,21 @@ def list_trajectories(
     connection: Connection,
     filters: Filters,
     *,
-    order: Order = Order.CREATED,
-    descending: bool = False,
     after: Position | None = None,
     limit: int | None = None,
 ) -> list[TrajectoryInfo]:
-    key = (trajectories.c[order.value], trajectories.c.id)
+    key = (trajectories.c.created_at, trajectories.c.id)
     query = trajectories.select().where(*conditions(filters))
-    return describe(
-        connection, connection.execute(_page(query, key, after, limit, descending)).all()
-    )
+    return describe(connection, connection.execute(_page(query, key, after, limit)).all())
+
+
+def list_changes(
+    connection: Connection, filters: Filters, after: Position | None, limit: int
+) -> list[Position]:
+    """Return the revisions and ids of trajectories, in the order of their last change."""
+    key = (trajectories.c.revision, trajectories.c.id)
+    query = _page(sa.select(*key).where(*conditions(filters)), key, after, limit)
+    return [(row.revision, row.id) for row in connection.execute(query)]
 
 
 def list_group_heads(
@@ -182,12 +181,11 @@ def _page(
     key: tuple[sa.ColumnElement[Any], sa.ColumnElement[Any]],
     after: Position | None,
     limit: int | None,
-    descending: bool = False,
 ) -> sa.Select[Any]:
     if after is not None:
         place = sa.tuple_(sa.literal(after[0], sa.BigInteger), sa.literal(after[1], sa.Text))
-        query = query.where(sa.tuple_(*key) < place if descending else sa.tuple_(*key) > place)
-    return query.order_by(*(part.desc() if descending else part for part in key)).limit(limit)
+        query = query.where(sa.tuple_(*key) > place)
+    return query.order_by(*key).limit(limit)
 
 
 def _load_exchanges(connection: Connection, rows: Sequence[sa.Row[Any]]) -> list[Exchange]:

@@ -27,6 +27,12 @@ _MAX_LABEL_KEYS = 1000
 _MAX_LABEL_DEPTH = 32
 _MERGED_BY_KEY = ("metrics", "metadata")
 
+_NAME = sa.bindparam("name", type_=sa.Text)
+_ALIASED = sa.select(trajectory_aliases.c.trajectory_id).where(trajectory_aliases.c.alias == _NAME)
+_BY_NAME = trajectories.select().where(
+    trajectories.c.id == sa.func.coalesce(_ALIASED.scalar_subquery(), _NAME)
+)
+
 
 class LabelError(ValueError):
     """Metrics or metadata that cannot be stored. The message says why."""
@@ -43,8 +49,7 @@ def find_row(connection: Connection, name: str) -> sa.Row[Any] | None:
     """Return the trajectory with this id or alias."""
     if column_text(name) != name:
         return None
-    key = resolve_aliases(connection, [name])[name]
-    return connection.execute(trajectories.select().where(trajectories.c.id == key)).first()
+    return connection.execute(_BY_NAME, {"name": name}).first()
 
 
 def touched(write: Write, *, exchanges_changed: bool = False) -> dict[str, Any]:

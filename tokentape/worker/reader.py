@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from tokentape.capture_store import queries
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.export_groups import Baselines
-from tokentape.capture_store.queries import Order, Position
+from tokentape.capture_store.queries import Position
 from tokentape.capture_store.records import Built, load_records
 from tokentape.formats.registry import Format, FormatOptions
 from tokentape.formats.selection import Source
@@ -62,12 +62,9 @@ class RecordReader:
         baselines = Baselines(self.database, options)
         while True:
             with self.database.reading() as connection:
-                page = queries.list_trajectories(
-                    connection, filters, order=Order.CHANGED, after=after, limit=_PAGE
-                )
-            for info in page:
-                after = (info.revision, info.id)
-                source = self.source(info.id, options, baselines)
+                page = queries.list_changes(connection, filters, after, _PAGE)
+            for after in page:
+                source = self.source(after[1], options, baselines)
                 if source and (source.trajectory.revision, source.trajectory.id) == after:
                     yield after, source
             if not page:
