@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pyarrow.parquet as pq
 import pytest
 
@@ -84,3 +85,16 @@ def test_the_demo_runs_from_a_built_wheel_outside_the_checkout(tmp_path):
 
     assert "This is a recording" in result.stdout, result.stderr
     assert "8 records from 6 trajectories" in result.stdout
+
+
+def test_a_kept_demo_serves_until_it_is_stopped_and_leaves_nothing(tmp_path):
+    command = [sys.executable, "-m", "tokentape", "demo", "--keep", "--port", "0"]
+    env = os.environ | {"TMPDIR": str(tmp_path), "COLUMNS": "200"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as demo:
+        try:
+            url = next(line for line in demo.stdout if "Still serving" in line).split()[-1]
+            served = httpx.get(url, timeout=60).json()["data"]
+        finally:
+            demo.terminate()
+
+    assert (len(served), demo.returncode, list(tmp_path.iterdir())) == (6, 0, [])

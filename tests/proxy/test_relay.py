@@ -265,6 +265,14 @@ def test_only_listed_routes_pass_through(tape, upstream):
     assert tape.trajectories() == []
 
 
+def test_a_wrong_address_shows_the_way(tape):
+    without_v1 = tape.post("/chat/completions", json=REQUEST)
+
+    assert without_v1.status_code == 404
+    assert "The base URL is" in without_v1.json()["error"]["message"]
+    assert tape.get("/", follow_redirects=True).url.path == "/ui/"
+
+
 def test_credentials_are_neither_stored_nor_logged(tape, upstream, caplog):
     secret = "sk-secret-0123456789"
     upstream.answer = lambda _, reply: reply.send({"error": {"message": f"Bad {secret}"}}, 401)

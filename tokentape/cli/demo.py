@@ -1,6 +1,7 @@
 """`tokentape demo`: the whole way from call to export, on recorded engine traffic."""
 
 import logging
+import signal
 import tempfile
 import threading
 from contextlib import ExitStack, suppress
@@ -65,8 +66,10 @@ def demo(options: DemoOptions) -> None:
         destination = ExportOptions.model_construct(data_dir=folder)
         export(str(folder / "export"), destination, FilterOptions.model_construct())
         if options.keep:
-            out.print(f"\nStill serving: {url}/api/v1/trajectories. Ctrl-C ends the demo.")
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
             with suppress(KeyboardInterrupt):
+                out.print(f"\nStill serving: {url}/ui/ and {url}/api/v1/trajectories")
+                out.print("Ctrl-C ends the demo.")
                 threading.Event().wait()
         elif options.data_dir is None:
             out.print("\nThat folder is temporary. Pass --keep or --data-dir to look around.")

@@ -25,6 +25,8 @@ from tokentape.proxy.relay import Relay
 from tokentape.proxy.side_routes import SideRoutes
 
 _OWN_PREFIXES = ("/v1/", "/r/", "/g/", "/t/")
+# A base URL that lacks its /v1 leads here, and gets told so.
+_WITHOUT_V1 = ("/models", *(wire.path for wire in WIRES))
 _COUNTING = ("/v1/messages/count_tokens", "/v1/responses/input_tokens")
 _ONE_RESPONSE = re.compile(r"/v1/responses/([\w-]+)")
 _NATIVE_ONLY = re.compile(
@@ -46,7 +48,8 @@ class Proxy:
 
     def handles(self, scope: Scope) -> bool:
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        return path.startswith(_OWN_PREFIXES) or routes.is_passed_through(scope["method"], path)
+        is_own = path.startswith(_OWN_PREFIXES) or path in _WITHOUT_V1
+        return is_own or routes.is_passed_through(scope["method"], path)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         raw_path = scope["raw_path"].removeprefix(scope.get("root_path", "").encode())
