@@ -188,8 +188,12 @@ def _window(request: JsonObject, message: int) -> tuple[JsonObject, int]:
     lead += [m for m in earlier if m.get("role") == "user"][-1:]
     window = request | {"messages": [*lead, *request["messages"][message:]]}
     if tools := objects(request.get("tools")):
-        names = ({"name": as_object(tool.get("function")).get("name")} for tool in tools)
-        window["tools"] = [_TOOL | {"function": as_object(_TOOL["function"]) | n} for n in names]
+        # Hollow, and only those that the window can refer to: schemas are slow to render.
+        calls = [call for later in window["messages"] for call in calls_of(later)]
+        naming = [tools[0], as_object(request.get("tool_choice")), *calls]
+        names = [as_object(each.get("function")).get("name") for each in naming]
+        hollow = as_object(_TOOL["function"])
+        window["tools"] = [_TOOL | {"function": hollow | {"name": n}} for n in names if n]
     return window, len(lead)
 
 
