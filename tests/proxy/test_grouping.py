@@ -9,6 +9,7 @@ import pytest
 from tests.support import toy
 from tests.support.servers import in_thread
 from tests.support.toy import tool_call, user
+from tokentape.capture_store.recorder import Recorder
 
 FIRST = [user("Go")]
 SECOND = [*FIRST, {"role": "assistant", "content": "OK."}, user("On")]
@@ -77,6 +78,41 @@ def test_rollouts_that_differ_only_in_reasoning_are_not_crossed(tape, upstream):
     second = tape.chat([*FIRST, first.json()["choices"][0]["message"], user("On")])
 
     assert trajectory_of(second) == trajectory_of(first)
+
+
+def looking(_):
+    return {"content": "I will look.", "tool_calls": [tool_call(f"call_{uuid.uuid4().hex}")]}
+
+
+def after(response):
+    return [*FIRST, response.json()["choices"][0]["message"], {"role": "tool", "content": "1"}]
+
+
+def test_a_replica_takes_no_other_rollout_for_one_whose_start_it_missed(
+    upstream, start_tape, db_url, tmp_path, monkeypatch
+):
+    upstream.answer = toy.answering(looking)
+    one, other = (start_tape(upstream=upstream.url, db=db_url, data_dir=tmp_path / n) for n in "12")
+    stranger, late, record = other.chat(FIRST), [], Recorder.record
+    with monkeypatch.context() as slow_journal:
+        slow_journal.setattr(Recorder, "record", lambda *call: not late.append(call))
+        first = one.chat(FIRST)
+    second = other.chat(after(first))
+    other.trajectories()
+    record(*late[0])
+
+    assert other.label(second, reward=1)["id"] == trajectory_of(first)
+    assert [len(other.exchanges(response)) for response in (first, stranger)] == [2, 1]
+    assert len(other.trajectories()) == 2
+
+
+def test_rollouts_whose_agent_rewrites_call_ids_stay_whole_and_apart(tape, upstream):
+    upstream.answer = toy.answering(looking)
+    for messages in [after(tape.chat(FIRST)) for _ in range(3)]:
+        messages[1]["tool_calls"][0]["id"] = f"own_{uuid.uuid4().hex}"
+        assert len(tape.exchanges(tape.chat(messages))) == 2
+
+    assert [trajectory["exchange_count"] for trajectory in tape.trajectories()] == [2, 2, 2]
 
 
 def test_a_retry_after_a_failure_stays_with_its_rollout(tape, upstream):

@@ -65,19 +65,23 @@ def link(write: Write, captures: Sequence[Capture]) -> dict[str, str]:
     parents = {}
     for capture in filter(is_inferred, captures):
         key, seeks = capture.exchange.id, capture.links.seeks
-        parent_id, is_firm = _link_one(write, key, seeks, capture.exchange.parent_id)
+        parent_id, still_sought = _link_one(write, key, seeks, capture.exchange.parent_id)
         if parent_id:
             parents[key] = parent_id
-        if not is_firm:
-            rows = [asdict(s) | {"exchange_id": key, "rank": n} for n, s in enumerate(seeks)]
-            connection.execute(sought_keys.insert(), rows)
+        _wait(connection, key, still_sought)
     for key in awaited:
         is_its = sought_keys.c.exchange_id == key
         stored = connection.execute(sought_keys.select().where(is_its).order_by("rank"))
         seeks = [Seek(row.key, row.conclusive, row.must_be_unique) for row in stored]
-        if _link_one(write, key, seeks, hint=None)[1]:
+        if (still_sought := _link_one(write, key, seeks, hint=None)[1]) != seeks:
             connection.execute(sought_keys.delete().where(is_its))
+            _wait(connection, key, still_sought)
     return parents
+
+
+def _wait(connection: Connection, exchange_id: str, seeks: Sequence[Seek]) -> None:
+    if rows := [asdict(s) | {"exchange_id": exchange_id, "rank": n} for n, s in enumerate(seeks)]:
+        connection.execute(sought_keys.insert(), rows)
 
 
 def _waiting_for(connection: Connection, captures: Sequence[Capture]) -> list[str]:
@@ -100,7 +104,8 @@ def _waiting_for(connection: Connection, captures: Sequence[Capture]) -> list[st
 
 def _link_one(
     write: Write, exchange_id: str, seeks: list[Seek], hint: str | None
-) -> tuple[str | None, bool]:
+) -> tuple[str | None, Sequence[Seek]]:
+    """Return the parent that was found, and the keys by which a better one may come."""
     connection = write.connection
     child = connection.execute(_EXCHANGE, {"key": exchange_id}).one()
     hint = hint or child.parent_id
@@ -114,7 +119,7 @@ def _link_one(
 
     match = choose_parent(seeks, offering)
     if match is None:
-        return None, False
+        return None, seeks
     parent = match.parent
     if parent.trajectory_id != child.trajectory_id:
         _move(write, child, parent.trajectory_id)
@@ -125,7 +130,7 @@ def _link_one(
         "grouping_tie": match.tie or child.grouping_tie,
     }
     connection.execute(_UPDATE, change | {"key": exchange_id})
-    return parent.id, match.firm
+    return parent.id, match.still_sought
 
 
 def _move(write: Write, child: Any, target: str) -> None:

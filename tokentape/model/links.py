@@ -17,6 +17,14 @@ class Seek:
     must_be_unique: bool
     """Whether it proves too little to choose among several replies that offer it."""
 
+    @property
+    def is_stand_in(self) -> bool:
+        """Whether it finds the last reply but for its tool-call ids.
+
+        Either the agent rewrote them, or that is another rollout's and the true one is yet to come.
+        """
+        return not (self.conclusive or self.must_be_unique)
+
 
 @dataclass(slots=True)
 class Links:
@@ -41,16 +49,21 @@ class Match(Generic[C]):
     parent: C
     tie: bool
     firm: bool
-    """Whether the request is the parent's first successor, so that no better parent can turn up."""
+    """Whether the request is the parent's first successor."""
+    is_stand_in: bool
+    still_sought: Sequence[Seek]
+    """The keys by which a better parent may yet turn up."""
 
 
 def choose_parent(seeks: Sequence[Seek], offering: Callable[[int], Sequence[C]]) -> Match[C] | None:
     """Find the reply that a request continues. `offering` lists a key's replies, best first."""
-    for seek in seeks:
+    for rank, seek in enumerate(seeks):
         candidates = offering(seek.key)
         tie = len({candidate.trajectory_id for candidate in candidates}) > 1
         if not candidates or (tie and seek.must_be_unique):
             continue
         parent = next((c for c in candidates if not c.has_successor), candidates[0])
-        return Match(parent, tie, firm=seek.conclusive and not parent.has_successor)
+        firm = (seek.conclusive or seek.is_stand_in) and not parent.has_successor
+        stronger = seeks[:rank] if seek.is_stand_in else []
+        return Match(parent, tie, firm, seek.is_stand_in, stronger if firm else seeks)
     return None

@@ -37,8 +37,9 @@ class ChatFingerprints:
         for position, message in enumerate(messages):
             if position in sought:
                 seeks = self._keys(message)
-                is_last = position == sought[-1]
-                self.seeks[:0] = seeks if is_last else [Seek(s.key, False, True) for s in seeks]
+                if position != sought[-1]:
+                    seeks = [Seek(s.key, False, True) for s in seeks if not s.is_stand_in]
+                self.seeks[:0] = seeks
             self._append(message)
 
     def offers(self, generation: Generation) -> list[int]:
@@ -64,8 +65,13 @@ class ChatFingerprints:
         in_context = [_key(said, "whole", thought, calls)]
         if ids:
             in_context += [_key(said, "calls", answer, calls), _key(said, "ids", ids)]
+        stand_ins = []
         if answer or not ids:
-            in_context.append(_key(said, "text", answer, [signature for _, signature in calls]))
+            key = _key(said, "text", answer, [signature for _, signature in calls])
+            if any(map(_LOOKS_RANDOM.search, ids)):
+                stand_ins.append(Seek(key, conclusive=False, must_be_unique=False))
+            else:
+                in_context.append(key)
         seeks = [Seek(key, conclusive=True, must_be_unique=False) for key in in_context]
         for call_id, signature in calls[:_REPLIES_SOUGHT]:
             if _LOOKS_RANDOM.search(call_id):
@@ -73,7 +79,7 @@ class ChatFingerprints:
             elif call_id:
                 # Some servers number their calls, and such an id alone would join strangers.
                 seeks.append(Seek(_key(self._scope, call_id, signature), False, True))
-        return seeks
+        return seeks + stand_ins
 
 
 class Stems:

@@ -74,7 +74,8 @@ class Grouper:
             # Claimed now, or equal rollouts in flight together would all take the same parent.
             match.parent.successors += match.firm
             placement.parent, placement.claims_parent = match.parent, match.firm
-            if identity.trajectory is None:
+            # A reward sent to a stand-in's id could reach another rollout. A new id follows ours.
+            if identity.trajectory is None and not match.is_stand_in:
                 placement.trajectory_id, placement.tie = match.parent.trajectory_id, match.tie
                 placement.grouped_by = GroupedBy.REPLY
         return placement
