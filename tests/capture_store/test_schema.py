@@ -4,16 +4,14 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
-from tokentape.capture_store import export_schema, schema
+from tokentape.capture_store import schema
 from tokentape.capture_store.database import Database, StoreError
 from tokentape.migrations.runner import config
 
 
 def test_the_migrations_build_the_schema_that_the_code_uses(database):
     with database.reading() as connection:
-        assert (
-            compare_metadata(MigrationContext.configure(connection), export_schema.metadata) == []
-        )
+        assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
     assert ScriptDirectory.from_config(config()).get_current_head() == schema.REVISION
 
 

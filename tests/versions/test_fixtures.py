@@ -9,7 +9,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from tests.versions.make import CURRENT, FOLDER, contents
-from tokentape.capture_store import export_schema
+from tokentape.capture_store import schema
 from tokentape.capture_store.database import Database
 
 
@@ -39,5 +39,5 @@ def test_it_opens_and_reads_as_it_did(fixture, upstream, start_tape, tmp_path):
     assert sum(len(trajectory["exchanges"]) for trajectory in expected.values()) == 6
     assert tape.records("tools")
     with closing(Database(tmp_path / "tokentape.db")) as database, database.reading() as connection:
-        changes = compare_metadata(MigrationContext.configure(connection), export_schema.metadata)
+        changes = compare_metadata(MigrationContext.configure(connection), schema.metadata)
     assert changes == []

@@ -17,9 +17,13 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from tokentape.capture_store.database import Database, StoreError, Write
-from tokentape.capture_store.export_schema import export_cursors, export_marks
 from tokentape.capture_store.queries import conditions
-from tokentape.capture_store.schema import trajectories, trajectory_aliases
+from tokentape.capture_store.schema import (
+    export_cursors,
+    export_marks,
+    trajectories,
+    trajectory_aliases,
+)
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.trajectory import Filters

@@ -16,7 +16,7 @@ from sqlalchemy import (
     Text,
 )
 
-REVISION = "0002"
+REVISION = "0001"
 """The newest Alembic revision. Naming it here spares most starts the import of Alembic."""
 
 metadata = MetaData()
@@ -177,4 +177,28 @@ replicas = Table(
     # It has applied the controls up to this revision, and has since drained its journal.
     _required("acknowledged", BigInteger),
     _required("in_flight", Integer),
+)
+
+
+export_cursors = Table(
+    "export_cursors",
+    metadata,
+    Column("name", Text, primary_key=True),
+    _required("state", LargeBinary),
+)
+
+# What a cursor last wrote of each trajectory. A mark outlives its trajectory until a run has told
+# of the loss, so it has no foreign key.
+export_marks = Table(
+    "export_marks",
+    metadata,
+    Column("cursor_name", Text, primary_key=True),
+    # Whether it belongs to a run that is not published yet.
+    Column("pending", Boolean, primary_key=True),
+    Column("trajectory_id", Text, primary_key=True),
+    # The trajectory's own revision, and the one on its rows. Null once the rows are withdrawn.
+    Column("seen_revision", BigInteger),
+    Column("written_revision", BigInteger),
+    Column("advantage", Double),
+    sqlite_with_rowid=False,
 )

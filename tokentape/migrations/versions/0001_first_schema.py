@@ -159,4 +159,19 @@ def upgrade() -> None:
         sa.Column("acknowledged", sa.BigInteger(), nullable=False),
         sa.Column("in_flight", sa.Integer(), nullable=False),
     )
+    op.create_table(
+        "export_cursors",
+        sa.Column("name", sa.Text(), primary_key=True),
+        sa.Column("state", sa.LargeBinary(), nullable=False),
+    )
+    op.create_table(
+        "export_marks",
+        sa.Column("cursor_name", sa.Text(), primary_key=True),
+        sa.Column("pending", sa.Boolean(), primary_key=True),
+        sa.Column("trajectory_id", sa.Text(), primary_key=True),
+        sa.Column("seen_revision", sa.BigInteger()),
+        sa.Column("written_revision", sa.BigInteger()),
+        sa.Column("advantage", sa.Double()),
+        sqlite_with_rowid=False,
+    )
     op.execute("INSERT INTO revision_counter (value) VALUES (0)")
