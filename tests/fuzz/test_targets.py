@@ -7,7 +7,7 @@ import pytest
 
 from tests.fuzz.targets import SAMPLES, assemblers, journal_reader, mutate, sse_parser
 from tests.support.toy import tool_call
-from tokentape.protocols.translating import Reply
+from tokentape.protocols.replies import Reply
 
 
 def test_a_recorded_stream_with_odd_values_in_it_is_passed_on_and_stored():

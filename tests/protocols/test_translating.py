@@ -9,8 +9,8 @@ from tests.support.toy import user
 from tokentape.model import jsonio
 from tokentape.protocols import sse
 from tokentape.protocols.messages import MESSAGES
+from tokentape.protocols.replies import Reply
 from tokentape.protocols.responses import RESPONSES
-from tokentape.protocols.translating import Reply
 
 TEXTS = st.sampled_from([None, "", " ", "a", '%d"', "\ud83d", "{}"])
 FRAGMENTS = st.builds(

@@ -2,7 +2,7 @@
 
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
-from tokentape.protocols.translating import Kind, Part
+from tokentape.protocols.replies import Kind, Part
 
 SIGNATURE = "tokentape"
 """It proves nothing, but some clients drop thinking that has no signature."""

@@ -11,7 +11,7 @@ from tokentape.protocols import sse
 from tokentape.protocols.messages.blocks import SIGNATURE, opening_block, tool_input, whole_block
 from tokentape.protocols.messages.errors import error_body
 from tokentape.protocols.messages.request import convert
-from tokentape.protocols.translating import Kind, Part, Reply, Usage, error_status, first_choice
+from tokentape.protocols.replies import Kind, Part, Reply, Usage, error_status, first_choice
 
 _DELTA = b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":'
 _DELTAS = {

@@ -5,10 +5,10 @@ import re
 
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
+from tokentape.protocols.replies import Kind, Part
 from tokentape.protocols.responses.items import REASONING_PREFIX
 from tokentape.protocols.responses.references import item_id
 from tokentape.protocols.responses.tools import CUSTOM_ARGUMENT, Callee, Toolbox
-from tokentape.protocols.translating import Kind, Part
 
 Event = tuple[str, JsonObject]
 """An event's type after `response.`, and its own fields."""

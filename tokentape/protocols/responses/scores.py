@@ -1,7 +1,7 @@
 """Chat's logprobs, which cover every token, as those of each piece of text in a response."""
 
 from tokentape.model.jsonio import JsonObject, as_object, objects, text_bytes
-from tokentape.protocols.translating import Kind, first_choice
+from tokentape.protocols.replies import Kind, first_choice
 
 
 class Scores:
