@@ -6,10 +6,16 @@ from tokentape.model import jsonio
 from tokentape.model.exchange import Protocol
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.protocols.base import Wire
-from tokentape.protocols.chat_runs import SENT_WHOLE, Pieces, Run
 from tokentape.protocols.choices import ChoicesAssembler, choice_count, error_body
 
-_PACK_EVERY = 512
+SENT_WHOLE = frozenset({"role", "id", "type", "format"})
+"""Some servers repeat these in every fragment; all other strings arrive in pieces."""
+
+_WORTH_PACKING = 512
+
+
+class _Pieces(list[str]):
+    """A string that is still arriving."""
 
 
 class _Calls(dict[int, JsonObject]):
@@ -19,17 +25,11 @@ class _Calls(dict[int, JsonObject]):
 class ChatAssembler(ChoicesAssembler):
     def __init__(self, request: JsonObject) -> None:
         super().__init__(choice_count(request))
-        self._run: Run | None = None
-        self._chunk_count = 0
         self._packed: dict[int, list[bytes]] = {}
 
     def add(self, event: JsonObject) -> None:
-        if self._run is None or not self._run.extend(event):
-            super().add(event)
-            self._run = Run.after(event, self._choices)
-        self._chunk_count += 1
-        if self._chunk_count % _PACK_EVERY == 0:
-            self._pack_logprobs()
+        super().add(event)
+        self._pack_logprobs()
 
     def response(self) -> JsonObject:
         return super().response() | {"object": "chat.completion"}
@@ -38,7 +38,7 @@ class ChatAssembler(ChoicesAssembler):
         """As objects they take five times the memory, and thousands of long streams are open."""
         for index, choice in self._choices.items():
             entries = as_object(choice.get("logprobs")).get("content")
-            if isinstance(entries, list):
+            if isinstance(entries, list) and len(entries) >= _WORTH_PACKING:
                 # Copied, since orjson leaves much spare room in what it returns.
                 self._packed.setdefault(index, []).append(bytes(memoryview(jsonio.dumps(entries))))
                 entries.clear()
@@ -69,7 +69,7 @@ def _merge_delta(target: JsonObject, delta: JsonObject) -> None:
             target[key] = held or value
         elif isinstance(value, str):
             if held is None:
-                target[key] = Pieces([value])
+                target[key] = _Pieces([value])
             elif key != "name" or held != [value]:
                 held.append(value)
         elif key == "tool_calls":
@@ -94,7 +94,7 @@ def _merge_calls(calls: _Calls, fragments: list[JsonObject]) -> _Calls:
 
 
 def _joined(value: Any) -> Any:
-    if isinstance(value, Pieces):
+    if isinstance(value, _Pieces):
         return "".join(value)
     if isinstance(value, _Calls):
         return [_whole_call(_joined(value[index])) for index in sorted(value)]

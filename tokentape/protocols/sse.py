@@ -28,12 +28,11 @@ class Parser:
     def __init__(self) -> None:
         self._pending = bytearray()
         self._saw_cr = False
+        self.is_between_events = True
 
     def feed(self, data: bytes) -> list[Event]:
         """Return the events that `data` completes."""
         pending = self._pending
-        if not pending and _is_one_data_line(data):  # What nearly every read is.
-            return [Event(data, data[6:-2])]
         # Only the new bytes are searched, or one huge event would take quadratic time.
         searched = max(len(pending) - 3, 0)
         pending += data
@@ -44,6 +43,7 @@ class Parser:
             events.append(_parse(bytes(pending[start:end])))
             start = end
         del pending[:start]
+        self.is_between_events = not pending
         return events
 
     def close(self) -> list[Event]:

@@ -11,6 +11,7 @@ from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.protocols import sse
 from tokentape.proxy.call import Call, failure_of
+from tokentape.proxy.repeats import Repeats
 
 logger = logging.getLogger(__name__)
 
@@ -27,28 +28,14 @@ class Stream:
         self._assembler = call.upstream_wire.assembler(call.upstream_request)
         self._held: list[tuple[sse.Event, JsonObject | None]] = []
         self._fault: str | None = None
+        self._repeats = Repeats(call.ask, call.translating)
 
     def feed(self, data: bytes) -> bytes:
         """Take bytes from the upstream, or none at its end. Return what the agent gets now."""
-        ready = []
-        for event in self._parser.feed(data) if data else self._parser.close():
-            if event.data == sse.DONE:
-                self.is_done = self._is_over = True
-            chunk = None if self.is_done or not event.data else jsonio.load_object(event.data)
-            try:
-                if chunk is not None:
-                    self._assembler.add(chunk)
-                    self._is_over = self._assembler.finished
-                if not self._translation:
-                    ready.append(self._pass(event, chunk))
-                elif chunk and not self._call.is_recorded:
-                    ready.append(self._translation.events(chunk))
-            except Exception as error:
-                if self._fault is None:
-                    logger.exception("A chunk could not be read.")
-                self._fault = f"The stream held a malformed chunk: {error!r}"
-                ready.append(b"" if self._translation else self._pass(event, None))
-        return b"".join(ready)
+        if self._parser.is_between_events and (ready := self._repeats.take(data)) is not None:
+            return ready
+        events = self._parser.feed(data) if data else self._parser.close()
+        return b"".join(map(self._take, events))
 
     @property
     def is_holding(self) -> bool:
@@ -61,6 +48,7 @@ class Stream:
         return b"".join(self._encode(event, chunk) for event, chunk in self._held)
 
     def outcome(self, *, broken_by: str | None = None, disconnected: bool = False) -> Outcome:
+        self._assemble_repeats()
         try:
             outcome = Outcome.of_stream(
                 self._http_status, self._assembler, broken_by=broken_by, disconnected=disconnected
@@ -69,6 +57,38 @@ class Stream:
             return Outcome(self._http_status, error=f"The stream could not be rebuilt: {error!r}")
         outcome.error = self._fault or outcome.error
         return outcome
+
+    def _take(self, event: sse.Event) -> bytes:
+        if (ready := self._repeats.take(event.raw)) is not None:
+            return ready
+        self._assemble_repeats()
+        if event.data == sse.DONE:
+            self.is_done = self._is_over = True
+        chunk = None if self.is_done or not event.data else jsonio.load_object(event.data)
+        try:
+            if chunk is not None:
+                self._assembler.add(chunk)
+                self._is_over = self._assembler.finished
+                if not self._is_over:
+                    self._repeats.expect(chunk)
+            if self._translation is None:
+                return self._pass(event, chunk)
+            return self._translation.events(chunk) if chunk and not self._call.is_recorded else b""
+        except Exception as error:
+            self._note(error)
+            return b"" if self._translation else self._pass(event, None)
+
+    def _assemble_repeats(self) -> None:
+        try:
+            if chunk := self._repeats.end():
+                self._assembler.add(chunk)
+        except Exception as error:
+            self._note(error)
+
+    def _note(self, error: Exception) -> None:
+        if self._fault is None:
+            logger.error("A chunk could not be read.", exc_info=error)
+        self._fault = f"The stream held a malformed chunk: {type(error).__name__}: {error}"
 
     def _pass(self, event: sse.Event, chunk: JsonObject | None) -> bytes:
         if chunk is not None and not self._call.ask.hide(chunk):
