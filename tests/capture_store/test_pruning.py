@@ -39,7 +39,7 @@ def test_only_what_is_old_and_selected_goes(database):
     with database.writing() as write:
         set_labels(write, "rewarded", {"reward": 1.0})
 
-    assert pruning.prune(database, clock.now() - DAY, Filters(run="1")) == 60
+    assert pruning.prune(database, clock.now() - DAY, Filters(run="1")) == (60, 0)
 
     assert column(database, schema.exchanges.c.trajectory_id) == ["other", "rewarded"]
     with database.reading() as connection:
@@ -55,7 +55,7 @@ def test_tombstones_and_sought_keys_go_once_no_journal_can_need_them(database):
         grave = {"trajectory_id": str(key), "deleted_at": then}
         change(database, schema.tombstones.insert().values(grave))
 
-    assert pruning.prune(database, now - DAY, Filters()) == 0
+    assert pruning.prune(database, now - DAY, Filters()) == (0, 0)
 
     assert column(database, schema.tombstones.c.trajectory_id) == ["2"]
     assert column(database, schema.sought_keys.c.key) == [2]

@@ -5,17 +5,15 @@ mark is due, so the order in which changes reach the database cannot matter. A r
 marks, which count only once its files are published.
 """
 
-import fcntl
-import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
+from tokentape.capture_store import locks
 from tokentape.capture_store.database import Database, StoreError, Write
 from tokentape.capture_store.queries import conditions
 from tokentape.capture_store.schema import (
@@ -65,9 +63,7 @@ class Cursor:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Keep other runs out, by a lock that ends with this process however it dies."""
-        key = int.from_bytes(hashlib.blake2b(self.name.encode(), digest_size=7).digest())
-        lock = _file_lock if self.database.is_sqlite else _advisory_lock
-        with lock(self.database, key) as is_ours:
+        with locks.try_cursor(self.database, self.name) as is_ours:
             if not is_ours:
                 raise self._busy()
             with self.database.reading() as connection:
@@ -179,27 +175,12 @@ def scan(database: Database, filters: Filters, cursor: str | None) -> Iterator[s
         rest = query.where(sa.tuple_(own.created_at, own.id) > last)
 
 
-@contextmanager
-def _file_lock(database: Database, key: int) -> Iterator[bool]:
-    with database.reading() as connection:
-        path = Path(str(connection.engine.url.database)).resolve()
-    with path.with_name(f"{path.name}.cursor-{key:x}.lock").open("w") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_ours = True
-        except BlockingIOError:
-            is_ours = False
-        yield is_ours
-
-
-@contextmanager
-def _advisory_lock(database: Database, key: int) -> Iterator[bool]:
-    with database.reading() as connection:
-        # It must not go back to the pool, where it would keep the lock.
-        connection.detach()
-        is_ours = connection.scalar(sa.select(sa.func.pg_try_advisory_lock(key)))
-        connection.commit()  # An open transaction would hold up vacuuming.
-        try:
-            yield bool(is_ours)
-        finally:
-            connection.execute(sa.select(sa.func.pg_advisory_unlock_all()))
+def forget(write: Write, trajectory_ids: Sequence[str]) -> None:
+    """Have every cursor leave what it wrote of these as it is, though they go from the store."""
+    mark = export_marks.c
+    is_theirs = mark.trajectory_id.in_(trajectory_ids)
+    # Naming the whole primary key spares a scan of all marks.
+    cursors = mark.cursor_name.in_(sa.select(export_cursors.c.name))
+    write.connection.execute(
+        export_marks.delete().where(cursors, mark.pending.in_([False, True]), is_theirs)
+    )

@@ -1,9 +1,12 @@
 """Deleting what is old."""
 
 import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from tokentape.capture_store import export_cursors, locks
 from tokentape.capture_store.cluster import forget_unset_controls
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.queries import conditions
@@ -17,35 +20,78 @@ _LONGEST_JOURNAL_WAIT = 7 * 24 * 3600 * clock.SECOND
 _BATCH = 50
 
 
-def count_old(database: Database, before: int, filters: Filters) -> int:
-    with database.reading() as connection:
-        old = _old(before, filters).subquery()
-        return connection.scalar(sa.select(sa.func.count()).select_from(old)) or 0
+class Pruned(NamedTuple):
+    deleted: int
+    kept: int
+    """Old ones that stay for the sake of their group."""
 
 
-def prune(database: Database, before: int, filters: Filters) -> int:
-    """Delete the trajectories that last changed before a time, and return how many they were."""
+def count_old(
+    database: Database, before: int, filters: Filters, *, split_groups: bool = False
+) -> Pruned:
+    """Return what `prune` would."""
+    old = _is_old(before, filters)
+    going = _count(database, old if split_groups else old & ~_is_needed(old))
+    return Pruned(going, _count(database, old) - going)
+
+
+def prune(
+    database: Database, before: int, filters: Filters, *, split_groups: bool = False
+) -> Pruned:
+    """Delete the trajectories that last changed before a time. Exported rows stay valid."""
+    old = _is_old(before, filters)
+    going = sa.select(trajectories.c.id).where(old if split_groups else old & ~_is_needed(old))
     count = 0
-    while True:
-        began = time.monotonic()
-        with database.writing() as write:
-            oldest = _old(before, filters).order_by(trajectories.c.created_at).limit(_BATCH)
-            if ids := write.connection.scalars(oldest).all():
-                delete_trajectories(write, ids)
-        count += len(ids)
-        if len(ids) < _BATCH:
-            break
-        if database.is_sqlite:
-            # Its waiting writers poll for the lock, and would never find it free.
-            time.sleep(time.monotonic() - began)
+    with locks.pruning(database):
+        for page in _pages(database, going):
+            began = time.monotonic()
+            with database.writing() as write:
+                if ids := write.connection.scalars(going.where(trajectories.c.id.in_(page))).all():
+                    delete_trajectories(write, ids)
+                    export_cursors.forget(write, ids)
+            count += len(ids)
+            if database.is_sqlite:
+                # Its waiting writers poll for the lock, and would never find it free.
+                time.sleep(time.monotonic() - began)
     _forget_expired(database)
     database.reclaim_space()
-    return count
+    return Pruned(count, _count(database, old))
 
 
-def _old(before: int, filters: Filters) -> sa.Select[str]:
-    column = trajectories.c
-    return sa.select(column.id).where(column.updated_at < before, *conditions(filters))
+def _is_old(before: int, filters: Filters) -> sa.ColumnElement[bool]:
+    return sa.and_(trajectories.c.updated_at < before, *conditions(filters))
+
+
+def _is_needed(is_old: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
+    """Whether a trajectory's reward is part of the advantage of one that stays."""
+    own, mate = trajectories.c, trajectories.alias("mate")
+    goes_too = sa.exists().where(own.id == mate.c.id, is_old).correlate(mate)
+    stays = sa.exists().where(
+        mate.c.group_name == own.group_name, mate.c.reward.is_not(None), ~goes_too
+    )
+    # Two tests, since IS NOT DISTINCT FROM can use no index.
+    return own.reward.is_not(None) & (
+        stays.where(mate.c.run == own.run) | own.run.is_(None) & stays.where(mate.c.run.is_(None))
+    )
+
+
+def _count(database: Database, which: sa.ColumnElement[bool]) -> int:
+    query = sa.select(sa.func.count()).select_from(trajectories).where(which)
+    with database.reading() as connection:
+        return connection.scalar(query) or 0
+
+
+def _pages(database: Database, ids: sa.Select[str]) -> Iterator[Sequence[str]]:
+    """Search without the write lock, and never again through those that stay."""
+    after = ""
+    while True:
+        rest = ids.where(trajectories.c.id > after).order_by(trajectories.c.id).limit(_BATCH)
+        with database.reading() as connection:
+            page = connection.scalars(rest).all()
+        if not page:
+            return
+        yield page
+        after = page[-1]
 
 
 def _forget_expired(database: Database) -> None:

@@ -36,6 +36,9 @@ class WorkerOptions(WorkerSettings):
 class PruneOptions(StoreSettings):
     older_than: str = Field(description="The time since the last call or label: 12h, 30d, 2w.")
     dry_run: bool = Field(default=False, description="Only count what would be deleted.")
+    split_groups: bool = Field(
+        default=False, description="Also delete rewarded ones whose group stays in part."
+    )
 
     @field_validator("older_than")
     @classmethod
@@ -78,12 +81,17 @@ def prune(settings: PruneOptions, selection: FilterOptions) -> None:
     before = clock.now() - settings.age
     action = pruning.count_old if settings.dry_run else pruning.prune
     with synced_database(settings) as database:
-        found = action(database, before, selection.to_filters())
+        found = action(database, before, selection.to_filters(), split_groups=settings.split_groups)
     verb, what = (
         "Would delete" if settings.dry_run else "Deleted",
-        counted(found, "trajectory", "trajectories"),
+        counted(found.deleted, "trajectory", "trajectories"),
     )
     out.print(f"{verb} {what} last changed before {clock.to_iso(before)}.")
+    if found.kept:
+        out.print(
+            f"Kept {found.kept:,} that the advantages of other members of their group rest on. "
+            "--split-groups deletes them too."
+        )
 
 
 def migrate(settings: StoreSettings) -> None:

@@ -16,6 +16,7 @@ from json import dumps
 from secrets import token_hex
 from typing import Any
 
+from tokentape.capture_store import locks
 from tokentape.capture_store.database import StoreError
 from tokentape.capture_store.export_cursors import Cursor, Mark, scan
 from tokentape.capture_store.export_groups import Baselines
@@ -53,9 +54,10 @@ class Exported:
 
 def export(reader: RecordReader, request: Request, progress: Progress | None = None) -> Exported:
     if request.cursor is None:
-        return _Run(reader, request, None, progress).execute()
+        with locks.exporting(reader.database):
+            return _Run(reader, request, None, progress).execute()
     cursor = Cursor(reader.database, request.cursor)
-    with cursor.held():
+    with cursor.held(), locks.exporting(reader.database):
         if pending := cursor.state.pending:
             folder = open_folder(pending["location"])
             folder.clean_up()
