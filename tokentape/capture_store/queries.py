@@ -1,6 +1,6 @@
 """Reading trajectories, groups and exchanges."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -21,6 +21,11 @@ Position = tuple[int, str]
 def get_trajectory(connection: Connection, name: str) -> TrajectoryInfo | None:
     row = find_row(connection, name)
     return describe(connection, [row])[0] if row else None
+
+
+def get_trajectories(connection: Connection, ids: Sequence[str]) -> list[TrajectoryInfo]:
+    query = trajectories.select().where(trajectories.c.id.in_(ids))
+    return describe(connection, connection.execute(query).all())
 
 
 def list_trajectories(
@@ -110,6 +115,16 @@ def list_exchanges(
     return _load_exchanges(connection, connection.execute(_page(query, key, after, limit)).all())
 
 
+def fetch_exchanges(
+    connection: Connection, trajectory_ids: Sequence[str]
+) -> Callable[[str], list[Exchange]]:
+    """Fetch several trajectories' exchanges at once, and return what unpacks those of one."""
+    query = exchanges.select().where(exchanges.c.trajectory_id.in_(trajectory_ids))
+    rows = connection.execute(query.order_by(exchanges.c.started_at, exchanges.c.id)).all()
+    bodies = BodyReader(connection, [row.id for row in rows])
+    return lambda key: _unpack(bodies, [row for row in rows if row.trajectory_id == key])
+
+
 def get_exchange(connection: Connection, name: str) -> Exchange | None:
     """Return the exchange with this id, or else the latest with this response id."""
     for column in (exchanges.c.id, exchanges.c.response_id):
@@ -189,8 +204,11 @@ def _page(
 
 
 def _load_exchanges(connection: Connection, rows: Sequence[sa.Row[Any]]) -> list[Exchange]:
-    ids = [row.id for row in rows]
-    found = BodyReader(connection, ids).exchanges(ids)
+    return _unpack(BodyReader(connection, [row.id for row in rows]), rows)
+
+
+def _unpack(bodies: BodyReader, rows: Sequence[sa.Row[Any]]) -> list[Exchange]:
+    found = bodies.exchanges([row.id for row in rows])
     for exchange, row in zip(found, rows, strict=True):
         # Linking may have changed these since the body was written.
         exchange.trajectory_id, exchange.parent_id = row.trajectory_id, row.parent_id

@@ -9,10 +9,11 @@ from sqlalchemy import Connection
 
 from tokentape.capture_store.database import Write
 from tokentape.capture_store.layout import decode_record, encode_outlines
-from tokentape.capture_store.queries import conditions, list_exchanges
+from tokentape.capture_store.queries import conditions, fetch_exchanges
 from tokentape.capture_store.schema import records, trajectories
 from tokentape.capture_store.sections import Sections, apply_patch, make_patch, pack, unpack
 from tokentape.model import clock
+from tokentape.model.exchange import Exchange
 from tokentape.model.names import column_text
 from tokentape.model.record import Record
 from tokentape.model.trajectory import Filters, TrajectoryInfo
@@ -39,13 +40,22 @@ class Built:
             record.record_count = len(self.records)
 
 
+class StoredRecords:
+    """The records of some trajectories that are not stale: fetched together, assembled singly."""
+
+    def __init__(self, connection: Connection, trajectory_ids: Sequence[str]) -> None:
+        self._layouts = _stored_layouts(connection, trajectory_ids)
+        self._exchanges_of = fetch_exchanges(connection, trajectory_ids)
+
+    def of(self, trajectory_id: str) -> tuple[list[Record], dict[str, Exchange]]:
+        """Return the records, and the exchanges by id."""
+        exchanges = {exchange.id: exchange for exchange in self._exchanges_of(trajectory_id)}
+        layouts = _unpatched(self._layouts[trajectory_id])
+        return [decode_record(sections, exchanges) for sections in layouts], exchanges
+
+
 def load_records(connection: Connection, trajectory_id: str) -> list[Record]:
-    """Assemble the stored records of a trajectory that is not stale."""
-    layouts = _stored_layouts(connection, trajectory_id)
-    if not layouts:
-        return []
-    exchanges = {exchange.id: exchange for exchange in list_exchanges(connection, trajectory_id)}
-    return [decode_record(sections, exchanges) for sections in _unpatched(layouts)]
+    return StoredRecords(connection, [trajectory_id]).of(trajectory_id)[0]
 
 
 def to_rows(outlines: Sequence[Outline]) -> list[RecordRow]:
@@ -85,7 +95,7 @@ def save_records(
     revision: int = source.revision
     if current is not None and current.exchanges_revision == source.exchanges_revision:
         values |= {"stale": False, "record_count": len(rows), "build_error": column_text(error)}
-        if _stored_layouts(connection, source.id) != [row["layout"] for row in rows]:
+        if _stored_layouts(connection, [source.id])[source.id] != [row["layout"] for row in rows]:
             connection.execute(records.delete().where(records.c.trajectory_id == source.id))
             if rows:
                 connection.execute(records.insert().values(trajectory_id=source.id), rows)
@@ -135,9 +145,12 @@ def mark_stale(write: Write, *where: sa.ColumnElement[bool]) -> None:
     write.connection.execute(trajectories.update().where(*where).values(stale=True))
 
 
-def _stored_layouts(connection: Connection, trajectory_id: str) -> list[bytes]:
-    query = sa.select(records.c.layout).filter_by(trajectory_id=trajectory_id)
-    return list(connection.scalars(query.order_by(records.c.ordinal)))
+def _stored_layouts(connection: Connection, ids: Sequence[str]) -> dict[str, list[bytes]]:
+    owner, layouts = records.c.trajectory_id, {key: list[bytes]() for key in ids}
+    query = sa.select(owner, records.c.layout).where(owner.in_(ids))
+    for key, layout in connection.execute(query.order_by(owner, records.c.ordinal)):
+        layouts[key].append(layout)
+    return layouts
 
 
 def _unpatched(layouts: list[bytes]) -> Iterator[Sections]:

@@ -1,6 +1,6 @@
 """A record: one tokenized history, which is what a trainer reads."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from enum import IntFlag, StrEnum
 
 import numpy as np
@@ -117,13 +117,18 @@ class Record:
             "logprobs": self.logprobs,
             "flags": self.flags,
             "loss_mask": self.loss_mask,
-            "generations": [asdict(generation) for generation in self.generations],
+            "generations": [_fields(generation) for generation in self.generations],
             "content_attribution_complete": self.content_attribution_complete,
             "attribution_failure": self.attribution_failure,
-            "spans": [asdict(span) for span in self.spans],
+            "spans": [_fields(span) for span in self.spans],
             "edited": self.edited,
             "top_token_ids": self.top_token_ids,
             "top_logprobs": self.top_logprobs,
             "routed_experts": self.routed_experts,
             "split_reason": self.split_reason and self.split_reason.to_json(),
         }
+
+
+def _fields(part: Span | RecordGeneration) -> JsonObject:
+    """`dataclasses.asdict` copies deeply, which took a quarter of the time of a read."""
+    return {name: getattr(part, name) for name in part.__slots__}

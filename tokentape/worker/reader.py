@@ -1,12 +1,12 @@
 """Reading records that are never stale."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from tokentape.capture_store import queries
-from tokentape.capture_store.database import Database
+from tokentape.capture_store.database import Database, batches
 from tokentape.capture_store.export_groups import Baselines
 from tokentape.capture_store.queries import Position
-from tokentape.capture_store.records import Built, load_records
+from tokentape.capture_store.records import Built, StoredRecords, load_records
 from tokentape.formats.registry import Format, FormatOptions
 from tokentape.formats.selection import Source
 from tokentape.model.trajectory import Filters
@@ -14,6 +14,7 @@ from tokentape.model.trajectory import Filters
 Build = Callable[[str], Built | None]
 
 _PAGE = 200
+_READ_TOGETHER = 16
 
 
 class RecordReader:
@@ -52,6 +53,23 @@ class RecordReader:
                 advantage = baselines.advantage(info.run, info.group, info.reward)
                 return Source(info, records, exchanges, advantage)
 
+    def sources(
+        self, ids: Sequence[str], options: FormatOptions, baselines: Baselines
+    ) -> Iterator[Source | None]:
+        """Give what `source` gives for each, with a few queries for all that are up to date."""
+        with self.database.reading() as connection:
+            infos = queries.get_trajectories(connection, ids)
+            fresh = {info.id: info for info in infos if info.record_count is not None}
+            stored = StoredRecords(connection, list(fresh))
+        for name in ids:
+            if name not in fresh or options.format is Format.EXCHANGES:
+                yield self.source(name, options, baselines)
+                continue
+            info = fresh[name]
+            records, exchanges = stored.of(name)
+            advantage = baselines.advantage(info.run, info.group, info.reward)
+            yield Source(info, Built(info, records).records, exchanges, advantage)
+
     def changes(
         self, filters: Filters, options: FormatOptions, after: Position | None = None
     ) -> Iterator[tuple[Position, Source]]:
@@ -63,9 +81,10 @@ class RecordReader:
         while True:
             with self.database.reading() as connection:
                 page = queries.list_changes(connection, filters, after, _PAGE)
-            for after in page:
-                source = self.source(after[1], options, baselines)
-                if source and (source.trajectory.revision, source.trajectory.id) == after:
-                    yield after, source
             if not page:
                 return
+            for batch in batches(page, _READ_TOGETHER):
+                sources = self.sources([name for _, name in batch], options, baselines)
+                for after, source in zip(batch, sources, strict=True):
+                    if source and (source.trajectory.revision, source.trajectory.id) == after:
+                        yield after, source
