@@ -9,8 +9,13 @@ import httpx
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support.servers import run
+from tests.support.draws import A, draw
+from tests.support.exports import command
+from tests.support.servers import in_thread, run
 from tests.support.toy import user
+from tokentape.capture_store.codec import encode_capture
+from tokentape.capture_store.journal import Journal
+from tokentape.model.capture import Capture
 
 
 def test_export_holds_what_rest_gives_while_the_server_runs(tape, tmp_path):
@@ -48,6 +53,21 @@ def test_the_worker_runs_alone_and_a_rebuild_changes_nothing(tape, tmp_path):
     rebuilt = run("rebuild", "--data-dir", tmp_path / "data")
 
     assert (rebuilt.stdout, tape.records("a")) == (once.stdout, before)
+
+
+def test_a_command_on_another_database_leaves_the_journal_alone(upstream, tmp_path, db_url, caplog):
+    folder = f"--data-dir={tmp_path / 'data'}"
+    with in_thread(upstream=upstream.url, data_dir=tmp_path / "data"):
+        pass
+    left_by_a_kill = Journal(tmp_path / "data" / "journal")
+    left_by_a_kill.append(encode_capture(Capture(draw(*A, trajectory_id="a"))))
+    left_by_a_kill.seal()
+
+    assert json.loads(command("list", "--json", folder, f"--db={db_url}")) == []
+
+    assert "are for tokentape.db, and stay there" in caplog.text
+    moved = (tmp_path / "data").rename(tmp_path / "moved")
+    assert [t["id"] for t in json.loads(command("list", "--json", f"--data-dir={moved}"))] == ["a"]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """Opening the store, for the server and for every command."""
 
+import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 from tokentape.app.settings.store import StoreSettings
 from tokentape.capture_store.cluster import Cluster
@@ -9,15 +10,25 @@ from tokentape.capture_store.database import Database, StoreError
 from tokentape.capture_store.journal import Journal
 from tokentape.capture_store.recorder import Recorder
 
+logger = logging.getLogger(__name__)
+
+_OWNER = "database"
+"""The file in which a server notes the database that its journal is for."""
+
 
 def open_database(settings: StoreSettings) -> Database:
     return Database(settings.db or settings.sqlite_file)
 
 
-def open_recorder(
-    settings: StoreSettings, database: Database, max_bytes: int | None = None
-) -> Recorder:
-    return Recorder(Journal(settings.data_dir / "journal", max_bytes), database)
+def open_recorder(settings: StoreSettings, database: Database, max_bytes: int) -> Recorder:
+    """Open a server's journal, which from now on is for this database."""
+    journal = Journal(settings.data_dir / "journal", max_bytes)
+    name = _name_of(database, settings)
+    if _owner_of(journal) != name:
+        with suppress(OSError):  # The recorder tells of a journal that cannot be written.
+            journal.create_folder()
+            (journal.folder / _OWNER).write_text(name)
+    return Recorder(journal, database)
 
 
 def sync_all(recorder: Recorder, cluster: Cluster) -> None:
@@ -35,6 +46,26 @@ def synced_database(settings: StoreSettings, *, create: bool = False) -> Iterato
             "that `tokentape serve` uses."
         )
     with closing(open_database(settings)) as database:
-        recorder = open_recorder(settings, database)
-        sync_all(recorder, Cluster(database, recorder.journal, settings.replica_timeout))
+        journal = Journal(settings.data_dir / "journal")
+        owner = _owner_of(journal)
+        if owner and owner != _name_of(database, settings):
+            # Draining would take its calls away from the database that they are for.
+            if journal.paths():
+                logger.warning("The calls in %s are for %s, and stay there.", journal.folder, owner)
+            journal = Journal(journal.folder / "none")
+        sync_all(Recorder(journal, database), Cluster(database, journal, settings.replica_timeout))
         yield database
+
+
+def _owner_of(journal: Journal) -> str:
+    with suppress(OSError):
+        return (journal.folder / _OWNER).read_text()
+    return ""
+
+
+def _name_of(database: Database, settings: StoreSettings) -> str:
+    """A data folder can be moved, so a file in it is named from there."""
+    if database.file is None:
+        return database.name
+    file, folder = database.file.resolve(), settings.data_dir.resolve()
+    return str(file.relative_to(folder) if file.is_relative_to(folder) else file)

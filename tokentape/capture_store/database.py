@@ -53,6 +53,7 @@ class Database:
         """Take a URL, or the path of a SQLite file."""
         self._engine = _create_engine(url)
         self.is_sqlite = self._engine.dialect.name == "sqlite"
+        self.file = Path(str(self._engine.url.database)) if self.is_sqlite else None
         self.name = self._engine.url.set(query={}).render_as_string(hide_password=True)
         self._is_checked = False
         self._checking = threading.Lock()

@@ -34,13 +34,13 @@ def pruning(database: Database) -> AbstractContextManager[bool]:
 
 def _lock(database: Database, name: str, mode: int) -> AbstractContextManager[bool]:
     key = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
-    return (_file_lock if database.is_sqlite else _advisory_lock)(database, key, mode)
+    if database.file:
+        return _file_lock(database.file.resolve(), key, mode)
+    return _advisory_lock(database, key, mode)
 
 
 @contextmanager
-def _file_lock(database: Database, key: int, mode: int) -> Iterator[bool]:
-    with database.reading() as connection:
-        path = Path(str(connection.engine.url.database)).resolve()
+def _file_lock(path: Path, key: int, mode: int) -> Iterator[bool]:
     with path.with_name(f"{path.name}.{key:x}.lock").open("w+") as file:
         try:
             fcntl.flock(file, mode)
