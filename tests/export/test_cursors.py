@@ -215,10 +215,23 @@ def test_a_cursor_keeps_its_settings_and_its_model(sqlite_store):
 
     with pytest.raises(CommandError, match='made with format "verl", not "records"'):
         sqlite_store.export(NIGHTLY)
+    with pytest.raises(CommandError, match='made with file_type "parquet", not "jsonl"'):
+        sqlite_store.export(NIGHTLY, "--format=verl", "--file-type=jsonl")
     with pytest.raises(CommandError, match="made with filters"):
         sqlite_store.export(NIGHTLY, "--format=verl", "--run=r")
     with pytest.raises(CommandError, match="'policy' and 'judge'"):
         sqlite_store.export(NIGHTLY, "--format=verl")
+
+
+def test_a_run_that_may_repeat_what_its_folder_holds_says_so(sqlite_store, capsys):
+    def warning(*options):
+        sqlite_store.add("a", draw(*A))
+        sqlite_store.export(*options)
+        return capsys.readouterr().err
+
+    assert (warning(NIGHTLY), warning(NIGHTLY)) == ("", "")
+    assert "also holds 2 earlier exports" in warning()
+    assert "also holds 3 earlier exports" in warning("--cursor=another")
 
 
 def test_a_call_that_was_just_answered_is_in_the_export(store, tape_on_each_db):

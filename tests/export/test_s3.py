@@ -30,7 +30,7 @@ def download(bucket, prefix, folder):
     return folder
 
 
-def test_a_cursor_exports_to_s3(sqlite_store, bucket, tmp_path):
+def test_a_cursor_exports_to_s3(sqlite_store, bucket, tmp_path, capsys):
     nightly = ["export", f"s3://{s3.BUCKET}/some/prefix/", "--cursor=nightly"]
     sqlite_store.add("a", draw(*A))
     sqlite_store.add("b", draw(*A))
@@ -43,6 +43,8 @@ def test_a_cursor_exports_to_s3(sqlite_store, bucket, tmp_path):
     copy = download(bucket, "some/prefix", tmp_path / "copy")
     assert sorted(len(rows_of(folder)) for folder in copy.iterdir()) == [1, 2]
     assert [len(row["token_ids"]) for row in latest(copy)] == [11, 6]
+    sqlite_store.command(*nightly[:2])
+    assert "also holds 2 earlier exports" in capsys.readouterr().err
 
 
 def test_a_shard_that_needs_several_upload_parts_arrives_whole(sqlite_store, bucket, tmp_path):

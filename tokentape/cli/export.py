@@ -165,6 +165,12 @@ def _report(result: run.Exported, request: Request) -> None:
     else:
         rows = counted(result.rows, "record" if format is Format.RECORDS else "row")
         out.print(f"Wrote {rows} from {_trajectories(result.trajectories)} to {result.location}.")
+    if result.unrelated:
+        err.print(
+            f"{request.destination} also holds {counted(result.unrelated, 'earlier export')}. "
+            "Read only the new folder, or rows may come twice.",
+            style="yellow",
+        )
     for title, counts in (("Left out", result.left_out), ("Withdrawn", result.withdrawn)):
         if counts:
             out.print(f"{title}: {_listed(counts)}.")

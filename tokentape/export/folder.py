@@ -29,6 +29,8 @@ class Folder(Protocol):
 
     def is_published(self) -> bool: ...
 
+    def names_in_parent(self) -> list[str]: ...
+
     def clean_up(self) -> None:
         """Remove all that the run has left, unless it is published."""
 
@@ -66,6 +68,9 @@ class _LocalFolder:
     def is_published(self) -> bool:
         return (self._path / MANIFEST).exists()
 
+    def names_in_parent(self) -> list[str]:
+        return [path.name for path in self._path.parent.iterdir()]
+
     def clean_up(self) -> None:
         if self._hidden.exists():
             shutil.rmtree(self._hidden)
@@ -97,6 +102,12 @@ class _S3Folder:
 
     def is_published(self) -> bool:
         return bool(self._s3.get_file_info(f"{self._path}/{MANIFEST}").is_file)
+
+    def names_in_parent(self) -> list[str]:
+        from pyarrow.fs import FileSelector
+
+        found = self._s3.get_file_info(FileSelector(self._path.rpartition("/")[0]))
+        return [info.base_name for info in found]
 
     def clean_up(self) -> None:
         from pyarrow.fs import FileType

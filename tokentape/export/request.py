@@ -42,7 +42,7 @@ class Request:
             raise ExportError(f"The format {self.options.format} has no fixed columns. Use jsonl.")
 
     def settings(self) -> JsonObject:
-        """Return all that decides which rows there are, as plain JSON."""
+        """Return all that decides which rows there are and how they are read, as plain JSON."""
         filters = asdict(self.filters)
         filters["metadata"] = (
             sorted(f"{key}={value}" for key, value in self.filters.metadata) or None
@@ -51,6 +51,7 @@ class Request:
         filters |= {name: clock.to_iso(filters[name]) for name in {"since", "until"} & {*filters}}
         return {
             "format": self.options.format.value,
+            "file_type": self.file_type.value,
             "filters": filters,
             "max_tokens": self.options.max_tokens,
             "include": sorted(kind.value for kind in self.options.include),

@@ -5,6 +5,7 @@ is the one step that decides. If the process dies, the next run looks whether th
 and then either moves the cursor or removes what was written.
 """
 
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -34,6 +35,7 @@ SCHEMA_VERSION = 1
 INDEX = "trajectories.ndjson"
 
 _MARKS_AT_ONCE = 500
+_RUN_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{8}")
 
 Progress = Callable[[int, int], None]
 """Is told how many trajectories are done, and of how many."""
@@ -47,6 +49,8 @@ class Exported:
     trajectories: int = 0
     waiting: int = 0
     """Trajectories that are neither finished nor idle yet."""
+    unrelated: int = 0
+    """Earlier exports in the destination that this one does not continue, and so may repeat."""
     left_out: Counter[str] = field(default_factory=Counter)
     withdrawn: Counter[str] = field(default_factory=Counter)
     models: Counter[str] = field(default_factory=Counter)
@@ -90,6 +94,7 @@ class _Run:
 
     def execute(self) -> Exported:
         self._folder.is_published()  # A place that cannot be reached must not get into the cursor.
+        is_continuing = bool(self._cursor and self._cursor.state.settings)
         try:
             self._write()
         except BaseException:
@@ -98,6 +103,10 @@ class _Run:
                 self._end()
             raise
         self._end()
+        if self._result.location and not is_continuing:
+            with suppress(OSError):  # The export is made, even if its place cannot be listed.
+                runs = list(filter(_RUN_NAME.fullmatch, self._folder.names_in_parent()))
+                self._result.unrelated = len(runs[1:])
         return self._result
 
     def _end(self) -> None:
@@ -211,7 +220,6 @@ class _Run:
             "tokentape_version": version("tokentape"),
             "created_at": clock.to_iso(clock.now()),
             "cursor": self._request.cursor,
-            "file_type": self._request.file_type,
             **self._request.settings(),
             "counts": {name: getattr(result, name) for name in ("rows", "trajectories", "waiting")},
             "models": result.models,
