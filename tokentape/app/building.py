@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from tokentape.app.settings.worker import BuildSettings, WorkerSettings, split_tokenizer
 from tokentape.capture_store.database import Database
@@ -29,10 +28,12 @@ def make_tokenizers(settings: BuildSettings) -> Tokenizers:
     )
 
 
-def tokenizer_for(settings: BuildSettings, model: str | None, base_model: str | None) -> Any:
-    """Return the `tokenizers.Tokenizer` with which a call's records are built, or None."""
+def token_bytes(
+    settings: BuildSettings, model: str | None, base_model: str | None, ids: list[int]
+) -> list[bytes] | None:
+    """Spell tokens with the tokenizer that built the records. A server runs this in its worker."""
     try:
-        return make_tokenizers(settings).find(model, base_model).vocabulary.tokenizer
+        return make_tokenizers(settings).find(model, base_model).vocabulary.pieces(ids)
     except AttributionError:
         return None
 

@@ -182,7 +182,7 @@ def _evidence(check: str, exchange: JsonObject) -> Finding:
     if problem := generation["evidence_problem"]:
         is_logprobs = EvidenceProblem(problem).spares_ids
         effect = "are fit for SFT only" if is_logprobs else "cannot be trained on"
-        fix = (_FIX_FOR_LOGPROBS if is_logprobs else _FIX_FOR_IDS)[engine]
+        fix = (_FIX_FOR_LOGPROBS if is_logprobs else _FIX_FOR_IDS).get(engine, _GATEWAY)
         return Finding(check, Verdict.FAILED, f"{problem}: such calls {effect}.", fix)
     prompt, sampled = len(generation["prompt_token_ids"]), len(generation["token_ids"])
     detail = f"{engine} gave {prompt} prompt ids, and {sampled} sampled ids with their logprobs."

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tokentape.app.building import make_tokenizers
 from tokentape.app.settings.server import ServerSettings
 from tokentape.app.settings.worker import BuildSettings
 from tokentape.app.worker_process import WorkerProcess
@@ -59,8 +60,6 @@ def _render(
     *arguments: Any,
 ) -> Any:
     """Runs in the child, where an exception that is raised would be logged as a fault."""
-    from tokentape.app.building import make_tokenizers  # Too heavy for the server to import.
-
     tokenizers, name = make_tokenizers(settings), request.get("model")
     try:
         model = tokenizers.find(name, base_model)

@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from starlette.responses import RedirectResponse
 
 from tokentape.api.backend import Backend
-from tokentape.app.spelling import token_bytes
+from tokentape.app.building import token_bytes
 from tokentape.app.worker_process import WorkerProcess
 from tokentape.viewer.app import create_viewer
 from tokentape.viewer.source import Source

@@ -17,7 +17,9 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from tokentape.app import logs
+from tokentape.app.building import make_builder, work
 from tokentape.app.settings.worker import WorkerSettings
+from tokentape.app.store import open_database
 from tokentape.capture_store.database import StoreError, StoreUnavailableError
 from tokentape.capture_store.records import Built
 
@@ -119,9 +121,6 @@ def _send(process: subprocess.Popen[bytes], message: Any) -> None:
 
 
 def _main() -> None:
-    from tokentape.app.building import make_builder, work  # Too heavy for the server to import.
-    from tokentape.app.store import open_database
-
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which then stops us.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A library that prints must not garble the answers.

@@ -1,10 +1,10 @@
 """`tokentape doctor`."""
 
 import logging
-from typing import Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
+from tokentape.app.settings.proxy import UpstreamSettings
 from tokentape.app.settings.worker import BuildSettings
 from tokentape.cli.output import CommandError, counted, out
 from tokentape.model.names import printable, upstream_name
@@ -12,22 +12,9 @@ from tokentape.model.names import printable, upstream_name
 _STYLES = {"ok": "green", "warning": "yellow", "FAILED": "red"}
 
 
-class DoctorOptions(BuildSettings):
-    upstream: list[str] = Field(
-        description="An engine's address, with or without /v1. May be repeated.", repr=False
-    )
+class DoctorOptions(UpstreamSettings, BuildSettings):
     upstream_key: str | None = Field(default=None, description="The engine's key.", repr=False)
-    engine: Literal["auto", "vllm", "sglang", "generic"] = Field(
-        default="auto", description="What the upstreams are. By default they are asked."
-    )
     model: str | None = Field(default=None, description="By default, the engine's first.")
-
-    @field_validator("upstream")
-    @classmethod
-    def _check_upstreams(cls, urls: list[str]) -> list[str]:
-        for url in urls:
-            upstream_name(url)
-        return urls
 
 
 def doctor(settings: DoctorOptions) -> None:

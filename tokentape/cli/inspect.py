@@ -7,10 +7,9 @@ from typing import Annotated, Any
 import typer
 from pydantic import Field
 
-from tokentape.app.building import make_reader
+from tokentape.app.building import make_reader, token_bytes
 from tokentape.app.settings.store import ENV_PREFIX
 from tokentape.app.settings.worker import BuildSettings
-from tokentape.app.spelling import token_bytes
 from tokentape.app.store import synced_database
 from tokentape.capture_store import overview, queries
 from tokentape.cli.filters import FilterOptions

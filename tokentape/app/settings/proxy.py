@@ -45,7 +45,7 @@ def parse_pins(pairs: list[str]) -> JsonObject:
         raise ValueError(f"{problem['loc'][0]}: {cause}") from None
 
 
-class ProxySettings(Settings):
+class UpstreamSettings(Settings):
     upstream: Annotated[list[str], BeforeValidator(_as_list), AfterValidator(_check_upstreams)] = (
         Field(
             description="An engine's address, with or without /v1. May be repeated.",
@@ -56,6 +56,9 @@ class ProxySettings(Settings):
     engine: Literal["auto", *ENGINES] = Field(  # type: ignore[valid-type]
         default="auto", description="What the upstreams are. By default they are asked."
     )
+
+
+class ProxySettings(UpstreamSettings):
     native: bool = Field(
         default=False, description="Relay Messages and Responses untouched, not as Chat."
     )
