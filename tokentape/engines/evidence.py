@@ -11,14 +11,13 @@ import numpy as np
 
 from tokentape.model.exchange import (
     LOGPROB_CLAMP,
+    NATURAL_FINISHES,
     EvidenceProblem,
     Generation,
     Logprobs,
     TokenIds,
 )
 from tokentape.model.jsonio import JsonObject
-
-NATURAL_FINISHES = frozenset({"stop", "tool_calls", "function_call"})
 
 
 @dataclass(slots=True)

@@ -28,6 +28,9 @@ ARRAY_TYPES = {
 LOGPROB_CLAMP = -9999.0
 """What vLLM writes for a logprob that is missing or minus infinity."""
 
+NATURAL_FINISHES = ("stop", "tool_calls", "function_call")
+"""The finish reasons of a reply that was not cut short."""
+
 
 class Protocol(StrEnum):
     CHAT = "chat"

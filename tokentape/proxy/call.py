@@ -129,9 +129,7 @@ class Call:
             exchange.notes |= self.translating.notes
         exchange.response_body = Document(self._to_store(response, body, exchange))
         if exchange.error:
-            exchange.error = redact(jsonio.text_bytes(exchange.error), self.secret).decode(
-                errors="replace"
-            )
+            exchange.error = self.redacted(exchange.error)
         return exchange, body
 
     def answer(self, outcome: Outcome) -> JsonObject | None:
@@ -153,6 +151,9 @@ class Call:
         whole = self.upstream_request | {"stream": False}
         self.engine.ask(self.wire.protocol, whole, self.extras).hide(copy)
         return copy
+
+    def redacted(self, text: str) -> str:
+        return redact(jsonio.text_bytes(text), self.secret).decode(errors="replace")
 
     def _to_store(self, response: JsonObject | None, body: bytes, exchange: Exchange) -> bytes:
         if response and any(g.routed_experts is not None for g in exchange.generations):

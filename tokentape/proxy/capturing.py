@@ -9,7 +9,7 @@ from tokentape.model import jsonio
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import Exchange, Status
 from tokentape.model.names import new_id
-from tokentape.proxy.asgi import RefusalError, redact
+from tokentape.proxy.asgi import RefusalError
 from tokentape.proxy.call import Call
 from tokentape.proxy.grouping import Grouper
 from tokentape.proxy.preserving.preserver import Preserver
@@ -98,7 +98,7 @@ class Capturing:
             logger.warning(
                 "%s served a call only once we asked for less (%s, exchange %s). It had said: %r",
                 *(exchange.engine, note, exchange.id),
-                redact(jsonio.text_bytes(reason), call.secret).decode(errors="replace")[:500],
+                call.redacted(reason)[:500],
             )
 
     def _tell_of_problem(self, exchange: Exchange) -> None:

@@ -10,9 +10,8 @@ from datetime import datetime
 
 import numpy as np
 
-from tokentape.engines.evidence import NATURAL_FINISHES
 from tokentape.model.arrays import shared_prefix_length
-from tokentape.model.exchange import Generation, Logprobs, TokenIds
+from tokentape.model.exchange import NATURAL_FINISHES, Generation, Logprobs, TokenIds
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.messages import text_of
 from tokentape.model.names import new_id

@@ -8,13 +8,14 @@ from tokentape.model.messages import text_of
 from tokentape.model.record import Record
 from tokentape.protocols.completions import prompts_of
 from tokentape.tokenization.histories import Source
+from tokentape.tokenization.outlines import generation_of
 
 
 def describe_history(record: Record, exchanges: Mapping[str, Exchange]) -> JsonObject:
     """The last request holds the whole conversation, so that and its reply are the history."""
     last = record.generations[-1]
     exchange = exchanges[last.exchange_id]
-    generation = next(g for g in exchange.generations if g.index == last.index)
+    generation = generation_of(exchange, last.index)
     request = Source(exchange, generation).chat_request
     history = {
         "id": record.id,

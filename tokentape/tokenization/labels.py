@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tokentape.engines.evidence import NATURAL_FINISHES
+from tokentape.model.exchange import NATURAL_FINISHES
 from tokentape.model.jsonio import JsonObject, as_object, text_bytes
 from tokentape.model.messages import THINK_END, calls_of, reasoning_of, text_of
 from tokentape.model.record import Flags, Span, SpanKind, TokenFlag

@@ -11,6 +11,7 @@ from tokentape.engines.native_responses import output_indices
 from tokentape.model.exchange import Exchange, Generation, Protocol
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import reasoning_of
+from tokentape.protocols.responses.items import input_items
 
 Placed = tuple[JsonObject, Source]
 
@@ -86,8 +87,7 @@ class MessagesShape(Shape):
 
 class ResponsesShape(Shape):
     def sent(self, exchange: Exchange) -> list[JsonObject]:
-        items = as_object(exchange.request).get("input")
-        return [{"role": "user", "content": items}] if isinstance(items, str) else objects(items)
+        return input_items(as_object(exchange.request))
 
     def reply(self, exchange: Exchange, generation: Generation) -> list[Placed]:
         """A result that the server itself got for a call follows that call, as nobody's sample."""

@@ -5,6 +5,7 @@ open until its arguments are whole, and a failed reply ends in an error with not
 """
 
 from tokentape.model import jsonio
+from tokentape.model.exchange import NATURAL_FINISHES
 from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.model.names import new_id
 from tokentape.protocols import sse
@@ -20,7 +21,7 @@ _DELTAS = {
     Kind.CALL: b'{"type":"input_json_delta","partial_json":%b}}\n\n',
 }
 _STOP_REASONS = {
-    **dict.fromkeys(("stop", "tool_calls", "function_call"), "end_turn"),
+    **dict.fromkeys(NATURAL_FINISHES, "end_turn"),
     **dict.fromkeys(("length", "repetition"), "max_tokens"),
     "content_filter": "refusal",
 }

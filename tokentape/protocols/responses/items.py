@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from tokentape.model import jsonio
-from tokentape.model.jsonio import JsonObject
+from tokentape.model.jsonio import JsonObject, objects
 from tokentape.protocols.base import UntranslatableError
 from tokentape.protocols.fields import Node
 from tokentape.protocols.responses.references import is_reference
@@ -78,6 +78,12 @@ def chat_messages(
         elif kind != "additional_tools":
             made.append((_message(kind, item), (index,)))
     return [(m.message(), tuple(m.indices)) if isinstance(m, _Reply) else m for m in made]
+
+
+def input_items(request: JsonObject) -> list[JsonObject]:
+    """Return a request's items. A string is short for one user message."""
+    items = request.get("input")
+    return [{"role": "user", "content": items}] if isinstance(items, str) else objects(items)
 
 
 def convertible(items: list[JsonObject]) -> list[JsonObject]:

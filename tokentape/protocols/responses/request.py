@@ -7,7 +7,12 @@ from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.messages import text_of
 from tokentape.protocols.base import Previous, UntranslatableError
 from tokentape.protocols.fields import Node
-from tokentape.protocols.responses.items import chat_messages, convertible, reply_message
+from tokentape.protocols.responses.items import (
+    chat_messages,
+    convertible,
+    input_items,
+    reply_message,
+)
 from tokentape.protocols.responses.tools import Toolbox
 from tokentape.protocols.translating import arranged
 
@@ -53,8 +58,8 @@ def convert(request: JsonObject, previous: Previous | None) -> Converted:
         raise UntranslatableError("n must be 1: a response holds one reply.")
     if request.get("previous_response_id") and previous is None:
         raise UntranslatableError("previous_response_id names a response that is not stored.")
-    if isinstance(text := request.get("input"), str):
-        request = request | {"input": [{"role": "user", "content": text}]}
+    if isinstance(request.get("input"), str):
+        request = request | {"input": input_items(request)}
     root = Node(request)
     chat = {k: v for k, v in request.items() if k not in _NOT_PASSED_ON and v is not None}
     chat["messages"] = _messages(root, previous)
@@ -68,9 +73,7 @@ def convert(request: JsonObject, previous: Previous | None) -> Converted:
 
 
 def outline(request: JsonObject) -> list[JsonObject]:
-    items = request.get("input")
-    items = [{"role": "user", "content": items}] if isinstance(items, str) else objects(items)
-    return _messages(Node(request | {"input": convertible(items)}), None)
+    return _messages(Node(request | {"input": convertible(input_items(request))}), None)
 
 
 def wants_logprobs(request: JsonObject) -> bool:

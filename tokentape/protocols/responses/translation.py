@@ -7,6 +7,7 @@ the reply has ended, and those of a reply that failed are never done.
 import time
 
 from tokentape.model import jsonio
+from tokentape.model.exchange import NATURAL_FINISHES
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import new_id
 from tokentape.protocols import sse
@@ -22,7 +23,6 @@ _INCOMPLETE_REASONS = {
 }
 # Codex sends a request again after any other code, however often the engine has refused it.
 _ERROR_CODES = {400: "invalid_prompt", 422: "invalid_prompt", 429: "rate_limit_exceeded"}
-_NATURAL_ENDS = ("stop", "tool_calls", "function_call")
 _ECHOED = {
     "model": "",
     "parallel_tool_calls": True,
@@ -154,7 +154,7 @@ def _delta_form(item: Item) -> bytes:
 
 def _ending(chat_response: JsonObject, error: str | None) -> JsonObject:
     finish = first_choice(chat_response).get("finish_reason")
-    if error is None and finish in _NATURAL_ENDS:
+    if error is None and finish in NATURAL_FINISHES:
         return {"status": "completed"}
     if error is None and isinstance(finish, str) and finish in _INCOMPLETE_REASONS:
         return {

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokentape.engines.evidence import NATURAL_FINISHES
 from tokentape.model import jsonio
-from tokentape.model.exchange import Exchange, Generation, Status, TokenIds
+from tokentape.model.exchange import NATURAL_FINISHES, Exchange, Generation, Status, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.model.messages import calls_of
 from tokentape.tokenization.prefixes.misses import Miss, MissError
