@@ -4,9 +4,10 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from tokentape.capture_store.cluster import Cluster, Membership, changed_controls
+from tokentape.capture_store.cluster import Cluster, Membership, Peers, changed_controls
 from tokentape.capture_store.database import StoreError
 from tokentape.capture_store.recorder import Recorder
 from tokentape.model import controls
@@ -15,9 +16,8 @@ from tokentape.proxy.steering import Steering
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.25
-# Reads on other machines wait for this poll.
-_POLL_SECONDS_WITH_PEERS = 0.025
+# Other processes' admin calls wait for this poll, and so do reads on other machines.
+_POLL_SECONDS = {Peers.NONE: 1.0, Peers.ON_THIS_MACHINE: 0.1, Peers.ON_OTHER_MACHINES: 0.025}
 _RETRY_SECONDS = 1.0
 
 
@@ -25,7 +25,7 @@ class Replica:
     def __init__(
         self, cluster: Cluster, recorder: Recorder, steering: Steering, pool: Pool, heartbeat: float
     ) -> None:
-        self._database = cluster.database
+        self._cluster = cluster
         self._membership = Membership(cluster)
         self._recorder = recorder
         self._steering = steering
@@ -34,8 +34,9 @@ class Replica:
         self._applied = 0
         self._reported: tuple[int, int] | None = None
         self._reported_at = 0.0
-        self._has_peers = False
-        self._stopping = asyncio.Event()
+        self._peers = Peers.NONE
+        self._is_stopping = False
+        self._woken = asyncio.Event()
 
     async def join(self) -> None:
         """Register, then take on the controls, so that no pause can fall between the two."""
@@ -44,20 +45,25 @@ class Replica:
             await self._apply_changes()
 
     async def run(self) -> None:
-        while not self._stopping.is_set():
+        loop = asyncio.get_running_loop()
+        self._cluster.wake_own_replica = partial(loop.call_soon_threadsafe, self._woken.set)
+        while not self._is_stopping:
+            self._woken.clear()
             try:
                 await self._apply_changes()
                 await self._report()
-                pause = _POLL_SECONDS_WITH_PEERS if self._has_peers else _POLL_SECONDS
+                pause = min(_POLL_SECONDS[self._peers], self._heartbeat_seconds)
             except Exception as error:
                 if not isinstance(error, StoreError):
                     logger.exception("The controls could not be read.")
                 pause = _RETRY_SECONDS
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), pause)
+                async with asyncio.timeout(pause):
+                    await self._woken.wait()
 
     def stop(self) -> None:
-        self._stopping.set()
+        self._is_stopping = True
+        self._woken.set()
 
     def leave(self) -> None:
         """Stop being waited for, once the journal is drained."""
@@ -73,7 +79,7 @@ class Replica:
                 self._steering.apply(name, value)
 
     def _read_changes(self) -> tuple[dict[str, Any], int]:
-        with self._database.reading() as connection:
+        with self._cluster.database.reading() as connection:
             return changed_controls(connection, self._applied)
 
     async def _report(self) -> None:
@@ -83,7 +89,7 @@ class Replica:
             await self._drain()
         elif time.monotonic() - self._reported_at < self._heartbeat_seconds:
             return
-        self._has_peers = await asyncio.to_thread(self._membership.report, *state)
+        self._peers = await asyncio.to_thread(self._membership.report, *state)
         self._reported, self._reported_at = state, time.monotonic()
 
     async def _drain(self) -> None:

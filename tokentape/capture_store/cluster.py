@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from enum import Enum, auto
 from typing import Any
 
 import sqlalchemy as sa
@@ -70,6 +71,7 @@ class Cluster:
     def __init__(self, database: Database, journal: Journal, timeout_seconds: float) -> None:
         self.database = database
         self.journal = journal
+        self.wake_own_replica: Callable[[], object] = lambda: None
         self._timeout = int(timeout_seconds * clock.SECOND)
         self._reported_at = clock.now()
         # Until the second time, silence is counted only up to the first.
@@ -140,6 +142,7 @@ class Cluster:
                     f"The replica {late[0]} {fault} after {seconds:g} s. One that stays silent "
                     f"for {self._timeout / clock.SECOND:g} s is no longer waited for."
                 )
+            self.wake_own_replica()
             time.sleep(_POLL_SECONDS + min(waited / 10, 0.2))
 
     def holds_its_lock(self, replica_id: str) -> bool:
@@ -153,6 +156,12 @@ class Cluster:
         return False
 
 
+class Peers(Enum):
+    NONE = auto()
+    ON_THIS_MACHINE = auto()
+    ON_OTHER_MACHINES = auto()
+
+
 class Membership:
     """One replica's own row."""
 
@@ -161,8 +170,8 @@ class Membership:
         self._cluster = cluster
         self._lock: int | None = None
 
-    def report(self, acknowledged: int, in_flight: int) -> bool:
-        """Say that this replica is alive. Return whether there are replicas on other machines."""
+    def report(self, acknowledged: int, in_flight: int) -> Peers:
+        """Say that this replica is alive, and return which others are."""
         cluster = self._cluster
         with suppress(OSError):  # With a journal that cannot be written, it is a stranger to all.
             self._hold_lock()
@@ -177,7 +186,9 @@ class Membership:
             write.connection.execute(replicas.delete().where(gone))
             write.connection.execute(replicas.insert(), row | {"id": self.id})
         cluster.note_report()
-        return any(other.journal_id != own for other in live)
+        if any(other.journal_id != own for other in live):
+            return Peers.ON_OTHER_MACHINES
+        return Peers.ON_THIS_MACHINE if any(row.id != self.id for row in live) else Peers.NONE
 
     def leave(self) -> None:
         if self._lock is not None:
