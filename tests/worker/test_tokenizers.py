@@ -78,6 +78,18 @@ def test_records_are_completed_once_the_folder_is_there(database, folder, tmp_pa
     assert before.token_ids.tolist() == rendered.token_ids.tolist() == A[0] + A[1]
 
 
+def test_a_worker_keeps_completing_what_a_server_without_the_tokenizer_builds(database, folder):
+    server, settings = make_builder(BuildSettings(), database), BuildSettings(tokenizer=[folder])
+    worker = RecordReader(database, make_builder(settings, database).build)
+    completion = Completion(database, make_tokenizers(settings))
+
+    for name in ("first", "second"):
+        Ingester(database).ingest([Capture(a(trajectory_id=name))])
+        assert server.build(name).records[0].attribution_failure == "no_tokenizer"
+        completion.requeue()
+        assert worker.read(name).records[0].content_attribution_complete
+
+
 def test_a_worker_that_is_given_the_tokenizer_completes_the_records(start_tape, folder, tmp_path):
     with Upstream(answer=answer_with_a) as upstream:
         tape = start_tape(upstream=upstream.url)

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from tokentape.capture_store import unattributed
 from tokentape.capture_store.database import Database, StoreError
+from tokentape.model.exchange import Exchange
 from tokentape.tokenization.catalog import RETRY_SECONDS, Tokenizers
 
 
@@ -12,14 +13,16 @@ class Completion:
     def __init__(self, database: Database, tokenizers: Tokenizers) -> None:
         self._database = database
         self._tokenizers = tokenizers
-        # What still waits after its tokenizer was found cannot be helped by it.
+        # Calls without ids that still have no record once their tokenizer is found never will.
         self._done: set[tuple[str | None, str | None]] = set()
 
     def requeue(self) -> None:
         with suppress(StoreError):  # Whoever builds or reads next reports it.
             with self._database.reading() as connection:
                 waiting = unattributed.waiting_calls(connection)
-            for key in {(call.model, call.base_model) for call in waiting} - self._done:
+            # A process without the tokenizer may build more unattributed records at any time.
+            self._done -= {_key(call) for call in waiting if _has_ids(call)}
+            for key in {_key(call) for call in waiting} - self._done:
                 if self._tokenizers.has(*key):
                     with self._database.writing() as write:
                         unattributed.requeue(write, key[0])
@@ -28,3 +31,11 @@ class Completion:
     def run(self, stop: threading.Event) -> None:
         while not stop.wait(RETRY_SECONDS):
             self.requeue()
+
+
+def _key(call: Exchange) -> tuple[str | None, str | None]:
+    return call.model, call.base_model
+
+
+def _has_ids(call: Exchange) -> bool:
+    return call.evidence_problem is None or call.evidence_problem.spares_ids
