@@ -100,6 +100,21 @@ def test_a_turn_without_ids_continues_one_that_has_them():
     assert (trained_ids(record), record.content_attribution_complete) == (A[1], False)
 
 
+def test_a_turn_without_ids_never_costs_an_earlier_draw_its_loss():
+    otherwise = np.array([1, 13, 3, 20, 21, 2, 1, 11, 3, 22, 2, 1, 12, 3], np.int32)
+    first, second = a(), b(generation=NO_IDS)
+    third = draw(
+        *A,
+        request=chat("q", "xy", "r", "z", "s"),
+        reply={"content": "w"},
+        generation=NO_IDS | {"prompt_token_ids": otherwise},
+    )
+
+    records = build(first, second, third)
+
+    assert [token for record in records for token in trained_ids(record)] == A[1]
+
+
 def test_an_edited_answer_starts_another_record():
     _, record = build(a(generation=NO_IDS), b(request=chat("q", "w", "r"), generation=NO_IDS))
 

@@ -101,6 +101,11 @@ def _composed(thread: Thread, tokenizers: Tokenizers, *, edited: bool = False) -
     except AttributionError as error:
         logger.debug("%s cannot be rendered: %s", thread.id, error)
         return None
+    kept = {(placed.exchange_id, placed.index) for placed in record.generations}
+    exact = thread.history.turns if thread.history and not edited else []
+    if any((turn.exchange.id, turn.generation.index) not in kept for turn in exact):
+        logger.debug("%s is not rendered, since that would lose a draw with exact ids.", thread.id)
+        return None
     shared = {(s.exchange.id, s.generation.index) for s in thread.sources[: thread.first_own]}
     record.generations = [
         replace(placed, trained=(placed.exchange_id, placed.index) not in shared)
