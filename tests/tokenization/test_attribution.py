@@ -81,6 +81,22 @@ def test_equal_text_in_another_conversation_is_not_taken_for_output():
     assert other_flags(build(other, b())[1])[3:6] == [EA, EA, EA | X]
 
 
+def test_a_later_draw_is_not_the_source_of_an_answer_that_the_caller_wrote():
+    supplied = b()
+
+    record, _ = build(supplied, a())
+
+    assert other_flags(record)[3:6] == [EA, EA, EA | X]
+    assert {span.exchange_id for span in record.spans} == {None, supplied.id}
+
+
+def test_a_last_answer_that_sglang_serves_as_a_user_turn_is_labelled_as_one():
+    (record,) = build(draw([1, 10, 1, 20, 3], B[1], request=chat("q", "x"), engine="sglang"))
+
+    assert record.flags[3] == E | C
+    assert (record.spans[3].kind, record.spans[3].message_index) == ("user", 1)
+
+
 def test_a_token_that_spans_the_boundary_is_content():
     template = TEMPLATE.replace("{{ m.content }}", "{{ '\\n' + m.content }}")
 

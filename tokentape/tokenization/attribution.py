@@ -173,7 +173,9 @@ class Attributor:
         return [turn for turn in draws if turn in own] or [
             turn
             for turn in draws
-            if turn.exchange.model == last.exchange.model and starts_with(last.prompt, turn.prompt)
+            if turn.exchange.model == last.exchange.model
+            and turn.exchange.started_at <= last.exchange.started_at
+            and starts_with(last.prompt, turn.prompt)
         ]
 
 

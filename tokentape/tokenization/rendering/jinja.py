@@ -5,6 +5,7 @@ equal to theirs on every template that TRL ships.
 """
 
 import functools
+import re
 from collections.abc import Iterable
 from typing import Any, ClassVar, NoReturn
 
@@ -18,6 +19,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokentape.tokenization.rendering.conversation import Conversation
 from tokentape.tokenization.rendering.marked import Marked, concat, join, to_json
+
+_WRITES_JSON_TEXT = re.compile(
+    r"(?:\{\{-?|[+~]) *[\w.]+(?:\.arguments|(?:\['function'\])?\['arguments'\]) *(?:-?\}\}|[+~])"
+)
 
 
 class JinjaFormat:
@@ -42,6 +47,12 @@ def loops_over_content(source: str) -> bool:
     """Whether a template expects content as a list of parts."""
     loops = _ENVIRONMENT.parse(source).find_all(nodes.For)
     return any(_name(loop.iter) == "content" for loop in loops)
+
+
+@functools.lru_cache(maxsize=64)
+def writes_json_text(source: str) -> bool:
+    """Whether a template keeps the model's spelling of arguments. The others need an object."""
+    return bool(_WRITES_JSON_TEXT.search(source))
 
 
 def _name(node: nodes.Node | None) -> Any:

@@ -152,6 +152,10 @@ def mark(text: str, label: Label) -> str:
     return Marked(text, [Mark(0, len(text), label)])
 
 
+def relabelled(text: str, kind: SpanKind) -> str:
+    return Marked(text, [m._replace(label=m.label._replace(kind=kind)) for m in marks_of(text)])
+
+
 def mark_json(value: Any, label: Label) -> Any:
     if isinstance(value, str):
         return mark(value, label)

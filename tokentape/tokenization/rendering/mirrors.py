@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.record import SpanKind
 from tokentape.tokenization.rendering.conversation import texts_of
-from tokentape.tokenization.rendering.jinja import loops_over_content
-from tokentape.tokenization.rendering.marked import join
+from tokentape.tokenization.rendering.jinja import loops_over_content, writes_json_text
+from tokentape.tokenization.rendering.marked import join, relabelled
 
 _BILLING_HEADER = "x-anthropic-billing-header"
 _FUNCTION_FIELDS = ("name", "description", "parameters")
@@ -21,6 +22,9 @@ class Mirror:
 
     def expects_parts(self, template: str) -> bool:
         return not template or loops_over_content(template)
+
+    def parses_arguments(self, template: str) -> bool:
+        return not writes_json_text(template)
 
     def messages(self, messages: list[JsonObject], template: str, parts: bool) -> list[JsonObject]:
         """Prepare marked messages. `template` is empty for a native encoder."""
@@ -44,7 +48,12 @@ class Mirror:
         return {} if keeps else {"content": join(self.separator, texts_of(message))}
 
 
-class Vllm(Mirror):
+class _Engine(Mirror):
+    def parses_arguments(self, template: str) -> bool:
+        return True
+
+
+class Vllm(_Engine):
     def messages(self, messages: list[JsonObject], template: str, parts: bool) -> list[JsonObject]:
         prepared = []
         for message in messages:
@@ -71,7 +80,7 @@ class Vllm(Mirror):
         return implied | _set(given, *given) | _set(request, "reasoning_effort", "documents")
 
 
-class Sglang(Mirror):
+class Sglang(_Engine):
     separator = " "
 
     def expects_parts(self, template: str) -> bool:
@@ -103,7 +112,7 @@ class Sglang(Mirror):
     def last_message(self, message: JsonObject) -> JsonObject:
         is_text = message["role"] == "assistant" and isinstance(message["content"], str)
         if is_text and "reasoning_content" not in message:
-            return {"role": "user", "content": message["content"]}
+            return {"role": "user", "content": relabelled(message["content"], SpanKind.USER)}
         return message
 
 
