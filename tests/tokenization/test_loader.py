@@ -38,6 +38,19 @@ def test_history_is_kept_unless_its_removal_is_asked_for(toy, option, keeping):
     assert ids(default, **removal) == ids(removing) == REMOVED
 
 
+@pytest.mark.parametrize(("option", "keeping"), PRESERVING.items())
+def test_tokenize_keeps_history_where_its_tokenizer_does(toy, option, keeping):
+    def tokenized(loaded, **arguments):
+        history = tokentape.ChatHistory(MESSAGES, chat_template_kwargs=arguments)
+        return [*history.tokenize(model="toy", tokenizer=loaded).token_ids, 3]
+
+    default, removal = tokentape.get_tokenizer(toy), {option: not keeping}
+    removing = tokentape.get_tokenizer(toy, **removal)
+
+    assert tokenized(default) == tokenized(removing, **{option: keeping}) == KEPT
+    assert tokenized(default, **removal) == tokenized(removing) == REMOVED
+
+
 def test_instances_share_no_template(toy):
     one, other = tokentape.get_tokenizer(toy), tokentape.get_tokenizer(toy)
     copied = copy.deepcopy(other)
@@ -140,6 +153,23 @@ def test_arguments_become_an_object_only_for_a_template_that_needs_one():
 
     assert '{"city":"Paris"}' in ids(tokenizer("qwen3"), messages, tokenize=False)
     assert "<parameter=city>\nParis" in ids(tokenizer("qwen3.5"), messages, tokenize=False)
+
+
+@pytest.mark.parametrize("arguments", ['{"city":"Paris"}', '{"city": "Par'])
+def test_tokenize_spells_arguments_as_its_tokenizer_does(arguments):
+    written = call(1, "f") | {"function": {"name": "f", "arguments": arguments}}
+    messages, loaded = [user("Hi"), says("", "Hm", written)], tokenizer("qwen3")
+
+    record = tokentape.ChatHistory(messages).tokenize(model="m", tokenizer=loaded)
+
+    assert record.token_ids.tolist() == ids(loaded, messages, add_generation_prompt=False)[:-1]
+
+
+def test_arguments_that_cannot_become_an_object_name_their_call():
+    broken = call(1, "f") | {"function": {"name": "f", "arguments": "{"}}
+
+    with pytest.raises(ValueError, match="arguments of a call to 'f' are not JSON"):
+        ids(tokenizer("qwen3.5"), [user("Hi"), says("", None, broken)])
 
 
 def test_for_deepseek_no_template_means_its_encoder_and_a_template_wins():

@@ -24,7 +24,7 @@ from tokentape.tokenization.histories import Source
 from tokentape.tokenization.labels import Labels
 from tokentape.tokenization.pieces import recover
 from tokentape.tokenization.rendering.chat_model import ChatModel
-from tokentape.tokenization.rendering.preserving import PRESERVING
+from tokentape.tokenization.rendering.preserving import history_arguments
 from tokentape.tokenization.rendering.renderer import Rendering
 from tokentape.tokenization.rendering.turns import AssistantTurn
 from tokentape.tokenization.rendering.vocabulary import Tokens
@@ -58,9 +58,11 @@ def tokenize_messages(
         preserving=True,
     )
     is_plain = not sources and not edited
+    defaults = tokenizers.chat_template_kwargs or {}
+    given = defaults | request["chat_template_kwargs"]
     rendering = renderer.render(
         request | {"continue_final_message": False},
-        defaults=PRESERVING | (tokenizers.chat_template_kwargs or {}),
+        defaults=history_arguments(given, chat_model.keeps_history) | defaults,
         now=moment_of(exchanges[0]) if exchanges else datetime.now(),
     )
     tape = Tape(rendering, chat_model.vocabulary, {})

@@ -3,25 +3,20 @@
 import functools
 import inspect
 import json
-import re
 from pathlib import Path
 from typing import Any
 
 from tokentape.tokenization.rendering.chat_model import ChatModel
+from tokentape.tokenization.rendering.jinja import writes_json_text
 from tokentape.tokenization.rendering.natives import native_name
 from tokentape.tokenization.rendering.preserving import (
     PRESERVING,
+    history_arguments,
     preserves,
     preserving_template,
 )
 from tokentape.tokenization.rendering.renderer import Rendering
 from tokentape.tokenization.tape import Tape
-
-_REMOVING = {option: not value for option, value in PRESERVING.items()}
-# Such a template keeps the model's own spelling of the arguments. The others need an object.
-_WRITES_JSON_TEXT = re.compile(
-    r"(?:\{\{-?|[+~]) *[\w.]+(?:\.arguments|(?:\['function'\])?\['arguments'\]) *(?:-?\}\}|[+~])"
-)
 
 
 def get_tokenizer(base_model: str | Path, revision: str | None = None, **kwargs: Any) -> Any:
@@ -51,7 +46,7 @@ def get_tokenizer(base_model: str | Path, revision: str | None = None, **kwargs:
             else preserving_template(given)
         )
     tokenizer.apply_chat_template = _ApplyChatTemplate(
-        tokenizer, None if template else native, PRESERVING if preserves(removal) else _REMOVING
+        tokenizer, None if template else native, preserves(removal)
     )
     return tokenizer
 
@@ -59,9 +54,9 @@ def get_tokenizer(base_model: str | Path, revision: str | None = None, **kwargs:
 class _ApplyChatTemplate:
     """Stands in for the method on one instance, so that the tokenizer keeps its class."""
 
-    def __init__(self, tokenizer: Any, native: str | None, history: dict[str, bool]) -> None:
+    def __init__(self, tokenizer: Any, native: str | None, keeps_history: bool) -> None:
         self._tokenizer = tokenizer
-        self._history = history
+        self.keeps_history = keeps_history
         self._loaded_template = tokenizer.chat_template
         self._native = native
 
@@ -74,8 +69,7 @@ class _ApplyChatTemplate:
         apply = functools.partial(type(self._tokenizer).apply_chat_template, self._tokenizer)
         names = list(inspect.signature(apply).parameters)[1:]
         options = dict(zip(names, args, strict=False), **kwargs)
-        given = {option: options[option] for option in PRESERVING if option in options}
-        options |= (PRESERVING if preserves(given) else _REMOVING) if given else self._history
+        options |= history_arguments(options, self.keeps_history)
         is_batch = bool(conversation) and isinstance(conversation[0], list | tuple)
         chats = conversation if is_batch else [conversation]
         chosen = options.get("chat_template")
@@ -91,9 +85,9 @@ class _ApplyChatTemplate:
             options |= {"continue_final_message": False}
         else:
             template = self._tokenizer.get_chat_template(chosen, options.get("tools"))
-            if chosen is None and self._history == _REMOVING and preserves(options):
+            if chosen is None and not self.keeps_history and preserves(options):
                 options["chat_template"] = preserving_template(template)
-            if not _WRITES_JSON_TEXT.search(template):
+            if not writes_json_text(template):
                 chats = [[_with_object_arguments(message) for message in chat] for chat in chats]
         return apply(chats if is_batch else chats[0], **options)
 
@@ -131,7 +125,13 @@ def _with_object_arguments(message: Any) -> Any:
     for call in message["tool_calls"]:
         function = call.get("function") if isinstance(call, dict) else None
         if isinstance(function, dict) and isinstance(function.get("arguments"), str):
-            parsed = json.loads(function["arguments"] or "{}")
+            try:
+                parsed = json.loads(function["arguments"] or "{}")
+            except ValueError as error:
+                raise ValueError(
+                    f"The arguments of a call to {function.get('name')!r} are not JSON, and this "
+                    f"template needs an object: {error}"
+                ) from None
             call = call | {"function": function | {"arguments": parsed}}
         calls.append(call)
     return message | {"tool_calls": calls}

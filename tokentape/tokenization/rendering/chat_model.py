@@ -1,6 +1,6 @@
 """All that rendering needs from a model's tokenizer."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
@@ -25,6 +25,8 @@ class ChatModel:
     """As the model ships them, by name: `default`, and sometimes `tool_use`."""
     native: str | None = None
     """The encoder that vLLM uses for this family in place of a template."""
+    keeps_history: bool = True
+    """Whether what no engine served is rendered with earlier reasoning, by default."""
     _renderers: dict[tuple[Any, ...], Renderer] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -40,9 +42,10 @@ class ChatModel:
         templates = {name: stock_template(template) for name, template in named.items()}
         special = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
         native = native_name(vocabulary.added, bool(templates), str(tokenizer.name_or_path))
-        # `get_tokenizer` knows whether the user has chosen a template instead.
+        # `get_tokenizer` knows whether the user has chosen a template instead, or removal.
         native = getattr(tokenizer.apply_chat_template, "native", native)
-        return cls(vocabulary, special, templates, native)
+        keeps_history = getattr(tokenizer.apply_chat_template, "keeps_history", True)
+        return cls(vocabulary, special, templates, native, keeps_history)
 
     def renderer(
         self,
@@ -81,4 +84,4 @@ class ChatModel:
         return JinjaFormat(preserving_template(own) if preserving else own)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ChatModel, (self.vocabulary, self.special_tokens, self.templates, self.native)
+        return ChatModel, tuple(getattr(self, f.name) for f in fields(self) if f.init)

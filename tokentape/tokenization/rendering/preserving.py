@@ -12,6 +12,7 @@ PRESERVING: JsonObject = {
     "clear_thinking": False,
     "drop_thinking": False,
 }
+_REMOVING: JsonObject = {option: not value for option, value in PRESERVING.items()}
 
 _HEAD = (
     "{#- tokentape: history is kept unless its removal is asked for -#}"
@@ -62,6 +63,12 @@ _KEEP_TEXT = [
 def preserves(arguments: JsonObject) -> bool:
     """Whether no template argument asks for history to be removed."""
     return all(bool(arguments.get(name, value)) is value for name, value in PRESERVING.items())
+
+
+def history_arguments(given: JsonObject, keeps: bool) -> JsonObject:
+    """Return every option, as those among `given` have it, or else as the default `keeps` does."""
+    keeps = keeps if given.keys().isdisjoint(PRESERVING) else preserves(given)
+    return PRESERVING if keeps else _REMOVING
 
 
 def preserving_template(template: str) -> str:

@@ -81,7 +81,8 @@ class Renderer:
         if self.chat_format.takes_messages_as_sent:
             return messages
         template = self.chat_format.source or ""
-        messages = [with_parsed_arguments(message) for message in messages]
+        if self.mirror.parses_arguments(template):
+            messages = [with_parsed_arguments(message) for message in messages]
         try:
             parts = self.mirror.expects_parts(template)
         except Exception as error:
