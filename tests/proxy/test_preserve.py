@@ -65,13 +65,13 @@ class Agent:
         self.engine, self.tape = engine, tape
         self.key = self.model = f"agent-{next(_numbers)}"
 
-    def ask(self, *messages, say=None, key=None, base="", **fields):
+    def ask(self, *messages, say=None, key=None, base="", status=200, **fields):
         """Ask "q", then go on with the messages."""
         self.messages = [*fields.pop("before", []), user("q"), *messages]
         headers = {"authorization": f"Bearer {key or self.key}"}
         fields = {"model": self.model, "say": say or thinking()} | fields
         self.response = self.tape.chat(self.messages, base, headers, **fields)
-        assert self.response.status_code == 200, self.response.text
+        assert self.response.status_code == status, self.response.text
         return self
 
     @property
@@ -344,6 +344,26 @@ def test_ids_that_are_ignored_later_are_reported_and_the_served_ones_recorded(ag
     assert any(r.levelname == "ERROR" and agent.exchange["id"] in r.message for r in caplog.records)
     assert 'outcome="ignored",reason="ids_ignored"} 1.0' in agent.tape.get("/metrics").text
     agent.ask(said("hello"), user("t")).went_as_sent("engine_unsupported")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("fate", ["served", "edited", "ignored", "refused", "failed"])
+def test_the_exchange_shows_the_request_that_the_engine_got(agent, monkeypatch, fate, stream):
+    engine, reply = agent.engine, said("bye" if fate == "edited" else "hello", "m")
+    agent.ask().ask(reply, user("r"))
+    engine.takes_ids = lambda request: fate != "ignored"
+    engine.refuses_ids = lambda request: fate == "refused"
+    if fate == "failed":
+        monkeypatch.setattr(engine, "answer", lambda _, reply: reply.send({"error": "no"}, 500))
+
+    agent.ask(reply, user("s"), stream=stream, status=500 if fate == "failed" else 200)
+
+    name, got = agent.exchange["id"], engine.calls[-1]
+    assert bool(sent_ids(got)) == (fate != "refused")
+    assert agent.tape.api(f"/exchanges/{name}")["upstream_request"] == got
+    assert ("kv_transfer_params" in agent.tape.get(f"/ui/exchanges/{name}").text) == bool(
+        sent_ids(got)
+    )
 
 
 def test_a_missing_tokenizer_costs_only_a_split(start_agent, tmp_path):

@@ -25,6 +25,7 @@ from tokentape.model.exchange import Exchange
 from tokentape.model.names import check_name
 from tokentape.model.trajectory import TrajectoryInfo
 from tokentape.tokenization.conversations import describe_history
+from tokentape.tokenization.prefixes.sent import upstream_request
 
 router = APIRouter(responses=ERRORS)
 _PAGED = [only("limit", "cursor")]
@@ -125,7 +126,7 @@ def get_exchange(store: Store, id: str) -> Json:
         exchange = queries.get_exchange(connection, id)
     if exchange is None:
         raise not_found("exchange", id)
-    return Json(exchange.to_json() | {"upstream_request": exchange.upstream_request})
+    return Json(exchange.to_json() | {"upstream_request": upstream_request(exchange)})
 
 
 def _existing(connection: Connection, name: str) -> TrajectoryInfo:

@@ -171,11 +171,6 @@ class Exchange:
         return as_object((self.chat_body or self.request_body).value)
 
     @property
-    def upstream_request(self) -> Any:
-        sent = self.chat_request if self.translated else self.request
-        return sent | self.overrides if isinstance(sent, dict) else sent
-
-    @property
     def evidence_problem(self) -> EvidenceProblem | None:
         return next((g.evidence_problem for g in self.generations if g.evidence_problem), None)
 

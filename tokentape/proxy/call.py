@@ -27,7 +27,7 @@ class Preserved:
     """None if the call's replies are not to be kept."""
     ids: TokenIds | None = None
     fields: JsonObject = field(default_factory=dict)
-    """They carry the ids up. They are not stored, since each turn repeats the whole prompt."""
+    """They carry the ids up. They are stored only if the evidence does not hold the same ids."""
 
 
 @dataclass(slots=True)

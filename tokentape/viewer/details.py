@@ -12,6 +12,7 @@ from tokentape.formats.advantages import Baseline
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import as_object, objects
 from tokentape.model.record import TokenFlag
+from tokentape.tokenization.prefixes.sent import upstream_request
 from tokentape.viewer.query import Query
 from tokentape.viewer.rendering import render
 from tokentape.viewer.source import source_of
@@ -121,7 +122,9 @@ def show_exchange(request: Request) -> Response:
         exchange = queries.get_exchange(connection, name)
     if exchange is None:
         raise HTTPException(404, f"There is no exchange {name!r}.")
-    return render(request, "exchange", exchange=exchange)
+    return render(
+        request, "exchange", exchange=exchange, upstream_request=upstream_request(exchange)
+    )
 
 
 def _numbers(exchanges: Sequence[Exchange]) -> dict[str, int]:

@@ -16,6 +16,7 @@ from tokentape.proxy.upstream import Upstream
 from tokentape.tokenization.prefixes.cache import draws_of
 from tokentape.tokenization.prefixes.misses import NOTE, Miss, MissError
 from tokentape.tokenization.prefixes.seam import Continuation, Seams
+from tokentape.tokenization.prefixes.sent import served_prompts
 from tokentape.tokenization.prefixes.transcript import Transcript
 from tokentape.tokenization.rendering.mirrors import mirror_of
 from tokentape.tokenization.rendering.preserving import preserves
@@ -138,9 +139,11 @@ class Preserver:
         )
 
     def _compare(self, preserved: Preserved, exchange: Exchange) -> None:
-        served = (g.prompt_token_ids for g in exchange.generations)
-        sent = preserved.ids
-        if sent is None or all(ids is None or np.array_equal(ids, sent) for ids in served):
+        sent, served = preserved.ids, served_prompts(exchange)
+        if sent is None or (served and all(np.array_equal(ids, sent) for ids in served)):
+            return
+        exchange.overrides |= preserved.fields  # No evidence says what was sent.
+        if not served:
             return
         exchange.notes[NOTE] = {"outcome": "ignored", "reason": Miss.IDS_IGNORED}
         self._probes.doubt(preserved.upstream)
