@@ -76,6 +76,8 @@ class Agent:
 
     @property
     def exchange(self):
+        if self.response.text.startswith('{"id"'):  # Ingest may have moved it to a rival.
+            return self.tape.api(f"/exchanges/{self.response.json()['id']}")
         return self.tape.exchanges(self.response)[-1]
 
     @property
@@ -395,6 +397,10 @@ def test_a_stream_goes_on_while_another_call_waits_for_its_rendering(agent):
     assert waiting.result().note == ("preserved", None)
 
 
+def unavailable(*_):
+    raise StoreUnavailableError("down")
+
+
 def test_what_memory_lacks_comes_from_the_store(start_agent, db_url, monkeypatch):
     agent = start_agent(db=db_url, history_cache_mb=0)
     second = said("hello"), user("r")
@@ -412,11 +418,34 @@ def test_what_memory_lacks_comes_from_the_store(start_agent, db_url, monkeypatch
         agent.tape.delete(f"/api/v1/trajectories/{trajectory['id']}").raise_for_status()
     agent.ask(*second).went_as_sent("no_match")
 
-    def unavailable(*_):
-        raise StoreUnavailableError("down")
-
     monkeypatch.setattr("tokentape.app.preserving.find_offering", unavailable)
     agent.ask().ask(*second).went_as_sent("store_unavailable")
+
+
+@pytest.mark.parametrize("own_folder", [False, True])
+def test_a_draw_in_memory_does_not_pass_for_one_made_elsewhere(
+    start_agent, postgres, tmp_path, monkeypatch, own_folder
+):
+    database, folders = postgres.new_database(), "ab" if own_folder else "aa"
+    agent, other = (start_agent(db=database, data_dir=tmp_path / name) for name in folders)
+    here, second = agent.tape, (said("hello"), user("r"))
+    assert agent.ask().ask(*second).prompt == SECOND_PROMPT
+
+    agent.tape = other.tape
+    agent.ask(say=thinking("v"))
+    agent.tape = here
+
+    agent.ask(*second).went_as_sent("ambiguous")
+
+    monkeypatch.setattr("tokentape.app.preserving.find_offering", unavailable)
+    assert agent.ask(*second).prompt == SECOND_PROMPT
+
+    monkeypatch.undo()
+    alike = sampling("<think>m</think>bye<e>", message=said("bye", "m"))
+    agent.tape = other.tape
+    agent.ask(say=alike)
+    agent.tape = here
+    assert agent.ask(alike["message"], user("r")).note == ("preserved", None)
 
 
 def test_replicas_that_take_turns_make_one_record(start_agent, postgres, tmp_path):

@@ -6,21 +6,23 @@ and in the worker's, a call would wait behind the building of records.
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tokentape.app.building import make_tokenizers
 from tokentape.app.settings.server import ServerSettings
 from tokentape.app.settings.worker import BuildSettings
 from tokentape.app.worker_process import WorkerProcess
-from tokentape.capture_store.database import Database
+from tokentape.capture_store.cluster import Cluster
 from tokentape.capture_store.offers import find_offering
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
-from tokentape.proxy.preserving.finding import Finder, Lookup
+from tokentape.proxy.preserving.finding import Finder
 from tokentape.proxy.preserving.preserver import Policy, Preserver
 from tokentape.proxy.preserving.rendering import Rendering
+from tokentape.proxy.routes import Identity
 from tokentape.tokenization.failures import AttributionError
 from tokentape.tokenization.prefixes.cache import DrawCache
 from tokentape.tokenization.prefixes.misses import Miss, MissError
@@ -29,26 +31,30 @@ from tokentape.tokenization.rendering.chat_model import ChatModel
 
 
 def make_preserver(
-    settings: ServerSettings, process: WorkerProcess, database: Database, sync: Callable[[], None]
+    settings: ServerSettings, process: WorkerProcess, cluster: Cluster, sync: Callable[[], None]
 ) -> Preserver:
     arguments = jsonio.load_object(settings.chat_template_kwargs or "{}") or {}
     return Preserver(
         Policy(settings.chat_template, arguments, settings.restore_tool_calls),
-        Finder(DrawCache(settings.history_cache_mb << 20), _lookup(database, sync)),
+        Finder(DrawCache(settings.history_cache_mb << 20), _Store(cluster, sync)),
         Rendering(functools.partial(process.call, _render)),
     )
 
 
-def _lookup(database: Database, sync: Callable[[], None]) -> Lookup:
-    def lookup(
-        keys: Sequence[int], caller: str, trajectory: str | None, syncs: bool
-    ) -> dict[int, list[Exchange]]:
-        if syncs:
-            sync()
-        with database.reading() as connection:
-            return find_offering(connection, keys, caller, trajectory)
+@dataclass(frozen=True, slots=True)
+class _Store:
+    cluster: Cluster
+    sync_all: Callable[[], None]
 
-    return lookup
+    def offering(
+        self, keys: Sequence[int], identity: Identity, known: Container[str] = ()
+    ) -> dict[int, list[Exchange]]:
+        with self.cluster.database.reading() as connection:
+            return find_offering(connection, keys, identity.caller, identity.trajectory, known)
+
+    def sync(self, *, only_if_shared: bool = False) -> None:
+        if not only_if_shared or len(self.cluster.live_replicas()) > 1:
+            self.sync_all()
 
 
 def _render(

@@ -57,7 +57,7 @@ class App:
         self._renderer = WorkerProcess(settings, background=False, niceness=0)
         self._preserver = None
         if settings.preserve_history:
-            self._preserver = make_preserver(settings, self._renderer, database, sync)
+            self._preserver = make_preserver(settings, self._renderer, cluster, sync)
         lookup = response_lookup(database, sync)
         self._proxy = make_proxy(settings, pool, steering, sink, lookup, self._preserver)
 

@@ -1,6 +1,6 @@
 """Finding stored exchanges by the keys that their replies offer."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
@@ -15,9 +15,16 @@ _MAX_RIVALS = 8
 
 
 def find_offering(
-    connection: Connection, keys: Sequence[int], caller: str, trajectory: str | None
+    connection: Connection,
+    keys: Sequence[int],
+    caller: str,
+    trajectory: str | None,
+    known: Container[str],
 ) -> dict[int, list[Exchange]]:
-    """Return the first key that is on offer with its newest exchanges, oldest first, or nothing."""
+    """Return the first key that is on offer with its newest exchanges, oldest first, or nothing.
+
+    Those whose ids are `known` are left out.
+    """
     allowed = [exchanges.c.caller == caller]
     if trajectory is not None:
         allowed.append(
@@ -30,5 +37,6 @@ def find_offering(
             query = offers.with_only_columns(exchanges.c.id).where(offered_keys.c.key == key)
             query = query.order_by(exchanges.c.ended_at.desc())
             newest = connection.scalars(query.limit(1 if trajectory else _MAX_RIVALS)).all()
-            return {key: [e for name in newest[::-1] if (e := get_exchange(connection, name))]}
+            wanted = [name for name in newest[::-1] if name not in known]
+            return {key: [e for name in wanted if (e := get_exchange(connection, name))]}
     return {}

@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from tokentape.model.exchange import Exchange
 from tokentape.proxy.routes import Identity
@@ -14,12 +14,22 @@ from tokentape.tokenization.prefixes.transcript import Reply, Transcript
 
 logger = logging.getLogger(__name__)
 
-Lookup = Callable[[Sequence[int], str, str | None, bool], dict[int, list[Exchange]]]
-"""Takes keys, a caller, a trajectory if one is named, and whether to drain all journals first.
-Returns the first key on offer with its exchanges. It blocks, and may raise."""
-
 _PATIENCE_SECONDS = 5
+# A call that memory can serve is not held up long by a store that hangs.
+_RIVALS_SECONDS = 1
 _STORE_THREADS = 4
+
+
+class Store(Protocol):
+    """Each method blocks, and may raise."""
+
+    def offering(
+        self, keys: Sequence[int], identity: Identity, known: Container[str] = ()
+    ) -> dict[int, list[Exchange]]:
+        """Return the first key on offer with its exchanges, less those whose ids are known."""
+
+    def sync(self, *, only_if_shared: bool = False) -> None:
+        """Drain all journals."""
 
 
 class Match(NamedTuple):
@@ -29,9 +39,9 @@ class Match(NamedTuple):
 
 
 class Finder:
-    def __init__(self, cache: DrawCache, lookup: Lookup) -> None:
+    def __init__(self, cache: DrawCache, store: Store) -> None:
         self.cache = cache
-        self._lookup = lookup
+        self._store = store
         self._threads = ThreadPoolExecutor(_STORE_THREADS, "history")
 
     async def matches(
@@ -43,14 +53,19 @@ class Finder:
         may_ask, missing = True, Miss.NO_MATCH
         for position, reply in enumerate(transcript.replies):
             found = {key: self.cache.offering(key, rollout) for key in reply.keys}
-            if not any(found.values()) and may_ask and not stored:
-                try:
-                    stored = await self._ask(transcript, position, identity)
-                except Exception as error:
-                    logger.warning("The store could not be asked for a history: %r", error)
-                    missing = Miss.STORE_UNAVAILABLE
-                may_ask = bool(stored)
-            found |= {key: stored.pop(key) for key in reply.keys if key in stored}
+            unchanged = found[reply.keys[0]]
+            if not unchanged and may_ask and not stored:
+                answer = await self._ask(
+                    _PATIENCE_SECONDS, self._newest, transcript, position, identity
+                )
+                missing = Miss.STORE_UNAVAILABLE if answer is None else missing
+                stored, may_ask = answer or {}, bool(answer)
+            elif rollout is None and reply.is_bare and any(d.reasoning for d in unchanged):
+                rivals = await self._ask(
+                    _RIVALS_SECONDS, self._rivals, transcript, reply, identity, unchanged
+                )
+                stored |= rivals or {}
+            found = {key: stored.pop(key, []) + draws for key, draws in found.items()}
             try:
                 yield _match(transcript, reply, found, rollout is not None) or missing
             except MissError as error:
@@ -60,28 +75,50 @@ class Finder:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def _ask(
+        self, seconds: float, load: Callable[..., dict[int, list[Draw]]], *arguments: Any
+    ) -> dict[int, list[Draw]] | None:
+        try:
+            async with asyncio.timeout(seconds):
+                return await asyncio.wrap_future(self._threads.submit(load, *arguments))
+        except Exception as error:
+            logger.warning("The store could not be asked for a history: %r", error)
+            return None
+
+    def _newest(
         self, transcript: Transcript, position: int, identity: Identity
     ) -> dict[int, list[Draw]]:
-        contexts = {k: reply.context for reply in transcript.replies[position:] for k in reply.keys}
+        """Load the draws of the newest stored reply, from this one back."""
+        replies = transcript.replies[position:]
+        keys, found = [key for reply in replies for key in reply.keys], {}
+        if position == 0:
+            # A bare reply may have a rival that is still journaled.
+            if not replies[0].is_bare:
+                found = self._store.offering(keys[:1], identity)
+            if not found:
+                self._store.sync()
+        return _draws(transcript, found or self._store.offering(keys, identity))
 
-        def load() -> dict[int, list[Draw]]:
-            keys, asker, found = [*contexts], (identity.caller, identity.trajectory), {}
-            # A reply with neither reasoning nor a call id may have a rival that is still journaled.
-            if position == 0 and len(transcript.replies[0].keys) > 1:
-                found = self._lookup(keys[:1], *asker, False)
-            found = found or self._lookup(keys, *asker, position == 0)
-            return {
-                key: [
-                    draw
-                    for exchange in exchanges
-                    for draw in draws_of(exchange, exchange.chat_request, transcript, contexts[key])
-                    if key in draw.keys
-                ]
-                for key, exchanges in found.items()
-            }
+    def _rivals(
+        self, transcript: Transcript, reply: Reply, identity: Identity, draws: list[Draw]
+    ) -> dict[int, list[Draw]]:
+        """Load the draws that were evicted or made elsewhere. One of them may be this rollout's."""
+        self._store.sync(only_if_shared=True)
+        known = {draw.exchange_id for draw in draws}
+        return _draws(transcript, self._store.offering(reply.keys, identity, known))
 
-        async with asyncio.timeout(_PATIENCE_SECONDS):
-            return await asyncio.wrap_future(self._threads.submit(load))
+
+def _draws(transcript: Transcript, found: dict[int, list[Exchange]]) -> dict[int, list[Draw]]:
+    return {
+        key: [
+            draw
+            for exchange in found[key]
+            for draw in draws_of(exchange, exchange.chat_request, transcript, reply.context)
+            if key in draw.keys
+        ]
+        for reply in transcript.replies
+        for key in reply.keys
+        if key in found
+    }
 
 
 def _match(

@@ -25,6 +25,11 @@ class Reply(NamedTuple):
     keys: list[int]
     """The first finds it unchanged. A second finds its reasoning, whatever became of the answer."""
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether it has neither reasoning nor a call id to tell its draw from another."""
+        return len(self.keys) == 1
+
 
 class Transcript:
     def __init__(self, scope: bytes, request: JsonObject, *, restores_calls: bool) -> None:
