@@ -2,20 +2,25 @@
 
 import itertools
 import json
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
 from tests.support import toy_tokenizer
 from tests.support.lab import WEATHER
-from tests.support.servers import in_thread, run
+from tests.support.servers import in_thread, run, wait_until
 from tests.support.toy import tool_call, user
 from tests.support.toy_engine import ToyEngine, ids_of, rendered, sent_ids, text_of
 from tokentape.capture_store.database import StoreUnavailableError
+from tokentape.proxy.preserving import probing, rendering
 
 CONTEXT = 500
+HOUR = 3600
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 ARGUMENTS = '{"b":5000.0,"a":"é"}'
 _numbers = itertools.count()
@@ -376,19 +381,63 @@ def test_a_missing_tokenizer_costs_only_a_split(start_agent, tmp_path):
 
 
 def test_a_call_does_not_wait_long_for_a_tokenizer(start_agent, monkeypatch):
-    monkeypatch.setattr("tokentape.proxy.preserving.rendering._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(rendering, "_PATIENCE_SECONDS", 0)
 
     start_agent().ask().ask(said("hello"), user("r")).went_as_sent("no_tokenizer")
 
 
+@contextmanager
+def frozen_rendering():
+    children = psutil.Process().children()
+    with ExitStack() as frozen:
+        for child in children:
+            if "tokentape.app.worker_process" in child.cmdline():
+                child.suspend()
+                frozen.callback(child.resume)
+        yield
+
+
+def test_calls_do_not_each_wait_for_a_rendering_that_hangs(agent, monkeypatch):
+    agent.ask().ask(said("hello"), user("r"))
+    with frozen_rendering():
+        monkeypatch.setattr(rendering, "_PATIENCE_SECONDS", 0.5)
+        agent.ask(said("hello"), user("s")).went_as_sent("no_tokenizer")
+        monkeypatch.setattr(rendering, "_PATIENCE_SECONDS", HOUR)
+        monkeypatch.setattr(rendering, "time", Mock(monotonic=lambda: time.monotonic() + HOUR))
+
+        agent.ask(said("hello"), user("t")).went_as_sent("no_tokenizer")
+
+
+def test_no_call_waits_for_a_probe_that_is_repeated(agent, monkeypatch):
+    agent.engine.takes_ids = lambda request: False
+    agent.ask().ask(said("hello"), user("r"))
+    answering = threading.Event()
+    agent.engine.takes_ids = lambda request: "say" in request or answering.wait()
+    monkeypatch.setattr(probing, "_RETRY_SECONDS", 0)
+
+    try:
+        agent.ask(said("hello"), user("r")).went_as_sent("engine_unsupported")
+    finally:
+        answering.set()
+
+    wait_until(lambda: agent.ask(said("hello"), user("r")).note == ("preserved", None))
+
+
+def test_a_probe_that_one_caller_spoiled_costs_the_next_nothing(agent, monkeypatch):
+    def turn_probes_away(seen, reply):
+        answer(seen, reply) if "say" in seen.json else reply.send({"error": "who?"}, 401)
+
+    answer = agent.engine.answer
+    monkeypatch.setattr(agent.engine, "answer", turn_probes_away)
+    agent.ask().ask(said("hello"), user("r")).went_as_sent("probe_failed")
+    agent.engine.answer = answer
+
+    assert agent.ask(said("hello"), user("r")).prompt == SECOND_PROMPT
+
+
 def test_a_stream_goes_on_while_another_call_waits_for_its_rendering(agent):
     agent.ask().ask(said("hello"), user("r"))
-    children = psutil.Process().children()
-    workers = [child for child in children if "tokentape.app.worker_process" in child.cmdline()]
-    with ThreadPoolExecutor(1) as pool, ExitStack() as frozen:
-        for worker in workers:
-            worker.suspend()
-            frozen.callback(worker.resume)
+    with ThreadPoolExecutor(1) as pool, frozen_rendering():
         waiting = pool.submit(agent.ask, said("hello"), user("s"))
 
         other = Agent(agent.engine, agent.tape).ask(stream=True)

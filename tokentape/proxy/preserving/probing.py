@@ -30,17 +30,27 @@ _MAX_VERDICTS = 1024
 _REFUSED = (400, 422)
 
 
+class _InconclusiveError(MissError):
+    """A trial call failed for a reason that may be the caller's own, such as a wrong key."""
+
+
 @dataclass(slots=True)
 class _Verdict:
     task: asyncio.Task[MissError | None]
     began: float
+    meanwhile: MissError | None
+    """The failure that stands while this probe runs, so that no call waits for it twice."""
+
+    @property
+    def failure(self) -> MissError | None:
+        return self.task.result() if self.task.done() else self.meanwhile
 
     @property
     def is_stale(self) -> bool:
-        if not self.task.done() or (failure := self.task.result()) is None:
+        if not self.task.done() or self.failure is None:
             return False
-        # That one says nothing about the engine: it may have been busy, or the key was wrong.
-        return failure.miss is Miss.PROBE_FAILED or time.monotonic() - self.began > _RETRY_SECONDS
+        is_old = time.monotonic() - self.began > _RETRY_SECONDS
+        return is_old or isinstance(self.failure, _InconclusiveError)
 
 
 class Probes:
@@ -49,20 +59,24 @@ class Probes:
         self._verdicts: dict[tuple[Any, ...], _Verdict] = {}
         self._running: set[asyncio.Task[MissError | None]] = set()
 
-    def start(self, upstream: Upstream, call: Call) -> asyncio.Task[MissError | None]:
+    def start(self, upstream: Upstream, call: Call) -> _Verdict:
         """Probe, unless that was done for this engine, model and template settings."""
         key = _key(upstream, call)
-        if key not in self._verdicts or self._verdicts[key].is_stale:
+        earlier = self._verdicts.get(key)
+        if earlier is None or earlier.is_stale:
             if len(self._verdicts) >= _MAX_VERDICTS:
                 del self._verdicts[next(iter(self._verdicts))]
             task = asyncio.create_task(self._judge(upstream, call))
             self._running.add(task)
             task.add_done_callback(self._running.discard)
-            self._verdicts[key] = _Verdict(task, time.monotonic())
-        return self._verdicts[key].task
+            failure = earlier.failure if earlier else None
+            meanwhile = None if isinstance(failure, _InconclusiveError) else failure
+            self._verdicts[key] = _Verdict(task, time.monotonic(), meanwhile)
+        return self._verdicts[key]
 
     async def require(self, upstream: Upstream, call: Call) -> None:
-        if failure := await asyncio.shield(self.start(upstream, call)):
+        verdict = self.start(upstream, call)
+        if failure := verdict.failure or await asyncio.shield(verdict.task):
             raise MissError(failure.miss, failure.detail)
 
     def doubt(self, upstream_name: str) -> None:
@@ -78,12 +92,12 @@ class Probes:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 await self._probe(upstream, call)
         except MissError as error:
-            failure = MissError(error.miss, error.detail)
+            failure = type(error)(error.miss, error.detail)
         except TimeoutError:
             failure = MissError(Miss.PROBE_FAILED, f"It gave no answer in {_PATIENCE_SECONDS} s.")
         except Exception as error:
             cause = error.message if isinstance(error, RefusalError) else repr(error)
-            failure = MissError(Miss.PROBE_FAILED, cause)
+            failure = _InconclusiveError(Miss.PROBE_FAILED, cause)
         else:
             return None
         logger.error(
@@ -126,8 +140,10 @@ async def _prompt_of(upstream: Upstream, call: Call, request: JsonObject) -> lis
         raw = await upstream.read(reply)
     if not reply.ok:
         said = error_message(jsonio.load_object(redact(raw, call.secret)) or {}) or ""
-        miss = Miss.ENGINE_UNSUPPORTED if reply.status in _REFUSED else Miss.PROBE_FAILED
-        raise MissError(miss, f"A trial call got HTTP {reply.status} {said[:300]!r}.")
+        detail = f"A trial call got HTTP {reply.status} {said[:300]!r}."
+        if reply.status in _REFUSED:
+            raise MissError(Miss.ENGINE_UNSUPPORTED, detail)
+        raise _InconclusiveError(Miss.PROBE_FAILED, detail)
     response = jsonio.load_object(raw) or {}
     for generation in read_generations(upstream.engine, Protocol.CHAT, request, response):
         if generation.prompt_token_ids is not None:

@@ -1,6 +1,7 @@
 """The relay's side of rendering, which happens in another process."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -32,13 +33,17 @@ class Rendering:
         self._elsewhere = elsewhere
         # Its own thread, so that a queue here cannot use up those that reach the store.
         self._thread = ThreadPoolExecutor(1, "render")
+        self._busy_since: float | None = None
 
     async def run(self, method: Callable[..., _T], call: Call, *arguments: Any) -> _T:
         """Call a method of `Seams` with this call's request, or raise MissError."""
         subject = (call.engine.name, call.base_model, call.upstream_request)
-        job = partial(self._elsewhere, method, *subject, *arguments)
+        job = partial(self._render, method, *subject, *arguments)
+        # Counted from the job that holds the others up, or each call would wait for it anew.
+        now = time.monotonic()
+        patience = _PATIENCE_SECONDS - (now - (self._busy_since or now))
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(patience):
                 result: _T = await asyncio.wrap_future(self._thread.submit(job))
         except TimeoutError:
             detail = f"The tokenizer was not ready after {_PATIENCE_SECONDS} s."
@@ -49,3 +54,10 @@ class Rendering:
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _render(self, *job: Any) -> Any:
+        self._busy_since = time.monotonic()
+        try:
+            return self._elsewhere(*job)
+        finally:
+            self._busy_since = None
