@@ -250,6 +250,13 @@ def test_a_prompt_that_just_fits_is_preserved(agent):
     assert agent.prompt == SECOND_PROMPT
 
 
+@pytest.mark.parametrize(("thought", "question"), [(200, 260), (300, 1)])
+def test_a_reply_of_no_given_length_is_left_room(agent, thought, question):
+    agent.ask(say=thinking("m" * thought))
+
+    agent.ask(said("hello"), user("r" * question)).went_as_sent("context_full")
+
+
 def test_a_request_with_an_image_goes_as_sent(agent):
     agent.ask().ask(said("hello"), user([IMAGE])).went_as_sent("media")
 

@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 # With these, the prompt is not simply the messages and an opening for the next reply.
 _RESHAPING = ("continue_final_message", "truncate_prompt_tokens", "add_special_tokens")
+# A reply for which no length is given gets at least this part of the context.
+_REPLIES_PER_CONTEXT = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +117,7 @@ class Preserver:
             if found is not None:
                 draw = match.draw
                 ids = np.concatenate([draw.prompt, draw.output[: found.kept], found.ids])
-                _check_room(upstream, call.upstream_request, ids)
+                _check_room(upstream, call.upstream_request, ids, len(draw.output))
                 preserved.ids = ids
                 preserved.fields = call.engine.prompt_fields(call.upstream_request, ids) or {}
                 call.notes[NOTE] = {
@@ -161,10 +163,14 @@ def send_as_is(call: Call, miss: Miss, detail: str = "") -> None:
     call.notes[NOTE] = {"outcome": "as_sent", "reason": miss} | explained
 
 
-def _check_room(upstream: Upstream, request: JsonObject, ids: TokenIds) -> None:
+def _check_room(upstream: Upstream, request: JsonObject, ids: TokenIds, last_reply: int) -> None:
     """An engine may shorten the reply to fit, where the prompt as sent would have left room."""
     limit = upstream.context_length(request.get("model"))
     wanted = request.get("max_completion_tokens") or request.get("max_tokens")
-    if limit and len(ids) + (wanted if isinstance(wanted, int) else 1) > limit:
+    if not limit:
+        return
+    if not isinstance(wanted, int):
+        wanted = max(last_reply, limit // _REPLIES_PER_CONTEXT)
+    if len(ids) + wanted > limit:
         detail = f"{len(ids)} prompt tokens leave too little of the context's {limit}."
         raise MissError(Miss.CONTEXT_FULL, detail)
