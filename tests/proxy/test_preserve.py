@@ -261,6 +261,13 @@ def test_a_request_with_an_image_goes_as_sent(agent):
     agent.ask().ask(said("hello"), user([IMAGE])).went_as_sent("media")
 
 
+def test_tools_that_a_message_brings_are_not_lost(agent):
+    """SGLang hands them to the template, and our rendering does not."""
+    agent.ask().ask(said("hello"), user("r") | {"tools": [WEATHER]})
+
+    agent.went_as_sent("unsupported_request")
+
+
 def test_the_callers_own_ids_are_left_alone(agent):
     agent.ask().ask(said("hello"), user("r"), kv_transfer_params={"prompt_token_ids": [1, 3]})
 

@@ -86,6 +86,7 @@ class Preserver:
             call.upstream_wire.protocol is not Protocol.CHAT
             or not messages
             or messages != request["messages"]
+            or any(message.get("tools") for message in messages)
             or any(request.get(name) for name in _RESHAPING)
             or request.get("add_generation_prompt") is False
             or call.engine.prompt_fields(request, []) is None
