@@ -3,7 +3,7 @@
 FastAPI's own reading has no limit, and refuses the content type that `curl -d` sends.
 """
 
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 from fastapi import Request, Response
@@ -17,16 +17,21 @@ from tokentape.api.responses import invalid
 _SMALL_BYTES = 1 << 20
 
 
-async def read_body(request: Request, max_bytes: int) -> bytes:
-    body = bytearray()
+async def body_parts(request: Request, max_bytes: int, too_large: str) -> AsyncIterator[bytes]:
+    """Yield a body as it arrives. Beyond `max_bytes`, refuse it with the message `too_large`."""
+    size = 0
     try:
         async for part in request.stream():
-            body += part
-            if len(body) > max_bytes:
-                raise HTTPException(413, f"The body is larger than {max_bytes >> 20} MiB.")
+            if (size := size + len(part)) > max_bytes:
+                raise HTTPException(413, too_large)
+            yield part
     except ClientDisconnect as error:
         raise invalid("The body was cut short.") from error
-    return bytes(body)
+
+
+async def read_body(request: Request, max_bytes: int) -> bytes:
+    too_large = f"The body is larger than {max_bytes >> 20} MiB."
+    return b"".join([part async for part in body_parts(request, max_bytes, too_large)])
 
 
 class SmallJsonRoute(APIRoute):

@@ -1,6 +1,5 @@
 """Routes over many trajectories. A feed's last cursor can be polled for what has changed since."""
 
-import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -136,12 +135,9 @@ def get_group(store: Store, id: str, run: str | None = None) -> Json:
 @router.get("/stats", response_model=schemas.Stats, dependencies=[only(filters=True)])
 def get_stats(store: Store, filters: Filtered) -> Json:
     """Get totals. Records are first brought up to date, as far as a few seconds allow."""
-    deadline = time.monotonic() + _CATCH_UP_SECONDS
     with store.database.reading() as connection:
         behind = stale_ids(connection, filters, limit=1000)
-    for trajectory_id in behind:
-        if time.monotonic() < deadline:
-            store.records.build(trajectory_id)
+    store.records.catch_up(behind, _CATCH_UP_SECONDS)
     with store.database.reading() as connection:
         return Json(collect_stats(connection, filters))
 

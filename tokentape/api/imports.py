@@ -6,10 +6,9 @@ from dataclasses import asdict
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from tokentape.api.backend import Store
+from tokentape.api.bodies import body_parts
 from tokentape.api.parameters import only
 from tokentape.api.responses import ERRORS, Json, invalid
 from tokentape.capture_store.imports import Imported, check_trajectories, import_trajectories
@@ -29,13 +28,9 @@ _OPENAPI_BODY = {
 
 async def _spooled(request: Request) -> AsyncIterator[Any]:
     with tempfile.TemporaryFile() as file:
-        try:
-            async for part in request.stream():
-                file.write(part)
-                if file.tell() > _MAX_BODY_BYTES:
-                    raise HTTPException(413, "The body is larger than 1 GiB. Send it in parts.")
-        except ClientDisconnect as error:
-            raise invalid("The body was cut short.") from error
+        too_large = "The body is larger than 1 GiB. Send it in parts."
+        async for part in body_parts(request, _MAX_BODY_BYTES, too_large):
+            file.write(part)
         file.seek(0)
         yield file
 

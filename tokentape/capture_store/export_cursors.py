@@ -15,7 +15,7 @@ from sqlalchemy import Connection
 
 from tokentape.capture_store import locks
 from tokentape.capture_store.database import Database, StoreError, Write
-from tokentape.capture_store.queries import conditions
+from tokentape.capture_store.queries import as_row, conditions
 from tokentape.capture_store.schema import (
     export_cursors,
     export_marks,
@@ -171,7 +171,7 @@ def scan(database: Database, filters: Filters, cursor: str | None) -> Iterator[s
         yield from page
         if len(page) < _PAGE:
             return
-        last = sa.tuple_(sa.literal(page[-1].created_at, sa.BigInteger), sa.literal(page[-1].id))
+        last = as_row((page[-1].created_at, page[-1].id))
         rest = query.where(sa.tuple_(own.created_at, own.id) > last)
 
 

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection, func
 
 from tokentape.capture_store.database import batches
-from tokentape.capture_store.queries import Position, conditions, describe
+from tokentape.capture_store.queries import Position, as_row, conditions, describe
 from tokentape.capture_store.schema import exchanges, records, trajectories
 from tokentape.model import clock
 from tokentape.model.exchange import Status
@@ -84,8 +84,7 @@ def newest_trajectories(
     if problem:
         query = query.where(_has(problem))
     if older_than:
-        place = sa.tuple_(sa.literal(older_than[0], sa.BigInteger), sa.literal(older_than[1]))
-        query = query.where(sa.tuple_(*key) < place)
+        query = query.where(sa.tuple_(*key) < as_row(older_than))
     query = query.order_by(*(part.desc() for part in key)).limit(limit)
     return describe(connection, connection.execute(query).all())
 

@@ -191,6 +191,11 @@ def describe(connection: Connection, rows: Sequence[sa.Row[Any]]) -> list[Trajec
     return list(found.values())
 
 
+def as_row(position: Position) -> sa.Tuple:
+    """Return a position as the row value that a listing's key is compared with."""
+    return sa.tuple_(sa.literal(position[0], sa.BigInteger), sa.literal(position[1], sa.Text))
+
+
 def _page(
     query: sa.Select[Any],
     key: tuple[sa.ColumnElement[Any], sa.ColumnElement[Any]],
@@ -198,8 +203,7 @@ def _page(
     limit: int | None,
 ) -> sa.Select[Any]:
     if after is not None:
-        place = sa.tuple_(sa.literal(after[0], sa.BigInteger), sa.literal(after[1], sa.Text))
-        query = query.where(sa.tuple_(*key) > place)
+        query = query.where(sa.tuple_(*key) > as_row(after))
     return query.order_by(*key).limit(limit)
 
 

@@ -18,9 +18,9 @@ from secrets import token_hex
 from typing import Any
 
 from tokentape.capture_store import locks
+from tokentape.capture_store.baselines import Baselines
 from tokentape.capture_store.database import StoreError
 from tokentape.capture_store.export_cursors import Cursor, Mark, scan
-from tokentape.capture_store.export_groups import Baselines
 from tokentape.export import files
 from tokentape.export.files import CheckedFile
 from tokentape.export.folder import MANIFEST, open_folder

@@ -1,6 +1,5 @@
 """Where the pages get their data."""
 
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -34,10 +33,7 @@ class Source:
 
     def catch_up(self, behind: Iterable[str]) -> None:
         """Build records for as long as a person will wait. Pages mark the rest as pending."""
-        deadline = time.monotonic() + _CATCH_UP_SECONDS
-        for trajectory_id in behind:
-            if time.monotonic() < deadline:
-                self.records.build(trajectory_id)
+        self.records.catch_up(behind, _CATCH_UP_SECONDS)
 
 
 def source_of(request: Request) -> Source:

@@ -1,10 +1,11 @@
 """Reading records that are never stale."""
 
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tokentape.capture_store import queries
+from tokentape.capture_store.baselines import Baselines
 from tokentape.capture_store.database import Database, batches
-from tokentape.capture_store.export_groups import Baselines
 from tokentape.capture_store.queries import Position
 from tokentape.capture_store.records import Built, StoredRecords, load_records
 from tokentape.formats.registry import Format, FormatOptions
@@ -31,6 +32,13 @@ class RecordReader:
             if info.record_count is not None:
                 return Built(info, load_records(connection, info.id))
         return self.build(name)
+
+    def catch_up(self, behind: Iterable[str], seconds: float) -> None:
+        """Build the records of as many of these trajectories as the time allows."""
+        deadline = time.monotonic() + seconds
+        for name in behind:
+            if time.monotonic() < deadline:
+                self.build(name)
 
     def source(
         self, name: str, options: FormatOptions, baselines: Baselines | None = None
