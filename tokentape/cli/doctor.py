@@ -6,8 +6,8 @@ from pydantic import Field
 
 from tokentape.app.settings.proxy import UpstreamSettings
 from tokentape.app.settings.worker import BuildSettings
-from tokentape.cli.output import CommandError, counted, out
-from tokentape.model.names import printable, upstream_name
+from tokentape.cli.output import CommandError, out
+from tokentape.model.names import counted, printable, upstream_name
 
 _STYLES = {"ok": "green", "warning": "yellow", "FAILED": "red"}
 

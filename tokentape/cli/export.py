@@ -16,7 +16,7 @@ from tokentape.app.store import synced_database
 from tokentape.capture_store.database import StoreError, StoreUnavailableError
 from tokentape.capture_store.export_cursors import CursorBusyError
 from tokentape.cli.filters import FilterOptions
-from tokentape.cli.output import CommandError, counted, err, out
+from tokentape.cli.output import CommandError, err, out
 from tokentape.export import run
 from tokentape.export.request import (
     DEFAULT_IDLE_SECONDS,
@@ -27,7 +27,7 @@ from tokentape.export.request import (
 )
 from tokentape.formats.options import FormatError, Include
 from tokentape.formats.registry import Format, FormatOptions
-from tokentape.model.names import check_name, printable
+from tokentape.model.names import check_name, counted, printable
 from tokentape.model.trajectory import Filters
 
 _RETRY = timedelta(minutes=5)
@@ -164,7 +164,9 @@ def _report(result: run.Exported, request: Request) -> None:
         out.print(f"Nothing is new for the cursor {request.cursor!r}.")
     else:
         rows = counted(result.rows, "record" if format is Format.RECORDS else "row")
-        out.print(f"Wrote {rows} from {_trajectories(result.trajectories)} to {result.location}.")
+        out.print(
+            f"Wrote {rows} from {counted(result.trajectories, 'trajectory')} to {result.location}."
+        )
     if result.unrelated:
         err.print(
             f"{request.destination} also holds {counted(result.unrelated, 'earlier export')}. "
@@ -175,16 +177,12 @@ def _report(result: run.Exported, request: Request) -> None:
         if counts:
             out.print(f"{title}: {_listed(counts)}.")
     if result.waiting:
-        out.print(f"Neither finished nor idle yet: {_trajectories(result.waiting)}.")
+        out.print(f"Neither finished nor idle yet: {counted(result.waiting, 'trajectory')}.")
     if format is Format.TRL_SFT and len(result.models) > 1:
         models = _listed(result.models)
         out.print(
             f"The ids are of several models: {models}. If their vocabularies differ, pass --model."
         )
-
-
-def _trajectories(count: int) -> str:
-    return counted(count, "trajectory", "trajectories")
 
 
 def _listed(counts: Counter[str]) -> str:

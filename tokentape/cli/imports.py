@@ -12,10 +12,11 @@ from pydantic import Field
 from tokentape.app.settings.store import StoreSettings
 from tokentape.app.store import synced_database
 from tokentape.capture_store.imports import check_trajectories, import_trajectories, set_rewards
-from tokentape.cli.output import CommandError, counted, out
+from tokentape.cli.output import CommandError, out
 from tokentape.formats.imports import read_trajectories
 from tokentape.formats.rewards import read_rewards
 from tokentape.formats.textfiles import InputError, decoded
+from tokentape.model.names import counted
 
 
 class ImportOptions(StoreSettings):
@@ -40,7 +41,7 @@ def import_files(
             check_trajectories(read_trajectories(text, defaults))
             with synced_database(settings, create=True) as database:
                 result = import_trajectories(database, read_trajectories(text, defaults))
-        source = counted(result.trajectories, "trajectory", "trajectories")
+        source = counted(result.trajectories, "trajectory")
         known = f" {result.already_stored:,} were there already." if result.already_stored else ""
         out.print(f"Imported {counted(result.exchanges, 'call')} of {source}.{known}")
 
@@ -54,7 +55,7 @@ def reward(
         result = set_rewards(
             database, read_rewards(text), skip_unknown=settings.skip_unknown, finish=settings.finish
         )
-    out.print(f"Set the reward of {counted(result.trajectories, 'trajectory', 'trajectories')}.")
+    out.print(f"Set the reward of {counted(result.trajectories, 'trajectory')}.")
     for count, why in ((result.blank, "a blank reward"), (result.unknown, "an unknown id")):
         if count:
             out.print(f"Passed over {counted(count, 'row')} with {why}.")

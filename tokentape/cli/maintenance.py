@@ -19,8 +19,9 @@ from tokentape.capture_store.database import Database
 from tokentape.capture_store.queries import conditions
 from tokentape.capture_store.records import mark_stale, stale_ids
 from tokentape.cli.filters import FilterOptions
-from tokentape.cli.output import CommandError, counted, err, out
+from tokentape.cli.output import CommandError, err, out
 from tokentape.model import clock
+from tokentape.model.names import counted
 from tokentape.model.trajectory import Filters
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600, "w": 7 * 24 * 3600}
@@ -82,10 +83,8 @@ def prune(settings: PruneOptions, selection: FilterOptions) -> None:
     action = pruning.count_old if settings.dry_run else pruning.prune
     with synced_database(settings) as database:
         found = action(database, before, selection.to_filters(), split_groups=settings.split_groups)
-    verb, what = (
-        "Would delete" if settings.dry_run else "Deleted",
-        counted(found.deleted, "trajectory", "trajectories"),
-    )
+    verb = "Would delete" if settings.dry_run else "Deleted"
+    what = counted(found.deleted, "trajectory")
     out.print(f"{verb} {what} last changed before {clock.to_iso(before)}.")
     if found.kept:
         out.print(
@@ -110,7 +109,7 @@ def _catch_up(settings: BuildSettings, database: Database, filters: Filters) -> 
         if built := builder.update(name):
             records += len(built.outlines)
             failed += [name] if built.trajectory.build_error else []
-    built_from = counted(len(behind) - len(failed), "trajectory", "trajectories")
+    built_from = counted(len(behind) - len(failed), "trajectory")
     out.print(f"Built {counted(records, 'record')} from {built_from}.")
     if failed:
         raise CommandError(f"{len(failed):,} could not be built, among them {failed[0]!r}.")

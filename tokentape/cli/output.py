@@ -2,8 +2,6 @@
 
 from rich.console import Console
 
-from tokentape.model.names import counted as counted
-
 # Markup and emoji codes are off, so that users' text stays text.
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)

@@ -55,7 +55,7 @@ _TOPICS = {
 class Finding:
     problem: Problem
     count: int
-    unit: tuple[str, str]
+    unit: str
 
 
 def title(problem: Problem) -> str:
@@ -70,14 +70,13 @@ def advice(problem: Problem) -> str:
 
 def findings(stats: JsonObject) -> list[Finding]:
     """List the problems in `collect_stats`, the gravest first. Splits are not among them."""
-    calls, trajectories = ("call", "calls"), ("trajectory", "trajectories")
     failed = {s: n for s, n in stats["exchanges_by_status"].items() if s != Status.COMPLETE}
     tallies = (
-        (Topic.GAP, {"": stats["trajectories_with_gap"]}, trajectories),
-        (Topic.BUILD, {"": stats["trajectories_failed"]}, trajectories),
-        (Topic.EVIDENCE, stats["evidence_problems"], calls),
-        (Topic.STATUS, failed, calls),
-        (Topic.ATTRIBUTION, stats["attribution_failures"], ("record", "records")),
+        (Topic.GAP, {"": stats["trajectories_with_gap"]}, "trajectory"),
+        (Topic.BUILD, {"": stats["trajectories_failed"]}, "trajectory"),
+        (Topic.EVIDENCE, stats["evidence_problems"], "call"),
+        (Topic.STATUS, failed, "call"),
+        (Topic.ATTRIBUTION, stats["attribution_failures"], "record"),
     )
     return [
         Finding(Problem(topic, reason), count, unit)
