@@ -3,12 +3,12 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import httpx
 import pyarrow.parquet as pq
 import pytest
 
+from tests.support import ROOT
 from tests.support.draws import A, draw
 from tests.support.exports import command
 from tests.support.servers import in_thread, run
@@ -88,7 +88,6 @@ def test_a_mistake_gets_one_line_that_names_it(tmp_path, arguments, cause):
 
 
 def test_the_demo_runs_from_a_built_wheel_outside_the_checkout(tmp_path):
-    root = Path(__file__).parents[2]
     build = [
         sys.executable,
         "-m",
@@ -97,7 +96,7 @@ def test_the_demo_runs_from_a_built_wheel_outside_the_checkout(tmp_path):
         "--target=wheel",
         f"--directory={tmp_path}",
     ]
-    subprocess.run(build, cwd=root, check=True, capture_output=True)
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     # `python -m` looks in the working folder first, so the wheel's files are the ones that run.
     shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
 

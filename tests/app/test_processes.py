@@ -1,17 +1,14 @@
 """The real `tokentape serve`, with its worker."""
 
 import subprocess
-import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.support.load import LOADTOOL
 from tests.support.postgres import free_port
 from tests.support.servers import as_process, wait_until
 from tests.support.toy import user
-
-LOADTOOL = [sys.executable, Path(__file__).parents[2] / "benchmarks" / "loadtool.py"]
 
 
 def is_gone(process):

@@ -13,12 +13,12 @@ import httpx
 import pyarrow.parquet as pq
 import pytest
 
+from tests.support import ROOT
 from tests.support.needs import unavailable
 from tests.support.postgres import free_port
 from tests.support.servers import Tape, wait_until
 from tests.support.toy import user
 
-ROOT = Path(__file__).parents[2]
 SECRETS = {
     "POSTGRES_PASSWORD": "p@ss/1",
     "TOKENTAPE_API_KEY": "agent",

@@ -10,7 +10,6 @@ import asyncio
 import os
 import re
 import sys
-from pathlib import Path
 from types import ModuleType
 from unittest import mock
 
@@ -18,11 +17,10 @@ import httpx
 import pytest
 
 from tests.docs.examples import examples_in
-from tests.support import toy_tokenizer
+from tests.support import ROOT, toy_tokenizer
 from tests.support.lab import engine_url
 from tests.support.upstream import Upstream
 
-ROOT = Path(__file__).parent.parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 

@@ -6,10 +6,11 @@ import openai
 import pytest
 
 from tests.support import native_encoders
-from tests.support.conversations import SEARCH, call, result, says, system, user
+from tests.support.conversations import SEARCH, call, result, says, system
 from tests.support.lab import WEATHER, engine_url
 from tests.support.messages import WEATHER_TOOL, client_of, tool_result, turn
 from tests.support.servers import in_thread
+from tests.support.toy import user
 from tests.support.vocabularies import chat_model
 from tokentape import TokenFlag
 

@@ -6,12 +6,12 @@ import math
 import anthropic
 import pytest
 
+from tests.support.client_requests import sent_by
 from tests.support.messages import (
     WEATHER_TOOL,
     checked_events,
     checked_message,
     client_of,
-    sent_by,
     tool_result,
     turn,
 )

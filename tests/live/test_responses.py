@@ -8,8 +8,8 @@ import pydantic
 import pytest
 from openai.types.responses import Response
 
+from tests.support.client_requests import sent_by, served
 from tests.support.lab import WEATHER, engine_url, lab
-from tests.support.openai_clients import recorded, served
 from tests.support.responses import (
     PATCH_TOOL,
     WEATHER_TOOL,
@@ -132,7 +132,7 @@ def test_a_conversation_goes_on_after_broken_arguments(tape):
 
 @pytest.mark.parametrize("number", [3, 14, 23, 29])
 def test_the_engines_take_each_dialect_of_codex(tape, number):
-    request = recorded("codex", number)
+    request = sent_by("codex", number)
     request["body"]["model"] = MODEL
 
     served(tape, request)

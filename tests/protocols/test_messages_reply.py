@@ -16,7 +16,7 @@ from tests.support.messages import (
     tool_use,
     without_nulls,
 )
-from tests.support.toy import user
+from tests.support.toy import chunk, user
 from tokentape.protocols.chat import ChatAssembler
 from tokentape.protocols.messages import MESSAGES
 
@@ -32,10 +32,6 @@ TEXT_DELTA = {"type": "text_delta"}
 
 def start(**fields):
     return MESSAGES.translate(request(user("Hi"), **fields), None)
-
-
-def chunk(finish=None, **delta):
-    return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
 
 
 def call(index, arguments, name=None):

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.client_requests import sent_by
 from tests.support.lab import WEATHER
 from tests.support.messages import (
     WEATHER_TOOL,
     request,
-    sent_by,
     text,
     thinking,
     tool_result,

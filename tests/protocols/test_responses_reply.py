@@ -7,7 +7,7 @@ from openai.types.responses import Response
 
 from tests.support import recordings
 from tests.support.responses import PATCH_TOOL, checked_events
-from tests.support.toy import tool_call
+from tests.support.toy import chunk, tool_call
 from tokentape.protocols.chat import CHAT
 from tokentape.protocols.responses import RESPONSES, reply_message
 
@@ -22,10 +22,6 @@ CHAT_REPLIES = [
     for recording in recordings.all_for("/v1/chat/completions")
     if recording.status == 200 and "n" not in recording.request
 ]
-
-
-def chunk(finish=None, **delta):
-    return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
 
 
 def fragment(index, arguments, name=None):

@@ -6,12 +6,12 @@ import anthropic
 import pytest
 
 from tests.support import recordings, toy
+from tests.support.client_requests import sent_by
 from tests.support.messages import (
     checked_events,
     checked_message,
     client_of,
     request,
-    sent_by,
     text,
     turn,
 )
@@ -19,12 +19,6 @@ from tokentape.proxy import downstream
 
 HI = request(toy.user("Hi"))
 OPENING, WORDS, FINISH, USAGE = toy.chunks(toy.completion(HI, {"content": "OK."}))
-
-
-def only_exchange(tape):
-    (trajectory,) = tape.trajectories()
-    (exchange,) = tape.exchanges(trajectory)
-    return exchange
 
 
 def pausing(before, after):
@@ -114,7 +108,7 @@ def test_an_abort_is_an_error_to_the_agent(tape, upstream, stream):
     with pytest.raises(anthropic.APIStatusError, match="abort"):
         list(client_of(tape).messages.create(**HI, stream=stream))
 
-    assert only_exchange(tape)["status"] == "aborted"
+    assert tape.only_exchange()["status"] == "aborted"
 
 
 def test_an_upstream_that_hangs_up_ends_the_stream_in_an_error(tape, upstream):
@@ -128,7 +122,7 @@ def test_an_upstream_that_hangs_up_ends_the_stream_in_an_error(tape, upstream):
 
     events = checked_events(tape.post("/v1/messages", json=HI | {"stream": True}).content)
 
-    exchange = only_exchange(tape)
+    exchange = tape.only_exchange()
     assert events[-1]["type"] == exchange["status"] == "error"
     assert exchange["response"]["content"] == [text("OK.")]
 

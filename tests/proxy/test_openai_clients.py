@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import toy
-from tests.support.openai_clients import recorded, send, served
+from tests.support.client_requests import send, sent_by, served
 
 ARGUMENTS = '{"description": "caf\\u00e9",  "command":"echo hi", "timeout": 5000.0 }'
 
@@ -40,7 +40,7 @@ def stored(tape, ids):
     ],
 )
 def test_each_session_is_one_trajectory(tape, client, sessions, sub_agents, purposes):
-    ids = {n: served(tape, recorded(client, n)) for session in sessions for n in session}
+    ids = {n: served(tape, sent_by(client, n)) for session in sessions for n in session}
 
     exchanges, groups = stored(tape, ids)
 
@@ -50,7 +50,7 @@ def test_each_session_is_one_trajectory(tape, client, sessions, sub_agents, purp
 
 
 def test_codexs_built_in_provider_is_refused_a_websocket_and_remote_compaction(tape, upstream):
-    websocket, compaction = (send(tape, recorded("codex", number)) for number in (24, 26))
+    websocket, compaction = (send(tape, sent_by("codex", number)) for number in (24, 26))
 
     assert (websocket.status_code, compaction.status_code) == (426, 400)
     assert "compaction_trigger" in compaction.json()["error"]["message"]
@@ -85,7 +85,7 @@ def test_the_agents_sdk_sends_no_id_and_is_grouped_by_the_replies_it_holds(
     upstream.answer = toy.answering(lambda _: next(replies))
     ids = {}
     for number in range(first, first + len(steps)):
-        request = recorded("openai-agents", number)
+        request = sent_by("openai-agents", number)
         if "previous_response_id" in request["body"]:
             request["body"]["previous_response_id"] = ids[number - 1]
         ids[number] = served(tape, request)

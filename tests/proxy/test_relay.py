@@ -11,7 +11,6 @@ import zstandard
 
 from tests.support import recordings, toy
 from tests.support.postgres import free_port
-from tests.support.servers import wait_until
 from tests.support.toy import user
 from tests.support.upstream import Upstream
 from tokentape.proxy import asgi, relay
@@ -20,12 +19,6 @@ HELLO = [user("Hello")]
 REQUEST = {"model": "policy", "messages": HELLO}
 CHUNKS = toy.chunks(toy.completion(REQUEST, {"content": "Hi"}))
 CHAT = "/t/x/v1/chat/completions"
-
-
-def only_exchange(tape):
-    (trajectory,) = wait_until(tape.trajectories)
-    (exchange,) = tape.exchanges(trajectory)
-    return exchange
 
 
 def read_until(lines, text):
@@ -41,7 +34,7 @@ def test_headers_status_and_query_cross_in_both_directions(tape, upstream):
     assert response.content == b'{"error": "Slow down"}'
     (seen,) = upstream.seen
     assert (seen.path, seen.headers["x-mine"]) == ("/v1/chat/completions?a=%2F", "1")
-    assert (only_exchange(tape)["status"], only_exchange(tape)["error"]) == ("error", "Slow down")
+    assert (tape.only_exchange()["status"], tape.only_exchange()["error"]) == ("error", "Slow down")
 
 
 def test_each_chunk_reaches_the_agent_before_the_upstream_goes_on(tape, upstream):
@@ -95,7 +88,7 @@ def test_a_finished_reply_is_not_held_for_ever(tape, upstream, monkeypatch):
     with tape.stream("POST", CHAT, json=REQUEST | {"stream": True}) as response:
         read_until(response.iter_lines(), '"finish_reason":"stop"')
 
-    assert only_exchange(tape)["status"] == "complete"
+    assert tape.only_exchange()["status"] == "complete"
 
 
 @pytest.mark.parametrize("chunks_first", [0, 2])
@@ -121,7 +114,7 @@ def test_a_client_that_hangs_up_cancels_the_generation(tape, upstream, chunks_fi
                 read_until(lines, "Hi")
 
     assert cancelled.get()
-    exchange = only_exchange(tape)
+    exchange = tape.only_exchange()
     assert (exchange["status"], len(exchange["generations"])) == ("disconnected", chunks_first // 2)
     assert tape.records("x") == []
 
@@ -136,7 +129,7 @@ def test_an_engine_that_dies_in_mid_stream_breaks_the_agents_stream_too(tape, up
     with pytest.raises(Exception, match="incomplete chunked read"):
         tape.chat(HELLO, stream=True)
 
-    exchange = only_exchange(tape)
+    exchange = tape.only_exchange()
     assert exchange["status"] == "error"
     assert exchange["response"]["choices"][0]["message"]["content"] == "Hi"
 
@@ -146,7 +139,7 @@ def test_an_abort_is_not_a_normal_end(tape, upstream):
 
     response = tape.chat(HELLO)
 
-    assert (only_exchange(tape)["status"], tape.records(response)) == ("aborted", [])
+    assert (tape.only_exchange()["status"], tape.records(response)) == ("aborted", [])
 
 
 @pytest.mark.parametrize("in_stream", [False, True])
@@ -183,7 +176,7 @@ def test_refused_switches_are_given_up_step_by_step(
     assert (upstream.seen[-1].json == REQUEST | {"stream": True}) == (tries == 3)
     assert response.text.count("Not here") == (note is None)
     assert ("Not here" in caplog.text) == (note is not None)
-    exchange = only_exchange(tape)
+    exchange = tape.only_exchange()
     assert exchange["notes"] == ({note: True} if note else {})
     assert [g["evidence_problem"] for g in exchange["generations"]] == ([problem] if note else [])
 
@@ -199,7 +192,7 @@ def test_nan_and_lone_surrogates_pass_and_are_stored(tape, upstream):
 
     assert b'"logprob":NaN' in response.content
     assert b"\\ud83d" in response.content
-    exchange = only_exchange(tape)
+    exchange = tape.only_exchange()
     assert exchange["request"]["messages"] == upstream.seen[0].json["messages"]
     assert exchange["generations"][0]["evidence_problem"] == "logprobs_not_finite"
     assert tape.records(response)[0]["logprobs"][-4] is None
@@ -225,7 +218,7 @@ def test_another_upstream_gets_and_gives_the_very_same_bytes(start_tape):
 
         assert tape.post(CHAT, content=body).content == stream
     assert upstream.seen[0].body == body
-    assert only_exchange(tape)["status"] == "complete"
+    assert tape.only_exchange()["status"] == "complete"
 
 
 def test_a_malformed_chunk_does_not_fail_the_call(tape, upstream):
@@ -235,7 +228,7 @@ def test_a_malformed_chunk_does_not_fail_the_call(tape, upstream):
 
     assert b"oops" in response.content
     assert response.content.endswith(b"data: [DONE]\n\n")
-    assert "malformed" in only_exchange(tape)["error"]
+    assert "malformed" in tape.only_exchange()["error"]
 
 
 def test_the_upstream_may_come_up_later(start_tape):
@@ -280,7 +273,7 @@ def test_credentials_are_neither_stored_nor_logged(tape, upstream, caplog):
     tape.post(f"{CHAT}?key={secret}", json=REQUEST, headers={"authorization": f"Bearer {secret}"})
 
     assert upstream.seen[0].headers["authorization"] == f"Bearer {secret}"
-    assert secret not in json.dumps(only_exchange(tape)) + caplog.text
+    assert secret not in json.dumps(tape.only_exchange()) + caplog.text
 
 
 @pytest.mark.parametrize(

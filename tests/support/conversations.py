@@ -3,6 +3,7 @@
 import json
 
 from tests.support.lab import WEATHER
+from tests.support.toy import user
 
 SEARCH = {
     "type": "function",
@@ -27,10 +28,6 @@ TOOLS = [WEATHER, SEARCH]
 
 def system(text):
     return {"role": "system", "content": text}
-
-
-def user(text):
-    return {"role": "user", "content": text}
 
 
 def says(text, reasoning=None, *calls):

@@ -10,12 +10,13 @@ from pathlib import Path
 import duckdb
 import pyarrow.parquet as pq
 
+from tests.support import ROOT
 from tokentape.capture_store.ingest import Ingester
 from tokentape.capture_store.trajectories import set_labels
 from tokentape.cli.main import app
 from tokentape.model.capture import Capture
 
-_DOCS = Path(__file__).parent.parent.parent / "docs" / "export.md"
+_DOCS = ROOT / "docs" / "export.md"
 
 
 def command(*arguments):

@@ -7,7 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-FOLDER = Path(__file__).parent.parent.parent / "lab"
+from tests.support import ROOT
+
+FOLDER = ROOT / "lab"
 HOME = Path(os.environ.get("LAB_HOME") or "~/.cache/tokentape-lab").expanduser()
 
 WEATHER = {

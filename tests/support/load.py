@@ -8,10 +8,10 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 import httpx
 
+from tests.support import ROOT
 from tests.support.postgres import free_port
 from tests.support.servers import wait_until
 from tests.support.toy import prompt_ids, user
@@ -19,7 +19,7 @@ from tokentape.capture_store import queries
 from tokentape.capture_store.database import Database
 from tokentape.model.trajectory import Filters
 
-LOADTOOL = [sys.executable, Path(__file__).parents[2] / "benchmarks" / "loadtool.py"]
+LOADTOOL = [sys.executable, ROOT / "benchmarks" / "loadtool.py"]
 _TURNS = 5
 
 

@@ -1,7 +1,6 @@
 """Building Messages requests, and judging replies by the official SDK."""
 
 import json
-from pathlib import Path
 
 import anthropic
 import httpx2
@@ -11,7 +10,6 @@ from pydantic import TypeAdapter
 from tests.support.lab import WEATHER
 
 _EVENT = TypeAdapter(RawMessageStreamEvent)
-_CLIENT_REQUESTS = Path(__file__).parent.parent / "client_requests"
 
 WEATHER_TOOL = {key: WEATHER["function"][key] for key in ("name", "description")}
 WEATHER_TOOL["input_schema"] = WEATHER["function"]["parameters"]
@@ -39,12 +37,6 @@ def tool_use(call_id, name="look", **arguments):
 
 def tool_result(call_id, content):
     return {"type": "tool_result", "tool_use_id": call_id, "content": content}
-
-
-def sent_by(client, number):
-    """Return a request that was recorded from a real client."""
-    (path,) = _CLIENT_REQUESTS.glob(f"{client}-*/{number:02}.json")
-    return json.loads(path.read_text())
 
 
 def checked_message(body):

@@ -6,9 +6,10 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
-from tests.support.conversations import CONVERSATIONS, user
+from tests.support.conversations import CONVERSATIONS
 from tests.support.draws import draw
 from tests.support.lab import HOME, engine_url
+from tests.support.toy import user
 from tests.support.vocabularies import chat_model, folder
 from tokentape.model import clock
 from tokentape.tokenization.catalog import Tokenizers

@@ -2,8 +2,9 @@
 
 import json
 
-from tests.support.conversations import TOOLS, call, result, says, system, user
+from tests.support.conversations import TOOLS, call, result, says, system
 from tests.support.draws import draw
+from tests.support.toy import user
 from tests.support.vocabularies import STOCK, tokenizer
 from tokentape.model import clock
 

@@ -5,16 +5,16 @@ import shutil
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 from pyarrow import fs
 
+from tests.support import ROOT
 from tests.support.needs import unavailable
 from tests.support.servers import wait_until
 
 BUCKET, REGION, KEY, SECRET = "exports", "test-region", "made-up-key", "made-up-secret"
 
-_INSTALLED = Path(__file__).parent.parent.parent / "build" / "seaweedfs" / "bin"
+_INSTALLED = ROOT / "build" / "seaweedfs" / "bin"
 _PORTS = [f"{p}.port{k}" for p in ("s3", "master", "volume", "filer") for k in ("", ".grpc")]
 
 

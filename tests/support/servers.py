@@ -39,6 +39,11 @@ class Tape(httpx.Client):
     def exchanges(self, trajectory):
         return self.api(f"/trajectories/{_id_of(trajectory)}/exchanges", limit=1000)["data"]
 
+    def only_exchange(self):
+        (trajectory,) = wait_until(self.trajectories)
+        (exchange,) = self.exchanges(trajectory)
+        return exchange
+
     def records(self, trajectory):
         return self.api(f"/trajectories/{_id_of(trajectory)}/records", limit=1000)["data"]
 

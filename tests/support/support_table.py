@@ -1,9 +1,8 @@
 """Runs the checks behind the support table in docs/attribution.md, and writes it anew."""
 
 import re
-from pathlib import Path
 
-from tests.support import native_encoders
+from tests.support import ROOT, native_encoders
 from tests.support.conversations import CONVERSATIONS
 from tests.support.judge import judge
 from tests.support.parity import ARGUMENTS, parity
@@ -12,7 +11,7 @@ from tests.support.vocabularies import FAMILIES, chat_model, trl_templates
 from tokentape.tokenization.catalog import Tokenizers
 from tokentape.tokenization.records import build_records
 
-PAGE = Path(__file__).parent.parent.parent / "docs" / "attribution.md"
+PAGE = ROOT / "docs" / "attribution.md"
 UNVERIFIED = ("Larger and MoE Qwen3, Qwen3.5 and Qwen3.6", "OpenPipe/Qwen3-14B-Instruct")
 
 

@@ -36,6 +36,10 @@ def completion(request, message, finish_reason="stop", ids=None):
     }
 
 
+def chunk(finish=None, **delta):
+    return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+
+
 def chunks(whole):
     """The same completion as a stream: role, the reply, finish, usage."""
     (choice,) = whole["choices"]

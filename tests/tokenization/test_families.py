@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.conversations import CONVERSATIONS, says, user
+from tests.support.conversations import CONVERSATIONS, says
 from tests.support.draws import draw
 from tests.support.rollouts import TEXT, WITH_TOOLS, rollout, sampled_text
+from tests.support.toy import user
 from tests.support.vocabularies import FAMILIES, STOCK, chat_model, tokenizer
 from tokentape import TokenFlag
 from tokentape.tokenization.catalog import Tokenizers

@@ -8,9 +8,10 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 import tokentape
 from tests.support import toy_tokenizer
-from tests.support.conversations import CONVERSATIONS, TOOLS, call, says, user
+from tests.support.conversations import CONVERSATIONS, TOOLS, call, says
 from tests.support.judge import prepared
 from tests.support.rollouts import WITH_TOOLS
+from tests.support.toy import user
 from tests.support.vocabularies import STOCK, folder, template, tokenizer, trl_templates
 from tokentape.tokenization.rendering.deepseek import DSML
 from tokentape.tokenization.rendering.preserving import PRESERVING, preserving_template

@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.support.conversations import says, user
+from tests.support.conversations import says
 from tests.support.rollouts import TEXT, WITH_TOOLS, rollout
+from tests.support.toy import user
 from tests.support.toy_tokenizer import a, b, chat, chat_model
 from tests.support.vocabularies import FAMILIES
 from tests.support.vocabularies import chat_model as real_model

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from tests.support import toy_tokenizer
-from tests.support.conversations import TOOLS, call, result, says, system, user
+from tests.support.conversations import TOOLS, call, result, says, system
 from tests.support.judge import SPECIAL, TAG, byte_vocabulary, prepared, reference
 from tests.support.rollouts import WITH_TOOLS, rollout
+from tests.support.toy import user
 from tests.support.vocabularies import FAMILIES, chat_model, template, trl_templates
 from tokentape.tokenization.catalog import Tokenizers
 from tokentape.tokenization.prefixes.misses import Miss, MissError

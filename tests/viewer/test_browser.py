@@ -7,15 +7,12 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import watched_page
+from tests.support.conversations import says
 from tests.support.toy import prompt_ids, tool_call, user
 from tests.viewer.conftest import WORDED
 from tokentape.viewer.lists import PAGE_SIZE
 
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script>\"'{{7*7}}[a](javascript:alert(3))"
-
-
-def said(text):
-    return {"role": "assistant", "content": text}
 
 
 def open_record(page, tape, trajectory, place=0, fragment=""):
@@ -142,7 +139,7 @@ def test_a_sub_agent_is_reached_from_where_it_ran(page, tape):
     session = {"x-claude-code-session-id": "delegating"}
     tape.chat([user("Go")], "", headers=session)
     tape.chat([user("Search")], "", headers=session | {"x-claude-code-agent-id": "helper"})
-    tape.chat([user("Go"), said("OK."), user("Found")], "", headers=session)
+    tape.chat([user("Go"), says("OK."), user("Found")], "", headers=session)
     page.goto("/ui/trajectories/delegating")
 
     rows = page.locator(".conversation > *")
@@ -192,7 +189,7 @@ def test_the_admin_key_is_asked_for_and_then_opens_everything(browser, engine, s
 
 def test_a_token_tells_its_id_flags_and_source_to_mouse_and_keyboard(page, tape):
     tape.chat([user("Go")], "/t/told")
-    tape.chat([user("Go"), said("OK."), user("On")], "/t/told")
+    tape.chat([user("Go"), says("OK."), user("On")], "/t/told")
     record = open_record(page, tape, "told")
     first, second = (placed["start"] for placed in record["generations"])
 
@@ -218,8 +215,8 @@ def test_a_token_tells_its_id_flags_and_source_to_mouse_and_keyboard(page, tape)
 
 def test_each_colouring_can_also_be_read_without_colour(page, tape):
     tape.chat([user("Go")], "/t/tinted")
-    tape.chat([user("Go"), said("OK."), user("A")], "/t/tinted")
-    tape.chat([user("Go"), said("OK."), user("B")], "/t/tinted", say={"content": "🦩"})
+    tape.chat([user("Go"), says("OK."), user("A")], "/t/tinted")
+    tape.chat([user("Go"), says("OK."), user("B")], "/t/tinted", say={"content": "🦩"})
     record = open_record(page, tape, "tinted", 1)
     repeated, trained = (token(page, placed["start"]) for placed in record["generations"])
     context, stop = token(page, 0), token(page, len(record["token_ids"]) - 1)
@@ -242,7 +239,7 @@ def test_each_colouring_can_also_be_read_without_colour(page, tape):
 def test_with_a_tokenizer_tokens_are_text_in_labelled_spans(page, tape):
     text = f"</script>{HOSTILE}\x1b\u202e"
     tape.chat([user(text)], "/t/worded", model=WORDED, say={"reasoning": "Hm", "content": "é\n"})
-    tape.chat([user(text), said("é\n"), user("q")], "/t/worded", model=WORDED)
+    tape.chat([user(text), says("é\n"), user("q")], "/t/worded", model=WORDED)
     record = open_record(page, tape, "worded")
 
     spans = page.locator("#tape [data-label]").evaluate_all(
@@ -265,7 +262,7 @@ def test_with_a_tokenizer_tokens_are_text_in_labelled_spans(page, tape):
 
 def test_a_split_shows_both_sequences_where_they_part_and_why(page, tape):
     tape.chat([user("Go")], "/t/parted", say={"reasoning": "Hm", "content": "OK."})
-    tape.chat([user("Go"), said("OK."), user("On")], "/t/parted")
+    tape.chat([user("Go"), says("OK."), user("On")], "/t/parted")
     before, after = tape.records("parted")
     page.goto("/ui/trajectories/parted")
 

@@ -1,3 +1,4 @@
+from tests.support.conversations import says
 from tests.support.draws import draw
 from tests.support.toy import tool_call, user
 from tokentape.model.exchange import Protocol, Status
@@ -7,12 +8,8 @@ from tokentape.viewer.tree import grow_tree
 SYSTEM = {"role": "system", "content": "Be brief."}
 
 
-def said(text):
-    return {"role": "assistant", "content": text}
-
-
 def call(messages, reply, choices=1, **fields):
-    reply = said(reply) if isinstance(reply, str) else reply
+    reply = says(reply) if isinstance(reply, str) else reply
     return draw([1], *[[2]] * choices, request={"messages": messages}, reply=reply, **fields)
 
 
@@ -40,7 +37,7 @@ def test_a_conversation_stays_one_when_the_agent_rewrites_what_it_sends_back():
 
 
 def test_a_reply_that_the_agent_changed_is_followed_by_the_changed_one():
-    turns = [user("Go"), said("Short"), user("On"), said("OK"), user("End")]
+    turns = [user("Go"), says("Short"), user("On"), says("OK"), user("End")]
 
     tree = grow_tree([call(turns[:1], "Long"), call(turns[:3], "OK"), call(turns, "Bye")])
 
@@ -52,7 +49,7 @@ def test_when_the_system_text_changes_the_fullest_conversation_is_the_main_one()
     early, late = ({"role": "system", "content": time} for time in ("9:00", "9:01"))
 
     assert outline(
-        call([early, user("Go")], "OK"), call([late, user("Go"), said("OK"), user("On")], "End")
+        call([early, user("Go")], "OK"), call([late, user("Go"), says("OK"), user("On")], "End")
     ) == [
         ("Main conversation", None, ["9:01", "Go", "OK", "On", "End"]),
         ("Other system text", 1, ["9:00", "Go", "OK"]),
@@ -65,7 +62,7 @@ def test_the_main_conversation_follows_the_reply_that_the_agent_went_on_from():
         call([user("Go")], "One"),
         call([user("Go")], "Two"),
         call([user("Go")], "Three"),
-        call([user("Go"), said("Two"), user("On")], "End", choices=2),
+        call([user("Go"), says("Two"), user("On")], "End", choices=2),
     ) == [
         ("Main conversation", None, ["Go", "Two", "On", "End"]),
         ("Failed call", 1, [""]),
@@ -76,13 +73,13 @@ def test_the_main_conversation_follows_the_reply_that_the_agent_went_on_from():
 
 
 def test_a_branch_hangs_from_the_conversation_that_it_left():
-    left, right = ([user("Go"), said("OK"), user(way)] for way in ("Left", "Right"))
+    left, right = ([user("Go"), says("OK"), user(way)] for way in ("Left", "Right"))
     exchanges = [
         call([user("Go")], "OK"),
         call(left, "L"),
         call(right, "R1"),
         call(right, "R2"),
-        call([*left, said("L"), user("On")], "End"),
+        call([*left, says("L"), user("On")], "End"),
     ]
 
     assert outline(*exchanges)[1:] == [
@@ -98,7 +95,7 @@ def test_side_calls_and_sub_agents_never_become_the_main_conversation():
         call([user("Name this")], "Title", purpose="title"),
         call([SYSTEM, user("Go")], "OK"),
         call([SYSTEM, user("Search")], "A", thread="sub"),
-        call([SYSTEM, user("Search"), said("A"), user("More")], "B", thread="sub"),
+        call([SYSTEM, user("Search"), says("A"), user("More")], "B", thread="sub"),
         call([SYSTEM, user("Other")], "C"),
     ) == [
         ("Main conversation", None, ["Be brief.", "Go", "OK"]),

@@ -2,9 +2,10 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from tests.support.conversations import says, user
+from tests.support.conversations import says
 from tests.support.draws import A, B, draw
 from tests.support.rollouts import WITH_TOOLS, rollout
+from tests.support.toy import user
 from tests.support.vocabularies import chat_model
 from tokentape.capture_store import records, schema
 from tokentape.capture_store.ingest import Ingester

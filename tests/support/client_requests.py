@@ -1,4 +1,4 @@
-"""Replaying the requests that were recorded from real clients of Responses and Chat."""
+"""Replaying the requests that were recorded from real clients."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ from tests.support.responses import checked_events
 FOLDER = Path(__file__).parent.parent / "client_requests"
 
 
-def recorded(client, number):
+def sent_by(client, number):
     (path,) = FOLDER.glob(f"{client}-*/{number:02}.json")
     return json.loads(path.read_text())
 
@@ -21,7 +21,7 @@ def send(tape, request):
 
 
 def served(tape, request):
-    """Return the id of the response."""
+    """Return the id of the response to a Responses or Chat request."""
     answer = send(tape, request)
     assert answer.status_code == 200, answer.text
     if "responses" not in request["path"]:
