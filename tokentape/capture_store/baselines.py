@@ -24,7 +24,8 @@ class Baselines:
         if group is None or reward is None or not self._options.format.is_rl:
             return None
         baseline = self._baseline(run, group)
-        return baseline and baseline.advantage(reward, scaled=self._options.scale_advantages)
+        scaled = self._options.scale_advantages
+        return baseline.advantage(reward, scaled=scaled) if baseline else None
 
     def _read(self, run: str | None, group: str) -> Baseline | None:
         reward = trajectories.c.reward
