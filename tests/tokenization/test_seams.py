@@ -93,6 +93,26 @@ def test_an_edited_answer_follows_the_sampled_reasoning(family):
     assert [record.content_attribution_complete for record in records] == [True, True]
 
 
+@pytest.mark.parametrize("with_call", [False, True])
+@pytest.mark.parametrize("text", ["\n\nIt rains", "\n  It rains", " It rains", "\n\n"])
+def test_an_edit_keeps_its_indent_and_doubles_no_blank_line(text, with_call):
+    """vLLM hands the agent the blank line that follows the reasoning."""
+    calls = [call(1, "get_weather", city="Rome")] * with_call
+    rest = [result(1, "get_weather", "Wet")] * with_call + [user("Thanks"), says("Bye", "Part")]
+    model = chat_model("qwen3")
+    first, _ = rollout("qwen3", [user("Weather"), says("It is sunny", "Report", *calls), *rest])
+    _, second = rollout("qwen3", [user("Weather"), says(text, "Report", *calls), *rest])
+    output = first.generations[0].token_ids
+
+    found = Seams(model, "vllm", {}).after_reasoning(second.request, 1, output, "Report")
+
+    turn = text_of(model, [*output[: found.kept], *found.ids])
+    assert turn.partition("</think>\n\n")[2].partition("<")[0].rstrip("\n") == text.lstrip("\n")
+    go_on(first, second, found)
+    records = build_records([first, second], Tokenizers(model))
+    assert [record.content_attribution_complete for record in records] == [True, True]
+
+
 def test_harmony_takes_no_special_token_from_a_body():
     model = chat_model("gpt-oss")
     end, stop = (model.vocabulary.added[tag] for tag in ("<|end|>", "<|return|>"))

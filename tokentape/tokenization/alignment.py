@@ -97,7 +97,9 @@ def _splice_reasoning(
         if turn.start <= mark.start < min(mark.end, turn.end)
         and mark.label.kind is not SpanKind.REASONING
     )
-    needed = int((rendered.ends > min(answers, default=turn.body_end)).sum())
+    # The blank lines that the model put after its reasoning stand for the answer's own.
+    answer = turn.after_blank_lines(tape.rendering.text, min(answers, default=turn.body_end))
+    needed = int((rendered.ends > answer).sum())
     for draw in draws if needed else []:
         kept = shared_prefix_length(draw.output, prompt[start:])
         window = prompt[start : start + kept + len(rendered.ids)]

@@ -25,7 +25,6 @@ from tokentape.tokenization.tape import Tape
 _INSTRUCTING = ("system", "developer")
 # Harmony ends the reasoning's message and begins another.
 _CLOSER = re.compile(rb"\s*((?:<[^<>\s]{1,40}>|\[/[A-Z_]{1,40}\])(?:<\|start\|>assistant)?)")
-_SPACE = re.compile(r"\s*")
 _SETTINGS = (
     *("model", "chat_template", "chat_template_kwargs"),
     *("reasoning_effort", "reasoning", "thinking"),
@@ -96,8 +95,8 @@ class Seams:
         bodies = (m.start for m in rendering.marks if m.label.message == turn.message)
         block = text.find(closer, turn.start, min(bodies, default=turn.body_end))
         start = turn.start if block < 0 else block + len(closer)
-        if pieces[kept - 1].isspace() and (space := _SPACE.match(text, start, turn.body_end)):
-            start = space.end()
+        if pieces[kept - 1].isspace():
+            start = turn.after_blank_lines(text, start)
         return Continuation(kept, self._encode(rendering, start, output[kept - 1 : kept]))
 
     def trials(self, request: JsonObject) -> list[Trial]:

@@ -17,6 +17,7 @@ from tokentape.tokenization.rendering.marked import Mark, marks_of, plain
 
 _TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]"
 _PIECE = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
+_BLANK_LINES = re.compile(r"\s*\n")
 # A text turn does not show the tokens with which these families end a tool call.
 _TOOL_TERMINATORS = ("<|call|>", "<|eom_id|>", "<|observation|>", "<|tool_response>")
 
@@ -49,6 +50,10 @@ class AssistantTurn:
     body_end: int
     """Where the terminator begins. It equals `end` if there is none."""
     end: int
+
+    def after_blank_lines(self, text: str, at: int) -> int:
+        blank = _BLANK_LINES.match(text, at, self.body_end)
+        return blank.end() if blank else at
 
 
 @dataclass(frozen=True, slots=True)
