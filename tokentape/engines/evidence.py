@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from tokentape.model.exchange import (
-    LOGPROB_CLAMP,
     NATURAL_FINISHES,
     EvidenceProblem,
     Generation,
     Logprobs,
     TokenIds,
+    are_known,
 )
 from tokentape.model.jsonio import JsonObject
 
@@ -136,8 +136,7 @@ def _logprob_problem(generation: Generation, usage_confirms_ids: bool) -> Eviden
             if usage_confirms_ids
             else EvidenceProblem.TOKEN_COUNT_MISMATCH
         )
-    is_known = np.isfinite(logprobs) & (logprobs > LOGPROB_CLAMP)
-    return None if is_known.all() else EvidenceProblem.LOGPROBS_NOT_FINITE
+    return None if are_known(logprobs).all() else EvidenceProblem.LOGPROBS_NOT_FINITE
 
 
 def _stop_tokens(generation: Generation, ids: TokenIds, report: Report, ends_on_eos: bool) -> int:

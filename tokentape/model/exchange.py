@@ -25,11 +25,15 @@ ARRAY_TYPES = {
 }
 """The fields of a generation that are arrays."""
 
-LOGPROB_CLAMP = -9999.0
+_LOGPROB_CLAMP = -9999.0
 """What vLLM writes for a logprob that is missing or minus infinity."""
 
 NATURAL_FINISHES = ("stop", "tool_calls", "function_call")
 """The finish reasons of a reply that was not cut short."""
+
+
+def are_known(logprobs: Logprobs) -> NDArray[np.bool_]:
+    return np.isfinite(logprobs) & (logprobs > _LOGPROB_CLAMP)
 
 
 class Protocol(StrEnum):

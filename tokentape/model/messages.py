@@ -6,6 +6,7 @@ from typing import Any
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, as_object, objects
 
+SYSTEM_ROLES = ("system", "developer")
 THINK_END = "</think>"
 
 

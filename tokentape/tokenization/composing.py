@@ -11,7 +11,7 @@ from datetime import datetime
 import numpy as np
 
 from tokentape.model.arrays import shared_prefix_length
-from tokentape.model.exchange import NATURAL_FINISHES, Generation, Logprobs, TokenIds
+from tokentape.model.exchange import Generation, Logprobs, TokenIds
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.messages import text_of
 from tokentape.model.names import new_id
@@ -30,8 +30,6 @@ from tokentape.tokenization.rendering.turns import AssistantTurn
 from tokentape.tokenization.rendering.vocabulary import Tokens
 from tokentape.tokenization.sampled import place, sampled_logprobs
 from tokentape.tokenization.tape import Tape
-
-__all__ = ["Source", "continued", "tokenize_messages", "tokenize_text"]
 
 _SAMPLED = (TokenFlag.EXACT | TokenFlag.SAMPLED).value
 
@@ -78,7 +76,7 @@ def tokenize_messages(
             turn = _after_prefill(turn, request["messages"][turn.message], source, rendering.text)
         if splice := composer.add_turn(turn, source):
             splices.append(splice)
-        if is_last and (splice or source.generation.finish_reason not in (*NATURAL_FINISHES, None)):
+        if is_last and (splice or source.is_cut_short):
             end = tape.cursor
     tape.add(tape.peek(max(end, tape.cursor)))
     record, labels = composer.record(model), Labels(tape, splices, sources)
@@ -158,8 +156,7 @@ class _Composer:
             return Splice(start, tape.length, turn.message, source)
         tape.add(tape.peek(turn.start))
         start = self._open(generation)
-        is_natural = generation.finish_reason in (*NATURAL_FINISHES, None)
-        end = turn.end if is_natural else turn.body_end
+        end = turn.body_end if source.is_cut_short else turn.end
         text = tape.rendering.text
         found = recover(generation, text[turn.start : end], tape.encode)
         if found := found or recover(generation, text[turn.start : turn.body_end], tape.encode):

@@ -8,7 +8,14 @@ import numpy as np
 
 from tokentape.engines.native_responses import turns_before
 from tokentape.model.arrays import starts_with
-from tokentape.model.exchange import Exchange, Generation, Protocol, Status, TokenIds
+from tokentape.model.exchange import (
+    NATURAL_FINISHES,
+    Exchange,
+    Generation,
+    Protocol,
+    Status,
+    TokenIds,
+)
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.protocols.responses import convertible
 
@@ -32,6 +39,11 @@ class Source(NamedTuple):
         return (
             request | {"messages": objects(request.get("messages")) + turns} if turns else request
         )
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether something other than the model ended the turn."""
+        return self.generation.finish_reason not in (*NATURAL_FINISHES, None)
 
     @property
     def has_chat_form(self) -> bool:

@@ -88,7 +88,7 @@ class Labels:
         if splice is not None:
             start, stop, end = splice.start, max(stop, splice.end), max(end, splice.end)
         self._flags[stop:end] |= TokenFlag.STOP.value
-        if reply and reply.generation.finish_reason not in (*NATURAL_FINISHES, None):
+        if reply and reply.is_cut_short:
             end = min(stop, end)  # The template closed this turn. The model did not.
         headers = self._channel_headers(start, end)
         self._label_turn(start, end, turn.message)

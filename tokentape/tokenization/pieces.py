@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokentape.model.exchange import LOGPROB_CLAMP, Generation, Logprobs, TokenIds
+from tokentape.model.exchange import Generation, Logprobs, TokenIds, are_known
 from tokentape.model.jsonio import text_bytes
 from tokentape.model.messages import text_of
 from tokentape.tokenization.rendering.vocabulary import Tokens
@@ -32,7 +32,7 @@ def recover(generation: Generation, turn: str, encode: Callable[[str], Tokens]) 
         start = turn.find(text)
         if run and start >= 0 and start == turn.rfind(text):
             ids = _ids(pieces[run], text, encode)
-            known = np.where(np.isfinite(logprobs) & (logprobs > LOGPROB_CLAMP), logprobs, np.nan)
+            known = np.where(are_known(logprobs), logprobs, np.nan)
             return None if ids is None else Recovered(start, start + len(text), ids, known[run])
     return None
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Container, Iterable
-from dataclasses import replace
 
 from tokentape.model.arrays import shared_prefix_length
 from tokentape.model.exchange import Exchange, Protocol
@@ -106,11 +105,7 @@ def _composed(thread: Thread, tokenizers: Tokenizers, *, edited: bool = False) -
     if any((turn.exchange.id, turn.generation.index) not in kept for turn in exact):
         logger.debug("%s is not rendered, since that would lose a draw with exact ids.", thread.id)
         return None
-    shared = {(s.exchange.id, s.generation.index) for s in thread.sources[: thread.first_own]}
-    record.generations = [
-        replace(placed, trained=(placed.exchange_id, placed.index) not in shared)
-        for placed in record.generations
-    ]
+    record.generations = thread.marked(record.generations)
     record.id, record.purpose = thread.id, thread.sources[thread.first_own].exchange.purpose
     return record if record.generations else None
 

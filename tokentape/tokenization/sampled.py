@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tokentape.model.exchange import LOGPROB_CLAMP, Exchange, Generation, Logprobs
+from tokentape.model.exchange import Exchange, Generation, Logprobs, are_known
 from tokentape.model.record import Record, RecordGeneration
 
 
@@ -59,5 +59,5 @@ def sampled_logprobs(length: int, placed: Iterable[tuple[int, Generation]]) -> L
         if ids is not None and start + len(ids) <= length:
             is_aligned = sampled is not None and len(sampled) == len(ids)
             logprobs[start : start + len(ids)] = sampled if is_aligned else np.nan
-    logprobs[np.isinf(logprobs) | (logprobs <= LOGPROB_CLAMP)] = np.nan
+    logprobs[~are_known(logprobs)] = np.nan
     return logprobs

@@ -11,6 +11,7 @@ from tokentape.model.arrays import shared_prefix_length
 from tokentape.model.exchange import Protocol
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import (
+    SYSTEM_ROLES,
     THINK_END,
     answer_of,
     call_signature,
@@ -137,7 +138,7 @@ def _tools(request: JsonObject) -> str:
 
 
 def _system_text(messages: list[JsonObject]) -> list[str]:
-    return [text_of(m) for m in messages[:1] if m.get("role") in ("system", "developer")]
+    return [text_of(m) for m in messages[:1] if m.get("role") in SYSTEM_ROLES]
 
 
 def _shares_a_turn(sent: list[JsonObject], resent: list[JsonObject]) -> bool:

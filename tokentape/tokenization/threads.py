@@ -5,7 +5,7 @@ begin its own request.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from tokentape.model import jsonio
 from tokentape.model.exchange import EvidenceProblem, Exchange, Protocol
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.messages import reasoning_of, text_of
+from tokentape.model.record import RecordGeneration
 from tokentape.protocols.completions import prompts_of
 from tokentape.tokenization.histories import (
     History,
@@ -43,6 +44,11 @@ class Thread:
     @property
     def is_exact(self) -> bool:
         return self.history is not None and len(self.history.turns) == len(self.sources)
+
+    def marked(self, generations: list[RecordGeneration]) -> list[RecordGeneration]:
+        """Return the generations, trained but for those that an earlier record holds."""
+        shared = {(exchange.id, g.index) for exchange, g in self.sources[: self.first_own]}
+        return [replace(g, trained=(g.exchange_id, g.index) not in shared) for g in generations]
 
 
 def threads_of(

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Unpack
 
 from tokentape.client.errors import HistoryError
@@ -55,11 +55,7 @@ class BaseHistory(ABC):
         if origin is None:
             return Record._of(built)
         thread = origin.thread
-        shared = {(exchange.id, g.index) for exchange, g in thread.sources[: thread.first_own]}
-        generations = [
-            replace(placed, trained=(placed.exchange_id, placed.index) not in shared)
-            for placed in built.generations
-        ]
+        generations = thread.marked(built.generations)
         return Record._of(built, id=thread.id, generations=generations, **origin.labels())
 
     def _validate(self, model: str | None) -> None:

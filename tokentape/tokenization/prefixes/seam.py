@@ -14,7 +14,7 @@ import numpy as np
 
 from tokentape.model.exchange import TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, objects, text_bytes
-from tokentape.model.messages import THINK_END, calls_of, text_of
+from tokentape.model.messages import SYSTEM_ROLES, THINK_END, calls_of, text_of
 from tokentape.tokenization.failures import AttributionError
 from tokentape.tokenization.prefixes.misses import Miss, MissError
 from tokentape.tokenization.rendering.chat_model import ChatModel
@@ -22,7 +22,6 @@ from tokentape.tokenization.rendering.renderer import Rendering
 from tokentape.tokenization.rendering.turns import AssistantTurn
 from tokentape.tokenization.tape import Tape
 
-_INSTRUCTING = ("system", "developer")
 # Harmony ends the reasoning's message and begins another.
 _CLOSER = re.compile(rb"\s*((?:<[^<>\s]{1,40}>|\[/[A-Z_]{1,40}\])(?:<\|start\|>assistant)?)")
 _SETTINGS = (
@@ -128,7 +127,7 @@ class Seams:
         if any(index is None or index < message for index in after):
             raise MissError(Miss.NO_SEAM, "The template moves earlier text into the newest turn.")
         for index, new in enumerate(request["messages"][message:], message):
-            if new.get("role") in _INSTRUCTING and text_of(new).strip() and index not in after:
+            if new.get("role") in SYSTEM_ROLES and text_of(new).strip() and index not in after:
                 raise MissError(Miss.NO_SEAM, "The template moves new system text to the top.")
         return rendering, turn
 
@@ -183,7 +182,7 @@ def settings_of(request: JsonObject) -> JsonObject:
 def _window(request: JsonObject, message: int) -> tuple[JsonObject, int]:
     """Keep the system text and the last question, since switches such as /no_think live there."""
     earlier = request["messages"][:message]
-    lead = [m for m in earlier[:1] if m.get("role") in _INSTRUCTING]
+    lead = [m for m in earlier[:1] if m.get("role") in SYSTEM_ROLES]
     lead += [m for m in earlier if m.get("role") == "user"][-1:]
     window = request | {"messages": [*lead, *request["messages"][message:]]}
     if tools := objects(request.get("tools")):

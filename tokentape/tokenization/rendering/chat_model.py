@@ -1,6 +1,6 @@
 """All that rendering needs from a model's tokenizer."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
@@ -17,8 +17,6 @@ _RENDERERS_KEPT = 64
 
 @dataclass(slots=True, eq=False)
 class ChatModel:
-    """It can be pickled, so one process can load it for another that has no transformers."""
-
     vocabulary: Vocabulary
     special_tokens: dict[str, str]
     templates: dict[str, str]
@@ -82,6 +80,3 @@ class ChatModel:
         if own is None:
             raise AttributionError(AttributionFailure.NO_CHAT_TEMPLATE)
         return JinjaFormat(preserving_template(own) if preserving else own)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ChatModel, tuple(getattr(self, f.name) for f in fields(self) if f.init)

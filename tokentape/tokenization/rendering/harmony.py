@@ -7,6 +7,7 @@ so one of them would break the other in a trainer's environment. The tests compa
 from collections.abc import Iterator
 
 from tokentape.model.jsonio import JsonObject
+from tokentape.model.messages import SYSTEM_ROLES
 from tokentape.tokenization.rendering.conversation import SCHEMA, Conversation, texts_of
 from tokentape.tokenization.rendering.marked import concat, join, mark, plain
 from tokentape.tokenization.rendering.preserving import preserves
@@ -20,7 +21,6 @@ Reasoning: {effort}
 
 # Valid channels: analysis, commentary, final. Channel must be included for every message."""
 _SYSTEM_WITH_TOOLS = "\nCalls to these tools must go to the commentary channel: 'functions'."
-_INSTRUCTING = ("system", "developer")
 
 OPENAI_HARMONY: JsonObject = {"recipient_first": True}
 """The arguments for that package's header of a tool result. vLLM 0.35 has oss-harmony's."""
@@ -57,7 +57,7 @@ class Harmony:
                 name = names.get(message.get("tool_call_id"), "")
                 is_older = bool(arguments.get("recipient_first"))
                 parts.append(_message(_addressed(f"functions.{name}", "assistant", is_older), text))
-            elif role not in _INSTRUCTING:
+            elif role not in SYSTEM_ROLES:
                 parts.append(_message(role, text))
             elif at:
                 parts.append(_message("developer", "# Instructions\n\n" + text))
@@ -70,7 +70,7 @@ def _preamble(conversation: Conversation) -> Iterator[str]:
     system = _SYSTEM.format(date=conversation.now, effort=effort)
     yield _message("system", system + _SYSTEM_WITH_TOOLS * bool(tools))
     sections = []
-    if first["role"] in _INSTRUCTING and (_text(first) or tools):
+    if first["role"] in SYSTEM_ROLES and (_text(first) or tools):
         sections.append("# Instructions\n\n" + _text(first))
     if tools:
         types = "".join(function_type(tool["function"]) + "\n\n" for tool in tools)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.messages import SYSTEM_ROLES
 from tokentape.model.record import SpanKind
 from tokentape.tokenization.rendering.conversation import texts_of
 from tokentape.tokenization.rendering.jinja import loops_over_content, writes_json_text
@@ -152,8 +153,8 @@ def _without_billing_header(texts: list[str]) -> list[str]:
 
 
 def _with_one_system_message(messages: list[JsonObject]) -> list[JsonObject]:
-    others = [message for message in messages if message["role"] not in ("system", "developer")]
+    others = [message for message in messages if message["role"] not in SYSTEM_ROLES]
     if others == messages[1:]:
         return [messages[0] | {"role": "system"}, *others]
-    texts = [join("\n", texts_of(m)) for m in messages if m["role"] in ("system", "developer")]
+    texts = [join("\n", texts_of(m)) for m in messages if m["role"] in SYSTEM_ROLES]
     return [{"role": "system", "content": join("\n\n", filter(None, texts))}, *others]
