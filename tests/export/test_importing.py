@@ -105,7 +105,8 @@ def test_chat_lines_are_rendered_for_sft_and_kept_out_of_rl(sqlite_store, jsonl,
     given = {"role": "assistant", "content": "xy", "weight": 0}
     messages = [user("q"), given, user("r"), {"role": "assistant", "content": "z"}]
     sqlite_store.command("import", jsonl({"messages": messages}))
-    assert exported(sqlite_store, "trl-sft") == []
+    printed = sqlite_store.command("export", tmp_path / "early", "--format=trl-sft")
+    assert "Wrote 0 rows" in printed and "--tokenizer" in printed
     tokenizer = f"--tokenizer={toy_tokenizer.save(tmp_path / 'tokenizer')}"
 
     (row,) = exported(sqlite_store, "trl-sft", tokenizer)

@@ -25,7 +25,7 @@ from tokentape.export.request import (
     FileType,
     Request,
 )
-from tokentape.formats.options import FormatError, Include
+from tokentape.formats.options import FormatError, Include, LeftOut
 from tokentape.formats.registry import Format, FormatOptions
 from tokentape.model.names import check_name, counted, printable
 from tokentape.model.trajectory import Filters
@@ -176,6 +176,8 @@ def _report(result: run.Exported, request: Request) -> None:
     for title, counts in (("Left out", result.left_out), ("Withdrawn", result.withdrawn)):
         if counts:
             out.print(f"{title}: {_listed(counts)}.")
+    if result.left_out[LeftOut.NO_RECORDS] and format in (Format.RECORDS, Format.TRL_SFT):
+        out.print("Calls without ids, such as imported chats, need a tokenizer: see --tokenizer.")
     if result.waiting:
         out.print(f"Neither finished nor idle yet: {counted(result.waiting, 'trajectory')}.")
     if format is Format.TRL_SFT and len(result.models) > 1:
