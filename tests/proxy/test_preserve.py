@@ -17,7 +17,7 @@ from tests.support.servers import in_thread, run, wait_until
 from tests.support.toy import tool_call, user
 from tests.support.toy_engine import ToyEngine, ids_of, rendered, sent_ids, text_of
 from tokentape.capture_store.database import StoreUnavailableError
-from tokentape.proxy.preserving import probing, rendering
+from tokentape.proxy.preserving import finding, probing, rendering
 
 CONTEXT = 500
 HOUR = 3600
@@ -489,6 +489,7 @@ def test_what_memory_lacks_comes_from_the_store(start_agent, db_url, monkeypatch
 def test_a_draw_in_memory_does_not_pass_for_one_made_elsewhere(
     start_agent, postgres, tmp_path, monkeypatch, own_folder
 ):
+    monkeypatch.setattr(finding, "_RIVALS_SECONDS", 60)
     database, folders = postgres.new_database(), "ab" if own_folder else "aa"
     agent, other = (start_agent(db=database, data_dir=tmp_path / name) for name in folders)
     here, second = agent.tape, (said("hello"), user("r"))
@@ -500,10 +501,10 @@ def test_a_draw_in_memory_does_not_pass_for_one_made_elsewhere(
 
     agent.ask(*second).went_as_sent("ambiguous")
 
-    monkeypatch.setattr("tokentape.app.preserving.find_offering", unavailable)
-    assert agent.ask(*second).prompt == SECOND_PROMPT
+    with monkeypatch.context() as outage:
+        outage.setattr("tokentape.app.preserving.find_offering", unavailable)
+        assert agent.ask(*second).prompt == SECOND_PROMPT
 
-    monkeypatch.undo()
     alike = sampling("<think>m</think>bye<e>", message=said("bye", "m"))
     agent.tape = other.tape
     agent.ask(say=alike)
