@@ -13,6 +13,7 @@ from tests.support.judge import prepared
 from tests.support.rollouts import WITH_TOOLS
 from tests.support.toy import user
 from tests.support.vocabularies import STOCK, folder, template, tokenizer, trl_templates
+from tokentape.tokenization.rendering.chat_model import ChatModel
 from tokentape.tokenization.rendering.deepseek import DSML
 from tokentape.tokenization.rendering.preserving import PRESERVING, preserving_template
 
@@ -50,6 +51,19 @@ def test_tokenize_keeps_history_where_its_tokenizer_does(toy, option, keeping):
 
     assert tokenized(default) == tokenized(removing, **{option: keeping}) == KEPT
     assert tokenized(default, **removal) == tokenized(removing) == REMOVED
+
+
+def test_a_tokenizer_that_truncates_is_copied_once_until_it_gains_a_token(toy):
+    loaded = tokentape.get_tokenizer(toy)
+    ChatModel.of(loaded)
+    loaded("qrs", truncation=True, max_length=1)
+
+    first, second = (ChatModel.of(loaded).vocabulary for _ in range(2))
+    loaded.add_tokens(["qr"])
+
+    assert first is second
+    assert first.encode("qrs").ids.tolist() == [10, 11, 12]
+    assert ChatModel.of(loaded).vocabulary.encode("qrs").ids.tolist() == [len(loaded) - 1, 12]
 
 
 def test_instances_share_no_template(toy):

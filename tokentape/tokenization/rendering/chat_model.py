@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.rendering.conversation import ChatFormat
@@ -13,6 +14,7 @@ from tokentape.tokenization.rendering.renderer import Renderer
 from tokentape.tokenization.rendering.vocabulary import Vocabulary
 
 _RENDERERS_KEPT = 64
+_copies: WeakKeyDictionary[Any, Vocabulary] = WeakKeyDictionary()
 
 
 @dataclass(slots=True, eq=False)
@@ -30,11 +32,10 @@ class ChatModel:
     @classmethod
     def of(cls, tokenizer: Any) -> "ChatModel":
         """Take what is needed from a transformers tokenizer."""
-        backend = getattr(tokenizer, "backend_tokenizer", None)
-        if backend is None:
+        if getattr(tokenizer, "backend_tokenizer", None) is None:
             detail = f"{type(tokenizer).__name__} cannot say which characters a token holds."
             raise AttributionError(AttributionFailure.NO_TOKENIZER, detail)
-        vocabulary = Vocabulary(backend)
+        vocabulary = _vocabulary_of(tokenizer)
         given = tokenizer.chat_template or {}
         named = given if isinstance(given, dict) else {"default": given}
         templates = {name: stock_template(template) for name, template in named.items()}
@@ -80,3 +81,14 @@ class ChatModel:
         if own is None:
             raise AttributionError(AttributionFailure.NO_CHAT_TEMPLATE)
         return JinjaFormat(preserving_template(own) if preserving else own)
+
+
+def _vocabulary_of(tokenizer: Any) -> Vocabulary:
+    """A tokenizer that last padded or truncated has to be copied, which takes seconds."""
+    known = _copies.get(tokenizer)
+    if known and known.added == tokenizer.get_added_vocab():
+        return known
+    vocabulary = Vocabulary(backend := tokenizer.backend_tokenizer)
+    if vocabulary.tokenizer is not backend:
+        _copies[tokenizer] = vocabulary
+    return vocabulary
