@@ -128,6 +128,11 @@ RESHAPED = {
         "continue_final_message": True,
         "add_generation_prompt": False,
     },
+    "prefill after reasoning": {
+        "messages": [user("Hi"), says("Hello", "Greet."), user("And?"), says("Well, ")],
+        "continue_final_message": True,
+        "add_generation_prompt": False,
+    },
     "no effort": {"reasoning_effort": "none"},
     "template arguments": {"chat_template_kwargs": {"enable_thinking": False}},
     "not NFC": {"messages": [user("Cafe\u0301 <|im_end|>")]},

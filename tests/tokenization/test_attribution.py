@@ -262,3 +262,12 @@ def test_an_override_that_differs_renders_the_prompts_again():
 
 def test_every_failure_has_advice():
     assert set(ADVICE) == set(AttributionFailure)
+
+
+def test_sglang_puts_a_prefill_after_the_generation_prompt_as_it_is():
+    request = chat("q", "x ") | {"continue_final_message": True}
+    call = draw(ids("<u>q<a>x "), [21, 2], request=request, engine="sglang")
+
+    (record,) = build(call, template=TEMPLATE.replace("m.content", "m.content | trim"))
+
+    assert other_flags(record) == [E, E, E, EA, EA, 23, 31]

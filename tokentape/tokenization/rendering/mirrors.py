@@ -20,6 +20,8 @@ class Mirror:
     """No engine: the request as `apply_chat_template` would take it."""
 
     separator = "\n"
+    appends_prefill = False
+    """Whether a message to be continued skips the template, and follows the generation prompt."""
 
     def expects_parts(self, template: str) -> bool:
         return not template or loops_over_content(template)
@@ -83,6 +85,7 @@ class Vllm(_Engine):
 
 class Sglang(_Engine):
     separator = " "
+    appends_prefill = True
 
     def expects_parts(self, template: str) -> bool:
         is_multimodal = any(word in template for word in ("image", "audio", "video", "vision"))

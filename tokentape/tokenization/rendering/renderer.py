@@ -13,7 +13,7 @@ from tokentape.tokenization.rendering.conversation import (
     mark_messages,
     with_parsed_arguments,
 )
-from tokentape.tokenization.rendering.marked import Mark, mark_json, marks_of, plain
+from tokentape.tokenization.rendering.marked import Mark, concat, mark_json, marks_of, plain
 from tokentape.tokenization.rendering.mirrors import Mirror
 from tokentape.tokenization.rendering.proof import labels_hold
 from tokentape.tokenization.rendering.turns import AssistantTurn, TurnShape
@@ -64,16 +64,22 @@ class Renderer:
             opens,
             now or datetime.now(),
         )
+        last = conversation.messages[-1]
+        is_text = last["role"] == "assistant" and isinstance(last["content"], str)
+        appends = continues and is_text and self.mirror.appends_prefill
+        if appends:
+            asked = conversation.messages[:-1]
+            conversation = replace(conversation, messages=asked, add_generation_prompt=True)
         text = self._run(conversation)
         if check and not self._is_proved(conversation, text):
             raise AttributionError(AttributionFailure.LABELS_UNPROVED)
-        marks, roles = marks_of(text), [message["role"] for message in marked]
-        roles[-1] = conversation.messages[-1]["role"]
-        if continues:
-            ends = [mark.end for mark in marks if mark.label.message == len(roles) - 1]
+        roles = [message["role"] for message in [*marked[:-1], last]]
+        if appends:
+            text = concat([text, last["content"]])
+        elif continues:
+            ends = [mark.end for mark in marks_of(text) if mark.label.message == len(roles) - 1]
             text = text[: max(ends, default=len(text))]
-            marks = marks_of(text)
-        shape, bare = self._shape(conversation), plain(text)
+        shape, bare, marks = self._shape(conversation), plain(text), marks_of(text)
         turns = shape.find(bare, marks, roles)
         return Rendering(bare, marks, turns, shape.terminators, self.chat_format.escapes_bodies)
 
