@@ -1,6 +1,7 @@
 """Real vocabularies and templates."""
 
 import copy
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -11,7 +12,7 @@ from tests.support.draws import draw
 from tests.support.rollouts import TEXT, WITH_TOOLS, rollout, sampled_text
 from tests.support.toy import user
 from tests.support.vocabularies import FAMILIES, STOCK, chat_model, tokenizer
-from tokentape import TokenFlag
+from tokentape import ChatHistory, TokenFlag
 from tokentape.tokenization.catalog import Tokenizers
 from tokentape.tokenization.composing import tokenize_messages
 from tokentape.tokenization.records import build_records
@@ -156,3 +157,26 @@ def test_an_empty_think_block_that_the_prompt_holds_is_scaffold():
 
     content = record.token_ids[record.flags & CONTENT > 0]
     assert tokenizer("qwen3").decode(content) == "hiYo<|im_end|>"
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "qwen3.6"])
+@pytest.mark.parametrize("reasoning", ["\n", "\nHm\n"])
+def test_a_newline_sampled_after_the_prompts_own_is_kept(family, reasoning):
+    apply = partial(tokenizer(family).apply_chat_template, tokenize=False)
+    messages = [user("Hi"), says("Hello", reasoning), user("Bye")]
+
+    record = ChatHistory(messages).tokenize(model="m", tokenizer=chat_model(family))
+
+    prompt = apply(messages[:1], add_generation_prompt=True)
+    assert apply(messages).startswith(f"{prompt}{reasoning}</think>\n\nHello<|im_end|>")
+    assert record.content_attribution_complete
+
+
+def test_earlier_reasoning_is_found_once_thinking_is_turned_off():
+    messages = [user("Hi"), says("Hello", "\nHm\n"), user("Bye"), says("Bye")]
+    history = ChatHistory(messages, chat_template_kwargs={"enable_thinking": False})
+
+    record = history.tokenize(model="m", tokenizer=chat_model("qwen3"))
+
+    emitted = tokenizer("qwen3").decode(record.token_ids[record.mask(TokenFlag.ASSISTANT) == 1])
+    assert emitted.endswith("Hm\n</think>\n\nHello<|im_end|>Bye<|im_end|>")

@@ -23,6 +23,10 @@ _HEAD = (
 _ELSE = "{% else %}{%- set preserve_thinking = false %}{%- set clear_thinking = true %}{# stock #}"
 _END = "{% endif %}"
 
+# Where the generation prompt opens the block, a newline in the reasoning is one more.
+_OPENS_REASONING = r"<think>\n'"
+_UNLESS_SAMPLED = r"('' if reasoning_content.startswith('\n') else '\n')"
+
 _LAST_QUERY = r"(?:ns\w*\.)?last_(?:query|user|non_tool_call_assistant)\w*"
 _KEEP_REASONING = [
     # Qwen, GLM, MiniMax and Gemma 4 compare a turn's position with the last user message.
@@ -78,6 +82,8 @@ def preserving_template(template: str) -> str:
     if patched == stock or template.startswith(_HEAD):
         return template
     patched = _substituted(patched, _KEEP_TEXT)
+    if _OPENS_REASONING in stock.rpartition("add_generation_prompt")[2]:
+        patched = patched.replace(_UNLESS_SAMPLED, r"'\n'")
     return f"{_HEAD}{patched}{_ELSE}{stock}{_END}"
 
 

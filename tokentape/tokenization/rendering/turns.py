@@ -59,7 +59,7 @@ class AssistantTurn:
 @dataclass(frozen=True, slots=True)
 class _Opening:
     headers: list[str]
-    """All that stands between a body and the turn, then ever shorter ends of that."""
+    """All that stands between a body and the turn, then ever less of that."""
     prefill: str
 
 
@@ -158,6 +158,7 @@ def _opening(probe: Probe, lead: list[JsonObject]) -> _Opening:
     shared = _shared(shared, _after(probe([*lead, _REASONED], False), len(lead) - 1))
     ends = ("".join(shared[at:]) for at in range(1, len(shared)))
     headers = ["".join(shared), *(end for end in ends if end.strip())]
+    headers.append(headers[0].rstrip() or headers[0])  # A body may bring the last newline.
     return _Opening(headers, "".join(prompt[len(shared) :]))
 
 
