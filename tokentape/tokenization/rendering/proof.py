@@ -51,7 +51,10 @@ def _other(body: str) -> str:
         for part in parts[::2]
     ]
     other = "".join(parts)
-    return f"x{body}" if other == body and body.strip() else other
+    if other != body or not body.strip():
+        return other
+    at = len(body) - len(body.lstrip())  # Templates look at the whitespace around a body.
+    return f"{body[:at]}x{body[at:]}"
 
 
 def _unmarked(text: str) -> list[str]:
