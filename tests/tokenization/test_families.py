@@ -12,7 +12,7 @@ from tests.support.draws import draw
 from tests.support.rollouts import TEXT, WITH_TOOLS, rollout, sampled_text
 from tests.support.toy import user
 from tests.support.vocabularies import FAMILIES, STOCK, chat_model, tokenizer
-from tokentape import ChatHistory, TokenFlag
+from tokentape import ChatHistory, TokenFlag, Trajectory
 from tokentape.tokenization.catalog import Tokenizers
 from tokentape.tokenization.composing import tokenize_messages
 from tokentape.tokenization.records import build_records
@@ -180,3 +180,23 @@ def test_earlier_reasoning_is_found_once_thinking_is_turned_off():
 
     emitted = tokenizer("qwen3").decode(record.token_ids[record.mask(TokenFlag.ASSISTANT) == 1])
     assert emitted.endswith("Hm\n</think>\n\nHello<|im_end|>Bye<|im_end|>")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "deepseek-v4"])
+def test_an_edited_history_keeps_each_reply_in_the_mode_that_it_was_sampled_in(name):
+    (first,) = rollout(name, [user("Hi"), says("Hello", "Hm")])
+    history = Trajectory([first]).history()
+    history.chat_template_kwargs = {"enable_thinking": False}
+
+    record = history.tokenize(tokenizer=chat_model(name))
+
+    (drawn,) = first.generations
+    assert record.edited
+    ending = [*drawn.prompt_token_ids[-4:], *drawn.token_ids]
+    assert record.token_ids[-len(ending) :].tolist() == ending
+
+
+def test_an_answer_of_only_whitespace_and_a_tag_is_attributed():
+    history = ChatHistory([user("Hi"), says("\n\n<tool_call>", "Hm")])
+
+    assert history.tokenize(model="m", tokenizer=chat_model("qwen3")).content_mask().any()

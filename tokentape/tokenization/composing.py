@@ -27,11 +27,12 @@ from tokentape.tokenization.rendering.chat_model import ChatModel
 from tokentape.tokenization.rendering.preserving import history_arguments
 from tokentape.tokenization.rendering.renderer import Rendering
 from tokentape.tokenization.rendering.turns import AssistantTurn
-from tokentape.tokenization.rendering.vocabulary import Tokens
+from tokentape.tokenization.rendering.vocabulary import Tokens, Vocabulary
 from tokentape.tokenization.sampled import place, sampled_logprobs
 from tokentape.tokenization.tape import Tape
 
 _SAMPLED = (TokenFlag.EXACT | TokenFlag.SAMPLED).value
+_LONGEST_OPENING = 8
 
 
 def tokenize_messages(
@@ -128,6 +129,14 @@ def _after_prefill(
     return replace(turn, header_end=at + len(given), start=at + len(given), prefill="")
 
 
+def _role_tag_at(prompt: TokenIds, vocabulary: Vocabulary) -> int | None:
+    """Return the place of the generation prompt's last added token, think tags aside."""
+    for at in reversed(range(len(prompt))[-_LONGEST_OPENING:]):
+        if (tag := vocabulary.added_text(int(prompt[at]))) and "think" not in tag:
+            return at
+    return None
+
+
 def _find(tokenizers: Tokenizers, model: str | None, sources: list[Source]) -> ChatModel:
     """A served name is not taken for a hub id, but the name given with a plain list is."""
     return tokenizers.find(model, sources[-1].exchange.base_model if sources else model)
@@ -148,6 +157,8 @@ class _Composer:
         tape, generation = self._tape, source.generation
         if generation.token_ids is not None:
             tape.splice(tape.opening(turn), turn.start)
+            if not source.exchange.chat_request.get("continue_final_message"):
+                self._take_thinking_mode(generation.prompt_token_ids)
             start = self._open(generation)
             last = tape.vocabulary.added_text(int(generation.token_ids[-1]))
             is_closed = last in tape.rendering.terminators
@@ -202,6 +213,17 @@ class _Composer:
             attribution_failure=failure,
             edited=self._edited,
         )
+
+    def _take_thinking_mode(self, served: TokenIds | None) -> None:
+        """Sampled ids make sense only after the think tags with which their own prompt ended."""
+        if served is None:
+            return
+        ours, vocabulary = self._tape.tokens().ids, self._tape.vocabulary
+        kept, taken = (_role_tag_at(ids, vocabulary) for ids in (ours, served))
+        if kept is None or taken is None or ours[kept] != served[taken]:
+            return
+        if any(vocabulary.added_text(int(n)) for n in (*ours[kept + 1 :], *served[taken + 1 :])):
+            self._tape.restart(np.concatenate([ours[:kept], served[taken:]]), kept)
 
     def _open(self, generation: Generation) -> int:
         """Let a served prompt win over our rendering, unless that was changed on purpose."""
