@@ -1,11 +1,14 @@
 """A record is the same whether it was proved by its own rendering or by a later one's."""
 
+from itertools import permutations
+
 import pytest
 
 from tests.support.conversations import says
+from tests.support.draws import draw
 from tests.support.rollouts import TEXT, WITH_TOOLS, rollout
 from tests.support.toy import user
-from tests.support.toy_tokenizer import a, b, chat, chat_model
+from tests.support.toy_tokenizer import WORDS, a, b, chat, chat_model, prompt_ids
 from tests.support.vocabularies import FAMILIES
 from tests.support.vocabularies import chat_model as real_model
 from tokentape.model import jsonio
@@ -59,3 +62,18 @@ def test_equal_ids_under_other_messages_borrow_no_proof():
     records = build_records([first, b()], Tokenizers(chat_model()))
 
     assert [record.attribution_failure for record in records] == ["prompt_mismatch", None]
+
+
+@pytest.mark.parametrize("order", list(permutations(range(4))))
+def test_a_record_does_not_depend_on_whether_its_proof_came_from_a_later_call(order):
+    texts = ["q", "x", "r", "y", "s", "z", "t", "w"]
+    exchanges = []
+    for turn in order:
+        request, answer = chat(*texts[: 2 * turn + 1]), texts[2 * turn + 1]
+        sampled, reply = [7, 30, 8, WORDS[answer], 2], {"reasoning": "m", "content": answer}
+        exchanges.append(draw(prompt_ids(request), sampled, request=request, reply=reply))
+    tokenizers = Tokenizers(chat_model())
+
+    assert in_json(build_records(exchanges, tokenizers)) == in_json(
+        each_alone(exchanges, tokenizers)
+    )

@@ -51,10 +51,13 @@ class Proof:
         message = len(messages)
         start, ids = self.openings[message]
         replied = next((at for at in reversed(range(message)) if at in self.replies), -1)
+        began = last.exchange.started_at
         is_covered = (
             model is self.model
-            and (
-                replied < 0 or self.replies[replied].exchange.started_at <= last.exchange.started_at
+            # Only an earlier reply can have been copied, so both calls must have known the same.
+            and began <= self.history.turns[-1].exchange.started_at
+            and all(
+                s.exchange.started_at <= began for at, s in self.replies.items() if at < message
             )
             and np.array_equal(last.prompt[start:], ids)
             and starts_with(last.prompt, self.history.turns[-1].prompt[:start])
