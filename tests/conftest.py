@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support import toy
+from tests.support.inline_worker import InlineWorker
 from tests.support.postgres import Postgres
 from tests.support.servers import in_thread
 from tests.support.upstream import Upstream
@@ -54,8 +55,10 @@ def upstream():
 
 
 @pytest.fixture
-def start_tape(tmp_path):
+def start_tape(tmp_path, request, monkeypatch):
     """Starts servers that last until the end of the test. It takes their settings."""
+    if not any(map(request.node.get_closest_marker, ("live", "agents", "worker_process"))):
+        monkeypatch.setattr("tokentape.app.server.WorkerProcess", InlineWorker)
     with ExitStack() as stack:
         yield lambda **settings: stack.enter_context(
             in_thread(**{"data_dir": tmp_path / "data"} | settings)

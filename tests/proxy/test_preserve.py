@@ -403,14 +403,16 @@ def test_a_call_does_not_wait_long_for_a_tokenizer(start_agent, monkeypatch):
 @contextmanager
 def frozen_rendering():
     children = psutil.Process().children()
+    workers = [child for child in children if "tokentape.app.worker_process" in child.cmdline()]
+    assert workers
     with ExitStack() as frozen:
-        for child in children:
-            if "tokentape.app.worker_process" in child.cmdline():
-                child.suspend()
-                frozen.callback(child.resume)
+        for worker in workers:
+            worker.suspend()
+            frozen.callback(worker.resume)
         yield
 
 
+@pytest.mark.worker_process
 def test_calls_do_not_each_wait_for_a_rendering_that_hangs(agent, monkeypatch):
     agent.ask().ask(said("hello"), user("r"))
     with frozen_rendering():
@@ -449,6 +451,7 @@ def test_a_probe_that_one_caller_spoiled_costs_the_next_nothing(agent, monkeypat
     assert agent.ask(said("hello"), user("r")).prompt == SECOND_PROMPT
 
 
+@pytest.mark.worker_process
 def test_a_stream_goes_on_while_another_call_waits_for_its_rendering(agent):
     agent.ask().ask(said("hello"), user("r"))
     with ThreadPoolExecutor(1) as pool, frozen_rendering():

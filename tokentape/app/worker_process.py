@@ -22,6 +22,7 @@ from tokentape.app.settings.worker import WorkerSettings
 from tokentape.app.store import open_database
 from tokentape.capture_store.database import StoreError, StoreUnavailableError
 from tokentape.capture_store.records import Built
+from tokentape.worker.builder import Builder
 
 logger = logging.getLogger(__name__)
 
@@ -120,41 +121,51 @@ def _send(process: subprocess.Popen[bytes], message: Any) -> None:
     process.stdin.flush()
 
 
+class Answers:
+    """The child's side of `WorkerProcess`."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.settings = WorkerSettings.model_construct(**values)
+
+    @functools.cached_property
+    def builder(self) -> Builder:
+        """Made on first use, since a child that only renders needs no database."""
+        return make_builder(self.settings, open_database(self.settings))
+
+    def to(self, request: Any) -> Any:
+        try:
+            if isinstance(request, str):
+                return self.builder.build(request)
+            return request[0](self.settings, *request[1:])
+        except StoreError as error:
+            return error
+        except Exception as error:
+            logger.exception("The worker could not answer.")
+            return RuntimeError(repr(error))  # Not every exception can be pickled.
+
+
 def _main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which then stops us.
-    answers = os.fdopen(os.dup(1), "wb")
+    output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A library that prints must not garble the answers.
     logs.configure()
     values, background, niceness = pickle.load(sys.stdin.buffer)
     os.nice(niceness)
-    settings = WorkerSettings.model_construct(**values)
-    # On first use, since a child that only renders needs no database.
-    builder = functools.cache(lambda: make_builder(settings, open_database(settings)))
+    answers = Answers(values)
 
-    def work_or_exit() -> None:
+    def work_or_exit(builder: Builder) -> None:
         try:
-            work(settings, builder(), threading.Event())
+            work(answers.settings, builder, threading.Event())
         except Exception:
             logger.exception("The worker failed.")
             os._exit(1)
 
     if background:
-        builder()
-        threading.Thread(target=work_or_exit, daemon=True).start()
+        threading.Thread(target=work_or_exit, args=[answers.builder], daemon=True).start()
     with suppress(EOFError, BrokenPipeError):
         while request := pickle.load(sys.stdin.buffer):
-            try:
-                is_build = isinstance(request, str)
-                answer = (
-                    builder().build(request) if is_build else request[0](settings, *request[1:])
-                )
-            except StoreError as error:
-                answer = error
-            except Exception as error:
-                logger.exception("The worker could not answer.")
-                answer = RuntimeError(repr(error))  # Not every exception can be pickled.
-            pickle.dump(answer, answers)
-            answers.flush()
+            pickle.dump(answers.to(request), output)
+            output.flush()
     os._exit(0)
 
 
