@@ -31,6 +31,15 @@ REQUESTS = {
 STREAMS = [case for case in recordings.all_for("/v1/chat/completions") if case.is_stream]
 
 
+def meaning(events):
+    """Respell the JSON, and leave out the ids and times that a translation makes up."""
+    lines = events.decode(errors="replace").split("\n")
+    respelled = (
+        json.dumps(json.loads(line[6:])) if line.startswith("data: {") else line for line in lines
+    )
+    return re.sub(r'[0-9a-f]{25}|_at": \d+', "", "\n".join(respelled))
+
+
 def relayed(engine, kind, events):
     wire, request = REQUESTS[kind]
     request = request | {"model": "policy", "stream": True}
@@ -41,8 +50,7 @@ def relayed(engine, kind, events):
     stream = Stream(call, 200)
     sent = [stream.feed(event) for event in events]
     outcome = stream.outcome()
-    without_ids = [re.sub(rb"[0-9a-f]{25}|\d{10}", b"", data) for data in sent]
-    return without_ids, json.dumps(outcome.response, sort_keys=True), outcome.error
+    return [meaning(data) for data in sent], json.dumps(outcome.response, sort_keys=True), outcome.error
 
 
 def both_ways(engine, kind, events):

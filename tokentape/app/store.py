@@ -27,6 +27,7 @@ def open_recorder(settings: StoreSettings, database: Database, max_bytes: int) -
     if _owner_of(journal) != name:
         with suppress(OSError):  # The recorder tells of a journal that cannot be written.
             journal.create_folder()
+            (journal.folder / _OWNER).touch(0o600)
             (journal.folder / _OWNER).write_text(name)
     return Recorder(journal, database)
 

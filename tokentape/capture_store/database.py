@@ -204,7 +204,8 @@ def _set_up_sqlite(connection: Any, path: Path) -> None:
         connection.execute(f"PRAGMA {setting}")
     if connection.execute("PRAGMA journal_mode").fetchone() != ("wal",):
         # SQLite does not wait for this change, so two first starts would collide.
-        with path.with_name(f"{path.name}.lock").open("w") as lock:
+        (lock_path := path.with_name(f"{path.name}.lock")).touch(0o600)
+        with lock_path.open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             # Only a file that is still empty can be made able to shrink.
             connection.execute("PRAGMA auto_vacuum=INCREMENTAL")

@@ -82,7 +82,8 @@ class Cutter:
         fits = len(self.cut) < _MAX_MERGED and event.startswith(self._start)
         if fits and (found := self._match(event, len(self._start))):
             self.cut.append(values := found.groups())
-            return self._other_form % self._pick(values)
+            other_event: bytes = self._other_form % self._pick(values)
+            return other_event
         return None
 
     def merged(self) -> JsonObject:

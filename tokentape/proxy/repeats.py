@@ -38,7 +38,7 @@ class Repeats:
 
     def take(self, event: bytes) -> bytes | None:
         """Return what the agent gets for an event, or None if the event has to be parsed."""
-        ready = self._cutter and self._cutter.take(event)
+        ready = self._cutter.take(event) if self._cutter else None
         if ready and self._translation and self._stencil:
             return self._translation.events(self._stencil.chunk_with(_text_in(ready)))
         return ready
