@@ -50,7 +50,11 @@ def relayed(engine, kind, events):
     stream = Stream(call, 200)
     sent = [stream.feed(event) for event in events]
     outcome = stream.outcome()
-    return [meaning(data) for data in sent], json.dumps(outcome.response, sort_keys=True), outcome.error
+    return (
+        [meaning(data) for data in sent],
+        json.dumps(outcome.response, sort_keys=True),
+        outcome.error,
+    )
 
 
 def both_ways(engine, kind, events):
