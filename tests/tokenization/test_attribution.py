@@ -271,3 +271,13 @@ def test_sglang_puts_a_prefill_after_the_generation_prompt_as_it_is():
     (record,) = build(call, template=TEMPLATE.replace("m.content", "m.content | trim"))
 
     assert other_flags(record) == [E, E, E, EA, EA, 23, 31]
+
+
+@pytest.mark.parametrize("finish", ["length", "stop"])
+def test_what_a_caller_added_to_a_draw_is_not_output(finish):
+    ending = {"finish_reason": finish}
+    begun = draw(A[0], [20], request=chat("q"), reply={"content": "x"}, generation=ending)
+
+    (record,) = build(begun, b())
+
+    assert other_flags(record)[3:6] == [EAO | S, EA, EA | X]

@@ -87,6 +87,8 @@ class Labels:
         stop = self._tokens(turn.body_end, turn.end)[0] if turn.body_end < turn.end else end
         if splice is not None:
             start, stop, end = splice.start, max(stop, splice.end), max(end, splice.end)
+            if splice.is_whole and self._kinds[splice.end : stop].any():
+                reply = None  # The caller wrote on where the draw had ended.
         self._flags[stop:end] |= TokenFlag.STOP.value
         if reply and reply.is_cut_short:
             end = min(stop, end)  # The template closed this turn. The model did not.
