@@ -113,6 +113,14 @@ def test_an_edit_keeps_its_indent_and_doubles_no_blank_line(text, with_call):
     assert [record.content_attribution_complete for record in records] == [True, True]
 
 
+def test_the_end_of_a_turn_is_not_taken_for_the_end_of_its_reasoning():
+    model = chat_model("qwen3")
+    output = model.vocabulary.encode("Hello there!<|im_end|>").ids
+    request = {"messages": [user("Hi"), says("Edited", "Hello there!"), user("Go on")]}
+
+    assert Seams(model, "vllm", {}).after_reasoning(request, 1, output, "Hello there!") is None
+
+
 def test_harmony_takes_no_special_token_from_a_body():
     model = chat_model("gpt-oss")
     end, stop = (model.vocabulary.added[tag] for tag in ("<|end|>", "<|return|>"))

@@ -90,6 +90,8 @@ class Seams:
             return None
         kept, closer = closed
         rendering, turn = self._cut(request, message, _bare(request["messages"][message]))
+        if kept == len(output) and closer in rendering.terminators:
+            return None  # The turn ended there: a parser took the whole reply for reasoning.
         text = rendering.text
         bodies = (m.start for m in rendering.marks if m.label.message == turn.message)
         block = text.find(closer, turn.start, min(bodies, default=turn.body_end))
