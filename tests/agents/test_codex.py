@@ -110,10 +110,11 @@ def test_keep_alives_hold_off_the_idle_timeout(tmp_path, upstream, start_tape, m
 
 
 def test_a_refusal_inside_the_stream_is_not_sent_again(tmp_path, upstream, start_tape):
-    box = sandbox(tmp_path, start_tape(upstream=upstream.url))
+    tape = start_tape(upstream=upstream.url)
+    box = sandbox(tmp_path, tape)
     upstream.answer = lambda _, reply: reply.stream([{"error": {"message": "Long.", "code": 400}}])
 
     with pytest.raises(AssertionError, match="Long"):
         box.run(codex(), TASK="Go.")
 
-    assert len(upstream.seen) == 1
+    assert [found["exchange_count"] for found in tape.trajectories()] == [1]
