@@ -54,6 +54,14 @@ class Postgres:
             connection.execute(f"CREATE DATABASE {name}")
         return self.url(name)
 
+    def dump(self, url):
+        """Return a database as plain SQL, without what only psql or one version would read."""
+        command = [self._programs / "pg_dump", "--inserts", "--no-owner", url]
+        lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        return "".join(
+            line for line in lines.splitlines(True) if not line.startswith(("\\", "--", "SET "))
+        )
+
     def __enter__(self):
         self.start()
         return self

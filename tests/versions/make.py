@@ -1,68 +1,62 @@
-"""Writes the fixture of today's format: python -m tests.versions.make
+"""Puts this version on file: python -m tests.versions.make [stores]
 
-Run it after raising the schema's revision or the journal's version. Once a format is released, its
-fixture is never written again.
+Run it for each release, and with `stores` after raising the schema's revision or the journal's
+version. It never replaces a file, since a file stands for the code that wrote it.
 """
 
-import json
-import shutil
-import tarfile
+import sys
 import tempfile
+import time
+from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import patch
 
-from tests.support import recordings
-from tests.support.servers import in_thread
-from tests.support.upstream import Upstream
+from tests.support.postgres import Postgres
+from tests.versions import digests, stores, surface
+from tests.versions.traffic import toy_engine
 from tokentape.capture_store import journal, schema
 
-FOLDER = Path(__file__).parent
-CURRENT = FOLDER / f"schema{schema.REVISION}-journal{journal.frame(b'')[3]}.tar.gz"
+RELEASES = Path(__file__).parent / "releases"
+FORMAT = f"schema{schema.REVISION}-journal{journal.frame(b'')[3]}"
+DECLARED = {"commands": surface.commands, "library": surface.library, "reasons": surface.reasons}
+OBSERVED = {"server": surface.server, "digests": digests.stored}
 
-_IN_SQL = {
-    "tools": ["qwen3_chat_tool_turn1", "qwen3_chat_tool_turn2_stream"],
-    "choices": ["qwen3_chat_tool_n2_stream"],
-    "failed": ["qwen3_chat_error_engine_stream"],
-}
-_IN_THE_JOURNAL = {"tools": ["qwen3_chat_tool_turn3"], "emoji": ["qwen3_chat_emoji_stream"]}
+_TEN_YEARS = 10 * 365 * 86_400 * 10**9
 
 
-def contents(tape):
-    """All that the REST API says of a store, but for what draining and building set anew."""
-    found = {}
-    for trajectory in tape.trajectories():
-        name = trajectory["id"]
-        kept = ("run", "group", "reward", "metrics", "metadata", "finished", "created_at")
-        found[name] = {key: trajectory[key] for key in kept} | {"exchanges": tape.exchanges(name)}
-        if name not in _IN_THE_JOURNAL:
-            found[name]["records"] = tape.records(name)
-    return found
+def observe(part, start, folder):
+    with toy_engine(folder) as engine:
+        return set(OBSERVED[part](start, engine, folder))
 
 
-def play(tape, upstream, cases):
-    for trajectory, names in cases.items():
-        for recording in (recordings.load(f"vllm/{name}") for name in names):
-            upstream.answer = lambda _, reply, recording=recording: reply.replay(recording)
-            tape.post(f"/r/run/g/task/t/{trajectory}{recording.path}", json=recording.request)
+def _write_stores(release, scratch):
+    # A call continues only an earlier one, so no reader's clock may be behind these.
+    back_then = patch("time.time_ns", lambda now=time.time_ns: now() - _TEN_YEARS)
+    with toy_engine(scratch) as engine, Postgres() as postgres, back_then:
+        for kind, server in (("sqlite", None), ("postgresql", postgres)):
+            if not (path := release / f"{FORMAT}-{kind}.tar.gz").exists():
+                stores.write(path, engine, scratch / kind, server)
+                print(f"Wrote {path.name}.")
+
+
+def _write_lines(release, scratch):
+    for part in DECLARED | OBSERVED:
+        if not (path := release / f"{part}.txt").exists():
+            with stores.servers() as start:
+                lines = (
+                    DECLARED[part]() if part in DECLARED else observe(part, start, scratch / part)
+                )
+                path.write_text("".join(f"{line}\n" for line in sorted(set(lines))), "utf-8")
+            print(f"Wrote {path.name}.")
 
 
 def main():
-    with tempfile.TemporaryDirectory() as scratch, Upstream() as upstream:
-        data, copy, broken = (Path(scratch, name) for name in ("data", "copy", "broken"))
-        with in_thread(upstream=upstream.url, data_dir=data) as tape:
-            play(tape, upstream, _IN_SQL)
-            tape.label("choices", reward=0.5, finished=True, metrics={"n": 2}, metadata={"a": "é"})
-            tape.api("/records")
-        broken.write_text("With this for a database, calls stay in the journal.")
-        with in_thread(upstream=upstream.url, data_dir=data, db=f"sqlite:///{broken}") as tape:
-            play(tape, upstream, _IN_THE_JOURNAL)
-        shutil.copytree(data, copy)
-        with in_thread(upstream=upstream.url, data_dir=copy) as tape:
-            (data / "expected.json").write_text(json.dumps(contents(tape)))
-        with tarfile.open(CURRENT, "w:gz") as archive:
-            for pattern in ("expected.json", "tokentape.db", "journal/*.journal"):
-                for path in data.glob(pattern):
-                    archive.add(path, path.relative_to(data))
-    print(f"Wrote {CURRENT.name}.")
+    release = RELEASES / version("tokentape")
+    release.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        _write_stores(release, Path(scratch))
+        if sys.argv[1:] != ["stores"]:
+            _write_lines(release, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -1,34 +1,57 @@
-"""A database and a journal in each format that has been released."""
+"""Today's code on the databases and journals that each release wrote."""
 
 import json
 import tarfile
 from contextlib import closing
+from dataclasses import fields
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from tests.versions.make import CURRENT, FOLDER, contents
-from tokentape.capture_store import schema
+from tests.support.exports import command, index_of, rows_of
+from tests.support.toy import user
+from tests.support.toy_engine import text_of
+from tests.versions import stores
+from tests.versions.make import FORMAT, RELEASES
+from tests.versions.stores import CURSOR, UNNAMED, contents, trained
+from tests.versions.traffic import PRESERVED, THOUGHT, Session, toy_engine
+from tokentape import Exchange, Generation
+from tokentape.capture_store import codec, journal, schema
 from tokentape.capture_store.database import Database
+from tokentape.capture_store.sections import pack, unpack
+
+STORES = sorted(RELEASES.glob("*/*.tar.gz"))
+
+
+def name_of(path):
+    return f"{path.parent.name}-{path.name.removesuffix('.tar.gz')}"
 
 
 def reduced(value, like):
-    """Leave out the fields that were added after `like` was written."""
+    """Leave out the fields that were added after `like` was written, and take its advice."""
     if isinstance(value, dict) and isinstance(like, dict):
-        return {key: reduced(value[key], like[key]) for key in like.keys() & value.keys()}
+        shared = like.keys() & value.keys()
+        return {k: like[k] if k == "advice" else reduced(value[k], like[k]) for k in shared}
     if isinstance(value, list) and isinstance(like, list) and len(value) == len(like):
         return list(map(reduced, value, like))
     return value
 
 
-def test_todays_format_has_a_fixture():
-    assert CURRENT.exists(), "Run: python -m tests.versions.make"
+def schema_changes(db):
+    with closing(Database(db)) as database, database.reading() as connection:
+        return compare_metadata(MigrationContext.configure(connection), schema.metadata)
 
 
-@pytest.mark.parametrize("fixture", sorted(FOLDER.glob("*.tar.gz")), ids=lambda path: path.name)
-def test_it_opens_and_reads_as_it_did(fixture, upstream, start_tape, tmp_path):
-    with tarfile.open(fixture) as archive:
+@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
+def test_todays_format_has_a_fixture(kind):
+    names = [path.name for path in STORES]
+
+    assert f"{FORMAT}-{kind}.tar.gz" in names, "Run: python -m tests.versions.make stores"
+
+
+def test_a_store_of_recorded_vllm_traffic_reads_as_it_did(upstream, start_tape, tmp_path):
+    with tarfile.open(RELEASES.parent / "schema0001-journal1.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     expected = json.loads((tmp_path / "expected.json").read_text())
     assert list(tmp_path.glob("journal/*.journal"))
@@ -38,6 +61,137 @@ def test_it_opens_and_reads_as_it_did(fixture, upstream, start_tape, tmp_path):
     assert reduced(contents(tape), expected) == expected
     assert sum(len(trajectory["exchanges"]) for trajectory in expected.values()) == 6
     assert tape.records("tools")
-    with closing(Database(tmp_path / "tokentape.db")) as database, database.reading() as connection:
-        changes = compare_metadata(MigrationContext.configure(connection), schema.metadata)
-    assert changes == []
+    assert schema_changes(tmp_path / "tokentape.db") == []
+
+
+@pytest.mark.parametrize("path", STORES, ids=name_of)
+def test_a_released_store_is_read_whole_and_carried_on(path, start_tape, tmp_path, request):
+    data = tmp_path / "data"
+    db, notes = stores.restore(
+        path, data, lambda: request.getfixturevalue("postgres").new_database()
+    )
+    segments = list(data.glob("journal/*.journal"))
+    assert segments
+    if db:
+        command("migrate", f"--db={db}")
+
+    with toy_engine(tmp_path) as engine:
+        session = Session(start_tape, engine, data, db)
+        found = contents(session.tape)
+
+        assert found.keys() == notes["contents"].keys()
+        assert reduced(found, notes["contents"]) == notes["contents"]
+        assert not any(path.exists() for path in (*segments, data / "journal" / "rejected"))
+        assert schema_changes(db or data / "tokentape.db") == []
+        assert len(session.tape.trajectories(**{"metadata.env": "é"})) == 3
+        _cursors_give_only_what_is_new(session, notes, tmp_path / "out")
+        _rebuilding_keeps_what_is_trained(session, notes, tmp_path / "again")
+        _unnamed_conversations_go_on(session, notes)
+        _responses_go_on(session, notes)
+        _preserved_conversations_go_on(session)
+
+
+def _cursors_give_only_what_is_new(session, notes, out):
+    assert session.export(out, *CURSOR) is None
+
+    session.chat("/r/run/t/new", user("q"))
+    session.tape.label("new", reward=1, finished=True)
+
+    assert [entry["trajectory_id"] for entry in index_of(session.export(out, *CURSOR))] == ["new"]
+    fed = session.tape.api("/records", cursor=notes["feed_cursor"], run="run")["data"]
+    assert [record["trajectory_id"] for record in fed] == ["new"]
+
+
+def _rebuilding_keeps_what_is_trained(session, notes, out):
+    session.command("rebuild")
+
+    for name, before in notes["contents"].items():
+        assert before["records"]
+        assert [*map(trained, session.tape.records(name))] == [*map(trained, before["records"])]
+    # slime's integer ids are digests too.
+    rows = rows_of(session.export(out, *CURSOR[1:], "--group=task"))
+    exported = [{k: v for k, v in row.items() if k != "revision"} for row in notes["exported"]]
+    assert reduced(rows, exported) == exported
+
+
+def _unnamed_conversations_go_on(session, notes):
+    for where, name in notes["unnamed"].items():
+        _, second = notes["contents"][name]["exchanges"]
+
+        third = session.exchange(session.chat("", *UNNAMED[where], user("t")))
+
+        assert (third["trajectory_id"], third["parent_id"]) == (name, second["id"])
+
+
+def _responses_go_on(session, notes):
+    for name, response_id in notes["responses"].items():
+        response = session.call("/v1/responses", input="r", previous_response_id=response_id)
+
+        exchange = session.exchange(response)
+        assert (exchange["trajectory_id"], exchange["grouped_by"]) == (name, "previous_response_id")
+        assert [m["content"] for m in exchange["chat_request"]["messages"]] == ["m", "x", "r"]
+
+
+def _preserved_conversations_go_on(session):
+    for name, messages in (("journaled", [user("j"), THOUGHT]), ("preserved", PRESERVED)):
+        (before,) = session.tape.records(name)
+
+        exchange = session.exchange(session.chat(f"/t/{name}", *messages, user("t")))
+
+        assert exchange["notes"]["preserve_history"]["outcome"] == "preserved"
+        (after,) = session.tape.records(name)
+        assert after["id"] == before["id"]
+        assert text_of(after["token_ids"]) == text_of(before["token_ids"]) + "<u>t<a>xy<e>"
+        assert after["token_ids"][: len(before["token_ids"])] == before["token_ids"]
+    # The trainer set these before the upgrade.
+    assert exchange["sampling"]["seed"] == 3
+    assert exchange["generations"][0]["weight_versions"][0]["version"] == "7"
+
+
+@pytest.fixture
+def entries():
+    """The journal entries that were written in today's format."""
+    found = []
+    for path in (path for path in STORES if path.name.startswith(FORMAT)):
+        with tarfile.open(path) as archive:
+            for name in (name for name in archive.getnames() if name.endswith(".journal")):
+                found += journal.parse(archive.extractfile(name).read())[0]
+    assert found
+    return found
+
+
+def parsed(entry):
+    sections = unpack(entry)
+    return sections | {name: json.loads(sections[name]) for name in ("head", "capture")}
+
+
+def test_a_journal_entry_is_written_as_it_was(entries):
+    for entry in entries:
+        again = codec.encode_capture(codec.decode_capture(entry))
+
+        assert reduced(parsed(again), parsed(entry)) == parsed(entry)
+
+
+def test_stored_fields_that_are_unknown_are_skipped(entries):
+    sections = parsed(entry := next(e for e in entries if parsed(e)["capture"]["seeks"]))
+    head, capture = sections["head"], sections["capture"]
+    for part in (head, head["generations"][0], capture):
+        part["added_later"] = 1
+    capture["seeks"][0].append(1)
+    sections |= {"head": json.dumps(head).encode(), "capture": json.dumps(capture).encode()}
+
+    read = codec.decode_capture(pack(sections | {"added_later": b"1"}))
+
+    assert codec.encode_capture(read) == codec.encode_capture(codec.decode_capture(entry))
+
+
+def test_no_field_of_an_exchange_is_left_out_of_the_stored_format(entries):
+    capture = codec.decode_capture(entries[0])
+    (generation,) = capture.exchange.generations
+    for kind, item in ((Exchange, capture.exchange), (Generation, generation)):
+        for name in (field.name for field in fields(kind)):
+            value = getattr(item, name)
+            delattr(item, name)
+            with pytest.raises(AttributeError, match=name):
+                codec.encode_capture(capture)
+            setattr(item, name, value)
