@@ -1,11 +1,12 @@
 """An exchange as sections, the form in which both the journal and SQL hold it.
 
-A field that is added later needs a default, so that older data keeps opening.
+`head` is the exchange as JSON, less its bodies and its generations' arrays, which are a section
+each. In place of an array, a generation has its offset in that section and its shape. A journal
+entry adds the section `capture`.
 """
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from tokentape.model import jsonio
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import (
     ARRAY_TYPES,
+    GENERATION_FIELDS,
     EvidenceProblem,
     Exchange,
     Generation,
@@ -23,6 +25,7 @@ from tokentape.model.exchange import (
     Protocol,
     Status,
 )
+from tokentape.model.fields import Fields
 from tokentape.model.jsonio import Document, JsonObject
 from tokentape.model.links import Links, Seek
 
@@ -33,23 +36,25 @@ RESENT_ARRAYS = ("prompt_token_ids", "prompt_logprobs", "routed_experts")
 RESENT = (*DOCUMENTS, *RESENT_ARRAYS)
 """The sections that repeat the conversation so far, and are therefore stored as patches."""
 
-_EXCHANGE_FIELDS = [f.name for f in fields(Exchange) if f.name not in (*DOCUMENTS, "generations")]
-_GENERATION_FIELDS = [f.name for f in fields(Generation) if f.name not in ARRAY_TYPES]
+_EXCHANGE = Fields(
+    "id trajectory_id protocol model status http_status started_at ended_at first_byte_at streamed "
+    "response_id error grouped_by grouping_tie parent_id thread purpose translated overrides "
+    "sampling engine base_model logprobs_mode notes generations request_body response_body "
+    "chat_body"
+)
+_CAPTURE = Fields("run group origin caller")
 
 
 def to_sections(exchange: Exchange) -> Sections:
-    head = {name: getattr(exchange, name) for name in _EXCHANGE_FIELDS}
-    head["generations"] = [
-        {name: getattr(generation, name) for name in _GENERATION_FIELDS}
-        for generation in exchange.generations
-    ]
-    sections = {name: body.raw for name in DOCUMENTS if (body := getattr(exchange, name))}
+    head = _EXCHANGE.dump(exchange)
+    head["generations"] = list(map(GENERATION_FIELDS.dump, exchange.generations))
+    sections = {name: body.raw for name in DOCUMENTS if (body := head.pop(name))}
     for name, dtype in ARRAY_TYPES.items():
         # The choices of one call share their prompt, which is then kept once.
         offsets: dict[bytes, int] = {}
         size = 0
-        for generation, described in zip(exchange.generations, head["generations"], strict=True):
-            if (values := getattr(generation, name)) is not None:
+        for described in head["generations"]:
+            if (values := described.pop(name)) is not None:
                 data = np.asarray(values, dtype).tobytes()
                 if data not in offsets:
                     offsets[data], size = size, size + len(data)
@@ -67,7 +72,7 @@ def from_sections(sections: Mapping[str, Buffer], documents: Mapping[str, Docume
         "grouped_by": GroupedBy(head["grouped_by"]),
         "generations": [_generation(described, sections) for described in head["generations"]],
     }
-    return Exchange(**(head | dict(documents)))
+    return Exchange(**_EXCHANGE.load(head | dict(documents)))
 
 
 def lazy_documents(names: Mapping[str, Any], load: Callable[[str], bytes]) -> dict[str, Document]:
@@ -75,11 +80,7 @@ def lazy_documents(names: Mapping[str, Any], load: Callable[[str], bytes]) -> di
 
 
 def encode_capture(capture: Capture) -> bytes:
-    envelope = {
-        "run": capture.run,
-        "group": capture.group,
-        "origin": capture.origin,
-        "caller": capture.caller,
+    envelope = _CAPTURE.dump(capture) | {
         "offers": capture.links.offers,
         "seeks": [[s.key, s.conclusive, s.must_be_unique] for s in capture.links.seeks],
     }
@@ -89,9 +90,10 @@ def encode_capture(capture: Capture) -> bytes:
 def decode_capture(entry: bytes) -> Capture:
     sections = unpack(entry)
     envelope = jsonio.loads(sections["capture"])
-    links = Links([Seek(*seek) for seek in envelope.pop("seeks")], envelope.pop("offers"))
+    seeks = [Seek(key=s[0], conclusive=s[1], must_be_unique=s[2]) for s in envelope["seeks"]]
+    links = Links(seeks=seeks, offers=envelope["offers"])
     exchange = from_sections(sections, lazy_documents(sections, sections.__getitem__))
-    return Capture(exchange, links=links, **envelope)
+    return Capture(exchange, links=links, **_CAPTURE.load(envelope))
 
 
 def _generation(described: JsonObject, sections: Mapping[str, Buffer]) -> Generation:
@@ -100,5 +102,6 @@ def _generation(described: JsonObject, sections: Mapping[str, Buffer]) -> Genera
             offset, *shape = described[name]
             flat = np.frombuffer(sections[name], dtype, math.prod(shape), offset)
             described[name] = flat.reshape(shape)
-    problem = described.pop("evidence_problem")
-    return Generation(**described, evidence_problem=EvidenceProblem(problem) if problem else None)
+    if problem := described["evidence_problem"]:
+        described["evidence_problem"] = EvidenceProblem(problem)
+    return Generation(**GENERATION_FIELDS.load(described))

@@ -7,7 +7,7 @@ marks, which count only once its files are published.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
@@ -23,10 +23,13 @@ from tokentape.capture_store.schema import (
     trajectory_aliases,
 )
 from tokentape.model import jsonio
+from tokentape.model.fields import Fields
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.trajectory import Filters
 
 _PAGE = 1000
+_STATE = Fields("settings model pending")
+_MARK = Fields("trajectory_id seen_revision written_revision advantage")
 
 
 class CursorBusyError(StoreError):
@@ -69,12 +72,12 @@ class Cursor:
             with self.database.reading() as connection:
                 self._stored = self._read(connection)
             if self._stored:
-                self.state = CursorState(**jsonio.loads(self._stored))
+                self.state = CursorState(**_STATE.load(jsonio.loads(self._stored)))
             yield
 
     def save(self, marks: Sequence[Mark]) -> int:
         """Store `state` and pending marks. Return a revision that is higher than any so far."""
-        by_id = {mark.trajectory_id: asdict(mark) for mark in marks}
+        by_id = {mark.trajectory_id: _MARK.dump(mark) for mark in marks}
         with self._writing() as write:
             if by_id:
                 is_again = export_marks.c.trajectory_id.in_(by_id)
@@ -131,7 +134,7 @@ class Cursor:
     @contextmanager
     def _writing(self) -> Iterator[Write]:
         """A lock ends if its connection does, so each write checks that no run has taken over."""
-        state = jsonio.dumps(asdict(self.state))
+        state = jsonio.dumps(_STATE.dump(self.state))
         with self.database.writing() as write:
             if self._read(write.connection) != self._stored:
                 raise self._busy()

@@ -4,28 +4,37 @@ Ids and logprobs are stored only if the references do not reproduce them.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import astuple
 
 import numpy as np
 
 from tokentape.capture_store.sections import Sections
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
+from tokentape.model.fields import Fields
 from tokentape.model.record import Record, Span, SpanKind
 from tokentape.model.split import SplitKind, SplitReason
 from tokentape.tokenization.outlines import Outline, generation_of
 from tokentape.tokenization.runs import Runs
 from tokentape.tokenization.sampled import place
 
-_PLAIN_FIELDS = ("id", "model", "purpose", "content_attribution_complete", "attribution_failure")
+_OUTLINE = Fields(
+    "id model purpose content_attribution_complete attribution_failure split_reason token_ids "
+    "logprobs"
+)
 _ARRAYS = {"token_ids": "<i4", "logprobs": "<f8"}
 
 
 def encode_outlines(outlines: Iterable[Outline]) -> Iterator[Sections]:
     spans = _SpanWriter()
     for outline in outlines:
-        head = {name: getattr(outline, name) for name in _PLAIN_FIELDS}
-        head["split_reason"] = outline.split_reason and astuple(outline.split_reason)
+        head = _OUTLINE.dump(outline)
+        arrays = {
+            name: values.astype(dtype).tobytes()
+            for name, dtype in _ARRAYS.items()
+            if (values := head.pop(name)) is not None
+        }
+        if split := outline.split_reason:
+            head["split_reason"] = (split.kind, split.token, split.record_id)
         runs = np.stack([outline.runs.values, outline.runs.sizes], axis=1)
         placed = [(g.exchange_id, g.index, g.start, g.end, g.trained) for g in outline.generations]
         yield {
@@ -33,30 +42,26 @@ def encode_outlines(outlines: Iterable[Outline]) -> Iterator[Sections]:
             "generations": jsonio.dumps(placed),
             "flags": runs.astype("<i4").tobytes(),
             "spans": spans.write(outline.spans),
-        } | {
-            name: values.astype(dtype).tobytes()
-            for name, dtype in _ARRAYS.items()
-            if (values := getattr(outline, name)) is not None
-        }
+        } | arrays
 
 
 def decode_record(sections: Sections, exchanges: Mapping[str, Exchange]) -> Record:
     head = jsonio.loads(sections["head"])
     if split := head["split_reason"]:
-        head["split_reason"] = SplitReason(SplitKind(split[0]), *split[1:])
+        head["split_reason"] = SplitReason(SplitKind(split[0]), token=split[1], record_id=split[2])
     for name in _ARRAYS.keys() & sections.keys():
         head[name] = np.frombuffer(sections[name], _ARRAYS[name])
     runs = np.frombuffer(sections["flags"], "<i4").reshape(-1, 2)
     return Outline(
-        **head,
+        **_OUTLINE.load(head),
         runs=Runs(runs[:, 0].astype(np.uint8), runs[:, 1].cumsum(dtype=np.int64)),
         generations=[
             place(exchanges[key], generation_of(exchanges[key], index), start, end, trained=trained)
-            for key, index, start, end, trained in jsonio.loads(sections["generations"])
+            for key, index, start, end, trained, *_ in jsonio.loads(sections["generations"])
         ],
         spans=[
-            Span(start, end, SpanKind(kind), *source)
-            for start, end, kind, *source in jsonio.loads(sections["spans"])
+            Span(start=start, end=end, kind=SpanKind(kind), exchange_id=key, message_index=index)
+            for start, end, kind, key, index, *_ in jsonio.loads(sections["spans"])
         ],
     ).assemble(exchanges)
 

@@ -6,7 +6,6 @@ replicas' calls. One that finds no parent, or none that is free, waits for a lat
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 import sqlalchemy as sa
@@ -23,8 +22,10 @@ from tokentape.capture_store.schema import (
 from tokentape.capture_store.trajectories import merge_labels, touched
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import GroupedBy, Status
+from tokentape.model.fields import Fields
 from tokentape.model.links import Seek, choose_parent
 
+_SEEK = Fields("key conclusive must_be_unique")
 _MAX_CANDIDATES = 256
 
 _child = exchanges.alias("child")
@@ -72,7 +73,7 @@ def link(write: Write, captures: Sequence[Capture]) -> dict[str, str]:
     for key in awaited:
         is_its = sought_keys.c.exchange_id == key
         stored = connection.execute(sought_keys.select().where(is_its).order_by("rank"))
-        seeks = [Seek(row.key, row.conclusive, row.must_be_unique) for row in stored]
+        seeks = [Seek(**_SEEK.load(row._asdict())) for row in stored]
         if (still_sought := _link_one(write, key, seeks, hint=None)[1]) != seeks:
             connection.execute(sought_keys.delete().where(is_its))
             _wait(connection, key, still_sought)
@@ -80,7 +81,8 @@ def link(write: Write, captures: Sequence[Capture]) -> dict[str, str]:
 
 
 def _wait(connection: Connection, exchange_id: str, seeks: Sequence[Seek]) -> None:
-    if rows := [asdict(s) | {"exchange_id": exchange_id, "rank": n} for n, s in enumerate(seeks)]:
+    rows = [_SEEK.dump(s) | {"exchange_id": exchange_id, "rank": n} for n, s in enumerate(seeks)]
+    if rows:
         connection.execute(sought_keys.insert(), rows)
 
 

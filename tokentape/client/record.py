@@ -13,7 +13,14 @@ from tokentape.model import jsonio, record
 from tokentape.model.arrays import shared_prefix_length
 from tokentape.model.exchange import ARRAY_TYPES
 from tokentape.model.jsonio import JsonObject
-from tokentape.model.record import RecordGeneration, Span, SpanKind, TokenFlag
+from tokentape.model.record import (
+    RECORD_GENERATION_FIELDS,
+    SPAN_FIELDS,
+    RecordGeneration,
+    Span,
+    SpanKind,
+    TokenFlag,
+)
 from tokentape.model.split import SplitKind, SplitReason
 
 _ARRAY_TYPES = ARRAY_TYPES | {"flags": "u1"}
@@ -57,8 +64,9 @@ class Record(record.Record):
             for name in values.keys() & _ARRAY_TYPES:
                 if values[name] is not None:
                     values[name] = np.array(values[name], _ARRAY_TYPES[name])
-            values["generations"] = [RecordGeneration(**item) for item in given["generations"]]
-            spans = given.get("spans", ())
+            generations = map(RECORD_GENERATION_FIELDS.load, given["generations"])
+            values["generations"] = [RecordGeneration(**item) for item in generations]
+            spans: Any = map(SPAN_FIELDS.load, given.get("spans", ()))
             values["spans"] = [Span(**span | {"kind": SpanKind(span["kind"])}) for span in spans]
             if split := given.get("split_reason"):
                 kind = SplitKind(split["kind"])

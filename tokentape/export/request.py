@@ -1,15 +1,18 @@
 """What an export is asked to write."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from tokentape.formats.registry import Format, FormatOptions
 from tokentape.model import clock
+from tokentape.model.fields import Fields
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.trajectory import Filters
 
 DEFAULT_IDLE_SECONDS = 900
 DEFAULT_SHARD_MB = 256
+
+_FILTERS = Fields("model run group since until min_reward max_reward finished metadata")
 
 
 class ExportError(ValueError):
@@ -43,7 +46,7 @@ class Request:
 
     def settings(self) -> JsonObject:
         """Return all that decides which rows there are and how they are read, as plain JSON."""
-        filters = asdict(self.filters)
+        filters = _FILTERS.dump(self.filters)
         filters["metadata"] = (
             sorted(f"{key}={value}" for key, value in self.filters.metadata) or None
         )

@@ -73,10 +73,10 @@ def export(reader: RecordReader, request: Request, progress: Progress | None = N
 def _check_settings(cursor: Cursor, settings: JsonObject) -> None:
     """Under other settings, what the cursor has marked as written would be missing."""
     for name, before in (cursor.state.settings or {}).items():
-        if settings[name] != before:
+        if settings.get(name) != before:
             raise ExportError(
                 f"The cursor {cursor.name!r} was made with {name} {dumps(before)}, not "
-                f"{dumps(settings[name])}. Use its settings, or another cursor."
+                f"{dumps(settings.get(name))}. Use its settings, or another cursor."
             )
 
 

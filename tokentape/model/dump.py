@@ -9,6 +9,7 @@ import numpy as np
 from tokentape.model import clock, jsonio
 from tokentape.model.exchange import (
     ARRAY_TYPES,
+    GENERATION_FIELDS,
     EvidenceProblem,
     Exchange,
     Generation,
@@ -47,7 +48,7 @@ def load_exchange(dumped: Any) -> Exchange:
     if not isinstance(dumped, dict):
         raise ValueError("an exchange must be a JSON object")
     try:
-        values = _known(Exchange, dumped)
+        values = {f.name: dumped[f.name] for f in fields(Exchange) if f.name in dumped}
         values |= {name: clock.from_iso(dumped[name]) for name in _TIMES if dumped.get(name)}
         raw = dumped.get("raw") or {}
         for name, attribute in _BODIES.items():
@@ -69,7 +70,7 @@ def load_exchange(dumped: Any) -> Exchange:
 
 
 def _load_generation(dumped: JsonObject) -> Generation:
-    values = _known(Generation, dumped)
+    values = GENERATION_FIELDS.load(dumped)
     for name, kind in ARRAY_TYPES.items():
         if values.get(name) is not None:
             values[name] = _array(name, values[name], kind)
@@ -87,10 +88,6 @@ def _array(name: str, values: Any, kind: str) -> np.ndarray:
     if not is_flat or (name in ("prompt_token_ids", "token_ids") and (array < 0).any()):
         raise ValueError(f"{name} must be one list, and ids are never negative")
     return array
-
-
-def _known(kind: type, dumped: JsonObject) -> JsonObject:
-    return {field.name: dumped[field.name] for field in fields(kind) if field.name in dumped}
 
 
 def _checked(item: _T) -> _T:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentape.model import clock
+from tokentape.model.fields import Fields
 from tokentape.model.jsonio import Document, JsonObject, as_object
 
 TokenIds = NDArray[np.int32]
@@ -24,6 +25,12 @@ ARRAY_TYPES = {
     "routed_experts": "<i2",
 }
 """The fields of a generation that are arrays."""
+
+GENERATION_FIELDS = Fields(
+    "index prompt_token_ids token_ids logprobs prompt_logprobs finish_reason stop_reason "
+    "stop_tokens evidence_problem message prompt_index weight_versions pieces top_token_ids "
+    "top_logprobs routed_experts"
+)
 
 _LOGPROB_CLAMP = -9999.0
 """What vLLM writes for a logprob that is missing or minus infinity."""
@@ -117,7 +124,7 @@ class Generation:
         )
 
     def to_json(self) -> JsonObject:
-        return {name: getattr(self, name) for name in self.__slots__}
+        return GENERATION_FIELDS.dump(self)
 
 
 @dataclass(slots=True, eq=False)

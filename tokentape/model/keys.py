@@ -2,7 +2,7 @@
 
 import base64
 import hmac
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from tokentape.model import clock, jsonio
 
@@ -18,7 +18,8 @@ class Grant:
 
 
 def sign(grant: Grant, admin_key: str) -> str:
-    claims = PREFIX + _encode(jsonio.dumps(astuple(grant)))
+    values = [grant.trajectory, grant.run, grant.group, grant.expires_at]
+    claims = PREFIX + _encode(jsonio.dumps(values))
     return (claims + b"." + _signature(claims, admin_key)).decode()
 
 
@@ -27,7 +28,8 @@ def verify(key: bytes, admin_key: str) -> Grant:
     claims, _, signature = key.rpartition(b".")
     if not hmac.compare_digest(signature, _signature(claims, admin_key)):
         raise ValueError("This trajectory key was not issued with this server's admin key.")
-    grant = Grant(*jsonio.loads(base64.urlsafe_b64decode(claims.removeprefix(PREFIX) + b"==")))
+    values = jsonio.loads(base64.urlsafe_b64decode(claims.removeprefix(PREFIX) + b"=="))
+    grant = Grant(trajectory=values[0], run=values[1], group=values[2], expires_at=values[3])
     if grant.expires_at <= clock.now():
         raise ValueError(f"This trajectory key expired at {clock.to_iso(grant.expires_at)}.")
     return grant

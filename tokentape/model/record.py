@@ -7,10 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentape.model.exchange import Experts, Logprobs, TokenIds
+from tokentape.model.fields import Fields
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.split import SplitReason
 
 Flags = NDArray[np.uint8]
+
+SPAN_FIELDS = Fields("start end kind exchange_id message_index")
+RECORD_GENERATION_FIELDS = Fields(
+    "start end exchange_id index trained finish_reason evidence_problem sampling weight_versions "
+    "logprobs_mode"
+)
 
 
 class TokenFlag(IntFlag):
@@ -117,18 +124,13 @@ class Record:
             "logprobs": self.logprobs,
             "flags": self.flags,
             "loss_mask": self.loss_mask,
-            "generations": [_fields(generation) for generation in self.generations],
+            "generations": list(map(RECORD_GENERATION_FIELDS.dump, self.generations)),
             "content_attribution_complete": self.content_attribution_complete,
             "attribution_failure": self.attribution_failure,
-            "spans": [_fields(span) for span in self.spans],
+            "spans": list(map(SPAN_FIELDS.dump, self.spans)),
             "edited": self.edited,
             "top_token_ids": self.top_token_ids,
             "top_logprobs": self.top_logprobs,
             "routed_experts": self.routed_experts,
             "split_reason": self.split_reason and self.split_reason.to_json(),
         }
-
-
-def _fields(part: Span | RecordGeneration) -> JsonObject:
-    """`dataclasses.asdict` copies deeply, which took a quarter of the time of a read."""
-    return {name: getattr(part, name) for name in part.__slots__}
