@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 
 from tokentape.capture_store.database import Database
-from tokentape.capture_store.imports import import_trajectories
-from tokentape.formats.dump import Incoming
+from tokentape.capture_store.ingest.imports import import_trajectories
+from tokentape.formats.dump import IncomingTrajectory
 from tokentape.model import clock
 from tokentape.model.exchange import Exchange, Generation, Protocol, Status
 from tokentape.model.jsonio import Document
@@ -36,7 +36,7 @@ print(usage.ru_maxrss * 1024, usage.ru_utime + usage.ru_stime)
 """
 
 
-def rollout(number: int) -> Incoming:
+def rollout(number: int) -> IncomingTrajectory:
     random = np.random.default_rng(number)
     prompt = random.integers(VOCABULARY, size=PROMPT_TOKENS, dtype=np.int32)
     generations = [
@@ -55,7 +55,7 @@ def rollout(number: int) -> Incoming:
     )
     exchange.generations = generations
     labels = {"group": f"task-{number // GROUP_SIZE}", "reward": random.random(), "finished": True}
-    return Incoming(name, labels, [exchange])
+    return IncomingTrajectory(name, labels, [exchange])
 
 
 def measure(records: int, format: str) -> None:

@@ -21,15 +21,15 @@ from typing import NamedTuple
 import numpy as np
 
 from tokentape.app.building import make_builder, make_tokenizers
-from tokentape.app.settings.worker import BuildSettings
+from tokentape.app.settings import BuildSettings
 from tokentape.capture_store.database import Database
-from tokentape.capture_store.ingest import Ingester
+from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.model import clock
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import Exchange, Generation, Protocol, Status
 from tokentape.model.jsonio import Document, JsonObject
 from tokentape.model.names import new_id
-from tokentape.tokenization.rendering.vocabulary import Vocabulary
+from tokentape.tokenization.templates.vocabulary import Vocabulary
 
 TOKENS_PER_TURN = 500
 WORDS = [word for word in " ".join(topics.values()).split() if word.isalnum()]

@@ -22,8 +22,8 @@ for _name in [name for name in os.environ if name.startswith("TOKENTAPE_")]:
 def _patient_preserving():
     """On a loaded machine, a tokenizer or the store can take longer than a call would wait."""
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("finding", "probing", "rendering"):
-            patch.setattr(f"tokentape.proxy.preserving.{module}._PATIENCE_SECONDS", 600)
+        for module in ("finder", "probes", "seam_process"):
+            patch.setattr(f"tokentape.preserve.{module}._PATIENCE_SECONDS", 600)
         yield
 
 

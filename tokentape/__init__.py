@@ -7,8 +7,6 @@ if TYPE_CHECKING:
     from tokentape.app.embedding import create_app as create_app
     from tokentape.client.capturing.capture import capture as capture
     from tokentape.client.capturing.capture import no_capture as no_capture
-    from tokentape.client.clients import AsyncClient as AsyncClient
-    from tokentape.client.clients import Client as Client
     from tokentape.client.errors import ApiError as ApiError
     from tokentape.client.errors import AttributionError as AttributionError
     from tokentape.client.errors import HistoryError as HistoryError
@@ -30,21 +28,23 @@ if TYPE_CHECKING:
     from tokentape.client.histories.source import Source as Source
     from tokentape.client.record import Record as Record
     from tokentape.client.record import first_occurrence_masks as first_occurrence_masks
-    from tokentape.client.rollout import AsyncRollout as AsyncRollout
-    from tokentape.client.rollout import Rollout as Rollout
-    from tokentape.client.routes import GroupInfo as GroupInfo
+    from tokentape.client.rest.clients import AsyncClient as AsyncClient
+    from tokentape.client.rest.clients import Client as Client
+    from tokentape.client.rest.rollout import AsyncRollout as AsyncRollout
+    from tokentape.client.rest.rollout import Rollout as Rollout
+    from tokentape.client.rest.routes import GroupInfo as GroupInfo
     from tokentape.client.trajectory import Trajectory as Trajectory
     from tokentape.model.exchange import Exchange as Exchange
     from tokentape.model.exchange import Generation as Generation
     from tokentape.model.record import TokenFlag as TokenFlag
     from tokentape.model.trajectory import TrajectoryInfo as TrajectoryInfo
-    from tokentape.tokenization.loader import get_tokenizer as get_tokenizer
+    from tokentape.tokenization.templates.loader import get_tokenizer as get_tokenizer
 else:
     # Each name is loaded on first use: an agent that only captures never pays for the server.
     _NAMES = {
         "app.embedding": ["create_app"],
         "client.capturing.capture": ["capture", "no_capture"],
-        "client.clients": ["AsyncClient", "Client"],
+        "client.rest.clients": ["AsyncClient", "Client"],
         "client.errors": [
             "ApiError",
             "AttributionError",
@@ -64,13 +64,13 @@ else:
         "client.histories.selecting": ["History"],
         "client.histories.source": ["Source"],
         "client.record": ["Record", "first_occurrence_masks"],
-        "client.rollout": ["AsyncRollout", "Rollout"],
-        "client.routes": ["GroupInfo"],
+        "client.rest.rollout": ["AsyncRollout", "Rollout"],
+        "client.rest.routes": ["GroupInfo"],
         "client.trajectory": ["Trajectory"],
         "model.exchange": ["Exchange", "Generation"],
         "model.record": ["TokenFlag"],
         "model.trajectory": ["TrajectoryInfo"],
-        "tokenization.loader": ["get_tokenizer"],
+        "tokenization.templates.loader": ["get_tokenizer"],
     }
     _HOMES = {name: module for module, names in _NAMES.items() for name in names}
     __all__ = sorted(_HOMES)

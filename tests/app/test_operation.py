@@ -14,8 +14,8 @@ from tests.support.servers import Tape, as_process, wait_until
 from tests.support.toy import user
 from tokentape.capture_store import queries
 from tokentape.capture_store.database import Database
-from tokentape.capture_store.journal import Journal
-from tokentape.capture_store.recorder import Recorder
+from tokentape.capture_store.ingest.journal import Journal
+from tokentape.capture_store.ingest.recorder import Recorder
 
 HELLO = [user("Hello")]
 

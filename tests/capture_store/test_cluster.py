@@ -7,8 +7,8 @@ from tests.support.servers import wait_until
 from tests.support.toy import user
 from tokentape.capture_store import cluster, pruning, schema
 from tokentape.capture_store.cluster import Cluster, Membership
-from tokentape.capture_store.journal import Journal
-from tokentape.capture_store.recorder import Recorder
+from tokentape.capture_store.ingest.journal import Journal
+from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.model import clock
 from tokentape.model.trajectory import Filters
 

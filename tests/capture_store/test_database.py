@@ -9,8 +9,8 @@ from tests.support.draws import A, draw
 from tokentape.capture_store import database as module
 from tokentape.capture_store import queries
 from tokentape.capture_store.database import Database, StoreUnavailableError
-from tokentape.capture_store.journal import Journal
-from tokentape.capture_store.recorder import Recorder
+from tokentape.capture_store.ingest.journal import Journal
+from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.capture_store.trajectories import set_labels
 from tokentape.model.capture import Capture
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.draws import A, draw
-from tokentape.capture_store.growing import Request
-from tokentape.capture_store.ingest import Ingester
+from tokentape.capture_store.encoding.growing import ParsedRequest
+from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.capture_store.queries import list_exchanges
 from tokentape.model.capture import Capture
 from tokentape.model.jsonio import Document
@@ -33,7 +33,7 @@ def test_an_edit_parses_as_the_whole_body_would(before, sent, after, added, then
         (at for at, pair in enumerate(zip(old, new, strict=False)) if len(set(pair)) > 1), 0
     )
 
-    first = Request.of(old)
+    first = ParsedRequest.of(old)
     second = first and first.edited(head, new[head:-1], 1)
 
     for request, raw in ((first, old), (second, new)):
@@ -44,7 +44,7 @@ def test_an_edit_parses_as_the_whole_body_would(before, sent, after, added, then
     "raw", [b'{"messages":[1],"messages":[2]}', b'{"a":{"messages":[1]}}', b'{"messages":[1', b"[]"]
 )
 def test_a_body_of_another_shape_is_left_to_the_plain_parser(raw):
-    assert Request.of(raw) is None
+    assert ParsedRequest.of(raw) is None
 
 
 def test_stored_requests_share_the_messages_that_they_repeat(database):

@@ -6,8 +6,8 @@ import sqlalchemy as sa
 
 from tests.support.draws import A, B, draw
 from tokentape.capture_store import queries
-from tokentape.capture_store.bodies import BodyReader
-from tokentape.capture_store.ingest import Ingester
+from tokentape.capture_store.encoding.bodies import BodyReader
+from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.capture_store.schema import exchange_bodies
 from tokentape.capture_store.trajectories import delete_trajectory
 from tokentape.model import jsonio

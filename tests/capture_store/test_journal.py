@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokentape.capture_store.journal import Journal, frame, open_segment, parse
+from tokentape.capture_store.ingest.journal import Journal, frame, open_segment, parse
 
 ENTRIES = [b"first", b"", b"third" * 20]
 DATA = b"".join(map(frame, ENTRIES))

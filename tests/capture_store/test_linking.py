@@ -6,14 +6,15 @@ import pytest
 
 from tests.support.draws import A, draw
 from tests.support.toy import tool_call, user
-from tokentape.capture_store import linking, queries
-from tokentape.capture_store.ingest import Ingester
+from tokentape.capture_store import queries
+from tokentape.capture_store.ingest import linking
+from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.capture_store.trajectories import set_labels
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import Protocol
 from tokentape.model.trajectory import Filters
-from tokentape.proxy.grouping import Grouper
-from tokentape.proxy.routes import Identity
+from tokentape.proxy.admission.routes import Identity
+from tokentape.proxy.grouping.grouper import Grouper
 
 
 def serve(grouper, messages, reply):

@@ -6,11 +6,10 @@ from tests.support.draws import A, draw
 from tests.support.servers import run
 from tokentape.capture_store import pruning, queries, schema
 from tokentape.capture_store.database import Database
-from tokentape.capture_store.ingest import Ingester
+from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.capture_store.trajectories import set_labels
 from tokentape.model import clock
-from tokentape.model.capture import Capture
-from tokentape.model.links import Links, Seek
+from tokentape.model.capture import Capture, Links, Seek
 from tokentape.model.trajectory import Filters
 
 DAY = 24 * 3600 * clock.SECOND

@@ -1,7 +1,7 @@
 from tests.support.draws import A, draw
 from tokentape.capture_store import overview, queries
-from tokentape.capture_store.ingest import Ingester
-from tokentape.capture_store.stats import collect_stats
+from tokentape.capture_store.ingest.ingester import Ingester
+from tokentape.capture_store.overview import collect_stats
 from tokentape.capture_store.trajectories import set_labels
 from tokentape.model.capture import Capture
 from tokentape.model.trajectory import Filters

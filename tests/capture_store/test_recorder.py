@@ -4,8 +4,8 @@ from tests.support.draws import A, draw
 from tests.support.postgres import Postgres
 from tokentape.capture_store import queries
 from tokentape.capture_store.database import Database, StoreUnavailableError
-from tokentape.capture_store.journal import Journal
-from tokentape.capture_store.recorder import Recorder
+from tokentape.capture_store.ingest.journal import Journal
+from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.model.capture import Capture
 
 

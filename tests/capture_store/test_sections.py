@@ -3,7 +3,7 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokentape.capture_store.sections import apply_patch, make_patch
+from tokentape.capture_store.encoding.sections import apply_patch, make_patch
 
 BLOCKS = [random.Random(n).randbytes(size) for n, size in enumerate((1, 31, 33, 3000, 9000))]
 texts = st.lists(st.sampled_from(BLOCKS), max_size=6).map(b"".join)

@@ -16,7 +16,7 @@ import tokentape
 from tests.support import toy
 from tests.support.postgres import free_port
 from tests.support.toy import user
-from tokentape.client import routes
+from tokentape.client.rest import routes
 from tokentape.model import jsonio
 
 both_clients = pytest.mark.parametrize("kind", ["sync", "async"])

@@ -10,7 +10,7 @@ from tests.support import toy_tokenizer
 from tests.support.draws import A, B, trained_ids
 from tests.support.wired import a_and_b, chat, completions, responses, said, turns
 from tokentape import ChatHistory, HistoryError, Record, TokenFlag, Trajectory, TrajectoryGroup
-from tokentape.tokenization.attribution import Attributor
+from tokentape.tokenization.attribution.attributor import Attributor
 
 TOY = {"tokenizer": toy_tokenizer.chat_model()}
 AB = [1, 10, 3, 20, 21, 2, 1, 11, 3, 22, 2]

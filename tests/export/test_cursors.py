@@ -6,15 +6,15 @@ from tests.support.exports import index_of, latest, manifest_of, rows_of, runs_i
 from tests.support.toy import tool_call, user
 from tokentape.capture_store import export_cursors
 from tokentape.capture_store.export_cursors import Cursor, CursorBusyError
-from tokentape.capture_store.ingest import Ingester
+from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.capture_store.records import mark_stale
 from tokentape.capture_store.schema import trajectories
 from tokentape.capture_store.trajectories import delete_trajectory
 from tokentape.cli.output import CommandError
 from tokentape.export import run
-from tokentape.export.request import Request
+from tokentape.export.request import ExportRequest
 from tokentape.model import clock
-from tokentape.proxy.grouping import Grouper
+from tokentape.proxy.grouping.grouper import Grouper
 from tokentape.tokenization.records import build_outlines
 from tokentape.worker.builder import Builder
 from tokentape.worker.reader import RecordReader
@@ -29,7 +29,7 @@ def names(folder):
 def export_while(store, meanwhile, tokenize=build_outlines):
     """Export, and call `meanwhile` after the first trajectory."""
     reader = RecordReader(store.database, Builder(store.database, tokenize).build)
-    request = Request(str(store.out), cursor="nightly")
+    request = ExportRequest(str(store.out), cursor="nightly")
     return run.export(reader, request, lambda done, _: done == 1 and meanwhile())
 
 

@@ -14,7 +14,7 @@ from tokentape.formats.advantages import Baseline
 from tokentape.formats.options import FormatError, Include
 from tokentape.formats.registry import Format, FormatOptions
 from tokentape.formats.rows import Shaper
-from tokentape.formats.selection import Source
+from tokentape.formats.selection import TrajectoryData
 from tokentape.model import jsonio
 from tokentape.model.exchange import EvidenceProblem, Protocol
 from tokentape.model.trajectory import TrajectoryInfo
@@ -29,7 +29,7 @@ PICTURE = {"messages": [{"role": "user", "content": [{"type": "image_url", "imag
 
 def source_of(*exchanges, **labels):
     info = TrajectoryInfo(**{"id": "t", "run": "r", "group": "g", "reward": 1.0} | labels)
-    return Source(info, build_records(exchanges), {e.id: e for e in exchanges}, 0.25)
+    return TrajectoryData(info, build_records(exchanges), {e.id: e for e in exchanges}, 0.25)
 
 
 def shape(format, source, **options):

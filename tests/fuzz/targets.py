@@ -9,17 +9,17 @@ from contextlib import suppress
 
 from tests.support import recordings
 from tests.support.draws import A, B, draw
-from tokentape.capture_store import journal
-from tokentape.capture_store.codec import decode_capture, encode_capture
+from tokentape.capture_store.encoding.codec import decode_capture, encode_capture
+from tokentape.capture_store.ingest import journal
 from tokentape.engines.registry import ENGINES
 from tokentape.model import jsonio
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import Protocol
 from tokentape.protocols import sse
 from tokentape.protocols.registry import WIRES
+from tokentape.proxy.admission.routes import Identity
 from tokentape.proxy.call import Call
-from tokentape.proxy.grouping import Grouper
-from tokentape.proxy.routes import Identity
+from tokentape.proxy.grouping.grouper import Grouper
 from tokentape.proxy.stream import Stream
 from tokentape.tokenization.records import build_records
 

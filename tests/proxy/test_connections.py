@@ -10,8 +10,8 @@ import pytest
 import trustme
 import uvloop
 
-from tokentape.proxy import connections
-from tokentape.proxy.connections import Connections, UpstreamError
+from tokentape.proxy.upstreams import connections
+from tokentape.proxy.upstreams.connections import Connections, UpstreamError
 
 OK = b"HTTP/1.1 200 OK\r\n"
 HELLO = OK + b"Content-Length: 5\r\n\r\nhello"

@@ -9,7 +9,7 @@ import pytest
 from tests.support import toy
 from tests.support.servers import in_thread
 from tests.support.toy import tool_call, user
-from tokentape.capture_store.recorder import Recorder
+from tokentape.capture_store.ingest.recorder import Recorder
 
 FIRST = [user("Go")]
 SECOND = [*FIRST, {"role": "assistant", "content": "OK."}, user("On")]

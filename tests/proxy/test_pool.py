@@ -7,7 +7,7 @@ from tests.support.postgres import free_port
 from tests.support.servers import wait_until
 from tests.support.toy import user
 from tests.support.upstream import Upstream
-from tokentape.proxy import pool
+from tokentape.proxy.upstreams import pool
 
 HELLO = [user("Hello")]
 

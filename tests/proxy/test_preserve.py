@@ -17,7 +17,7 @@ from tests.support.servers import in_thread, run, wait_until
 from tests.support.toy import tool_call, user
 from tests.support.toy_engine import ToyEngine, ids_of, rendered, sent_ids, text_of
 from tokentape.capture_store.database import StoreUnavailableError
-from tokentape.proxy.preserving import finding, probing, rendering
+from tokentape.preserve import finder, probes, seam_process
 
 CONTEXT = 500
 HOUR = 3600
@@ -395,7 +395,7 @@ def test_a_missing_tokenizer_costs_only_a_split(start_agent, tmp_path):
 
 
 def test_a_call_does_not_wait_long_for_a_tokenizer(start_agent, monkeypatch):
-    monkeypatch.setattr(rendering, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(seam_process, "_PATIENCE_SECONDS", 0)
 
     start_agent().ask().ask(said("hello"), user("r")).went_as_sent("no_tokenizer")
 
@@ -416,10 +416,10 @@ def frozen_rendering():
 def test_calls_do_not_each_wait_for_a_rendering_that_hangs(agent, monkeypatch):
     agent.ask().ask(said("hello"), user("r"))
     with frozen_rendering():
-        monkeypatch.setattr(rendering, "_PATIENCE_SECONDS", 0.5)
+        monkeypatch.setattr(seam_process, "_PATIENCE_SECONDS", 0.5)
         agent.ask(said("hello"), user("s")).went_as_sent("no_tokenizer")
-        monkeypatch.setattr(rendering, "_PATIENCE_SECONDS", HOUR)
-        monkeypatch.setattr(rendering, "time", Mock(monotonic=lambda: time.monotonic() + HOUR))
+        monkeypatch.setattr(seam_process, "_PATIENCE_SECONDS", HOUR)
+        monkeypatch.setattr(seam_process, "time", Mock(monotonic=lambda: time.monotonic() + HOUR))
 
         agent.ask(said("hello"), user("t")).went_as_sent("no_tokenizer")
 
@@ -429,7 +429,7 @@ def test_no_call_waits_for_a_probe_that_is_repeated(agent, monkeypatch):
     agent.ask().ask(said("hello"), user("r"))
     answering = threading.Event()
     agent.engine.takes_ids = lambda request: "say" in request or answering.wait()
-    monkeypatch.setattr(probing, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(probes, "_RETRY_SECONDS", 0)
 
     try:
         agent.ask(said("hello"), user("r")).went_as_sent("engine_unsupported")
@@ -492,7 +492,7 @@ def test_what_memory_lacks_comes_from_the_store(start_agent, db_url, monkeypatch
 def test_a_draw_in_memory_does_not_pass_for_one_made_elsewhere(
     start_agent, postgres, tmp_path, monkeypatch, own_folder
 ):
-    monkeypatch.setattr(finding, "_RIVALS_SECONDS", 60)
+    monkeypatch.setattr(finder, "_RIVALS_SECONDS", 60)
     database, folders = postgres.new_database(), "ab" if own_folder else "aa"
     agent, other = (start_agent(db=database, data_dir=tmp_path / name) for name in folders)
     here, second = agent.tape, (said("hello"), user("r"))

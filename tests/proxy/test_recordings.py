@@ -14,9 +14,9 @@ from tests.support.upstream import Upstream
 from tokentape.engines.registry import ENGINES
 from tokentape.model.exchange import GroupedBy
 from tokentape.protocols.registry import WIRES
+from tokentape.proxy.admission.routes import Identity
 from tokentape.proxy.call import Call
-from tokentape.proxy.grouping import Placement
-from tokentape.proxy.routes import Identity
+from tokentape.proxy.grouping.grouper import Placement
 from tokentape.proxy.stream import Stream
 
 CASES = recordings.all_for("/v1/chat/completions", "/v1/completions")

@@ -12,12 +12,12 @@ from tests.support import recordings
 from tokentape.engines.registry import ENGINES
 from tokentape.model.exchange import GroupedBy
 from tokentape.protocols.chat import CHAT
+from tokentape.protocols.chunk_patterns import ChunkPattern, PatternReader
 from tokentape.protocols.messages import MESSAGES
 from tokentape.protocols.responses import RESPONSES
-from tokentape.protocols.stencil import Cutter, Stencil
+from tokentape.proxy.admission.routes import Identity
 from tokentape.proxy.call import Call
-from tokentape.proxy.grouping import Placement
-from tokentape.proxy.routes import Identity
+from tokentape.proxy.grouping.grouper import Placement
 from tokentape.proxy.stream import Stream
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -58,9 +58,11 @@ def relayed(engine, kind, events):
 
 
 def both_ways(engine, kind, events):
-    with mock.patch.object(Stencil, "of", return_value=None):
+    with mock.patch.object(ChunkPattern, "of", return_value=None):
         long = relayed(engine, kind, events)
-    with mock.patch.object(Cutter, "merged", autospec=True, side_effect=Cutter.merged) as merged:
+    with mock.patch.object(
+        PatternReader, "merged", autospec=True, side_effect=PatternReader.merged
+    ) as merged:
         short = relayed(engine, kind, events)
     return short, long, sum(len(call.args[0].cut) for call in merged.call_args_list)
 

@@ -10,7 +10,7 @@ from tests.support.upstream import Upstream
 from tokentape.client.rows import to_rows
 from tokentape.model.dump import load_exchange
 from tokentape.model.names import new_id
-from tokentape.viewer.tree import grow_tree
+from tokentape.viewer.conversations import grow_tree
 
 SEARCH = {"type": "web_search_call", "id": "ws_1", "status": "completed"}
 # The model calls `w`, is told "s", calls `v`, is told "t", and answers "z".

@@ -11,7 +11,7 @@ import duckdb
 import pyarrow.parquet as pq
 
 from tests.support import ROOT
-from tokentape.capture_store.ingest import Ingester
+from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.capture_store.trajectories import set_labels
 from tokentape.cli.main import app
 from tokentape.model.capture import Capture

@@ -18,12 +18,12 @@ from tests.support.conversations import CONVERSATIONS
 from tests.support.draws import draw
 from tokentape import TokenFlag
 from tokentape.model import clock
-from tokentape.tokenization.catalog import Tokenizers
 from tokentape.tokenization.records import build_records
-from tokentape.tokenization.rendering.chat_model import ChatModel
-from tokentape.tokenization.rendering.jinja import loops_over_content
-from tokentape.tokenization.rendering.preserving import PRESERVING
-from tokentape.tokenization.rendering.vocabulary import Vocabulary
+from tokentape.tokenization.templates.catalog import Tokenizers
+from tokentape.tokenization.templates.chat_model import ChatModel
+from tokentape.tokenization.templates.jinja import loops_over_content
+from tokentape.tokenization.templates.patches import PRESERVING
+from tokentape.tokenization.templates.vocabulary import Vocabulary
 
 SPECIAL = {"bos_token": "<bos>", "eos_token": "<eos>"}
 KINDS = {"system": "system", "user": "user", "tool": "tool_result", "assistant": "text"}

@@ -12,8 +12,8 @@ from tests.support.lab import HOME, engine_url
 from tests.support.toy import user
 from tests.support.vocabularies import chat_model, folder
 from tokentape.model import clock
-from tokentape.tokenization.catalog import Tokenizers
 from tokentape.tokenization.records import build_records
+from tokentape.tokenization.templates.catalog import Tokenizers
 
 # V3.2's own vocabulary is not to be had, and V4's has every token that its encoder writes.
 VOCABULARIES = {"harmony": "gpt-oss", "deepseek_v4": "deepseek-v4", "deepseek_v32": "deepseek-v4"}

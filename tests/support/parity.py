@@ -10,8 +10,8 @@ from tests.support.conversations import CONVERSATIONS
 from tests.support.lab import lab
 from tests.support.vocabularies import STOCK, chat_model, folder
 from tokentape import TokenFlag
-from tokentape.tokenization.catalog import Tokenizers
-from tokentape.tokenization.composing import tokenize_messages
+from tokentape.tokenization.composer import tokenize_messages
+from tokentape.tokenization.templates.catalog import Tokenizers
 
 # `renderers` follows the stock templates. It uses openai-harmony, and gives a call no content type.
 ARGUMENTS = {

@@ -8,8 +8,8 @@ from tests.support.judge import judge
 from tests.support.parity import ARGUMENTS, parity
 from tests.support.rollouts import TEXT, WITH_TOOLS, rollout
 from tests.support.vocabularies import FAMILIES, chat_model, trl_templates
-from tokentape.tokenization.catalog import Tokenizers
 from tokentape.tokenization.records import build_records
+from tokentape.tokenization.templates.catalog import Tokenizers
 
 PAGE = ROOT / "docs" / "attribution.md"
 UNVERIFIED = ("Larger and MoE Qwen3, Qwen3.5 and Qwen3.6", "OpenPipe/Qwen3-14B-Instruct")

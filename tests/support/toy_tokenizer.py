@@ -11,8 +11,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from tests.support import toy
 from tests.support.draws import A, B, draw
-from tokentape.tokenization.rendering.chat_model import ChatModel
-from tokentape.tokenization.rendering.vocabulary import Vocabulary
+from tokentape.tokenization.templates.chat_model import ChatModel
+from tokentape.tokenization.templates.vocabulary import Vocabulary
 
 TAGS = {"<u>": 1, "<e>": 2, "<a>": 3, "<s>": 4, "<t>": 5, "<think>": 7, "</think>": 8}
 WORDS = {"q": 10, "r": 11, "s": 12, "t": 13, "x": 20, "y": 21, "z": 22, "w": 23, "v": 24, "m": 30}

@@ -4,8 +4,8 @@ import functools
 from pathlib import Path
 
 from tests.support.lab import lab
-from tokentape.tokenization.loader import get_tokenizer
-from tokentape.tokenization.rendering.chat_model import ChatModel
+from tokentape.tokenization.templates.chat_model import ChatModel
+from tokentape.tokenization.templates.loader import get_tokenizer
 
 FAMILIES = ("qwen3", "qwen3.5", "qwen3.6", "gpt-oss", "deepseek-v4")
 STOCK = {"preserve_thinking": False}

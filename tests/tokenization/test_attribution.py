@@ -8,9 +8,9 @@ from tests.support.toy_tokenizer import TEMPLATE, a, b, backend, chat, chat_mode
 from tokentape import TokenFlag
 from tokentape.model.exchange import Protocol
 from tokentape.model.jsonio import Document
-from tokentape.tokenization.catalog import Tokenizers
 from tokentape.tokenization.failures import ADVICE, AttributionFailure
 from tokentape.tokenization.records import build_records
+from tokentape.tokenization.templates.catalog import Tokenizers
 
 E, S, ASSISTANT, X, OUTPUT, C = (flag.value for flag in TokenFlag)
 EA, EAO = E | ASSISTANT, E | ASSISTANT | OUTPUT

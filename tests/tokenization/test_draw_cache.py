@@ -1,6 +1,6 @@
 import numpy as np
 
-from tokentape.tokenization.prefixes.cache import Draw, DrawCache
+from tokentape.preserve.cache import Draw, DrawCache
 
 
 def draw(key, tokens=1000):

@@ -13,9 +13,9 @@ from tests.support.rollouts import TEXT, WITH_TOOLS, rollout, sampled_text
 from tests.support.toy import user
 from tests.support.vocabularies import FAMILIES, STOCK, chat_model, tokenizer
 from tokentape import ChatHistory, TokenFlag, Trajectory
-from tokentape.tokenization.catalog import Tokenizers
-from tokentape.tokenization.composing import tokenize_messages
+from tokentape.tokenization.composer import tokenize_messages
 from tokentape.tokenization.records import build_records
+from tokentape.tokenization.templates.catalog import Tokenizers
 
 CONTENT, SAMPLED = TokenFlag.CONTENT.value, TokenFlag.SAMPLED.value
 ROLLOUTS = pytest.mark.parametrize("messages", [TEXT, WITH_TOOLS], ids=["text", "tools"])

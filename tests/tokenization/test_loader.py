@@ -13,9 +13,9 @@ from tests.support.judge import prepared
 from tests.support.rollouts import WITH_TOOLS
 from tests.support.toy import user
 from tests.support.vocabularies import STOCK, folder, template, tokenizer, trl_templates
-from tokentape.tokenization.rendering.chat_model import ChatModel
-from tokentape.tokenization.rendering.deepseek import DSML
-from tokentape.tokenization.rendering.preserving import PRESERVING, preserving_template
+from tokentape.tokenization.templates.chat_model import ChatModel
+from tokentape.tokenization.templates.deepseek import DSML
+from tokentape.tokenization.templates.patches import PRESERVING, preserving_template
 
 MESSAGES = [user("q"), says("x", "m"), user("r")]
 KEPT, REMOVED = [1, 10, 3, 7, 30, 8, 20, 2, 1, 11, 3], [1, 10, 3, 20, 2, 1, 11, 3]

@@ -12,9 +12,9 @@ from tests.support.toy_tokenizer import WORDS, a, b, chat, chat_model, prompt_id
 from tests.support.vocabularies import FAMILIES
 from tests.support.vocabularies import chat_model as real_model
 from tokentape.model import jsonio
-from tokentape.tokenization.catalog import Tokenizers
 from tokentape.tokenization.records import build_records
-from tokentape.tokenization.rendering.renderer import Renderer
+from tokentape.tokenization.templates.catalog import Tokenizers
+from tokentape.tokenization.templates.renderer import Renderer
 
 
 def in_json(records):

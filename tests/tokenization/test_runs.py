@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokentape import TokenFlag
-from tokentape.tokenization.runs import Runs
+from tokentape.tokenization.outlines import Runs
 
 FLAGS = st.lists(st.sampled_from([0, 1, 3]), max_size=12).map(lambda v: np.array(v, np.uint8))
 

@@ -12,13 +12,13 @@ from tests.support.judge import SPECIAL, TAG, byte_vocabulary, prepared, referen
 from tests.support.rollouts import WITH_TOOLS, rollout
 from tests.support.toy import user
 from tests.support.vocabularies import FAMILIES, chat_model, template, trl_templates
-from tokentape.tokenization.catalog import Tokenizers
-from tokentape.tokenization.prefixes.misses import Miss, MissError
-from tokentape.tokenization.prefixes.seam import Seams
+from tokentape.preserve.notes import Miss, MissError
+from tokentape.preserve.seams import Seams
 from tokentape.tokenization.records import build_records
-from tokentape.tokenization.rendering.chat_model import ChatModel
-from tokentape.tokenization.rendering.preserving import PRESERVING
-from tokentape.tokenization.rendering.vocabulary import Vocabulary
+from tokentape.tokenization.templates.catalog import Tokenizers
+from tokentape.tokenization.templates.chat_model import ChatModel
+from tokentape.tokenization.templates.patches import PRESERVING
+from tokentape.tokenization.templates.vocabulary import Vocabulary
 
 _QWEN = (
     "\n<|im_start|>user\n<tool_response>\nSunny\n</tool_response><|im_end|>\n<|im_start|>assistant\n",

@@ -9,9 +9,9 @@ from tests.support.draws import A, B, draw, trained_ids
 from tests.support.toy_tokenizer import a, b, chat, chat_model
 from tokentape import TokenFlag
 from tokentape.model.exchange import EvidenceProblem, Protocol
-from tokentape.tokenization.catalog import Tokenizers
-from tokentape.tokenization.composing import tokenize_messages
+from tokentape.tokenization.composer import tokenize_messages
 from tokentape.tokenization.records import build_records
+from tokentape.tokenization.templates.catalog import Tokenizers
 
 E, S, ASSISTANT, X, OUTPUT, C = (flag.value for flag in TokenFlag)
 AO, NAN = ASSISTANT | OUTPUT, math.nan

@@ -14,7 +14,8 @@ from unittest.mock import patch
 from tests.support.postgres import Postgres
 from tests.versions import digests, stores, surface
 from tests.versions.traffic import toy_engine
-from tokentape.capture_store import journal, schema
+from tokentape.capture_store import schema
+from tokentape.capture_store.ingest import journal
 
 RELEASES = Path(__file__).parent / "releases"
 FORMAT = f"schema{schema.REVISION}-journal{journal.frame(b'')[3]}"

@@ -17,9 +17,11 @@ from tests.versions.make import FORMAT, RELEASES
 from tests.versions.stores import CURSOR, UNNAMED, contents, trained
 from tests.versions.traffic import PRESERVED, THOUGHT, Session, toy_engine
 from tokentape import Exchange, Generation
-from tokentape.capture_store import codec, journal, schema
+from tokentape.capture_store import schema
 from tokentape.capture_store.database import Database
-from tokentape.capture_store.sections import pack, unpack
+from tokentape.capture_store.encoding import codec
+from tokentape.capture_store.encoding.sections import pack, unpack
+from tokentape.capture_store.ingest import journal
 
 STORES = sorted(RELEASES.glob("*/*.tar.gz"))
 

@@ -2,8 +2,7 @@ from tests.support.conversations import says
 from tests.support.draws import draw
 from tests.support.toy import tool_call, user
 from tokentape.model.exchange import Protocol, Status
-from tokentape.viewer.steps import task_of
-from tokentape.viewer.tree import grow_tree
+from tokentape.viewer.conversations import grow_tree, task_of
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 

@@ -8,11 +8,11 @@ from tests.support.rollouts import WITH_TOOLS, rollout
 from tests.support.toy import user
 from tests.support.vocabularies import chat_model
 from tokentape.capture_store import records, schema
-from tokentape.capture_store.ingest import Ingester
+from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.model import clock, jsonio
 from tokentape.model.capture import Capture
-from tokentape.tokenization.catalog import Tokenizers
 from tokentape.tokenization.records import build_outlines
+from tokentape.tokenization.templates.catalog import Tokenizers
 from tokentape.worker.builder import Builder
 from tokentape.worker.reader import RecordReader
 

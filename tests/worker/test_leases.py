@@ -1,6 +1,6 @@
 from tests.support.draws import A, draw
 from tokentape.capture_store import queries, records
-from tokentape.capture_store.ingest import Ingester
+from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.model import clock
 from tokentape.model.capture import Capture
 from tokentape.model.trajectory import Filters

@@ -10,13 +10,13 @@ from tests.support.servers import run
 from tests.support.toy_tokenizer import a
 from tests.support.upstream import Upstream
 from tokentape.app.building import make_builder, make_tokenizers
-from tokentape.app.settings.worker import BuildSettings
-from tokentape.capture_store.ingest import Ingester
+from tokentape.app.settings import BuildSettings
+from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import EvidenceProblem
 from tokentape.tokenization.failures import AttributionError
-from tokentape.worker.completion import Completion
 from tokentape.worker.reader import RecordReader
+from tokentape.worker.scheduler import Requeuer
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_records_are_completed_once_the_folder_is_there(database, folder, tmp_pa
     calls = [a(**late), a(trajectory_id="hosted", generation=no_ids, **late)]
     Ingester(database).ingest([Capture(call) for call in calls])
     reader = RecordReader(database, make_builder(BuildSettings(), database).build)
-    completion = Completion(database, make_tokenizers(BuildSettings()))
+    completion = Requeuer(database, make_tokenizers(BuildSettings()))
     (before,), without_ids = reader.read("t").records, reader.read("hosted").records
     completion.requeue()
 
@@ -81,7 +81,7 @@ def test_records_are_completed_once_the_folder_is_there(database, folder, tmp_pa
 def test_a_worker_keeps_completing_what_a_server_without_the_tokenizer_builds(database, folder):
     server, settings = make_builder(BuildSettings(), database), BuildSettings(tokenizer=[folder])
     worker = RecordReader(database, make_builder(settings, database).build)
-    completion = Completion(database, make_tokenizers(settings))
+    completion = Requeuer(database, make_tokenizers(settings))
 
     for name in ("first", "second"):
         Ingester(database).ingest([Capture(a(trajectory_id=name))])

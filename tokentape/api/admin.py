@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from tokentape.api.backend import Backend, UnsyncedStore
-from tokentape.api.bodies import SmallJsonRoute
+from tokentape.api.parameters import SmallJsonRoute
 from tokentape.api.responses import ERRORS, Json, invalid, not_found, page
 from tokentape.capture_store.cluster import get_control, set_controls
 from tokentape.model import clock, controls, keys

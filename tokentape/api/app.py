@@ -2,12 +2,12 @@
 
 from importlib.metadata import version
 
-from fastapi import FastAPI
-from prometheus_client import CollectorRegistry
+from fastapi import APIRouter, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
-from tokentape.api import admin, feeds, health, imports, trajectories
-from tokentape.api.backend import Backend
-from tokentape.api.responses import Json, handle_errors
+from tokentape.api import admin, feeds, imports, trajectories
+from tokentape.api.backend import Backend, UnsyncedStore
+from tokentape.api.responses import Json, error_response, handle_errors
 
 
 def create_api(backend: Backend, metrics: CollectorRegistry) -> FastAPI:
@@ -20,8 +20,39 @@ def create_api(backend: Backend, metrics: CollectorRegistry) -> FastAPI:
         redoc_url=None,
     )
     app.state.backend, app.state.metrics = backend, metrics
-    for router in (trajectories.router, feeds.router, imports.router, admin.router):
-        app.include_router(router, prefix="/api/v1")
-    app.include_router(health.router)
+    for routes in (trajectories.router, feeds.router, imports.router, admin.router):
+        app.include_router(routes, prefix="/api/v1")
+    app.include_router(router)
     handle_errors(app)
     return app
+
+
+router = APIRouter()
+
+
+@router.get("/healthz")
+async def healthz() -> Json:
+    """The process is alive."""
+    return Json({"status": "ok"})
+
+
+# Not in a thread: reads that wait for the database may hold them all.
+@router.get("/readyz")
+async def readyz(store: UnsyncedStore) -> Json:
+    """Calls are being captured. With the database away they still are, into the journal."""
+    if error := store.recorder.journal_error:
+        return error_response(503, f"Calls are not being captured: {error}")
+    return Json(
+        {
+            "status": "ok",
+            "database": store.recorder.database_error is None,
+            "upstream": any(u["healthy"] and not u["drained"] for u in store.upstreams()),
+            "lost_calls": store.recorder.lost_calls,
+        }
+    )
+
+
+@router.get("/metrics")
+def metrics(request: Request) -> Response:
+    """Prometheus metrics."""
+    return Response(generate_latest(request.app.state.metrics), media_type=CONTENT_TYPE_LATEST)

@@ -8,7 +8,7 @@ from fastapi import Depends, Request
 
 from tokentape.capture_store.cluster import Cluster
 from tokentape.capture_store.database import Database
-from tokentape.capture_store.recorder import Recorder
+from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.model.jsonio import JsonObject
 from tokentape.worker.reader import RecordReader
 

@@ -22,13 +22,13 @@ from tokentape.api.parameters import (
 )
 from tokentape.api.responses import ERRORS, Json, invalid, not_found, page
 from tokentape.capture_store import queries
+from tokentape.capture_store.overview import collect_stats
 from tokentape.capture_store.queries import Position
 from tokentape.capture_store.records import stale_ids
-from tokentape.capture_store.stats import collect_stats
 from tokentape.formats.options import FormatError, Include, LeftOut
 from tokentape.formats.registry import Format, FormatOptions
 from tokentape.formats.rows import Shaper
-from tokentape.formats.selection import Source
+from tokentape.formats.selection import TrajectoryData
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.trajectory import Filters, TrajectoryInfo
 
@@ -144,7 +144,7 @@ def get_stats(store: Store, filters: Filtered) -> Json:
 
 def _sources_after(
     store: Backend, filters: Filters, options: FormatOptions, after: Position, delivered: int
-) -> Iterator[tuple[Source, int]]:
+) -> Iterator[tuple[TrajectoryData, int]]:
     """`delivered` counts the trajectory's rows that earlier pages held, or is 0 after all."""
     unfinished = store.records.source(after[1], options) if delivered else None
     if unfinished and (unfinished.trajectory.revision, unfinished.trajectory.id) == after:
@@ -153,7 +153,7 @@ def _sources_after(
         yield source, 0
 
 
-def _resent_tokens(source: Source, options: FormatOptions) -> int:
+def _resent_tokens(source: TrajectoryData, options: FormatOptions) -> int:
     """Estimate the size of rows that hold every call's whole prompt."""
     if options.format not in (Format.ART, Format.EXCHANGES):
         return 0

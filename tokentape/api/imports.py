@@ -8,10 +8,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Request
 
 from tokentape.api.backend import Store
-from tokentape.api.bodies import body_parts
-from tokentape.api.parameters import only
+from tokentape.api.parameters import body_parts, only
 from tokentape.api.responses import ERRORS, Json, invalid
-from tokentape.capture_store.imports import Imported, check_trajectories, import_trajectories
+from tokentape.capture_store.ingest.imports import Imported, check_trajectories, import_trajectories
 from tokentape.formats.imports import read_trajectories
 from tokentape.formats.textfiles import InputError, decoded
 

@@ -1,11 +1,13 @@
 """Routes for trajectories and what is in them."""
 
-from fastapi import APIRouter, Response
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request, Response
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
 from sqlalchemy import Connection
 
 from tokentape.api import schemas
 from tokentape.api.backend import Backend, Store
-from tokentape.api.labels import OPENAPI_BODY, Changes
 from tokentape.api.parameters import (
     DEFAULT_LIMIT,
     Cursor,
@@ -14,18 +16,71 @@ from tokentape.api.parameters import (
     decode_cursor,
     only,
     paged,
+    read_body,
 )
 from tokentape.api.responses import ERRORS, Json, invalid, not_found
 from tokentape.capture_store import queries
 from tokentape.capture_store.cluster import changed_controls
 from tokentape.capture_store.database import StoreUnavailableError
 from tokentape.capture_store.records import Built
-from tokentape.capture_store.trajectories import LabelError, delete_trajectory, set_labels
+from tokentape.capture_store.trajectories import (
+    MAX_LABEL_BYTES,
+    LabelError,
+    delete_trajectory,
+    set_labels,
+)
+from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
-from tokentape.model.names import check_name
+from tokentape.model.names import MAX_NAME_LENGTH, check_name
 from tokentape.model.trajectory import TrajectoryInfo
-from tokentape.tokenization.conversations import describe_history
-from tokentape.tokenization.prefixes.sent import upstream_request
+from tokentape.preserve.notes import upstream_request
+from tokentape.tokenization.records import describe_history
+
+# Escapes and indentation make a body larger than what it stores.
+_MAX_BODY_BYTES = 8 * MAX_LABEL_BYTES
+
+_Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
+
+
+class Labels(BaseModel):
+    """What is left out stays as it is, and null removes. Metrics and metadata merge by key."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    reward: FiniteFloat | None = None
+    run: Annotated[_Name, AfterValidator(lambda name: check_name("run", name))] | None = None
+    group: Annotated[_Name, AfterValidator(lambda name: check_name("group", name))] | None = None
+    metrics: dict[str, bool | int | float | None] | None = None
+    metadata: dict[str, Any] | None = None
+    finished: bool = False
+
+
+async def _read(request: Request) -> dict[str, Any]:
+    try:
+        given = jsonio.loads_exact(await read_body(request, _MAX_BODY_BYTES))
+    except ValueError as error:
+        raise invalid(f"The body is not valid JSON: {error}.") from error
+    if not isinstance(given, dict):
+        raise invalid('The body must be a JSON object, such as {"reward": 1}.')
+    try:
+        labels = Labels.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"][:2])) or "body"
+        is_metric = place.startswith("metrics.")
+        cause = "a metric is a number, a boolean or null" if is_metric else problem["msg"]
+        raise invalid(f"{place}: {cause.removeprefix('Value error, ')}") from error
+    return {name: getattr(labels, name) for name in labels.model_fields_set}
+
+
+Changes = Annotated[dict[str, Any], Depends(_read)]
+OPENAPI_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/json": {"schema": Labels.model_json_schema()}},
+    }
+}
+
 
 router = APIRouter(responses=ERRORS)
 _PAGED = [only("limit", "cursor")]

@@ -4,16 +4,16 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from tokentape.app.settings.worker import BuildSettings, WorkerSettings, split_tokenizer
+from tokentape.app.settings import BuildSettings, WorkerSettings, split_tokenizer
 from tokentape.capture_store.database import Database
 from tokentape.model import jsonio
-from tokentape.tokenization.catalog import Tokenizers
 from tokentape.tokenization.failures import AttributionError
 from tokentape.tokenization.records import build_outlines
-from tokentape.worker import loop
+from tokentape.tokenization.templates.catalog import Tokenizers
+from tokentape.worker import scheduler
 from tokentape.worker.builder import Builder
-from tokentape.worker.completion import Completion
 from tokentape.worker.reader import RecordReader
+from tokentape.worker.scheduler import Requeuer
 
 
 def make_tokenizers(settings: BuildSettings) -> Tokenizers:
@@ -41,7 +41,7 @@ def token_bytes(
 def make_builder(settings: BuildSettings, database: Database) -> Builder:
     """Records that waited for a tokenizer which is now there count as behind from here on."""
     tokenizers = make_tokenizers(settings)
-    Completion(database, tokenizers).requeue()
+    Requeuer(database, tokenizers).requeue()
     return Builder(database, partial(build_outlines, tokenizers=tokenizers))
 
 
@@ -56,7 +56,7 @@ def work(
     stop: threading.Event,
     beat: Callable[[], None] = lambda: None,
 ) -> None:
-    completion = Completion(builder.database, make_tokenizers(settings))
+    completion = Requeuer(builder.database, make_tokenizers(settings))
     # In a thread of its own, since the hub can take long to answer.
     threading.Thread(target=completion.run, args=[stop], name="completion", daemon=True).start()
-    loop.run(builder, settings.build_after, stop, beat)
+    scheduler.run(builder, settings.build_after, stop, beat)

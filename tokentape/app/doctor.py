@@ -11,7 +11,7 @@ import httpx
 
 from tokentape.app.listening import bind, serving
 from tokentape.app.server import App
-from tokentape.app.settings.server import ServerSettings
+from tokentape.app.settings import ServerSettings
 from tokentape.engines.base import Engine
 from tokentape.engines.registry import ENGINES
 from tokentape.model import jsonio

@@ -9,7 +9,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from tokentape.api.responses import error_response
 from tokentape.app.server import App
-from tokentape.app.settings.server import ServerSettings
+from tokentape.app.settings import ServerSettings
 from tokentape.model import jsonio
 
 _THE_HOSTS_OPTIONS = {"host", "port", "workers", "drain_seconds", "log_format"}

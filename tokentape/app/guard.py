@@ -8,9 +8,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokentape.api.responses import error_response
 from tokentape.model.jsonio import text_bytes
-from tokentape.proxy.access import refuse_other_sites
+from tokentape.proxy.admission.access import refuse_other_sites
+from tokentape.proxy.admission.routes import credential
 from tokentape.proxy.asgi import RefusalError
-from tokentape.proxy.routes import credential
 
 _OPEN_TO_ALL = ("/healthz", "/readyz")
 # A browser then asks for the key, as the password of any user name.

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 
-from tokentape.app.settings.store import ENV_PREFIX
+from tokentape.app.settings import ENV_PREFIX
 from tokentape.model import clock
 from tokentape.model.names import printable
 

@@ -11,13 +11,12 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from tokentape.capture_store.database import Database, StoreError
-from tokentape.capture_store.recorder import Recorder
+from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.capture_store.schema import records, trajectories
 from tokentape.model import clock
 from tokentape.model.capture import Capture
-from tokentape.model.exchange import Status
-from tokentape.proxy.pool import Pool
-from tokentape.tokenization.prefixes.misses import NOTE
+from tokentape.model.exchange import PRESERVE_NOTE, Status
+from tokentape.proxy.upstreams.pool import Pool
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 
@@ -63,7 +62,7 @@ class CountingSink:
         self._calls.labels(exchange.protocol, exchange.status).inc()
         if exchange.status is Status.COMPLETE and (problem := exchange.evidence_problem):
             self._problems.labels(problem).inc()
-        if note := exchange.notes.get(NOTE):
+        if note := exchange.notes.get(PRESERVE_NOTE):
             self._preserving.labels(note["outcome"], note["reason"] or "").inc()
         if not (is_journaled := self._recorder.record(capture)):
             self._lost.inc()

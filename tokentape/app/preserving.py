@@ -11,23 +11,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokentape.app.building import make_tokenizers
-from tokentape.app.settings.server import ServerSettings
-from tokentape.app.settings.worker import BuildSettings
+from tokentape.app.settings import BuildSettings, ServerSettings
 from tokentape.app.worker_process import WorkerProcess
 from tokentape.capture_store.cluster import Cluster
 from tokentape.capture_store.offers import find_offering
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
-from tokentape.proxy.preserving.finding import Finder
-from tokentape.proxy.preserving.preserver import Policy, Preserver
-from tokentape.proxy.preserving.rendering import Rendering
-from tokentape.proxy.routes import Identity
+from tokentape.preserve.cache import DrawCache
+from tokentape.preserve.finder import Finder
+from tokentape.preserve.notes import Miss, MissError
+from tokentape.preserve.preserver import Policy, Preserver
+from tokentape.preserve.seam_process import Rendering
+from tokentape.preserve.seams import Seams
+from tokentape.proxy.admission.routes import Identity
 from tokentape.tokenization.failures import AttributionError
-from tokentape.tokenization.prefixes.cache import DrawCache
-from tokentape.tokenization.prefixes.misses import Miss, MissError
-from tokentape.tokenization.prefixes.seam import Seams
-from tokentape.tokenization.rendering.chat_model import ChatModel
+from tokentape.tokenization.templates.chat_model import ChatModel
 
 
 def make_preserver(

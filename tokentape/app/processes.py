@@ -15,7 +15,7 @@ from tokentape.app import logs
 from tokentape.app.listening import make_server
 from tokentape.app.metrics import SHARED_FOLDER_VARIABLE
 from tokentape.app.server import App
-from tokentape.app.settings.server import ServerSettings
+from tokentape.app.settings import ServerSettings
 
 _BUSY_SECONDS = 60
 _ALLOCATIONS_PER_COLLECTION = 20_000

@@ -9,10 +9,10 @@ from typing import Any
 
 from tokentape.capture_store.cluster import Cluster, Membership, Peers, changed_controls
 from tokentape.capture_store.database import StoreError
-from tokentape.capture_store.recorder import Recorder
+from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.model import controls
-from tokentape.proxy.pool import Pool
 from tokentape.proxy.steering import Steering
+from tokentape.proxy.upstreams.pool import Pool
 
 logger = logging.getLogger(__name__)
 

@@ -2,30 +2,42 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
+from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
+from starlette.responses import RedirectResponse
 from starlette.types import Receive, Scope, Send
 
 from tokentape.api.app import create_api
 from tokentape.api.backend import Backend
+from tokentape.app.building import token_bytes
 from tokentape.app.guard import Guard
 from tokentape.app.metrics import CountingSink, StateCollector
 from tokentape.app.preserving import make_preserver
-from tokentape.app.relaying import make_proxy, response_lookup
 from tokentape.app.replica import Replica
-from tokentape.app.settings.proxy import parse_pins
-from tokentape.app.settings.server import ServerSettings
+from tokentape.app.settings import ServerSettings, parse_pins
 from tokentape.app.store import open_database, open_recorder, sync_all
-from tokentape.app.ui import mount_viewer
 from tokentape.app.worker_process import WorkerProcess
 from tokentape.capture_store.cluster import Cluster
-from tokentape.capture_store.database import StoreUnavailableError
-from tokentape.proxy.pool import Pool
+from tokentape.capture_store.database import Database, StoreError, StoreUnavailableError
+from tokentape.capture_store.queries import find_response
+from tokentape.engines.base import Extras
+from tokentape.model.exchange import Exchange
+from tokentape.preserve.preserver import Preserver
+from tokentape.proxy.admission.access import Access
+from tokentape.proxy.admission.previous import Lookup, Responses
+from tokentape.proxy.app import Proxy
+from tokentape.proxy.asgi import RefusalError
+from tokentape.proxy.capturing import Capturing, Sink
+from tokentape.proxy.dispatch import Dispatcher
 from tokentape.proxy.steering import Steering
-from tokentape.proxy.upstream import Upstream
+from tokentape.proxy.upstreams.pool import Pool
+from tokentape.proxy.upstreams.upstream import Upstream
+from tokentape.viewer.app import create_viewer
+from tokentape.viewer.source import PageData
 from tokentape.worker.reader import RecordReader
 
 logger = logging.getLogger(__name__)
@@ -106,3 +118,54 @@ class App:
         if self._recorder.stop():
             self._replica.leave()
         self._database.close()
+
+
+def make_proxy(
+    settings: ServerSettings,
+    pool: Pool,
+    steering: Steering,
+    sink: Sink,
+    lookup: Lookup,
+    preserver: Preserver | None,
+) -> Proxy:
+    extras = Extras(settings.top_logprobs, settings.routed_experts)
+    capturing = Capturing(
+        sink,
+        steering,
+        Responses(lookup),
+        logprobs_mode=settings.logprobs_mode,
+        required=settings.require_capture,
+        preserver=preserver,
+    )
+    return Proxy(
+        Access(settings.api_key, settings.admin_key, any_host=settings.insecure),
+        Dispatcher(pool, steering, extras, native=settings.native, preserver=preserver),
+        capturing,
+        run=settings.run,
+    )
+
+
+def response_lookup(database: Database, sync: Callable[[], None]) -> Lookup:
+    def find(response_id: str, caller: str) -> Exchange | None:
+        with database.reading() as connection:
+            return find_response(connection, response_id, caller)
+
+    def lookup(response_id: str, caller: str) -> Exchange | None:
+        try:
+            if exchange := find(response_id, caller):
+                return exchange
+            sync()  # It may still be in a journal.
+            return find(response_id, caller)
+        except StoreError as error:
+            message = f"The response {response_id!r} cannot be looked up: the store is unavailable."
+            raise RefusalError(503, "store_unavailable", message) from error
+
+    return lookup
+
+
+def mount_viewer(api: FastAPI, backend: Backend, worker: WorkerProcess) -> None:
+    """Serve the viewer at /ui/, and lead a browser there from the server's bare address."""
+    spell = partial(worker.call, token_bytes)
+    source = PageData(backend.database, backend.records, backend.sync, spell)
+    api.mount("/ui", create_viewer(source))
+    api.add_route("/", lambda _: RedirectResponse("ui/"), include_in_schema=False)

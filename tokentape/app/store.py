@@ -4,11 +4,11 @@ import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
-from tokentape.app.settings.store import StoreSettings
+from tokentape.app.settings import StoreSettings
 from tokentape.capture_store.cluster import Cluster
 from tokentape.capture_store.database import Database, StoreError
-from tokentape.capture_store.journal import Journal
-from tokentape.capture_store.recorder import Recorder
+from tokentape.capture_store.ingest.journal import Journal
+from tokentape.capture_store.ingest.recorder import Recorder
 
 logger = logging.getLogger(__name__)
 

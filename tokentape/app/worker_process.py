@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from tokentape.app import logs
 from tokentape.app.building import make_builder, work
-from tokentape.app.settings.worker import WorkerSettings
+from tokentape.app.settings import WorkerSettings
 from tokentape.app.store import open_database
 from tokentape.capture_store.database import StoreError, StoreUnavailableError
 from tokentape.capture_store.records import Built

@@ -17,7 +17,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from tokentape.capture_store.database import Database, StoreUnavailableError, Write
-from tokentape.capture_store.journal import Journal
+from tokentape.capture_store.ingest.journal import Journal
 from tokentape.capture_store.schema import controls, replicas
 from tokentape.model import clock, jsonio
 from tokentape.model.names import new_id

@@ -46,7 +46,7 @@ class CursorState:
 
 
 @dataclass(frozen=True, slots=True)
-class Mark:
+class ExportMark:
     trajectory_id: str
     seen_revision: int | None = None
     written_revision: int | None = None
@@ -75,7 +75,7 @@ class Cursor:
                 self.state = CursorState(**_STATE.load(jsonio.loads(self._stored)))
             yield
 
-    def save(self, marks: Sequence[Mark]) -> int:
+    def save(self, marks: Sequence[ExportMark]) -> int:
         """Store `state` and pending marks. Return a revision that is higher than any so far."""
         by_id = {mark.trajectory_id: _MARK.dump(mark) for mark in marks}
         with self._writing() as write:

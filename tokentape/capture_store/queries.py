@@ -6,11 +6,11 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from tokentape.capture_store.bodies import BodyReader
 from tokentape.capture_store.database import batches
+from tokentape.capture_store.encoding.bodies import BodyReader
 from tokentape.capture_store.schema import exchanges, trajectories, trajectory_tags
 from tokentape.capture_store.trajectories import find_row, load_labels, tag_of
-from tokentape.model.exchange import Exchange, GroupedBy
+from tokentape.model.exchange import Exchange, GroupedBy, Protocol, Status
 from tokentape.model.names import column_text
 from tokentape.model.trajectory import Filters, TrajectoryInfo
 
@@ -218,3 +218,14 @@ def _unpack(bodies: BodyReader, rows: Sequence[sa.Row[Any]]) -> list[Exchange]:
         exchange.trajectory_id, exchange.parent_id = row.trajectory_id, row.parent_id
         exchange.grouped_by, exchange.grouping_tie = GroupedBy(row.grouped_by), row.grouping_tie
     return found
+
+
+def find_response(connection: Connection, response_id: str, caller: str) -> Exchange | None:
+    query = sa.select(exchanges.c.id).filter_by(
+        response_id=column_text(response_id),
+        caller=caller,
+        protocol=Protocol.RESPONSES.value,
+        status=Status.COMPLETE.value,
+    )
+    found = connection.scalar(query.order_by(exchanges.c.started_at.desc()))
+    return get_exchange(connection, found) if found else None

@@ -8,9 +8,9 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from tokentape.capture_store.bodies import detach_dependents
 from tokentape.capture_store.cluster import unset_controls
 from tokentape.capture_store.database import Write, batches
+from tokentape.capture_store.encoding.bodies import detach_dependents
 from tokentape.capture_store.schema import (
     exchanges,
     tombstones,

@@ -12,10 +12,9 @@ from pydantic import Field
 from rich.table import Table
 
 from tokentape.app import logs
-from tokentape.app.settings.server import ServerSettings
-from tokentape.app.settings.store import Settings
+from tokentape.app.settings import ServerSettings, Settings
 from tokentape.cli.export import ExportOptions, export
-from tokentape.cli.filters import FilterOptions
+from tokentape.cli.options import FilterOptions
 from tokentape.cli.output import out
 from tokentape.cli.serve import listen
 from tokentape.model import jsonio

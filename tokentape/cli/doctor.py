@@ -4,8 +4,7 @@ import logging
 
 from pydantic import Field
 
-from tokentape.app.settings.proxy import UpstreamSettings
-from tokentape.app.settings.worker import BuildSettings
+from tokentape.app.settings import BuildSettings, UpstreamSettings
 from tokentape.cli.output import CommandError, out
 from tokentape.model.names import counted, printable, upstream_name
 

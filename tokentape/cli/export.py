@@ -11,19 +11,19 @@ import typer
 from pydantic import Field, field_validator
 
 from tokentape.app.building import make_reader
-from tokentape.app.settings.worker import BuildSettings
+from tokentape.app.settings import BuildSettings
 from tokentape.app.store import synced_database
 from tokentape.capture_store.database import StoreError, StoreUnavailableError
 from tokentape.capture_store.export_cursors import CursorBusyError
-from tokentape.cli.filters import FilterOptions
+from tokentape.cli.options import FilterOptions
 from tokentape.cli.output import CommandError, err, out
 from tokentape.export import run
 from tokentape.export.request import (
     DEFAULT_IDLE_SECONDS,
     DEFAULT_SHARD_MB,
     ExportError,
+    ExportRequest,
     FileType,
-    Request,
 )
 from tokentape.formats.options import FormatError, Include, LeftOut
 from tokentape.formats.registry import Format, FormatOptions
@@ -74,10 +74,10 @@ class ExportOptions(BuildSettings):
             next_time(text, datetime.now(UTC))
         return text
 
-    def to_request(self, destination: str, filters: Filters) -> Request:
+    def to_request(self, destination: str, filters: Filters) -> ExportRequest:
         wanted = frozenset(self.include or ())
         idle = DEFAULT_IDLE_SECONDS if self.cursor else 0
-        return Request(
+        return ExportRequest(
             destination,
             self.file_type or FileType.default_for(self.format),
             FormatOptions(
@@ -125,7 +125,7 @@ def next_time(time_of_day: str, now: datetime) -> datetime:
     return today if today > now else today + timedelta(days=1)
 
 
-def _export_daily(settings: ExportOptions, request: Request, time_of_day: str) -> None:
+def _export_daily(settings: ExportOptions, request: ExportRequest, time_of_day: str) -> None:
     """The first run is at once: it shows a mistake now, and makes up for a missed night."""
     try:
         while True:
@@ -143,7 +143,7 @@ def _export_daily(settings: ExportOptions, request: Request, time_of_day: str) -
         return
 
 
-def _export_once(settings: ExportOptions, request: Request) -> None:
+def _export_once(settings: ExportOptions, request: ExportRequest) -> None:
     from rich.progress import MofNCompleteColumn, Progress
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -158,7 +158,7 @@ def _export_once(settings: ExportOptions, request: Request) -> None:
     _report(result, request)
 
 
-def _report(result: run.Exported, request: Request) -> None:
+def _report(result: run.Exported, request: ExportRequest) -> None:
     format = request.options.format
     if result.location is None:
         out.print(f"Nothing is new for the cursor {request.cursor!r}.")

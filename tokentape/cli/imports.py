@@ -9,9 +9,13 @@ from typing import Annotated, TextIO
 import typer
 from pydantic import Field
 
-from tokentape.app.settings.store import StoreSettings
+from tokentape.app.settings import StoreSettings
 from tokentape.app.store import synced_database
-from tokentape.capture_store.imports import check_trajectories, import_trajectories, set_rewards
+from tokentape.capture_store.ingest.imports import (
+    check_trajectories,
+    import_trajectories,
+    set_rewards,
+)
 from tokentape.cli.output import CommandError, out
 from tokentape.formats.imports import read_trajectories
 from tokentape.formats.rewards import read_rewards

@@ -8,18 +8,17 @@ import typer
 from pydantic import Field
 
 from tokentape.app.building import make_reader, token_bytes
-from tokentape.app.settings.store import ENV_PREFIX
-from tokentape.app.settings.worker import BuildSettings
+from tokentape.app.settings import ENV_PREFIX, BuildSettings
 from tokentape.app.store import synced_database
 from tokentape.capture_store import overview, queries
-from tokentape.cli.filters import FilterOptions
+from tokentape.cli.options import FilterOptions
 from tokentape.cli.output import CommandError, err, out
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.record import Record
 from tokentape.viewer import terminal
+from tokentape.viewer.conversations import Branch, grow_tree
 from tokentape.viewer.tokens import Speller
-from tokentape.viewer.tree import Branch, grow_tree
 
 # Not a settings field, since pydantic keeps the name `json` for itself.
 _AsJson = Annotated[

@@ -11,14 +11,13 @@ from rich.progress import track
 
 from tokentape.app import logs
 from tokentape.app.building import make_builder, work
-from tokentape.app.settings.store import StoreSettings
-from tokentape.app.settings.worker import BuildSettings, WorkerSettings
+from tokentape.app.settings import BuildSettings, StoreSettings, WorkerSettings
 from tokentape.app.store import open_database, synced_database
 from tokentape.capture_store import pruning
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.queries import conditions
 from tokentape.capture_store.records import mark_stale, stale_ids
-from tokentape.cli.filters import FilterOptions
+from tokentape.cli.options import FilterOptions
 from tokentape.cli.output import CommandError, err, out
 from tokentape.model import clock
 from tokentape.model.names import counted

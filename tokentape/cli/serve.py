@@ -6,7 +6,7 @@ import socket
 from contextlib import closing, suppress
 
 from tokentape.app import logs
-from tokentape.app.settings.server import ServerSettings
+from tokentape.app.settings import ServerSettings
 from tokentape.app.store import open_database
 from tokentape.capture_store.database import StoreUnavailableError
 from tokentape.cli.output import CommandError

@@ -11,7 +11,7 @@ from tokentape.formats.advantages import Baseline
 from tokentape.formats.options import Include
 from tokentape.formats.registry import Format, FormatOptions
 from tokentape.formats.rows import Shaper
-from tokentape.formats.selection import Source
+from tokentape.formats.selection import TrajectoryData
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.record import Record
@@ -69,7 +69,7 @@ def to_rows(
             records = built_records(exchanges, tokenizers)
         else:
             records = [record for record in given or () if record.trajectory_id == info.id]
-        source = Source(info, [_labelled(r, info, len(records)) for r in records])
+        source = TrajectoryData(info, [_labelled(r, info, len(records)) for r in records])
         source.exchanges = {exchange.id: exchange for exchange in exchanges}
         if baseline and info.reward is not None:
             source.advantage = baseline.advantage(

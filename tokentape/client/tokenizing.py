@@ -12,11 +12,11 @@ from tokentape.client.record import Record
 from tokentape.model import record
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
-from tokentape.tokenization.catalog import Tokenizers
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
-from tokentape.tokenization.histories import generations_in_order
+from tokentape.tokenization.histories.threads import Thread, threads_of
+from tokentape.tokenization.histories.tree import generations_in_order
 from tokentape.tokenization.records import build_records
-from tokentape.tokenization.threads import Thread, threads_of
+from tokentape.tokenization.templates.catalog import Tokenizers
 
 # With these, a record has the served prompt, whatever template was asked for.
 _NOT_RENDERED = (

@@ -26,7 +26,7 @@ class Extras:
 NO_EXTRAS = Extras()
 
 
-class Ask:
+class EvidenceRequest:
     """The switches added to one request, and the way to remove their traces from its reply."""
 
     def __init__(self) -> None:
@@ -70,8 +70,10 @@ class Engine:
     echoes_with_ids = True
     """Whether Completions still echoes the prompt when it is asked for ids."""
 
-    def ask(self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS) -> Ask:
-        return Ask()
+    def ask(
+        self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS
+    ) -> EvidenceRequest:
+        return EvidenceRequest()
 
     def lacks_room(self, refusal: str) -> bool:
         """Whether a call was refused because its output limit reaches past the context's end."""

@@ -1,6 +1,6 @@
 """SGLang."""
 
-from tokentape.engines.base import NO_EXTRAS, Ask, Engine, Extras, Fetch
+from tokentape.engines.base import NO_EXTRAS, Engine, EvidenceRequest, Extras, Fetch
 from tokentape.model.exchange import Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, objects
 
@@ -17,8 +17,10 @@ class Sglang(Engine):
     gives_evidence = True
     tokenize_path = "/v1/tokenize"
 
-    def ask(self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS) -> Ask:
-        return _SglangAsk(protocol, request, extras)
+    def ask(
+        self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS
+    ) -> EvidenceRequest:
+        return _SglangRequest(protocol, request, extras)
 
     def lacks_room(self, refusal: str) -> bool:
         # It has no code for this. vLLM shortens the reply instead.
@@ -39,7 +41,7 @@ class Sglang(Engine):
         return {"*": path} if isinstance(path, str) else {}
 
 
-class _SglangAsk(Ask):
+class _SglangRequest(EvidenceRequest):
     def __init__(self, protocol: Protocol, request: JsonObject, extras: Extras) -> None:
         super().__init__()
         # `return_token_ids` is refused on a Chat stream.

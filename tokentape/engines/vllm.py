@@ -1,6 +1,6 @@
 """vLLM."""
 
-from tokentape.engines.base import NO_EXTRAS, Ask, Engine, Extras, Fetch
+from tokentape.engines.base import NO_EXTRAS, Engine, EvidenceRequest, Extras, Fetch
 from tokentape.model.exchange import Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import reasoning_of
@@ -17,8 +17,10 @@ class Vllm(Engine):
     def __init__(self) -> None:
         self.fingerprint: str | None = None
 
-    def ask(self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS) -> Ask:
-        return _VllmAsk(self, protocol, request, extras)
+    def ask(
+        self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS
+    ) -> EvidenceRequest:
+        return _VllmRequest(self, protocol, request, extras)
 
     def tokenize_request(self, chat_request: JsonObject) -> JsonObject:
         # Unlike Chat, this route reads reasoning under one name only.
@@ -46,7 +48,7 @@ class Vllm(Engine):
         return {str(model): root for model, root in found.items() if isinstance(root, str)}
 
 
-class _VllmAsk(Ask):
+class _VllmRequest(EvidenceRequest):
     def __init__(
         self, engine: Vllm, protocol: Protocol, request: JsonObject, extras: Extras
     ) -> None:

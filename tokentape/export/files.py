@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from tokentape.export.folder import Folder
-from tokentape.export.request import FileType, Request
+from tokentape.export.request import ExportRequest, FileType
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 
@@ -44,7 +44,9 @@ def create(folder: Folder, name: str) -> Iterator[CheckedFile]:
         yield CheckedFile(name, file)
 
 
-def write_shards(folder: Folder, request: Request, rows: Iterable[JsonObject]) -> list[JsonObject]:
+def write_shards(
+    folder: Folder, request: ExportRequest, rows: Iterable[JsonObject]
+) -> list[JsonObject]:
     """Write the rows, beginning a new file whenever one is full, and describe the files."""
     shards: list[JsonObject] = []
     rest = iter(rows)

@@ -29,7 +29,7 @@ class FileType(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class ExportRequest:
     destination: str
     """A folder or an s3:// address, in which the run makes a folder of its own."""
     file_type: FileType = FileType.PARQUET

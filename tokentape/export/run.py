@@ -18,18 +18,17 @@ from secrets import token_hex
 from typing import Any
 
 from tokentape.capture_store import locks
-from tokentape.capture_store.baselines import Baselines
 from tokentape.capture_store.database import StoreError
-from tokentape.capture_store.export_cursors import Cursor, Mark, scan
+from tokentape.capture_store.export_cursors import Cursor, ExportMark, scan
 from tokentape.export import files
 from tokentape.export.files import CheckedFile
 from tokentape.export.folder import MANIFEST, open_folder
-from tokentape.export.request import ExportError, Request
+from tokentape.export.request import ExportError, ExportRequest
 from tokentape.formats.registry import Format
 from tokentape.formats.rows import Shaper
 from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject
-from tokentape.worker.reader import RecordReader
+from tokentape.worker.reader import Baselines, RecordReader
 
 SCHEMA_VERSION = 1
 INDEX = "trajectories.ndjson"
@@ -56,7 +55,9 @@ class Exported:
     models: Counter[str] = field(default_factory=Counter)
 
 
-def export(reader: RecordReader, request: Request, progress: Progress | None = None) -> Exported:
+def export(
+    reader: RecordReader, request: ExportRequest, progress: Progress | None = None
+) -> Exported:
     if request.cursor is None:
         with locks.exporting(reader.database):
             return _Run(reader, request, None, progress).execute()
@@ -82,7 +83,11 @@ def _check_settings(cursor: Cursor, settings: JsonObject) -> None:
 
 class _Run:
     def __init__(
-        self, reader: RecordReader, request: Request, cursor: Cursor | None, tell: Progress | None
+        self,
+        reader: RecordReader,
+        request: ExportRequest,
+        cursor: Cursor | None,
+        tell: Progress | None,
     ) -> None:
         self._reader, self._request, self._cursor, self._tell = reader, request, cursor, tell
         name = f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{token_hex(4)}"
@@ -90,7 +95,7 @@ class _Run:
         self._baselines = Baselines(reader.database, request.options)
         self._shaper = Shaper(request.options, cursor.state.model if cursor else None)
         self._result = Exported()
-        self._marks: list[Mark] = []
+        self._marks: list[ExportMark] = []
 
     def execute(self) -> Exported:
         self._folder.is_published()  # A place that cannot be reached must not get into the cursor.
@@ -175,7 +180,7 @@ class _Run:
             shaped = self._shaper.shape(source)
             entry = {"trajectory_id": name, "revision": revision, "rows": len(shaped.rows)}
             index.write_line(entry | {"left_out": dict(shaped.left_out), "withdrawn": None})
-            self._mark(Mark(name, seen, revision, source.advantage))
+            self._mark(ExportMark(name, seen, revision, source.advantage))
             result.trajectories += 1
             result.rows += len(shaped.rows)
             result.left_out.update(shaped.left_out)
@@ -192,10 +197,10 @@ class _Run:
                 for name, why in page:
                     entry = {"trajectory_id": name, "revision": revision, "rows": 0}
                     index.write_line(entry | {"left_out": {}, "withdrawn": why})
-                    self._mark(Mark(name))
+                    self._mark(ExportMark(name))
                     self._result.withdrawn[why] += 1
 
-    def _mark(self, mark: Mark) -> None:
+    def _mark(self, mark: ExportMark) -> None:
         if self._cursor:
             self._marks.append(mark)
             if len(self._marks) == _MARKS_AT_ONCE:

@@ -9,7 +9,7 @@ from tokentape.model import clock, jsonio
 from tokentape.model.exchange import Exchange, Generation, Protocol
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.messages import text_of
-from tokentape.tokenization import histories
+from tokentape.tokenization.histories import tree
 
 
 def art_rows(given: Material) -> list[JsonObject]:
@@ -38,7 +38,7 @@ def art_rows(given: Material) -> list[JsonObject]:
 
 def _call(exchange: Exchange, generations: list[Generation]) -> JsonObject:
     is_chat = exchange.protocol is not Protocol.COMPLETIONS
-    request = histories.Source(exchange, generations[0]).chat_request
+    request = tree.Sample(exchange, generations[0]).chat_request
     request = request | exchange.sampling | {"model": exchange.model}
     if is_chat:
         # To ART, a reply that comes back with a null field more begins another history.

@@ -22,7 +22,7 @@ _LABELS: dict[str, tuple[type, ...]] = {
 
 
 @dataclass(slots=True)
-class Incoming:
+class IncomingTrajectory:
     """A trajectory from outside the store."""
 
     id: str
@@ -39,7 +39,7 @@ def dump_trajectory(info: TrajectoryInfo, exchanges: Iterable[Exchange]) -> Json
     return {"trajectory_id": info.id, **labels, "exchanges": list(map(dump_exchange, exchanges))}
 
 
-def load_trajectory(dumped: JsonObject) -> Incoming:
+def load_trajectory(dumped: JsonObject) -> IncomingTrajectory:
     """Read what `dump_trajectory` wrote. Raise ValueError, naming the cause, for all else."""
     name = checked_id("trajectory", dumped.get("trajectory_id", dumped.get("id")))
     if not isinstance(dumped["exchanges"], list):
@@ -48,7 +48,7 @@ def load_trajectory(dumped: JsonObject) -> Incoming:
     for exchange in exchanges:
         checked_id("exchange", exchange.id)
         exchange.trajectory_id = name
-    return Incoming(name, load_labels(dumped), exchanges)
+    return IncomingTrajectory(name, load_labels(dumped), exchanges)
 
 
 def load_labels(row: JsonObject) -> JsonObject:

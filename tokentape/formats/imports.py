@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from tokentape.engines.base import Engine
 from tokentape.engines.exchanges import Outcome, read_exchange
-from tokentape.formats.dump import Incoming, checked_id, load_labels, load_trajectory
+from tokentape.formats.dump import IncomingTrajectory, checked_id, load_labels, load_trajectory
 from tokentape.formats.textfiles import InputError, json_objects
 from tokentape.model import clock, jsonio
 from tokentape.model.exchange import Exchange, GroupedBy, Protocol
@@ -19,7 +19,9 @@ _SAID = {"content", "tool_calls", "function_call", "refusal", "reasoning", "reas
 _REQUEST_FIELDS = ("model", "tools", "functions", "parallel_tool_calls", "chat_template_kwargs")
 
 
-def read_trajectories(text: TextIO, defaults: JsonObject) -> Iterator[tuple[int, Incoming]]:
+def read_trajectories(
+    text: TextIO, defaults: JsonObject
+) -> Iterator[tuple[int, IncomingTrajectory]]:
     """Yield each with its line. `defaults` has a model, run and group for rows without."""
     seen: Counter[str] = Counter()
     for line, given in json_objects(text):
@@ -36,7 +38,7 @@ def read_trajectories(text: TextIO, defaults: JsonObject) -> Iterator[tuple[int,
         yield line, incoming
 
 
-def _from_chat(row: JsonObject, seen: Counter[str]) -> Incoming:
+def _from_chat(row: JsonObject, seen: Counter[str]) -> IncomingTrajectory:
     """Make up a call for each reply. Ids come from the content, so importing twice is safe."""
     given = row["messages"]
     if not isinstance(given, list):
@@ -65,7 +67,7 @@ def _from_chat(row: JsonObject, seen: Counter[str]) -> Incoming:
             exchanges.append(_exchange(call, message, exchanges[-1] if exchanges else None, fields))
     if not exchanges:
         raise ValueError("there is no assistant message to learn from")
-    return Incoming(name, labels | {"finished": True}, exchanges, is_text=True)
+    return IncomingTrajectory(name, labels | {"finished": True}, exchanges, is_text=True)
 
 
 def _fields(given: JsonObject) -> JsonObject:

@@ -7,13 +7,18 @@ from dataclasses import dataclass
 
 from tokentape.engines.native_responses import turns_before
 from tokentape.formats.options import LeftOut, Wanted
-from tokentape.formats.selection import GenerationKey, Source, is_other_model, unwanted_purpose
+from tokentape.formats.selection import (
+    GenerationKey,
+    TrajectoryData,
+    is_other_model,
+    unwanted_purpose,
+)
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange, Generation, Protocol
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import answer_of, call_signature, calls_of, text_of
-from tokentape.tokenization import histories
-from tokentape.tokenization.purposes import REPLACED_RETRY
+from tokentape.tokenization.histories import tree
+from tokentape.tokenization.histories.purposes import REPLACED_RETRY
 
 
 @dataclass(slots=True, eq=False)
@@ -41,7 +46,9 @@ def _plain_reply(message: JsonObject) -> JsonObject:
     return {"role": "assistant", "content": None} | filled
 
 
-def chat_rows(source: Source, wanted: Wanted, left_out: Counter[LeftOut]) -> Iterator[JsonObject]:
+def chat_rows(
+    source: TrajectoryData, wanted: Wanted, left_out: Counter[LeftOut]
+) -> Iterator[JsonObject]:
     """Yield each conversation that nothing continues. Its replies have weight 1 in one row only."""
     turns = _turns(source)
     if not turns:
@@ -74,7 +81,7 @@ def chat_rows(source: Source, wanted: Wanted, left_out: Counter[LeftOut]) -> Ite
         yield {"model": last.exchange.model, "messages": messages} | tools
 
 
-def _turns(source: Source) -> list[_Turn]:
+def _turns(source: TrajectoryData) -> list[_Turn]:
     replaced: set[GenerationKey] = {
         (last.exchange_id, last.index)
         for record in source.records
@@ -83,7 +90,7 @@ def _turns(source: Source) -> list[_Turn]:
     }
     turns = []
     by_conversation: dict[bytes, _Turn] = {}
-    for exchange, generation in histories.generations_in_order(source.exchanges.values()):
+    for exchange, generation in tree.generations_in_order(source.exchanges.values()):
         if exchange.protocol is Protocol.COMPLETIONS:
             continue
         digest = hashlib.blake2b(jsonio.dumps([exchange.model, exchange.chat_request.get("tools")]))
@@ -123,7 +130,7 @@ def _why_not(turn: _Turn, wanted: Wanted) -> LeftOut | None:
         return LeftOut.OTHER_MODEL
     if reason := unwanted_purpose(turn.purpose, wanted):
         return reason
-    if not histories.Source(turn.exchange, turn.generation).has_chat_form:
+    if not tree.Sample(turn.exchange, turn.generation).has_chat_form:
         return LeftOut.NO_CHAT_FORM
     if wanted.max_tokens is None:
         return None

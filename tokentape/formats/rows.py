@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tokentape.formats.options import FormatError, LeftOut, Takes
 from tokentape.formats.registry import Format, FormatOptions
-from tokentape.formats.selection import Material, Source, select
+from tokentape.formats.selection import Material, TrajectoryData, select
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import column_text
 from tokentape.model.record import Record
@@ -26,7 +26,7 @@ class Shaper:
         self.model = model
         """The model of the RL rows so far."""
 
-    def shape(self, source: Source) -> Shaped:
+    def shape(self, source: TrajectoryData) -> Shaped:
         """Return a trajectory's rows. Raise FormatError if they would mix two models."""
         left_out: Counter[LeftOut] = Counter()
         info = source.trajectory
@@ -38,7 +38,7 @@ class Shaper:
             del labels["reward"]  # ART refuses null, and a judge may score the trajectory later.
         return Shaped([row | labels for row in self._rows(source, left_out)], left_out)
 
-    def _rows(self, source: Source, left_out: Counter[LeftOut]) -> list[JsonObject]:
+    def _rows(self, source: TrajectoryData, left_out: Counter[LeftOut]) -> list[JsonObject]:
         format, wanted = self.options.format, self.options.wanted
         records = []
         if wanted.takes is not Takes.CALLS:
@@ -60,7 +60,7 @@ class Shaper:
             self.model = model
 
 
-def _why_not(source: Source, format: Format) -> LeftOut | None:
+def _why_not(source: TrajectoryData, format: Format) -> LeftOut | None:
     if format.is_rl and source.trajectory.has_gap:
         return LeftOut.GAP
     if not source.records:

@@ -17,7 +17,7 @@ from tokentape.model.jsonio import objects
 from tokentape.model.names import column_text
 from tokentape.model.record import Record, TokenFlag
 from tokentape.model.trajectory import TrajectoryInfo
-from tokentape.tokenization.purposes import REPLACED_RETRY
+from tokentape.tokenization.histories.purposes import REPLACED_RETRY
 
 GenerationKey = tuple[str, int]
 """An exchange's id, and a generation's index in it."""
@@ -26,7 +26,7 @@ _MEDIA = ("image", "video", "audio", "file", "document")
 
 
 @dataclass(slots=True)
-class Source:
+class TrajectoryData:
     """All that the rows of one trajectory are made from."""
 
     trajectory: TrajectoryInfo
@@ -40,14 +40,14 @@ class Source:
 class Material:
     """What a format is given of one trajectory."""
 
-    source: Source
+    source: TrajectoryData
     wanted: Wanted
     records: Sequence[Record]
     """Those that `select` kept."""
     left_out: Counter[LeftOut]
 
 
-def select(source: Source, wanted: Wanted, left_out: Counter[LeftOut]) -> Iterator[Record]:
+def select(source: TrajectoryData, wanted: Wanted, left_out: Counter[LeftOut]) -> Iterator[Record]:
     """Yield the records that are kept, each with the generations that it trains marked so."""
     taken: set[GenerationKey] = set()
     for record in source.records:
@@ -83,14 +83,14 @@ def is_other_model(model: str | None, wanted: Wanted) -> bool:
     return wanted.model is not None and column_text(model) != column_text(wanted.model)
 
 
-def _is_wanted(source: Source, exchange_id: str, wanted: Wanted) -> bool:
+def _is_wanted(source: TrajectoryData, exchange_id: str, wanted: Wanted) -> bool:
     """A side call can also be one turn of an ordinary record, as a request for a summary is."""
     if wanted.takes is Takes.ALL:
         return True
     return unwanted_purpose(source.exchanges[exchange_id].purpose, wanted) is None
 
 
-def _why_not(record: Record, source: Source, wanted: Wanted) -> LeftOut | None:
+def _why_not(record: Record, source: TrajectoryData, wanted: Wanted) -> LeftOut | None:
     if is_other_model(record.model, wanted):
         return LeftOut.OTHER_MODEL
     if wanted.max_tokens is not None and len(record.token_ids) > wanted.max_tokens:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from tokentape.formats.options import Takes
-from tokentape.formats.selection import Material, Source, imitation_mask
+from tokentape.formats.selection import Material, TrajectoryData, imitation_mask
 from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.record import Record, TokenFlag
@@ -25,7 +25,7 @@ class _Sequence:
 
 
 def each_record(
-    shape: Callable[[Record, Source], JsonObject],
+    shape: Callable[[Record, TrajectoryData], JsonObject],
 ) -> Callable[[Material], Iterator[JsonObject]]:
     """Return what makes a row of each record: the trainer's own columns, and the common ones."""
     return lambda given: (
@@ -59,12 +59,12 @@ def _policy(record: Record) -> JsonObject:
     }
 
 
-def trl_sft(record: Record, _: Source) -> JsonObject:
+def trl_sft(record: Record, _: TrajectoryData) -> JsonObject:
     labels = np.where(imitation_mask(record), record.token_ids, _IGNORED_LABEL)
     return {"input_ids": record.token_ids, "labels": labels}
 
 
-def trl_grpo(record: Record, _: Source) -> JsonObject:
+def trl_grpo(record: Record, _: TrajectoryData) -> JsonObject:
     whole = _Sequence(record)
     return {
         "prompt_ids": whole.ids[: whole.start],
@@ -74,7 +74,7 @@ def trl_grpo(record: Record, _: Source) -> JsonObject:
     }
 
 
-def verl(record: Record, source: Source) -> JsonObject:
+def verl(record: Record, source: TrajectoryData) -> JsonObject:
     whole = _Sequence(record)
     calls = [source.exchanges[generation.exchange_id] for generation in record.generations]
     seconds = sum(call.ended_at - call.started_at for call in calls) / clock.SECOND
@@ -90,7 +90,7 @@ def verl(record: Record, source: Source) -> JsonObject:
     }
 
 
-def slime(record: Record, source: Source) -> JsonObject:
+def slime(record: Record, source: TrajectoryData) -> JsonObject:
     whole, info = _Sequence(record), source.trajectory
     was_cut = record.generations[-1].finish_reason == "length"
     return {
@@ -106,7 +106,7 @@ def slime(record: Record, source: Source) -> JsonObject:
     }
 
 
-def tinker(record: Record, source: Source) -> JsonObject:
+def tinker(record: Record, source: TrajectoryData) -> JsonObject:
     """Position i of the loss's inputs is about the token that follows input i."""
     whole = _Sequence(record)
     advantages = np.where(whole.mask, source.advantage or 0.0, 0.0)

@@ -35,6 +35,9 @@ GENERATION_FIELDS = Fields(
 _LOGPROB_CLAMP = -9999.0
 """What vLLM writes for a logprob that is missing or minus infinity."""
 
+PRESERVE_NOTE = "preserve_history"
+"""The topic under which an exchange's notes say which ids the engine was sent."""
+
 NATURAL_FINISHES = ("stop", "tool_calls", "function_call")
 """The finish reasons of a reply that was not cut short."""
 

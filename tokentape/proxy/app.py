@@ -13,14 +13,15 @@ from tokentape.model.exchange import GroupedBy
 from tokentape.protocols.base import Wire
 from tokentape.protocols.chat import CHAT
 from tokentape.protocols.registry import WIRES
-from tokentape.proxy import asgi, routes
-from tokentape.proxy.access import Access
+from tokentape.proxy import asgi
+from tokentape.proxy.admission import routes
+from tokentape.proxy.admission.access import Access
+from tokentape.proxy.admission.incoming import Incoming, as_chat, parse_request
 from tokentape.proxy.asgi import ClientLeftError, RefusalError
 from tokentape.proxy.call import Call
 from tokentape.proxy.capturing import Capturing
-from tokentape.proxy.clients import Clients
 from tokentape.proxy.dispatch import Dispatcher
-from tokentape.proxy.incoming import Incoming, as_chat, parse_request
+from tokentape.proxy.grouping.sessions import Clients
 from tokentape.proxy.relay import Relay
 from tokentape.proxy.side_routes import SideRoutes
 

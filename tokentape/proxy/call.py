@@ -3,19 +3,19 @@
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
-from tokentape.engines.base import Ask, Engine, Extras
+from tokentape.engines.base import Engine, EvidenceRequest, Extras
 from tokentape.engines.exchanges import Outcome, read_exchange
 from tokentape.engines.extras import EXPERTS_PER_TOKEN
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange, TokenIds
 from tokentape.model.jsonio import Document, JsonObject
+from tokentape.preserve.keys import Transcript
 from tokentape.protocols.base import Translation, Wire
 from tokentape.protocols.chat import CHAT
 from tokentape.protocols.choices import error_message
+from tokentape.proxy.admission.routes import Identity
 from tokentape.proxy.asgi import Headers, RefusalError, redact
-from tokentape.proxy.grouping import Placement
-from tokentape.proxy.routes import Identity
-from tokentape.tokenization.prefixes.transcript import Transcript
+from tokentape.proxy.grouping.grouper import Placement
 
 
 @dataclass(slots=True)
@@ -49,7 +49,7 @@ class Call:
     engine: Engine = field(default_factory=Engine)
     extras: Extras = field(default_factory=Extras)
     pins: JsonObject = field(default_factory=dict)
-    ask: Ask = field(default_factory=Ask)
+    ask: EvidenceRequest = field(default_factory=EvidenceRequest)
     refused: tuple[str, str] | None = None
     """Which switches were taken out again, as the name of a note, and the engine's reason."""
     preserved: Preserved | None = None

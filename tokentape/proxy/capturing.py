@@ -9,11 +9,11 @@ from tokentape.model import jsonio
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import Exchange, Status
 from tokentape.model.names import new_id
+from tokentape.preserve.preserver import Preserver
+from tokentape.proxy.admission.previous import Responses
 from tokentape.proxy.asgi import RefusalError
 from tokentape.proxy.call import Call
-from tokentape.proxy.grouping import Grouper
-from tokentape.proxy.preserving.preserver import Preserver
-from tokentape.proxy.previous import Responses
+from tokentape.proxy.grouping.grouper import Grouper
 from tokentape.proxy.steering import Steering
 
 logger = logging.getLogger(__name__)

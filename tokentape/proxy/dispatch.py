@@ -2,15 +2,19 @@
 
 import time
 
-from tokentape.engines.base import Ask, Extras
-from tokentape.proxy import fallbacks
+from tokentape.engines.base import NO_EXTRAS, EvidenceRequest, Extras
+from tokentape.model import jsonio
+from tokentape.model.exchange import Protocol
+from tokentape.model.jsonio import as_object
+from tokentape.preserve.notes import Miss
+from tokentape.preserve.preserver import Preserver, send_as_is
+from tokentape.protocols.choices import error_message
 from tokentape.proxy.asgi import RefusalError
 from tokentape.proxy.call import Call
-from tokentape.proxy.connections import Response
-from tokentape.proxy.pool import Pool
-from tokentape.proxy.preserving.preserver import Preserver
-from tokentape.proxy.steering import Steering
-from tokentape.proxy.upstream import Upstream
+from tokentape.proxy.steering import OUTPUT_LIMITS, Steering
+from tokentape.proxy.upstreams.connections import Response
+from tokentape.proxy.upstreams.pool import Pool
+from tokentape.proxy.upstreams.upstream import Upstream
 
 _UNAVAILABLE = (502, 503)
 
@@ -78,14 +82,14 @@ class Dispatcher:
             body = call.upstream_body()
             call.own_seconds += time.perf_counter() - began
             response = await upstream.request("POST", path, query, call.headers, body)
-            if response.status not in fallbacks.REFUSED or not fallbacks.has_additions(call):
+            if response.status not in REFUSED or not has_additions(call):
                 return response
             with response:
-                fallbacks.give_up_something(call, response.status, await upstream.read(response))
+                retry_with_less(call, response.status, await upstream.read(response))
 
     def _prepare(self, upstream: Upstream, call: Call) -> None:
         call.engine, call.extras = upstream.engine, self._extras
-        call.is_translated, call.pins, call.ask, call.refused = False, {}, Ask(), None
+        call.is_translated, call.pins, call.ask, call.refused = False, {}, EvidenceRequest(), None
         if call.wire.translate and self.translates_for(upstream):
             if call.untranslatable:
                 raise call.untranslatable
@@ -101,3 +105,38 @@ class Dispatcher:
             call.ask = call.engine.ask(wire.protocol, request, self._extras)
         call.base_model = upstream.base_model(request.get("model"))
         call.weight_version = self.steering.weight_version
+
+
+# Engines word a refusal of our switches in many ways, so any refusal of the body counts.
+REFUSED = (400, 422)
+
+
+def has_additions(call: Call) -> bool:
+    return bool(call.ask.switches or (call.preserved and call.preserved.fields))
+
+
+def refusal_in(first_line: bytes) -> tuple[int, bytes] | None:
+    """vLLM checks sampling settings only once its stream has begun, and refuses in an event."""
+    if b'"error"' not in first_line[:32]:
+        return None
+    body = first_line.removeprefix(b"data:")
+    event = jsonio.load_object(body) or {}
+    status = (as_object(event.get("error")) or event).get("code")
+    return (status, body) if status in REFUSED else None
+
+
+def retry_with_less(call: Call, status: int, body: bytes) -> None:
+    """Take the least needed of our additions out of a call that was refused with them."""
+    message = error_message(jsonio.load_object(body) or {}) or f"HTTP {status}"
+    protocol = call.upstream_wire.protocol
+    if call.preserved and call.preserved.fields:
+        send_as_is(call, Miss.REFUSED, f"The preserved prompt got HTTP {status}.")
+    elif (
+        protocol is Protocol.CHAT and "max_tokens" in call.pins and call.engine.lacks_room(message)
+    ):
+        # The context ends before the cap does, so it holds without being sent.
+        call.pins = {name: value for name, value in call.pins.items() if name not in OUTPUT_LIMITS}
+    elif (plain := call.engine.ask(protocol, call.upstream_request)).switches != call.ask.switches:
+        call.ask, call.extras, call.refused = plain, NO_EXTRAS, ("extras_refused", message)
+    else:
+        call.ask, call.refused = EvidenceRequest(), ("switches_refused", message)

@@ -9,14 +9,14 @@ from starlette.types import Send
 from tokentape.engines.exchanges import Outcome
 from tokentape.model import clock, jsonio
 from tokentape.protocols import sse
-from tokentape.proxy import asgi, fallbacks
+from tokentape.proxy import asgi, dispatch
 from tokentape.proxy.asgi import RefusalError
 from tokentape.proxy.call import Call, failure_of
-from tokentape.proxy.connections import Response, UpstreamError
 from tokentape.proxy.dispatch import Dispatcher
 from tokentape.proxy.downstream import Downstream
 from tokentape.proxy.stream import Stream
-from tokentape.proxy.upstream import Upstream
+from tokentape.proxy.upstreams.connections import Response, UpstreamError
+from tokentape.proxy.upstreams.upstream import Upstream
 
 HOLD_SECONDS = 5.0
 """How long a finished reply waits for the ids and usage that follow it."""
@@ -58,7 +58,7 @@ class Relay:
         try:
             upstream, response = await self._dispatcher.send(self._call)
             while refusal := await self._pass(upstream, response):
-                fallbacks.give_up_something(self._call, *refusal)
+                dispatch.retry_with_less(self._call, *refusal)
                 response = await self._dispatcher.send_prepared(upstream, self._call)
         finally:
             steering.leave()
@@ -74,8 +74,8 @@ class Relay:
             call.streamed = True
             stream = self._stream = Stream(call, response.status)
             await self._agent.start(response.status, asgi.end_to_end(response.headers))
-            if fallbacks.has_additions(call) and (
-                refusal := fallbacks.refusal_in(await response.peek_line())
+            if dispatch.has_additions(call) and (
+                refusal := dispatch.refusal_in(await response.peek_line())
             ):
                 return refusal
             await self._pass_stream(upstream, response, stream)

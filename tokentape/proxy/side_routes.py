@@ -10,12 +10,12 @@ from tokentape.model.jsonio import JsonObject, objects
 from tokentape.protocols.base import Wire
 from tokentape.protocols.choices import error_message
 from tokentape.proxy import asgi
+from tokentape.proxy.admission.incoming import Incoming, as_chat
+from tokentape.proxy.admission.previous import Responses
 from tokentape.proxy.asgi import RefusalError
-from tokentape.proxy.connections import UpstreamError
 from tokentape.proxy.dispatch import Dispatcher
-from tokentape.proxy.incoming import Incoming, as_chat
-from tokentape.proxy.previous import Responses
-from tokentape.proxy.upstream import Upstream
+from tokentape.proxy.upstreams.connections import UpstreamError
+from tokentape.proxy.upstreams.upstream import Upstream
 
 _UNDER_WAY = ("queued", "in_progress")
 

@@ -4,17 +4,62 @@ A rollout that splits on every turn repeats its tokens in each record. Outlines 
 repeat, so the worker can derive and store them without ever laying those tokens out.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tokentape.model.exchange import Exchange, Generation, Logprobs, Protocol, TokenIds
-from tokentape.model.record import Record, RecordGeneration, Span, TokenFlag
+from tokentape.model.exchange import Exchange, Generation, Logprobs, Protocol, TokenIds, are_known
+from tokentape.model.record import Flags, Record, RecordGeneration, Span, TokenFlag
 from tokentape.model.split import SplitReason
-from tokentape.tokenization.histories import History
-from tokentape.tokenization.runs import Runs
-from tokentape.tokenization.sampled import add_extras, place, sampled_logprobs
+from tokentape.tokenization.histories.tree import History
+
+
+class Runs(NamedTuple):
+    values: Flags
+    ends: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, values: Sequence[int] | Flags, ends: Sequence[int] | NDArray[np.int64]) -> "Runs":
+        """Drop the empty runs and merge equal neighbours, so that equal flags have equal runs."""
+        is_filled = np.diff(ends, prepend=0) > 0
+        filled, filled_ends = np.asarray(values, np.uint8)[is_filled], np.asarray(ends, np.int64)
+        is_last = np.append(filled[1:] != filled[:-1], True)[: len(filled)]
+        return cls(filled[is_last], filled_ends[is_filled][is_last])
+
+    @classmethod
+    def of_flags(cls, flags: Flags) -> "Runs":
+        ends = np.append(np.flatnonzero(flags[1:] != flags[:-1]) + 1, len(flags))[: len(flags)]
+        return cls(flags[ends - 1], ends)
+
+    @property
+    def length(self) -> int:
+        return int(self.ends[-1]) if len(self.ends) else 0
+
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        return np.diff(self.ends, prepend=0)
+
+    def flags(self, start: int = 0) -> Flags:
+        """Return the flags of the tokens from `start` on."""
+        return np.repeat(self.values, np.diff(self.ends.clip(start), prepend=start))
+
+    def replaced_from(self, start: int, flags: Flags) -> "Runs":
+        kept, tail = int(self.ends.searchsorted(start)) + 1, Runs.of_flags(flags)
+        return Runs.of(
+            np.concatenate([self.values[:kept], tail.values]),
+            np.concatenate([self.ends[:kept].clip(max=start), tail.ends + start]),
+        )
+
+    def flagged(self, flag: TokenFlag, ranges: Sequence[tuple[int, int]]) -> int:
+        """Return how many tokens in the ranges have the flag."""
+        so_far = np.cumsum(self.sizes * (self.values & flag.value > 0))
+        edges = np.array(ranges, np.int64).reshape(-1, 2)
+        before = np.interp(edges, np.append(0, self.ends), np.append(0, so_far))
+        return round(float(np.diff(before).sum()))
+
 
 _AS_IN_THE_RECORD = (
     *("id", "model", "generations", "purpose", "split_reason", "spans"),
@@ -92,3 +137,58 @@ class Outline:
 
 def generation_of(exchange: Exchange, index: int) -> Generation:
     return next(generation for generation in exchange.generations if generation.index == index)
+
+
+def add_extras(record: Record, placed: Sequence[tuple[int, Generation]]) -> None:
+    """Give a record the top logprobs and routed experts that all its generations have."""
+    generations = [generation for _, generation in placed]
+    ids = [g.top_token_ids for g in generations if g.top_token_ids is not None]
+    logprobs = [g.top_logprobs for g in generations if g.top_logprobs is not None]
+    if len(ids) == len(logprobs) == len(placed) > 0:
+        record.top_token_ids, record.top_logprobs = _stacked(ids, -1), _stacked(logprobs, np.nan)
+    routed = [(start, g.routed_experts) for start, g in placed if g.routed_experts is not None]
+    if len(routed) == len(placed) > 0 and len(routed[-1][1]) == len(record.token_ids) - 1:
+        record.routed_experts = routed[-1][1].copy()
+        # A later prefill may route the same token otherwise than when it was sampled.
+        for start, experts in routed[:-1]:
+            if experts.shape[1:] == record.routed_experts.shape[1:]:
+                record.routed_experts[start - 1 : len(experts)] = experts[start - 1 :]
+
+
+def _stacked(tables: Sequence[np.ndarray], filler: float) -> np.ndarray:
+    width = max(table.shape[1] for table in tables)
+    return np.concatenate(
+        [np.pad(t, ((0, 0), (0, width - t.shape[1])), constant_values=filler) for t in tables]
+    )
+
+
+def place(
+    exchange: Exchange, generation: Generation, start: int, end: int, *, trained: bool
+) -> RecordGeneration:
+    return RecordGeneration(
+        start=start,
+        end=end,
+        exchange_id=exchange.id,
+        index=generation.index,
+        trained=trained,
+        finish_reason=generation.finish_reason,
+        evidence_problem=generation.evidence_problem,
+        sampling=exchange.sampling,
+        weight_versions=generation.weight_versions,
+        logprobs_mode=exchange.logprobs_mode,
+    )
+
+
+def sampled_logprobs(length: int, placed: Iterable[tuple[int, Generation]]) -> Logprobs:
+    """Lay out the logprobs of generations whose outputs start at the given positions."""
+    logprobs = np.full(length, np.nan)
+    # Newest first, so that a later score of the prompt never replaces a sampled logprob.
+    for start, generation in reversed(list(placed)):
+        scored, sampled, ids = generation.prompt_logprobs, generation.logprobs, generation.token_ids
+        if scored is not None and len(scored) == start <= length:
+            logprobs[:start] = scored
+        if ids is not None and start + len(ids) <= length:
+            is_aligned = sampled is not None and len(sampled) == len(ids)
+            logprobs[start : start + len(ids)] = sampled if is_aligned else np.nan
+    logprobs[~are_known(logprobs)] = np.nan
+    return logprobs

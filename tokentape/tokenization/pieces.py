@@ -9,7 +9,7 @@ import numpy as np
 from tokentape.model.exchange import Generation, Logprobs, TokenIds, are_known
 from tokentape.model.jsonio import text_bytes
 from tokentape.model.messages import text_of
-from tokentape.tokenization.rendering.vocabulary import Tokens
+from tokentape.tokenization.templates.vocabulary import Tokens
 
 
 class Recovered(NamedTuple):

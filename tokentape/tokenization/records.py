@@ -1,24 +1,24 @@
 """From a trajectory's exchanges to its records."""
 
 import logging
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 
 from tokentape.model.arrays import shared_prefix_length
 from tokentape.model.exchange import Exchange, Protocol
-from tokentape.model.jsonio import objects
+from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.messages import text_of
 from tokentape.model.record import Record
 from tokentape.model.split import SplitReason
 from tokentape.protocols.completions import prompts_of
-from tokentape.tokenization.attribution import Attributor, chat_request_of
-from tokentape.tokenization.catalog import Tokenizers
-from tokentape.tokenization.composing import continued, tokenize_messages, tokenize_text
+from tokentape.tokenization.attribution.attributor import Attributor, chat_request_of
+from tokentape.tokenization.composer import continued, tokenize_messages, tokenize_text
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
-from tokentape.tokenization.histories import History, Source, Turn, arrange, exact_turns
-from tokentape.tokenization.outlines import Outline
-from tokentape.tokenization.purposes import REPLACED_RETRY, replaced_turns
-from tokentape.tokenization.splits import split_cause, split_reasons
-from tokentape.tokenization.threads import Thread, threads_of
+from tokentape.tokenization.histories.purposes import REPLACED_RETRY, replaced_turns
+from tokentape.tokenization.histories.splits import split_cause, split_reasons
+from tokentape.tokenization.histories.threads import Thread, threads_of
+from tokentape.tokenization.histories.tree import History, Sample, Turn, arrange, exact_turns
+from tokentape.tokenization.outlines import Outline, generation_of
+from tokentape.tokenization.templates.catalog import Tokenizers
 
 logger = logging.getLogger(__name__)
 
@@ -110,8 +110,8 @@ def _composed(thread: Thread, tokenizers: Tokenizers, *, edited: bool = False) -
     return record if record.generations else None
 
 
-def _text_parts(sources: list[Source]) -> list[str | Source]:
-    parts: list[str | Source] = []
+def _text_parts(sources: list[Sample]) -> list[str | Sample]:
+    parts: list[str | Sample] = []
     covered = 0
     for source in sources:
         prompt = prompts_of(source.exchange.chat_request)[source.generation.prompt_index]
@@ -140,3 +140,25 @@ def _turn_at(thread: Thread, record: Record, token: int) -> Turn:
     source = next(s for s in thread.sources if (s.exchange.id, s.generation.index) == key)
     ids = record.token_ids
     return Turn(*source, ids[: placed.start], ids[placed.start : placed.end])
+
+
+def describe_history(record: Record, exchanges: Mapping[str, Exchange]) -> JsonObject:
+    """The last request holds the whole conversation, so that and its reply are the history."""
+    last = record.generations[-1]
+    exchange = exchanges[last.exchange_id]
+    generation = generation_of(exchange, last.index)
+    request = Sample(exchange, generation).chat_request
+    history = {
+        "id": record.id,
+        "trajectory_id": record.trajectory_id,
+        "model": record.model,
+        "protocol": exchange.protocol,
+        "purpose": record.purpose,
+        "exchange_ids": [placed.exchange_id for placed in record.generations],
+        "split_reason": record.split_reason and record.split_reason.to_json(),
+    }
+    if exchange.protocol is Protocol.COMPLETIONS:
+        prompt = prompts_of(request)[generation.prompt_index]
+        return history | {"prompt": prompt, "completion": text_of(generation.message)}
+    messages = [*objects(request.get("messages")), generation.message]
+    return history | {"messages": messages, "tools": request.get("tools")}

@@ -13,7 +13,7 @@ from starlette.staticfiles import StaticFiles
 from tokentape.capture_store.database import StoreError
 from tokentape.viewer import details, lists
 from tokentape.viewer.rendering import render
-from tokentape.viewer.source import Source
+from tokentape.viewer.source import PageData
 
 
 class _Assets(StaticFiles):
@@ -23,7 +23,7 @@ class _Assets(StaticFiles):
         return response
 
 
-def create_viewer(source: Source) -> Starlette:
+def create_viewer(source: PageData) -> Starlette:
     routes = [
         Route("/", lists.show_overview),
         Route("/trajectories", lists.show_trajectories),

@@ -12,14 +12,13 @@ from tokentape.formats.advantages import Baseline
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import as_object, objects
 from tokentape.model.record import TokenFlag
-from tokentape.tokenization.prefixes.sent import upstream_request
+from tokentape.preserve.notes import upstream_request
+from tokentape.viewer.conversations import Step, grow_tree
 from tokentape.viewer.query import Query
 from tokentape.viewer.rendering import render
 from tokentape.viewer.source import source_of
-from tokentape.viewer.steps import Step
 from tokentape.viewer.text import visible
 from tokentape.viewer.tokens import Speller, stretches
-from tokentape.viewer.tree import grow_tree
 
 COLUMNS = 8
 

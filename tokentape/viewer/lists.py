@@ -4,14 +4,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokentape.capture_store import overview, queries
+from tokentape.capture_store.overview import collect_stats
 from tokentape.capture_store.records import stale_ids
-from tokentape.capture_store.stats import collect_stats
 from tokentape.viewer import problems
+from tokentape.viewer.conversations import task_of
 from tokentape.viewer.plots import plot
 from tokentape.viewer.query import Query
 from tokentape.viewer.rendering import render
 from tokentape.viewer.source import source_of
-from tokentape.viewer.steps import task_of
 
 PAGE_SIZE = 50
 _OPENING_CALLS = 2  # The first may only ask for a title.

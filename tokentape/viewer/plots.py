@@ -11,7 +11,7 @@ _MIN_STEPS = 12
 
 
 @dataclass(frozen=True, slots=True)
-class Mark:
+class Point:
     x: float
     y: float
     value: float
@@ -20,7 +20,7 @@ class Mark:
 
 @dataclass(frozen=True, slots=True)
 class Plot:
-    marks: list[Mark]
+    marks: list[Point]
     width: float
     """Of one step."""
     low: float
@@ -36,7 +36,7 @@ def plot(timeline: Timeline, values: Sequence[float | None]) -> Plot:
     high = 1 if high == low else high
     steps = max(len(values), _MIN_STEPS)
     marks = [
-        Mark(
+        Point(
             x=round(100 * (place + 0.5) / steps, 2),
             y=round(100 * ((high - value) / (high - low)), 2),
             value=value,

@@ -30,7 +30,7 @@ _HEADERS = {
 }
 
 
-class Links:
+class Addresses:
     """The addresses of pages, wherever the server is mounted."""
 
     def __init__(self, request: Request) -> None:
@@ -55,7 +55,7 @@ class Links:
 
 
 def render(request: Request, name: str, status: int = 200, **values: Any) -> HTMLResponse:
-    page = _TEMPLATES.get_template(f"{name}.html").render(values, to=Links(request), page=name)
+    page = _TEMPLATES.get_template(f"{name}.html").render(values, to=Addresses(request), page=name)
     return HTMLResponse(page, status, _HEADERS)
 
 

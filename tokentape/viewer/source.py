@@ -17,7 +17,7 @@ _CATCH_UP_SECONDS = 1.5
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class PageData:
     database: Database
     records: RecordReader
     sync: Callable[[], None]
@@ -36,7 +36,7 @@ class Source:
         self.records.catch_up(behind, _CATCH_UP_SECONDS)
 
 
-def source_of(request: Request) -> Source:
-    source: Source = request.app.state.source
+def source_of(request: Request) -> PageData:
+    source: PageData = request.app.state.source
     source.sync()
     return source

@@ -16,7 +16,7 @@ from tokentape.model import jsonio
 from tokentape.model.names import counted, printable
 from tokentape.model.record import Record
 from tokentape.viewer import problems
-from tokentape.viewer.steps import Step
+from tokentape.viewer.conversations import Branch, Step
 from tokentape.viewer.text import (
     NOTHING,
     duration,
@@ -26,7 +26,6 @@ from tokentape.viewer.text import (
     words,
 )
 from tokentape.viewer.tokens import Parting, Speller, Stretch, stretches
-from tokentape.viewer.tree import Branch
 
 _COLOURS = {
     "system": "magenta",

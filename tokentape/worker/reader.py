@@ -2,15 +2,44 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+
+import sqlalchemy as sa
 
 from tokentape.capture_store import queries
-from tokentape.capture_store.baselines import Baselines
 from tokentape.capture_store.database import Database, batches
 from tokentape.capture_store.queries import Position
 from tokentape.capture_store.records import Built, StoredRecords, load_records
+from tokentape.capture_store.schema import trajectories
+from tokentape.formats.advantages import Baseline
 from tokentape.formats.registry import Format, FormatOptions
-from tokentape.formats.selection import Source
+from tokentape.formats.selection import TrajectoryData
 from tokentape.model.trajectory import Filters
+
+_REMEMBERED_GROUPS = 4096
+
+
+class Baselines:
+    """Remembers recent groups, so it serves one export or one page and no longer."""
+
+    def __init__(self, database: Database, options: FormatOptions) -> None:
+        self._database, self._options = database, options
+        self._baseline = lru_cache(_REMEMBERED_GROUPS)(self._read)
+
+    def advantage(self, run: str | None, group: str | None, reward: float | None) -> float | None:
+        """Compare with all rewarded members. A filter chooses rows, and does not move the mean."""
+        if group is None or reward is None or not self._options.format.is_rl:
+            return None
+        baseline = self._baseline(run, group)
+        scaled = self._options.scale_advantages
+        return baseline.advantage(reward, scaled=scaled) if baseline else None
+
+    def _read(self, run: str | None, group: str) -> Baseline | None:
+        reward = trajectories.c.reward
+        query = sa.select(reward).filter_by(run=run, group_name=group).where(reward.is_not(None))
+        with self._database.reading() as connection:
+            return Baseline.of(connection.scalars(query).all())
+
 
 Build = Callable[[str], Built | None]
 
@@ -42,13 +71,13 @@ class RecordReader:
 
     def source(
         self, name: str, options: FormatOptions, baselines: Baselines | None = None
-    ) -> Source | None:
+    ) -> TrajectoryData | None:
         """Return what a trajectory's rows in this format are made from."""
         is_dump = options.format is Format.EXCHANGES
         while True:
             built = None if is_dump else self.read(name)
             if built and options.format is Format.RECORDS:
-                return Source(built.trajectory, built.records)
+                return TrajectoryData(built.trajectory, built.records)
             with self.database.reading() as connection:
                 info = built.trajectory if built else queries.get_trajectory(connection, name)
                 if info is None:
@@ -59,11 +88,11 @@ class RecordReader:
             if all(g.exchange_id in exchanges for record in records for g in record.generations):
                 baselines = baselines or Baselines(self.database, options)
                 advantage = baselines.advantage(info.run, info.group, info.reward)
-                return Source(info, records, exchanges, advantage)
+                return TrajectoryData(info, records, exchanges, advantage)
 
     def sources(
         self, ids: Sequence[str], options: FormatOptions, baselines: Baselines
-    ) -> Iterator[Source | None]:
+    ) -> Iterator[TrajectoryData | None]:
         """Give what `source` gives for each, with a few queries for all that are up to date."""
         with self.database.reading() as connection:
             infos = queries.get_trajectories(connection, ids)
@@ -76,11 +105,11 @@ class RecordReader:
             info = fresh[name]
             records, exchanges = stored.of(name)
             advantage = baselines.advantage(info.run, info.group, info.reward)
-            yield Source(info, Built(info, records).records, exchanges, advantage)
+            yield TrajectoryData(info, Built(info, records).records, exchanges, advantage)
 
     def changes(
         self, filters: Filters, options: FormatOptions, after: Position | None = None
-    ) -> Iterator[tuple[Position, Source]]:
+    ) -> Iterator[tuple[Position, TrajectoryData]]:
         """Yield trajectories in the order of their last change, each with its place in that order.
 
         One that changes meanwhile is met again later, under its new revision.

@@ -12,9 +12,9 @@ from tokentape.client.tokenizing import Options, explained, records_of, tokenize
 from tokentape.model import record
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
-from tokentape.tokenization.catalog import Tokenizers
-from tokentape.tokenization.histories import Source as Sample
-from tokentape.tokenization.threads import Thread
+from tokentape.tokenization.histories.threads import Thread
+from tokentape.tokenization.histories.tree import Sample
+from tokentape.tokenization.templates.catalog import Tokenizers
 
 
 @dataclass(frozen=True, slots=True)

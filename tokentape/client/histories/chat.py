@@ -15,8 +15,8 @@ from tokentape.model import jsonio, record
 from tokentape.model.exchange import Exchange, Protocol
 from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.model.messages import reasoning_of
-from tokentape.tokenization import composing
-from tokentape.tokenization.catalog import Tokenizers
+from tokentape.tokenization import composer
+from tokentape.tokenization.templates.catalog import Tokenizers
 
 _NAMED_SETTINGS = ("model", "tools", "chat_template", "chat_template_kwargs")
 # They describe one call's prompt, and a history is whole.
@@ -119,13 +119,13 @@ class ItemHistory(BaseHistory):
         for message, source in zip(chat.messages, chat.sources, strict=True):
             sample = chat._sample(source)
             if messages and _is_prefill(messages[-1], source):
-                message = composing.continued(messages.pop(), message)
+                message = composer.continued(messages.pop(), message)
             # With its reasoning removed, a reply is no longer the ids that were sampled.
             if sample and (reasoning_of(message) or not reasoning_of(sample.generation.message)):
                 samples[len(messages)] = sample
             messages.append(message)
         request = chat._request() | {"messages": messages}
-        return composing.tokenize_messages(
+        return composer.tokenize_messages(
             request, samples, tokenizers, model=model, edited=self.edited
         )
 

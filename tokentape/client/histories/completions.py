@@ -12,10 +12,10 @@ from tokentape.model.exchange import Generation
 from tokentape.model.jsonio import as_object
 from tokentape.model.messages import text_of
 from tokentape.protocols.completions import prompts_of
-from tokentape.tokenization import composing
-from tokentape.tokenization.catalog import Tokenizers
-from tokentape.tokenization.rendering.chat_model import ChatModel
-from tokentape.tokenization.rendering.vocabulary import Vocabulary
+from tokentape.tokenization import composer
+from tokentape.tokenization.templates.catalog import Tokenizers
+from tokentape.tokenization.templates.chat_model import ChatModel
+from tokentape.tokenization.templates.vocabulary import Vocabulary
 
 _Prompt = TypeVar("_Prompt", str, list[int])
 
@@ -113,7 +113,7 @@ class _CompletionsHistory(BaseHistory, Generic[_Prompt]):
                 parts += [self.prompt[start : span.start], sample]
                 start = span.end
         parts = [part for part in [*parts, self.prompt[start:]] if part]
-        return composing.tokenize_text(parts, tokenizers, model=model, edited=self.edited)
+        return composer.tokenize_text(parts, tokenizers, model=model, edited=self.edited)
 
 
 class TokenCompletionsHistory(_CompletionsHistory[list[int]]):

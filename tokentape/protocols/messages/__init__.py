@@ -4,9 +4,8 @@ from tokentape.model.exchange import Protocol
 from tokentape.protocols.base import Wire
 from tokentape.protocols.messages.assembler import MessagesAssembler
 from tokentape.protocols.messages.conversation import outline
-from tokentape.protocols.messages.errors import error_body
 from tokentape.protocols.messages.request import to_chat
-from tokentape.protocols.messages.translation import MessagesTranslation
+from tokentape.protocols.messages.translation import MessagesTranslation, error_body
 
 __all__ = ["MESSAGES", "to_chat"]
 

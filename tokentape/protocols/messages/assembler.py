@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.protocols.choices import error_message
-from tokentape.protocols.messages.blocks import tool_input
+from tokentape.protocols.messages.translation import tool_input
 
 _APPENDED = ("token_ids", "logprobs")
 

@@ -9,8 +9,6 @@ from tokentape.model.exchange import NATURAL_FINISHES
 from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.model.names import new_id
 from tokentape.protocols import sse
-from tokentape.protocols.messages.blocks import SIGNATURE, opening_block, tool_input, whole_block
-from tokentape.protocols.messages.errors import error_body
 from tokentape.protocols.messages.request import convert
 from tokentape.protocols.replies import Kind, Part, Reply, Usage, error_status, first_choice
 
@@ -172,3 +170,49 @@ def _usage(chat_response: JsonObject) -> JsonObject:
 
 def _event(name: str, **fields: object) -> bytes:
     return sse.encode(jsonio.dumps({"type": name, **fields}), name.encode())
+
+
+SIGNATURE = "tokentape"
+"""It proves nothing, but some clients drop thinking that has no signature."""
+
+
+def opening_block(part: Part) -> JsonObject:
+    if part.kind is Kind.CALL:
+        return {"type": "tool_use", "id": part.call_id, "name": part.name, "input": {}}
+    if part.kind is Kind.REASONING:
+        return {"type": "thinking", "thinking": "", "signature": ""}
+    return {"type": "text", "text": ""}
+
+
+def whole_block(part: Part) -> JsonObject:
+    if part.kind is Kind.CALL:
+        return opening_block(part) | {"input": tool_input(part.text)}
+    if part.kind is Kind.REASONING:
+        return {"type": "thinking", "thinking": part.text, "signature": SIGNATURE}
+    return {"type": "text", "text": part.text}
+
+
+def tool_input(arguments: str) -> JsonObject:
+    """Return a call's input. It has to be an object, so anything else is kept inside one."""
+    try:
+        value = jsonio.loads_exact(arguments.strip() or "{}")
+    except ValueError:
+        value = None
+    return value if isinstance(value, dict) else {"INVALID_JSON": arguments}
+
+
+_TYPES = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+
+
+def error_body(status: int, _code: str, message: str) -> JsonObject:
+    kind = _TYPES.get(status) or ("invalid_request_error" if status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}

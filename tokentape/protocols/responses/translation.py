@@ -13,9 +13,9 @@ from tokentape.model.names import new_id
 from tokentape.protocols import sse
 from tokentape.protocols.base import Previous
 from tokentape.protocols.replies import Kind, Part, Reply, Usage, error_status, first_choice
+from tokentape.protocols.responses.logprobs import Scores
 from tokentape.protocols.responses.output import Event, Item, item_for
 from tokentape.protocols.responses.request import convert, wants_logprobs
-from tokentape.protocols.responses.scores import Scores
 
 _INCOMPLETE_REASONS = {
     **dict.fromkeys(("length", "repetition"), "max_output_tokens"),

@@ -1,0 +1,273 @@
+"""Settings. Each field is a command-line option, a `TOKENTAPE_` variable and a Python keyword."""
+
+import ipaddress
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StringConstraints,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from tokentape.engines.registry import ENGINES
+from tokentape.model import jsonio
+from tokentape.model.controls import Pins
+from tokentape.model.jsonio import JsonObject
+from tokentape.model.names import check_name, upstream_name
+
+ENV_PREFIX = "TOKENTAPE_"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=ENV_PREFIX,
+        env_ignore_empty=True,
+        enable_decoding=False,
+        extra="forbid",
+        hide_input_in_errors=True,
+    )
+
+
+class StoreSettings(Settings):
+    data_dir: Path = Field(
+        default=Path("tokentape-data"), description="The folder for the journal and SQLite."
+    )
+    db: str | None = Field(
+        default=None,
+        description="A postgresql:// or sqlite:/// URL. By default, SQLite in the data folder.",
+        repr=False,
+    )
+
+    replica_timeout: float = Field(
+        default=60,
+        gt=0,
+        description="Seconds of silence after which a proxy is no longer waited for.",
+    )
+
+    @property
+    def sqlite_file(self) -> Path:
+        return self.data_dir / "tokentape.db"
+
+
+class BuildSettings(StoreSettings):
+    """For every command that may have to build records."""
+
+    tokenizer: list[str] | None = Field(
+        default=None,
+        description="[MODEL=]NAME_OR_PATH: a hub id or a folder, for one model or for all. Can be "
+        "repeated. By default, the tokenizer that the engine says it loaded.",
+    )
+    chat_template: str | None = Field(
+        default=None,
+        description="The template that the engine was started with, as a file or as text.",
+    )
+    chat_template_kwargs: str | None = Field(
+        default=None, description="The engine's default template arguments, as a JSON object."
+    )
+    trust_remote_code: bool = Field(
+        default=False, description="Let a tokenizer run code from its model's repository."
+    )
+
+    @field_validator("tokenizer", mode="before")
+    @classmethod
+    def _check_tokenizers(cls, given: Any) -> Any:
+        entries = given.split() if isinstance(given, str) else given
+        models = [split_tokenizer(entry)[0] for entry in entries or []]
+        if len(set(models)) < len(models):
+            raise ValueError("give at most one tokenizer for each model, and one for all others")
+        return entries
+
+    @field_validator("chat_template")
+    @classmethod
+    def _read_template(cls, given: str | None) -> str | None:
+        if given is None:
+            return None
+        try:
+            template = given if "{" in given else Path(given).expanduser().read_text("utf-8")
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"cannot read the template: {error}") from None
+        if "{" not in template:
+            raise ValueError(f"{given} holds no Jinja template")
+        return template
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _check_arguments(cls, given: str | None) -> str | None:
+        if given is not None and jsonio.load_object(given) is None:
+            raise ValueError('expected a JSON object, such as {"enable_thinking": false}')
+        return given
+
+
+def split_tokenizer(entry: str) -> tuple[str | None, str]:
+    """Return the model that `[MODEL=]NAME_OR_PATH` is for, and its tokenizer."""
+    # Checkpoint folders are often called something like step=100.
+    model, has_model, name = ("", "", entry) if Path(entry).is_dir() else entry.partition("=")
+    if not entry or (has_model and not (model and name)):
+        raise ValueError(f"expected NAME_OR_PATH or MODEL=NAME_OR_PATH, got {entry!r}")
+    return (model, name) if has_model else (None, entry)
+
+
+class WorkerSettings(BuildSettings):
+    build_after: float = Field(
+        default=15,
+        ge=0,
+        description="Seconds without a call after which an unfinished trajectory's records are "
+        "built in the background. A read never waits for this.",
+    )
+    log_format: Literal["text", "json"] = Field(default="text", description="How to log.")
+
+
+def _as_list(value: Any) -> Any:
+    return value.split() if isinstance(value, str) else value
+
+
+def _check_upstreams(urls: list[str]) -> list[str]:
+    for url in urls:
+        upstream_name(url)
+    return urls
+
+
+def _check_pins(pairs: list[str]) -> list[str]:
+    parse_pins(pairs)
+    return pairs
+
+
+def parse_pins(pairs: list[str]) -> JsonObject:
+    values: JsonObject = {}
+    for pair in pairs:
+        name, _, text = pair.partition("=")
+        try:
+            values[name] = text if name == "model" else jsonio.loads(text)
+        except ValueError:
+            raise ValueError(f"expected NAME=NUMBER or model=NAME, got {pair!r}") from None
+    try:
+        return Pins(**values).model_dump(exclude_none=True)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = problem["msg"]
+        if problem["type"] == "extra_forbidden":
+            cause = f"only these can be pinned: {', '.join(Pins.model_fields)}"
+        raise ValueError(f"{problem['loc'][0]}: {cause}") from None
+
+
+class UpstreamSettings(Settings):
+    upstream: Annotated[list[str], BeforeValidator(_as_list), AfterValidator(_check_upstreams)] = (
+        Field(
+            description="An engine's address, with or without /v1. May be repeated.",
+            min_length=1,
+            repr=False,
+        )
+    )
+    engine: Literal["auto", *ENGINES] = Field(  # type: ignore[valid-type]
+        default="auto", description="What the upstreams are. By default they are asked."
+    )
+
+
+class ProxySettings(UpstreamSettings):
+    native: bool = Field(
+        default=False, description="Relay Messages and Responses untouched, not as Chat."
+    )
+    preserve_history: bool = Field(
+        default=False,
+        description="Send the engine the ids that it sampled in earlier turns, so that a "
+        "conversation is one record. This changes what the model sees.",
+    )
+    restore_tool_calls: bool = Field(
+        default=False,
+        description="With --preserve-history, put back a sampled tool call whenever its id "
+        "matches, even if the agent changed its arguments.",
+    )
+    history_cache_mb: int = Field(
+        default=256,
+        ge=0,
+        description="How much memory --preserve-history keeps ids in. Others come from the store.",
+    )
+    run: Annotated[str, AfterValidator(lambda name: check_name("run", name))] | None = Field(
+        default=None, description="The run of calls that name none."
+    )
+    logprobs_mode: Literal["raw", "processed", "unknown"] = Field(
+        default="unknown",
+        description="Whether the engine's logprobs are from before (raw) or after temperature.",
+    )
+    pin: Annotated[list[str], BeforeValidator(_as_list), AfterValidator(_check_pins)] = Field(
+        default=[],
+        description="NAME=VALUE, used in place of the agent's: model, a sampling setting, or "
+        "max_tokens as a cap. May be repeated.",
+    )
+    top_logprobs: int = Field(
+        default=0, ge=0, le=1024, description="Also capture this many of the likeliest tokens."
+    )
+    routed_experts: int = Field(
+        default=0,
+        ge=0,
+        description="Also capture routed experts, of a model that picks this many for a token.",
+    )
+    require_capture: bool = Field(
+        default=False, description="Refuse calls that cannot be captured, rather than serve them."
+    )
+    max_journal_mb: int = Field(
+        default=10_240, ge=1, description="How large the journal may grow while SQL is away."
+    )
+
+    @model_validator(mode="after")
+    def _check_preserving(self) -> Self:
+        if self.restore_tool_calls and not self.preserve_history:
+            raise ValueError("--restore-tool-calls needs --preserve-history")
+        if self.preserve_history and self.engine == "generic":
+            raise ValueError("--preserve-history needs vLLM or SGLang, not --engine generic")
+        return self
+
+
+# What a header can carry as one word.
+_Key = Annotated[str, StringConstraints(pattern=r"^[!-~]+$")]
+
+
+class KeySettings(Settings):
+    api_key: _Key | None = Field(
+        default=None, description="The key that admits agents to the model routes.", repr=False
+    )
+    admin_key: _Key | None = Field(
+        default=None, description="The key for REST, the viewer and the metrics.", repr=False
+    )
+    upstream_key: _Key | None = Field(
+        default=None, description="The key sent upstream, in place of the agent's.", repr=False
+    )
+    insecure: bool = Field(
+        default=False, description="Listen beyond loopback, and under any name, without keys."
+    )
+
+
+class ServerSettings(KeySettings, WorkerSettings, ProxySettings):
+    host: str = Field(default="127.0.0.1", description="The address to listen on.")
+    port: int = Field(default=8400, ge=0, le=65535, description="The port. 0 takes a free one.")
+    workers: int = Field(default=1, ge=1, description="How many proxy processes share the port.")
+    no_worker: bool = Field(
+        default=False, description="Build no records in the background, only when they are read."
+    )
+    drain_seconds: int = Field(
+        default=30, ge=0, description="How long running calls may go on after SIGTERM."
+    )
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        if self.admin_key and self.admin_key == self.api_key:
+            raise ValueError("--admin-key must differ from --api-key, or agents could set rewards")
+        if not (self.insecure or _is_loopback(self.host) or (self.api_key and self.admin_key)):
+            raise ValueError(
+                f"on {self.host} other machines could use the engine and read or change all data. "
+                "Set --api-key and --admin-key, or pass --insecure"
+            )
+        return self
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,202 @@
+"""Exchange bodies in SQL, each stored as patches against an earlier exchange."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from tokentape.capture_store.database import batches
+from tokentape.capture_store.encoding import codec
+from tokentape.capture_store.encoding.growing import ParsedRequest
+from tokentape.capture_store.encoding.sections import (
+    Sections,
+    apply_patch,
+    as_edit,
+    compress,
+    decompress,
+    make_patch,
+    pack,
+    rewritten_bytes,
+    stands_alone,
+    unpack,
+)
+from tokentape.capture_store.schema import exchange_bodies as bodies
+from tokentape.model.exchange import Exchange
+from tokentape.model.jsonio import Document, JsonObject
+
+# A chain ends where reading it would cost this many times the exchange's own size. A conversation
+# that only grows never gets there, so it is never stored twice.
+_MAX_READ_FACTOR = 16
+_LINK_COST = 512
+_MIN_READ_BUDGET = 1 << 18
+_CACHE_BYTES = 48 << 20
+
+
+class BodyReader:
+    """Loads the rows of some exchanges and of their bases, and applies patches on demand."""
+
+    def __init__(self, connection: Connection, exchange_ids: Sequence[str]) -> None:
+        self._rows: dict[str, Any] = {}
+        for ids in batches(exchange_ids):
+            self._load(connection, bodies.c.exchange_id.in_(ids))
+        missing = {row.base_id for row in self._rows.values()} - {None, *self._rows}
+        for ids in batches(list(missing)):
+            self._load(connection, bodies.c.exchange_id.in_(_with_bases(ids)))
+        self._patches = {key: unpack(row.patches) for key, row in self._rows.items()}
+        self._latest: dict[str, tuple[str, bytes]] = {}
+        self._requests: dict[tuple[str, str], ParsedRequest | None] = {}
+
+    def exchanges(self, exchange_ids: Sequence[str]) -> list[Exchange]:
+        arrays = {name: self._shared(exchange_ids, name) for name in codec.RESENT_ARRAYS}
+        found = []
+        for key in exchange_ids:
+            sections: dict[str, codec.Buffer] = {**unpack(decompress(self._rows[key].own))}
+            sections |= {name: views[key] for name, views in arrays.items() if key in views}
+            documents = {
+                name: Document(partial(self._section, key, name), partial(self._grown, key, name))
+                for name in codec.DOCUMENTS
+                if name in self._patches[key]
+            }
+            found.append(codec.from_sections(sections, documents))
+        return found
+
+    def resent(self, exchange_id: str) -> Sections:
+        return {name: self._section(exchange_id, name) for name in self._patches[exchange_id]}
+
+    def _load(self, connection: Connection, condition: sa.ColumnElement[bool]) -> None:
+        rows = connection.execute(bodies.select().where(condition))
+        self._rows |= {row.exchange_id: row for row in rows}
+
+    def _section(self, exchange_id: str, name: str) -> bytes:
+        # Readers go oldest first, so the last result is usually the next one's base.
+        known_id, known = self._latest.get(name, ("", b""))
+        patches = []
+        key = exchange_id
+        while key != known_id:
+            patches.append(self._patches[key][name])
+            if stands_alone(patches[-1]):
+                known = b""
+                break
+            key = self._rows[key].base_id
+        buffer = bytearray(known)
+        for patch in reversed(patches):
+            apply_patch(buffer, patch)
+        self._latest[name] = (exchange_id, data := bytes(buffer))
+        return data
+
+    def _grown(self, exchange_id: str, name: str) -> JsonObject | None:
+        """Parse a request. If its base was parsed before, read only what it adds to that."""
+        base = self._requests.get((self._rows[exchange_id].base_id, name))
+        edit = base and as_edit(self._patches[exchange_id][name])
+        request = base.edited(*edit) if base and edit else None
+        # Where earlier messages change, a plain parse is faster than finding their end.
+        if base is None:
+            request = ParsedRequest.of(self._section(exchange_id, name))
+        self._requests[exchange_id, name] = request
+        return request.value if request else None
+
+    def _shared(self, exchange_ids: Sequence[str], name: str) -> dict[str, memoryview]:
+        """Return one section of each exchange. Those that only grow share their memory."""
+        places: dict[str, tuple[bytearray, int]] = {}
+        for key in (key for key in exchange_ids if name in self._patches[key]):
+            patch, base = self._patches[key][name], places.get(self._rows[key].base_id)
+            if base is None:
+                buffer = bytearray(self._section(key, name))
+            else:
+                buffer, size = base
+                edit = as_edit(patch)
+                if edit and edit[0] == size == len(buffer):
+                    buffer += edit[1]
+                else:
+                    apply_patch(buffer := buffer[:size], patch)
+            places[key] = (buffer, len(buffer))
+        return {key: memoryview(data)[:size].toreadonly() for key, (data, size) in places.items()}
+
+
+class BodyWriter:
+    """Remembers the newest exchange of recent conversations, as the base of their next one."""
+
+    def __init__(self) -> None:
+        self._recent: OrderedDict[str, Sections] = OrderedDict()
+        self._recent_bytes = 0
+
+    def write(self, connection: Connection, based: Sequence[tuple[Exchange, str | None]]) -> None:
+        """Store each exchange against its base. A base is stored already or comes before it."""
+        costs = _chain_costs(connection, (base for _, base in based if base))
+        fresh: dict[str, Sections] = {}
+        rows = []
+        for exchange, base_id in based:
+            own = codec.to_sections(exchange)
+            resent = {name: own.pop(name) for name in codec.RESENT if name in own}
+            row = None
+            if base_id in costs:
+                base = fresh.get(base_id) or self._take(connection, base_id)
+                row = _patched(resent, base_id, base, costs[base_id])
+            row = row or _whole(resent)
+            rows.append(row | {"exchange_id": exchange.id, "own": compress(pack(own))})
+            fresh[exchange.id], costs[exchange.id] = resent, row["chain_cost"]
+        connection.execute(bodies.insert(), rows)
+        for key in fresh.keys() - {base for _, base in based}:
+            self._remember(key, fresh[key])
+
+    def _take(self, connection: Connection, exchange_id: str) -> Sections:
+        if exchange_id not in self._recent:
+            return BodyReader(connection, [exchange_id]).resent(exchange_id)
+        sections = self._recent.pop(exchange_id)
+        self._recent_bytes -= _size(sections)
+        return sections
+
+    def _remember(self, exchange_id: str, sections: Sections) -> None:
+        self._recent_bytes += _size(sections) - _size(self._recent.pop(exchange_id, {}))
+        self._recent[exchange_id] = sections
+        while self._recent_bytes > _CACHE_BYTES:
+            self._recent_bytes -= _size(self._recent.popitem(last=False)[1])
+
+
+def detach_dependents(connection: Connection, doomed: sa.Select[Any]) -> None:
+    """Store whole every exchange that is to survive the deletion of its base."""
+    query = sa.select(bodies.c.exchange_id).where(
+        bodies.c.base_id.in_(doomed), bodies.c.exchange_id.not_in(doomed)
+    )
+    for key in connection.execute(query).scalars().all():
+        whole = _whole(BodyReader(connection, [key]).resent(key))
+        connection.execute(bodies.update().where(bodies.c.exchange_id == key).values(whole))
+
+
+def _patched(new: Sections, base_id: str, base: Sections, cost: int) -> dict[str, Any] | None:
+    patches = {name: make_patch(base.get(name, b""), data) for name, data in new.items()}
+    # Copying from a dictionary is much faster than decoding new text.
+    cost += _LINK_COST + sum(
+        len(patch) + rewritten_bytes(patch, len(new[name])) // 16 for name, patch in patches.items()
+    )
+    if cost > max(_MAX_READ_FACTOR * _size(new), _MIN_READ_BUDGET):
+        return None
+    return {"base_id": base_id, "chain_cost": cost, "patches": pack(patches)}
+
+
+def _whole(sections: Sections) -> dict[str, Any]:
+    patches = pack({name: make_patch(b"", data) for name, data in sections.items()})
+    return {"base_id": None, "chain_cost": len(patches), "patches": patches}
+
+
+def _chain_costs(connection: Connection, exchange_ids: Iterable[str]) -> dict[str, int]:
+    query = sa.select(bodies.c.exchange_id, bodies.c.chain_cost)
+    return {
+        key: cost
+        for ids in batches(list(exchange_ids))
+        for key, cost in connection.execute(query.where(bodies.c.exchange_id.in_(ids)))
+    }
+
+
+def _with_bases(exchange_ids: Sequence[str]) -> sa.Select[Any]:
+    link = sa.select(bodies.c.exchange_id, bodies.c.base_id)
+    chain = link.where(bodies.c.exchange_id.in_(exchange_ids)).cte(recursive=True)
+    chain = chain.union(link.join(chain, bodies.c.exchange_id == chain.c.base_id))
+    return sa.select(chain.c.exchange_id)
+
+
+def _size(sections: Sections) -> int:
+    return sum(map(len, sections.values()))

@@ -1,0 +1,106 @@
+"""An exchange as sections, the form in which both the journal and SQL hold it.
+
+`head` is the exchange as JSON, less its bodies and its generations' arrays, which are a section
+each. In place of an array, a generation has its offset in that section and its shape. A journal
+entry adds the section `capture`.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tokentape.capture_store.encoding.sections import Sections, pack, unpack
+from tokentape.model import jsonio
+from tokentape.model.capture import Capture, Links, Seek
+from tokentape.model.exchange import (
+    ARRAY_TYPES,
+    GENERATION_FIELDS,
+    EvidenceProblem,
+    Exchange,
+    Generation,
+    GroupedBy,
+    Protocol,
+    Status,
+)
+from tokentape.model.fields import Fields
+from tokentape.model.jsonio import Document, JsonObject
+
+Buffer = bytes | memoryview
+
+DOCUMENTS = ("request_body", "response_body", "chat_body")
+RESENT_ARRAYS = ("prompt_token_ids", "prompt_logprobs", "routed_experts")
+RESENT = (*DOCUMENTS, *RESENT_ARRAYS)
+"""The sections that repeat the conversation so far, and are therefore stored as patches."""
+
+_EXCHANGE = Fields(
+    "id trajectory_id protocol model status http_status started_at ended_at first_byte_at streamed "
+    "response_id error grouped_by grouping_tie parent_id thread purpose translated overrides "
+    "sampling engine base_model logprobs_mode notes generations request_body response_body "
+    "chat_body"
+)
+_CAPTURE = Fields("run group origin caller")
+
+
+def to_sections(exchange: Exchange) -> Sections:
+    head = _EXCHANGE.dump(exchange)
+    head["generations"] = list(map(GENERATION_FIELDS.dump, exchange.generations))
+    sections = {name: body.raw for name in DOCUMENTS if (body := head.pop(name))}
+    for name, dtype in ARRAY_TYPES.items():
+        # The choices of one call share their prompt, which is then kept once.
+        offsets: dict[bytes, int] = {}
+        size = 0
+        for described in head["generations"]:
+            if (values := described.pop(name)) is not None:
+                data = np.asarray(values, dtype).tobytes()
+                if data not in offsets:
+                    offsets[data], size = size, size + len(data)
+                described[name] = [offsets[data], *values.shape]
+        if offsets:
+            sections[name] = b"".join(offsets)
+    return sections | {"head": jsonio.dumps(head)}
+
+
+def from_sections(sections: Mapping[str, Buffer], documents: Mapping[str, Document]) -> Exchange:
+    head = jsonio.loads(bytes(sections["head"]))
+    head |= {
+        "protocol": Protocol(head["protocol"]),
+        "status": Status(head["status"]),
+        "grouped_by": GroupedBy(head["grouped_by"]),
+        "generations": [_generation(described, sections) for described in head["generations"]],
+    }
+    return Exchange(**_EXCHANGE.load(head | dict(documents)))
+
+
+def lazy_documents(names: Mapping[str, Any], load: Callable[[str], bytes]) -> dict[str, Document]:
+    return {name: Document(partial(load, name)) for name in DOCUMENTS if name in names}
+
+
+def encode_capture(capture: Capture) -> bytes:
+    envelope = _CAPTURE.dump(capture) | {
+        "offers": capture.links.offers,
+        "seeks": [[s.key, s.conclusive, s.must_be_unique] for s in capture.links.seeks],
+    }
+    return pack(to_sections(capture.exchange) | {"capture": jsonio.dumps(envelope)})
+
+
+def decode_capture(entry: bytes) -> Capture:
+    sections = unpack(entry)
+    envelope = jsonio.loads(sections["capture"])
+    seeks = [Seek(key=s[0], conclusive=s[1], must_be_unique=s[2]) for s in envelope["seeks"]]
+    links = Links(seeks=seeks, offers=envelope["offers"])
+    exchange = from_sections(sections, lazy_documents(sections, sections.__getitem__))
+    return Capture(exchange, links=links, **_CAPTURE.load(envelope))
+
+
+def _generation(described: JsonObject, sections: Mapping[str, Buffer]) -> Generation:
+    for name, dtype in ARRAY_TYPES.items():
+        if name in described:
+            offset, *shape = described[name]
+            flat = np.frombuffer(sections[name], dtype, math.prod(shape), offset)
+            described[name] = flat.reshape(shape)
+    if problem := described["evidence_problem"]:
+        described["evidence_problem"] = EvidenceProblem(problem)
+    return Generation(**GENERATION_FIELDS.load(described))

@@ -1,0 +1,1 @@
+"""The way into SQL: from the relay through the journal, and from files."""

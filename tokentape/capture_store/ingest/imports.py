@@ -1,0 +1,152 @@
+"""Storing trajectories and rewards that come from files. Doing so twice changes nothing."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Final
+from unicodedata import normalize
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from tokentape.capture_store.database import Database, batches
+from tokentape.capture_store.ingest.ingester import Ingester
+from tokentape.capture_store.schema import exchanges, tombstones
+from tokentape.capture_store.trajectories import LabelError, checked_json, find_row, set_labels
+from tokentape.formats.dump import IncomingTrajectory
+from tokentape.formats.rewards import IdKind, Reward
+from tokentape.formats.textfiles import InputError
+from tokentape.model.capture import Capture
+from tokentape.model.names import column_text
+
+_CALLS_AT_ONCE = 200
+_FORMS: Final = ("NFC", "NFD")
+_FROM_TEXT = "text"
+"""The origin of calls that were made up from a conversation."""
+
+
+@dataclass(slots=True)
+class Imported:
+    trajectories: int = 0
+    exchanges: int = 0
+    already_stored: int = 0
+
+
+@dataclass(slots=True)
+class Rewarded:
+    trajectories: int = 0
+    blank: int = 0
+    unknown: int = 0
+
+
+def check_trajectories(lines: Iterable[tuple[int, IncomingTrajectory]]) -> None:
+    """Read all and store nothing, so that a bad line leaves none of its file in the store."""
+    line = None
+    for line, incoming in lines:
+        with _refusing_labels(line):
+            for name in ("metrics", "metadata"):
+                checked_json(name, incoming.labels.get(name, {}))
+    if line is None:
+        raise InputError(None, "there is no trajectory in it")
+
+
+def import_trajectories(
+    database: Database, lines: Iterable[tuple[int, IncomingTrajectory]]
+) -> Imported:
+    result, ingester = Imported(), Ingester(database)
+    batch: list[tuple[int, IncomingTrajectory]] = []
+    calls = 0
+    for line, incoming in lines:
+        batch.append((line, incoming))
+        calls += len(incoming.exchanges) or 1
+        if calls >= _CALLS_AT_ONCE:
+            _store(database, ingester, batch, result)
+            batch, calls = [], 0
+    if batch:
+        _store(database, ingester, batch, result)
+    return result
+
+
+def set_rewards(
+    database: Database, rewards: Sequence[Reward], *, skip_unknown: bool, finish: bool
+) -> Rewarded:
+    """Check every row before setting any, and raise InputError for the first that is wrong."""
+    result = Rewarded()
+    chosen: dict[str, Reward] = {}
+    with database.reading() as connection:
+        for reward in rewards:
+            if reward.value is None:
+                result.blank += 1
+            elif key := _trajectory_of(connection, reward):
+                if (earlier := chosen.setdefault(key, reward)).value != reward.value:
+                    cause = f"line {earlier.line} gives the trajectory {key!r} another reward"
+                    raise InputError(reward.line, cause)
+            elif skip_unknown:
+                result.unknown += 1
+            else:
+                cause = f"there is no {reward.kind} {reward.id!r}. --skip-unknown passes over such"
+                raise InputError(reward.line, cause)
+    labels = {"finished": True} if finish else {}
+    for batch in batches(list(chosen.items()), _CALLS_AT_ONCE):
+        with database.writing() as write:
+            for key, reward in batch:
+                set_labels(write, key, labels | {"reward": reward.value})
+    result.trajectories = len(chosen)
+    return result
+
+
+def _store(
+    database: Database,
+    ingester: Ingester,
+    batch: list[tuple[int, IncomingTrajectory]],
+    result: Imported,
+) -> None:
+    names = [incoming.id for _, incoming in batch]
+    with database.writing() as write:
+        # A tombstone is there to stop a journal's replay, and not a user's wish.
+        write.connection.execute(tombstones.delete().where(tombstones.c.trajectory_id.in_(names)))
+        owner = exchanges.c.trajectory_id
+        query = sa.select(owner).where(owner.in_(names), exchanges.c.origin != _FROM_TEXT)
+        captured = set(write.connection.scalars(query.distinct()))
+    # The text of a trajectory that is here with its ids would only repeat its calls.
+    new = ingester.ingest(
+        [
+            Capture(exchange, origin=_FROM_TEXT if incoming.is_text else "")
+            for _, incoming in batch
+            if not (incoming.is_text and incoming.id in captured)
+            for exchange in incoming.exchanges
+        ]
+    )
+    # After the calls, so that no export takes a finished trajectory that still lacks some.
+    with database.writing() as write:
+        for line, incoming in batch:
+            with _refusing_labels(line):
+                set_labels(write, incoming.id, incoming.labels)
+    result.trajectories += len(set(names))
+    result.exchanges += new
+    result.already_stored += sum(len(incoming.exchanges) for _, incoming in batch) - new
+
+
+@contextmanager
+def _refusing_labels(line: int) -> Iterator[None]:
+    try:
+        yield
+    except LabelError as error:
+        raise InputError(line, str(error)) from None
+
+
+def _trajectory_of(connection: Connection, reward: Reward) -> str | None:
+    if reward.kind is not IdKind.RESPONSE:
+        # macOS spells an accented letter as two characters, which look like the one.
+        for spelling in dict.fromkeys([reward.id, *(normalize(f, reward.id) for f in _FORMS)]):
+            if row := find_row(connection, spelling):
+                return str(row.id)
+    if reward.kind is IdKind.TRAJECTORY:
+        return None
+    name = column_text(reward.id)
+    is_it = (exchanges.c.response_id == name) | (exchanges.c.id == name)
+    owners = connection.scalars(sa.select(exchanges.c.trajectory_id).where(is_it).distinct()).all()
+    if len(owners) > 1:
+        cause = f"several trajectories have a response {reward.id!r}. Give the trajectory's id"
+        raise InputError(reward.line, cause)
+    return str(owners[0]) if owners else None

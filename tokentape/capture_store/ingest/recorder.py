@@ -1,0 +1,149 @@
+"""The way from the relay into SQL: append to the journal now, drain it in the background."""
+
+import logging
+import threading
+
+from tokentape.capture_store.database import Database, StoreError
+from tokentape.capture_store.encoding.codec import decode_capture, encode_capture
+from tokentape.capture_store.ingest.gaps import Gaps
+from tokentape.capture_store.ingest.ingester import Ingester
+from tokentape.capture_store.ingest.journal import Journal, Segment, open_segment
+from tokentape.model.capture import Capture
+
+logger = logging.getLogger(__name__)
+
+_BATCH_SECONDS = 1.0  # No reader waits for this: each drains the journal first.
+_ROOM_FOR_A_CALL = 256 << 10
+
+
+class Recorder:
+    def __init__(self, journal: Journal, database: Database) -> None:
+        self.journal = journal
+        self.journal_error: str | None = None
+        """Why the latest call could not be journaled, if it could not."""
+        self.database_error: str | None = None
+        self.lost_calls = 0
+        self._ingester = Ingester(database)
+        self._gaps = Gaps(journal)
+        self._draining = threading.Lock()
+        self._stopping = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def record(self, capture: Capture) -> bool:
+        """Make a call durable, and return whether it is. This never raises or waits for SQL."""
+        try:
+            self.journal.append(encode_capture(capture))
+        except Exception as error:
+            if isinstance(error, OSError):
+                self.journal_error = str(error)
+            self.record_gap(capture.exchange.trajectory_id, f"cannot write the journal: {error}")
+            return False
+        self.journal_error = None
+        return True
+
+    def record_gap(self, trajectory_id: str, cause: str) -> None:
+        """Note a call that was served but not captured."""
+        self.lost_calls += 1
+        self._gaps.add(trajectory_id)
+        logger.error("A call of %r was not captured, so it has a gap: %s", trajectory_id, cause)
+
+    def sync(self) -> None:
+        """Bring every call answered so far into SQL, or raise StoreError."""
+        self._drain(even_if_in_use=True)
+
+    def start(self) -> None:
+        self._gaps.reserve()
+        self._check_journal()
+        self._thread = threading.Thread(target=self._run, name="drain", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> bool:
+        """Return whether all was drained. What was not stays in the journal for the next start."""
+        self._stopping.set()
+        if self._thread:
+            self._thread.join()
+        try:
+            self._drain(even_if_in_use=False)
+        except (StoreError, OSError):
+            return False
+        finally:
+            self.journal.seal()
+            self._gaps.close()
+        return True
+
+    def _run(self) -> None:
+        failure = None
+        while not self._stopping.wait(_BATCH_SECONDS):
+            try:
+                self._drain(even_if_in_use=False)
+            except Exception as error:
+                if str(error) != failure:
+                    logger.error("Calls wait in the journal: %s", error)
+                failure = str(error)
+            else:
+                if failure:
+                    logger.info("The journal is drained again.")
+                failure = None
+            self.database_error = failure
+            if self.journal_error:
+                self._check_journal()
+
+    def _check_journal(self) -> None:
+        """Find out whether calls can be journaled, without losing one to learn it."""
+        try:
+            self.journal.measure()
+            self.journal.check_room(_ROOM_FOR_A_CALL)
+        except OSError as error:
+            if self.journal_error is None:
+                logger.error("The journal cannot be written: %s", error)
+            self.journal_error = str(error)
+        else:
+            self.journal_error = None
+
+    def _drain(self, *, even_if_in_use: bool) -> None:
+        with self._draining:
+            try:
+                # The backlog goes first: sealing during an outage would only multiply the files.
+                self._drain_segments(even_if_in_use=False)
+                self.journal.seal()
+                self._drain_segments(even_if_in_use=even_if_in_use)
+            finally:
+                self.journal.measure()
+            with self._gaps.taken(even_if_in_use=even_if_in_use) as gaps:
+                if gaps:
+                    self._ingester.mark_gaps(gaps)
+
+    def _drain_segments(self, *, even_if_in_use: bool) -> None:
+        for path in self.journal.paths():
+            with open_segment(path, even_if_in_use=even_if_in_use) as segment:
+                if segment is None:
+                    continue
+                self._ingest(segment)
+                if segment.is_ours:
+                    if segment.is_damaged:
+                        logger.error("%s is damaged. It is kept in rejected/ beside it.", path)
+                    self.journal.discard(segment)
+
+    def _ingest(self, segment: Segment) -> None:
+        try:
+            self._ingester.ingest([decode_capture(entry) for entry in segment.entries])
+        except StoreError:
+            raise
+        except Exception:
+            # One bad entry must not sink its neighbours.
+            for entry in segment.entries:
+                self._ingest_alone(entry, segment)
+
+    def _ingest_alone(self, entry: bytes, segment: Segment) -> None:
+        capture = None
+        try:
+            capture = decode_capture(entry)
+            self._ingester.ingest([capture])
+        except StoreError:
+            raise
+        except Exception as error:
+            if segment.is_ours:
+                path = self.journal.set_aside(entry)
+                logger.exception("A call could not be stored. It is kept in %s.", path)
+            if capture:
+                self.record_gap(capture.exchange.trajectory_id, repr(error))

@@ -1,0 +1,226 @@
+"""The operations on stored data. Each is a method of both clients, under the same name."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from datetime import date
+from typing import Any, SupportsFloat, TypedDict, Unpack
+from urllib.parse import quote
+
+from tokentape.client.documents import plain
+from tokentape.client.group import TrajectoryGroup
+from tokentape.client.record import Record
+from tokentape.client.rest.operations import API, Listing, Request, Steps
+from tokentape.client.rows import check_reward, names_in
+from tokentape.client.trajectory import Trajectory
+from tokentape.model import clock, jsonio
+from tokentape.model.dump import dump_exchange, load_exchange
+from tokentape.model.exchange import Exchange
+from tokentape.model.jsonio import JsonObject
+from tokentape.model.names import check_name
+from tokentape.model.trajectory import TrajectoryInfo
+
+_UPLOAD_BYTES = 8 << 20
+
+
+class Filters(TypedDict, total=False):
+    """Selects trajectories. A time without an offset is in UTC."""
+
+    model: str | None
+    run: str | None
+    group: str | None
+    since: date | str | None
+    until: date | str | None
+    min_reward: float | None
+    max_reward: float | None
+    finished: bool | None
+    metadata: Mapping[str, Any] | None
+
+
+class Results(TypedDict, total=False):
+    """What is left out stays as it is, and None removes. Metrics and metadata merge by key."""
+
+    reward: SupportsFloat | None
+    metrics: Mapping[str, Any] | None
+    metadata: Mapping[str, Any] | None
+
+
+class Labels(Results, total=False):
+    run: str | None
+    group: str | None
+    finished: bool
+
+
+@dataclass(frozen=True, slots=True)
+class GroupInfo:
+    """What is known about a group apart from its exchanges."""
+
+    id: str
+    run: str | None
+    revision: int
+    finished: bool
+    trajectories: list[TrajectoryInfo]
+
+
+def segment(kind: str, name: str) -> str:
+    """Spell a run's, group's or trajectory's name as one segment of a path."""
+    return quote(check_name(kind, name), safe="")
+
+
+def trajectories(**filters: Unpack[Filters]) -> Listing[TrajectoryInfo]:
+    """List trajectories without their exchanges, oldest first."""
+    return Listing(f"{API}/trajectories", _info, query(filters))
+
+
+def info(id: str) -> Steps[TrajectoryInfo]:
+    """Get a trajectory's labels and counts, without its exchanges."""
+    return _info((yield Request("GET", trajectory_path(id))))
+
+
+def trajectory(id: str) -> Steps[Trajectory]:
+    """Get a trajectory with all its exchanges."""
+    return (yield from _with_exchanges((yield from info(id))))
+
+
+def update(id: str, **labels: Unpack[Labels]) -> Steps[TrajectoryInfo]:
+    """Set a trajectory's reward and other labels, creating it if need be."""
+    changes: JsonObject = dict(labels)
+    if (reward := labels.get("reward")) is not None:
+        changes["reward"] = check_reward(id, reward)
+    return _info((yield Request("PATCH", trajectory_path(id), body=jsonio.dumps(plain(changes)))))
+
+
+def delete(id: str) -> Steps[None]:
+    """Delete a trajectory with its exchanges and records."""
+    yield Request("DELETE", trajectory_path(id))
+
+
+def exchanges(trajectory_id: str) -> Listing[Exchange]:
+    """List a trajectory's exchanges, oldest first."""
+    return Listing(f"{trajectory_path(trajectory_id)}/exchanges", load_exchange)
+
+
+def exchange(id: str) -> Steps[Exchange]:
+    """Get an exchange by its id, or by the response id that the agent saw."""
+    return load_exchange((yield Request("GET", f"{API}/exchanges/{segment('response', id)}")))
+
+
+def histories(trajectory_id: str) -> Listing[JsonObject]:
+    """List the conversation behind each record, as text. `Trajectory.histories` are editable."""
+    return Listing(f"{trajectory_path(trajectory_id)}/histories", dict)
+
+
+def records(
+    trajectory_id: str | None = None, *, cursor: str | None = None, **filters: Unpack[Filters]
+) -> Listing[Record]:
+    """List the records that the server built: one trajectory's, or the feed of all."""
+    path = API if trajectory_id is None else trajectory_path(trajectory_id)
+    return Listing(f"{path}/records", Record.from_json, query(filters), cursor)
+
+
+def rows(
+    format: str,
+    *,
+    max_tokens: int | None = None,
+    include: Collection[str] = (),
+    scale_advantages: bool = False,
+    cursor: str | None = None,
+    **filters: Unpack[Filters],
+) -> Listing[JsonObject]:
+    """List records in a trainer's format, as a feed. Its `left_out` counts what has no row."""
+    options = {"format": format, "max_tokens": max_tokens, "scale_advantages": scale_advantages}
+    params = query(filters) | options | {"include": names_in(include)}
+    return Listing(f"{API}/records", dict, params, cursor)
+
+
+def upload(trajectories: Trajectory | Iterable[Trajectory]) -> Steps[int]:
+    """Store a trajectory, a group or any number of them. Return how many exchanges were new."""
+    members = [trajectories] if isinstance(trajectories, Trajectory) else list(trajectories)
+    if isinstance(trajectories, TrajectoryGroup):
+        members = trajectories._labelled_members()
+    for member in members:
+        if member.reward is not None:
+            check_reward(member.id, member.reward)
+    stored = 0
+    for member in members:
+        for body in _upload_bodies(member):
+            stored += (yield Request("POST", f"{API}/import", body=body))["exchanges"]
+    return stored
+
+
+def groups(*, cursor: str | None = None, **filters: Unpack[Filters]) -> Listing[GroupInfo]:
+    """List the groups that have a member passing the filters, as a feed."""
+    return Listing(f"{API}/groups", _group_info, query(filters), cursor)
+
+
+def group(id: str, run: str | None = None) -> Steps[TrajectoryGroup]:
+    """Get a group with all its exchanges. `run` is needed where several runs use the name."""
+    found = _group_info(
+        (yield Request("GET", f"{API}/groups/{segment('group', id)}", {"run": run}))
+    )
+    members = []
+    for member in found.trajectories:
+        members.append((yield from _with_exchanges(member)))
+    return TrajectoryGroup(members, id=found.id, run=found.run)
+
+
+def stats(**filters: Unpack[Filters]) -> Steps[JsonObject]:
+    """Get totals, such as records per trajectory and splits by reason."""
+    totals: JsonObject = yield Request("GET", f"{API}/stats", query(filters))
+    return totals
+
+
+def check_alive() -> Steps[None]:
+    """Raise unless the server answers."""
+    yield Request("GET", "/healthz")
+
+
+def check_ready() -> Steps[None]:
+    """Raise, with the reason, unless calls are being captured."""
+    yield Request("GET", "/readyz")
+
+
+def metrics() -> Steps[str]:
+    """Get the Prometheus metrics."""
+    text: str = yield Request("GET", "/metrics", is_text=True)
+    return text
+
+
+def trajectory_path(id: str) -> str:
+    return f"{API}/trajectories/{segment('trajectory', id)}"
+
+
+def query(filters: Mapping[str, Any]) -> JsonObject:
+    named = {name: value for name, value in filters.items() if name != "metadata"}
+    metadata = plain(dict(filters.get("metadata") or {}))
+    return named | {f"metadata.{key}": "null" if v is None else v for key, v in metadata.items()}
+
+
+def _upload_bodies(trajectory: Trajectory) -> Iterator[bytes]:
+    """Cut a long trajectory into bodies that the server takes. It is finished only by the last."""
+    labels = replace(trajectory, exchanges=[]).to_json()
+    batch: list[JsonObject] = []
+    size = 0
+    for dumped in map(dump_exchange, trajectory.exchanges):
+        length = len(jsonio.dumps(dumped))
+        if batch and size + length > _UPLOAD_BYTES:
+            yield jsonio.dumps(labels | {"finished": False, "exchanges": batch})
+            batch, size = [], 0
+        batch.append(dumped)
+        size += length
+    yield jsonio.dumps(labels | {"exchanges": batch})
+
+
+def _with_exchanges(info: TrajectoryInfo) -> Steps[Trajectory]:
+    labels = {f.name: getattr(info, f.name) for f in fields(Trajectory) if f.kw_only}
+    return Trajectory((yield from exchanges(info.id).whole()), **labels)
+
+
+def _info(dumped: JsonObject) -> TrajectoryInfo:
+    values = {f.name: dumped[f.name] for f in fields(TrajectoryInfo) if f.name in dumped}
+    values |= {name: clock.from_iso(dumped[name]) for name in ("created_at", "updated_at")}
+    return TrajectoryInfo(**values)
+
+
+def _group_info(dumped: JsonObject) -> GroupInfo:
+    members = [_info(member) for member in dumped["trajectories"]]
+    return GroupInfo(dumped["id"], dumped["run"], dumped["revision"], dumped["finished"], members)

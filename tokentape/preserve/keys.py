@@ -1,0 +1,109 @@
+"""The keys under which a reply is filed, and by which a later request finds it again.
+
+A key covers the conversation up to a reply, less what agents change without meaning to: reasoning
+that they drop, the spelling of arguments, and whitespace around an answer. Nothing is rendered.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tokentape.model import jsonio
+from tokentape.model.jsonio import JsonObject, as_object, objects, text_bytes
+from tokentape.model.messages import THINK_END, call_signature, calls_of, reasoning_of, text_of
+from tokentape.preserve.notes import Miss, MissError
+
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+class Reply(NamedTuple):
+    """An assistant message of a request."""
+
+    message: int
+    context: bytes
+    """A digest of the conversation before it."""
+    keys: list[int]
+    """The first finds it unchanged. A second finds its reasoning, whatever became of the answer."""
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it has neither reasoning nor a call id to tell its draw from another."""
+        return len(self.keys) == 1
+
+
+class Transcript:
+    def __init__(self, scope: bytes, request: JsonObject, *, restores_calls: bool) -> None:
+        """Raise MissError if the request holds more than text."""
+        self._restores_calls = restores_calls
+        self.thoughts = thoughts_in(request)
+        self.replies: list[Reply] = []
+        """The newest first."""
+        chain = hashlib.sha256(ascii((scope, restores_calls)).encode())
+        for position, message in enumerate(objects(request.get("messages"))):
+            texts = _texts(message)
+            if message.get("role") == "assistant":
+                context, gist = chain.digest(), self._gist(message)
+                thought = self.thoughts[len(self.replies)]
+                keys = [_key(context, thought, gist), *_reasoning_keys(context, thought, message)]
+                self.replies.append(Reply(position, context, keys[:2]))
+                chain.update(gist)
+            else:
+                names = [message.get(name) for name in ("role", "name", "tool_call_id")]
+                chain.update(jsonio.dumps([names, texts]))
+        self.replies.reverse()
+        self.context = chain.digest()
+
+    def offers(self, context: bytes, reply: JsonObject) -> list[int]:
+        """Return the keys of a reply that was sampled after `context`."""
+        gist, thought = self._gist(reply), _thought(reply)
+        returned_as = {thought, _thought({"content": reply.get("content")}), b""}
+        whole = [_key(context, kept, gist) for kept in returned_as]
+        return whole + (_reasoning_keys(context, thought, reply) if thought else [])
+
+    def keeps(self, thoughts: Sequence[bytes]) -> bool:
+        """Whether the reasoning that an earlier request held is unchanged here, or dropped."""
+        return all(ours in (b"", its) for ours, its in zip(self.thoughts, thoughts, strict=False))
+
+    def _gist(self, reply: JsonObject) -> bytes:
+        by_id = self._restores_calls
+        calls = [
+            [call.get("id"), "" if by_id and call.get("id") else call_signature(call)]
+            for call in calls_of(reply)
+        ]
+        return jsonio.dumps([text_of(reply).rpartition(THINK_END)[2].strip(), calls])
+
+
+def thoughts_in(request: JsonObject) -> tuple[bytes, ...]:
+    """Return a digest of each assistant message's reasoning, empty where there is none."""
+    messages = objects(request.get("messages"))
+    return tuple(_thought(message) for message in messages if message.get("role") == "assistant")
+
+
+def reasoning_in(reply: JsonObject) -> str:
+    """A server with no parser leaves the reasoning in the text."""
+    return (reasoning_of(reply) + text_of(reply).rpartition(THINK_END)[0]).strip()
+
+
+def _thought(reply: JsonObject) -> bytes:
+    reasoning = reasoning_in(reply)
+    return hashlib.sha256(text_bytes(reasoning)).digest()[:8] if reasoning else b""
+
+
+def _reasoning_keys(context: bytes, thought: bytes, reply: JsonObject) -> list[int]:
+    ids = [call["id"] for call in calls_of(reply) if call.get("id")]
+    proofs = (thought, ids and jsonio.dumps(ids))
+    return [_key(context, b"reasoning", proof) for proof in proofs if proof]
+
+
+def _texts(message: JsonObject) -> list[Any]:
+    content = message.get("content")
+    if not isinstance(content, list):
+        return [content or ""]
+    if any(as_object(part).get("type") not in _TEXT_PARTS for part in content):
+        raise MissError(Miss.MEDIA)
+    return [part.get("text") for part in content] or [""]
+
+
+def _key(context: bytes, kind: bytes, proof: bytes) -> int:
+    digest = hashlib.sha256(b"%b%d %b%b" % (context, len(kind), kind, proof)).digest()
+    return int.from_bytes(digest[:8], "little", signed=True)

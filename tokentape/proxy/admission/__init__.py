@@ -1,0 +1,1 @@
+"""Who may call, what a call says of itself, and its request as Chat."""

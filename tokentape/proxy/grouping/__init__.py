@@ -1,0 +1,1 @@
+"""Giving each call a trajectory."""

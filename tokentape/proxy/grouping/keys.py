@@ -1,0 +1,146 @@
+"""The keys by which a request is recognized as holding an earlier reply."""
+
+import hashlib
+import re
+from collections import OrderedDict
+from collections.abc import Container
+from typing import Any, Protocol
+
+import numpy as np
+
+from tokentape.model.capture import Seek
+from tokentape.model.exchange import Generation
+from tokentape.model.jsonio import JsonObject, as_object, objects, text_bytes
+from tokentape.model.messages import answer_of, call_signature, calls_of, reasoning_of, text_of
+from tokentape.protocols.completions import prompts_of
+
+_REPLIES_SOUGHT = 4
+_LOOKS_RANDOM = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{9}")
+
+
+class Fingerprints(Protocol):
+    seeks: list[Seek]
+
+    def offers(self, generation: Generation) -> list[int]: ...
+
+
+class ChatFingerprints:
+    """A reply is known by its conversation and content, or else by a tool-call id alone."""
+
+    def __init__(self, scope: bytes, request: JsonObject) -> None:
+        self._scope = scope
+        self._said, self._thought = hashlib.sha256(scope), hashlib.sha256()
+        self.seeks: list[Seek] = []
+        messages = objects(request.get("messages"))
+        replies = [n for n, message in enumerate(messages) if message.get("role") == "assistant"]
+        sought = replies[-_REPLIES_SOUGHT:]
+        for position, message in enumerate(messages):
+            if position in sought:
+                seeks = self._keys(message)
+                if position != sought[-1]:
+                    seeks = [Seek(s.key, False, True) for s in seeks if not s.is_stand_in]
+                self.seeks[:0] = seeks
+            self._append(message)
+
+    def offers(self, generation: Generation) -> list[int]:
+        return [seek.key for seek in self._keys(generation.message)]
+
+    def _append(self, message: JsonObject) -> None:
+        text = text_of(message)
+        self._said.update(text_bytes(f"{message.get('role')} {len(text)} {text}"))
+        if len(message) == 2 and "role" in message and "content" in message:
+            return
+        for call in calls_of(message):
+            arguments = as_object(call.get("function")).get("arguments")
+            self._said.update(text_bytes(f"{call.get('id')} {arguments}"))
+        self._thought.update(text_bytes(reasoning_of(message)))
+
+    def _keys(self, reply: JsonObject) -> list[Seek]:
+        """Return the keys of a reply that comes next in this conversation, strongest first."""
+        said = self._said.digest()
+        calls = [(str(call.get("id") or ""), call_signature(call)) for call in calls_of(reply)]
+        ids = [call_id for call_id, _ in calls if call_id]
+        answer = answer_of(reply).strip()
+        thought = (self._thought.digest(), reasoning_of(reply).strip(), text_of(reply).strip())
+        in_context = [_key(said, "whole", thought, calls)]
+        if ids:
+            in_context += [_key(said, "calls", answer, calls), _key(said, "ids", ids)]
+        stand_ins = []
+        if answer or not ids:
+            key = _key(said, "text", answer, [signature for _, signature in calls])
+            if any(map(_LOOKS_RANDOM.search, ids)):
+                stand_ins.append(Seek(key, conclusive=False, must_be_unique=False))
+            else:
+                in_context.append(key)
+        seeks = [Seek(key, conclusive=True, must_be_unique=False) for key in in_context]
+        for call_id, signature in calls[:_REPLIES_SOUGHT]:
+            if _LOOKS_RANDOM.search(call_id):
+                seeks.append(Seek(_key(self._scope, call_id), True, must_be_unique=True))
+            elif call_id:
+                # Some servers number their calls, and such an id alone would join strangers.
+                seeks.append(Seek(_key(self._scope, call_id, signature), False, True))
+        return seeks + stand_ins
+
+
+class Stems:
+    """Remembers how long earlier prompts with their completions were.
+
+    A raw prompt has no message boundaries, so this says where in it to look for one. Lengths are
+    filed under a digest of the whole blocks before them.
+    """
+
+    BLOCK = 256
+    _MAX_BLOCKS = 100_000
+
+    def __init__(self) -> None:
+        self._lengths: OrderedDict[bytes, set[int]] = OrderedDict()
+
+    def add(self, scope: bytes, stem: bytes) -> int:
+        whole = len(stem) - len(stem) % self.BLOCK
+        digest = hashlib.sha256(scope + stem[:whole])
+        self._lengths.setdefault(digest.digest(), set()).add(len(stem) - whole)
+        if len(self._lengths) > self._MAX_BLOCKS:
+            self._lengths.popitem(last=False)
+        return _key(digest.digest(), stem[whole:])
+
+    def keys_in(self, scope: bytes, prompt: bytes) -> list[int]:
+        """Return the keys of the beginnings of `prompt` that may be stems, longest first."""
+        digest = hashlib.sha256(scope)
+        keys = []
+        for start in range(0, len(prompt) + 1, self.BLOCK):
+            block, before = prompt[start : start + self.BLOCK], digest.digest()
+            lengths = sorted(self._lengths.get(before, ()))
+            keys += [_key(before, block[:length]) for length in lengths if length <= len(block)]
+            digest.update(block)
+        return keys[::-1]
+
+
+class CompletionsFingerprints:
+    def __init__(
+        self, scope: bytes, request: JsonObject, stems: Stems, known: Container[int]
+    ) -> None:
+        self._scope, self._stems = scope, stems
+        self._prompts = prompts_of(request)
+        keys = [key for key in stems.keys_in(scope, _as_bytes(self._prompts[0])) if key in known]
+        self.seeks = [Seek(key, conclusive=True, must_be_unique=False) for key in keys[:1]]
+
+    def offers(self, generation: Generation) -> list[int]:
+        prompt = self._prompts[generation.prompt_index]
+        reply = text_of(generation.message) if isinstance(prompt, str) else generation.token_ids
+        if reply is None or not len(reply):
+            return []
+        return [self._stems.add(self._scope, _as_bytes(prompt) + _as_bytes(reply))]
+
+
+def _as_bytes(prompt: Any) -> bytes:
+    if isinstance(prompt, str):
+        return text_bytes(prompt)
+    try:
+        return np.asarray(prompt, np.int32).tobytes()
+    except (TypeError, ValueError, OverflowError):
+        return b""
+
+
+def _key(context: bytes, *parts: object) -> int:
+    digest = hashlib.sha256(context + ascii(parts).encode()).digest()
+    return int.from_bytes(digest[:8], "little", signed=True)

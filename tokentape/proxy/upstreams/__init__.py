@@ -1,0 +1,1 @@
+"""Choosing an upstream, and talking to it."""

@@ -1,0 +1,76 @@
+"""Choosing among upstreams."""
+
+import asyncio
+import hashlib
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+from tokentape.model.jsonio import JsonObject
+from tokentape.proxy.asgi import Headers, RefusalError
+from tokentape.proxy.upstreams.upstream import Upstream
+
+_MAX_REMEMBERED = 50_000
+_HEALTH_SECONDS = 3.0
+
+
+class Pool:
+    def __init__(self, urls: Sequence[str], connect: Callable[[str], Upstream]) -> None:
+        self._connect = connect
+        self._upstreams = {upstream.name: upstream for upstream in map(connect, urls)}
+        self._homes: OrderedDict[str, Upstream] = OrderedDict()
+
+    @property
+    def active(self) -> list[Upstream]:
+        return [upstream for upstream in self._upstreams.values() if not upstream.is_drained]
+
+    def configure(self, states: dict[str, str]) -> None:
+        """Add or drain upstreams, as the admin API has stored them."""
+        for url, state in states.items():
+            upstream = self._connect(url)
+            self._upstreams.setdefault(upstream.name, upstream).is_drained = state == "drained"
+
+    def describe(self) -> list[JsonObject]:
+        return [upstream.describe() for upstream in self._upstreams.values()]
+
+    async def route(self, model: object, affinity: str, headers: Headers) -> list[Upstream]:
+        """Return the upstreams to try, best first. Calls with one `affinity` go to one engine."""
+        active = self.active
+        if not active:
+            raise RefusalError(503, "no_upstream", "Every upstream has been drained.")
+        if len(active) == 1:
+            await active[0].discover(headers)
+            self._settle(affinity, active[0])
+            return active
+        await asyncio.gather(*(u.discover(headers) for u in active if u.is_healthy))
+        # SGLang answers to any name, so an engine that lacks the model must never stand in.
+        serving = [upstream for upstream in active if upstream.serves(model)]
+        serving = serving or [upstream for upstream in active if not upstream.models] or active
+        home = self._homes.get(affinity)
+
+        def rank(upstream: Upstream) -> tuple[bool, bool, bytes]:
+            # Replicas agree on this order without talking to each other.
+            score = hashlib.blake2b(f"{affinity} {upstream.name}".encode(), digest_size=8).digest()
+            return upstream.is_healthy, upstream is home, score
+
+        ranked = sorted(serving, key=rank, reverse=True)
+        self._settle(affinity, ranked[0])
+        return ranked
+
+    async def watch(self) -> None:
+        """Keep asking upstreams how they are, while there is a choice among them."""
+        await asyncio.gather(*(upstream.discover([]) for upstream in self.active))
+        while True:
+            if len(active := self.active) > 1:
+                await asyncio.gather(*(upstream.check_health() for upstream in active))
+            await asyncio.sleep(_HEALTH_SECONDS)
+
+    async def close(self) -> None:
+        for upstream in self._upstreams.values():
+            await upstream.close()
+
+    def _settle(self, affinity: str, upstream: Upstream) -> None:
+        """Remember the choice, so that adding an engine moves no running trajectory."""
+        self._homes[affinity] = upstream
+        self._homes.move_to_end(affinity)
+        if len(self._homes) > _MAX_REMEMBERED:
+            self._homes.popitem(last=False)

@@ -1,0 +1,224 @@
+"""One upstream server: its connections, and what it has said about itself."""
+
+import asyncio
+import base64
+import logging
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from urllib.parse import quote, unquote_to_bytes, urlsplit
+
+from tokentape.engines.base import Engine
+from tokentape.engines.registry import ENGINES, detect
+from tokentape.model import jsonio
+from tokentape.model.jsonio import JsonObject, objects
+from tokentape.model.names import upstream_name
+from tokentape.proxy.admission.routes import KEY_HEADERS, NAME_HEADERS, credential
+from tokentape.proxy.asgi import Headers, RefusalError, end_to_end, redact
+from tokentape.proxy.upstreams.connections import Connections, Response, UpstreamError
+
+logger = logging.getLogger(__name__)
+
+_API_PATH = re.compile(r"/v\d+\w*(/openai)?$")
+_PROBE_HEADERS = (*KEY_HEADERS, b"anthropic-version")
+_PROBE_SECONDS = 10
+_REDISCOVER_SECONDS = 30
+
+
+class _NotNowError(UpstreamError):
+    """The upstream said "not now" or "not you", which tells nothing about it."""
+
+    STATUSES = (401, 403, 429, 500, 502, 503, 504)
+
+    def __init__(self, status: int) -> None:
+        super().__init__(f"it answered HTTP {status}")
+        self.status = status
+
+
+class Upstream:
+    def __init__(self, url: str, engine: str = "auto", key: str | None = None) -> None:
+        parsed = urlsplit(url)
+        self.name = upstream_name(url)
+        self.engine = ENGINES.get(engine, Engine)()
+        self.models: list[str] = []
+        self.is_healthy = True
+        self.is_drained = False
+        self._in_flight = 0
+        own_path = urlsplit(self.name).path
+        self._root = _API_PATH.sub("", own_path)
+        self._api = own_path if self._root != own_path else f"{own_path}/v1"
+        self._key = key
+        self._login = None
+        if parsed.username and not key:
+            login = unquote_to_bytes(f"{parsed.username}:{parsed.password or ''}")
+            self._login = b"Basic " + base64.b64encode(login)
+        self._detects = engine == "auto"
+        self._base_models: dict[str, str] = {}
+        self._context_lengths: dict[str, object] = {}
+        self._discovered_at: float | None = None
+        self._discovery: asyncio.Task[None] | None = None
+        self._connections = Connections(self.name)
+
+    @property
+    def is_discovered(self) -> bool:
+        return self._discovered_at is not None
+
+    def describe(self) -> JsonObject:
+        return {
+            "url": self.name,
+            "engine": self.engine.name if self.is_discovered or not self._detects else None,
+            "models": self.models,
+            "healthy": self.is_healthy,
+            "drained": self.is_drained,
+            "in_flight": self._in_flight,
+        }
+
+    def serves(self, model: object) -> bool:
+        """SGLang names a LoRA as `base:adapter`."""
+        return model in self.models or str(model).partition(":")[0] in self.models
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        self._in_flight += 1
+        try:
+            yield
+        finally:
+            self._in_flight -= 1
+
+    async def check_health(self) -> None:
+        try:
+            await self.fetch([], "/health")
+        except (UpstreamError, TimeoutError) as error:
+            # A server that wants a key is alive all the same.
+            self._set_health(getattr(error, "status", 500) < 500)
+        else:
+            self._set_health(True)
+        if self.is_healthy:
+            await self.discover([])
+
+    def base_model(self, model: object) -> str | None:
+        return self._base_models.get(str(model)) or self._base_models.get("*")
+
+    def context_length(self, model: object) -> int | None:
+        """An adapter, which states none, has that of the server's first model."""
+        lengths = (self._context_lengths.get(str(model)), *self._context_lengths.values())
+        return next((length for length in lengths if isinstance(length, int)), None)
+
+    async def discover(self, headers: Headers) -> None:
+        """Learn which engine this is. Only a call that cannot go without the answer waits for it.
+
+        The caller's headers are used, since the upstream may want a key that only agents have.
+        """
+        known_at = self._discovered_at
+        if known_at is not None and time.monotonic() - known_at < _REDISCOVER_SECONDS:
+            return
+        if self._discovery is None or self._discovery.done():
+            self._discovery = asyncio.create_task(self._discover(headers))
+        elif known_at is None:
+            # That one may have set out before the engine was up, or without a key.
+            await asyncio.shield(self._discovery)
+            if self._discovered_at is None and self._discovery.done():
+                self._discovery = asyncio.create_task(self._discover(headers))
+        if self._discovered_at is None:
+            await asyncio.shield(self._discovery)
+
+    async def request(
+        self, method: str, path: str, query: bytes, headers: Headers, body: bytes
+    ) -> Response:
+        """Send a request on, and return once its headers are in. The caller closes the response."""
+        target = self._target(path) + (query and b"?" + query)
+        try:
+            with self.serving():  # A reply that is not streamed is made before its headers.
+                response = await self._connections.request(
+                    method, target, self._headers(headers), body
+                )
+        except UpstreamError as error:
+            # What comes up at this address next may be another engine.
+            self._discovered_at = None
+            self._set_health(False)
+            raise self.failure(error) from error
+        self._set_health(response.status != 503)
+        return response
+
+    async def read(self, response: Response) -> bytes:
+        """Return a whole body. An error that quotes our key does not pass it on."""
+        try:
+            body = await response.read()
+        except UpstreamError as error:
+            raise self.failure(error) from error
+        return body if response.ok or not self._key else redact(body, self._key.encode())
+
+    def failure(self, error: UpstreamError) -> RefusalError:
+        message = f"Tokentape got no answer from its upstream {self.name}: {error}"
+        return RefusalError(502, "upstream_unavailable", message)
+
+    async def close(self) -> None:
+        if self._discovery:
+            self._discovery.cancel()
+        self._connections.close_idle()
+
+    async def _discover(self, headers: Headers) -> None:
+        fetch = partial(self.fetch, headers)
+        try:
+            cards = objects((await fetch("/v1/models")).get("data"))
+            if self._detects and type(self.engine) is not (found := detect(cards)):
+                self.engine = found()
+            self.models = [str(card.get("id")) for card in cards]
+            self._context_lengths = {str(c.get("id")): c.get("max_model_len") for c in cards}
+            self._base_models = await self.engine.base_models(cards, fetch)
+        except (UpstreamError, TimeoutError) as error:
+            if isinstance(error, TimeoutError):  # Or every call would wait this long.
+                self._discovered_at = time.monotonic()
+            return
+        if self._discovered_at is None:
+            self._announce()
+        self._discovered_at = time.monotonic()
+
+    def _announce(self) -> None:
+        if self.engine.gives_evidence:
+            logger.info("The upstream %s is %s.", self.name, self.engine.name)
+        else:
+            logger.warning(
+                "The upstream %s is neither vLLM nor SGLang, so it is not asked for token ids. "
+                "If it is one of them behind a router, pass --engine.",
+                self.name,
+            )
+
+    def _set_health(self, is_healthy: bool) -> None:
+        if is_healthy != self.is_healthy:
+            level, state = (logging.INFO, "back") if is_healthy else (logging.WARNING, "down")
+            logger.log(level, "The upstream %s is %s.", self.name, state)
+        self.is_healthy = is_healthy
+
+    async def fetch(self, headers: Headers, path: str) -> JsonObject:
+        """GET a path with the caller's credentials alone."""
+        sent = self._headers([header for header in headers if header[0] in _PROBE_HEADERS])
+        async with asyncio.timeout(_PROBE_SECONDS):
+            with await self._connections.request("GET", self._target(path), sent, b"") as response:
+                if response.status in _NotNowError.STATUSES:
+                    raise _NotNowError(response.status)
+                return jsonio.load_object(await response.read()) or {}
+
+    def _target(self, path: str) -> bytes:
+        path = quote(path, safe="/@:+")
+        return (self._api + path[3:] if path.startswith("/v1/") else self._root + path).encode()
+
+    def _headers(self, headers: Headers) -> Headers:
+        sent = dict(headers)
+        kept = [header for header in end_to_end(headers) if header[0] not in NAME_HEADERS.values()]
+        key = credential(sent)
+        if self._key or self._login:
+            key = (self._key or "").encode()
+            kept = [header for header in kept if header[0] not in KEY_HEADERS]
+            if key and b"anthropic-version" in sent and not self.engine.gives_evidence:
+                kept.append((b"x-api-key", key))
+        # Both engines read only a Bearer key, which Anthropic's clients do not send.
+        reads_bearer = self._key or self.engine.gives_evidence or not self.is_discovered
+        if self._login:
+            kept.append((b"authorization", self._login))
+        elif key and reads_bearer and b"authorization" not in dict(kept):
+            kept.append((b"authorization", b"Bearer " + key))
+        kept.append((b"accept-encoding", b"identity"))
+        return kept

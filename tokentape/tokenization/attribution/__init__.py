@@ -1,0 +1,1 @@
+"""Saying where each token of a record came from, when that can be proved."""

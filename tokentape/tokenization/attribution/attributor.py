@@ -1,0 +1,189 @@
+"""Saying where each token of a record came from, when that can be proved."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import NamedTuple
+
+from tokentape.model import clock
+from tokentape.model.arrays import starts_with
+from tokentape.model.exchange import Exchange, Protocol
+from tokentape.model.jsonio import JsonObject
+from tokentape.tokenization.attribution.alignment import Alignment, Splice, align
+from tokentape.tokenization.attribution.labels import TokenLabels
+from tokentape.tokenization.attribution.proofs import Proof
+from tokentape.tokenization.attribution.stitching import anchors_of, stitch
+from tokentape.tokenization.failures import AttributionError, AttributionFailure
+from tokentape.tokenization.histories.replies import Replies, first_appearances
+from tokentape.tokenization.histories.tree import History, Sample, Turn
+from tokentape.tokenization.outlines import Outline, Runs
+from tokentape.tokenization.templates.catalog import Tokenizers
+from tokentape.tokenization.templates.chat_model import ChatModel
+from tokentape.tokenization.templates.encoder import Encoded, Encoder
+from tokentape.tokenization.templates.harmony import OPENAI_HARMONY
+from tokentape.tokenization.templates.mirrors import MIRRORS
+from tokentape.tokenization.templates.patches import PRESERVING
+from tokentape.tokenization.templates.renderer import Rendering
+
+# Only a better guess at how the engine renders can mend these.
+_GUESSED_WRONG = (AttributionFailure.PROMPT_MISMATCH, AttributionFailure.TEMPLATE_ERROR)
+
+
+class _Guess(NamedTuple):
+    engine: str | None
+    now: datetime
+    arguments: JsonObject | None = None
+    other_content_format: bool = False
+
+
+def chat_request_of(source: Sample) -> JsonObject:
+    """Return the Chat request that a template saw, or raise AttributionError."""
+    if source.exchange.protocol is Protocol.COMPLETIONS:
+        raise AttributionError(AttributionFailure.RAW_COMPLETIONS)
+    if not source.has_chat_form:
+        detail = "The call cannot be written as one Chat request."
+        raise AttributionError(AttributionFailure.UNSUPPORTED_CONTENT, detail)
+    return source.chat_request | source.exchange.overrides
+
+
+def moment_of(exchange: Exchange) -> datetime:
+    return datetime.fromtimestamp(exchange.started_at / clock.SECOND, UTC).replace(tzinfo=None)
+
+
+class Attributor:
+    """Attributes the records of one trajectory."""
+
+    def __init__(self, turns: Sequence[Turn], tokenizers: Tokenizers) -> None:
+        self._tokenizers = tokenizers
+        self._turns = turns
+        self._by_start = defaultdict(list)
+        for turn in turns:
+            self._by_start[len(turn.prompt)].append(turn)
+        self._replies: Replies | None = None
+        self._encoded: Encoded = {}
+        self._proofs: list[Proof] = []
+
+    def attribute(self, outline: Outline, history: History) -> None:
+        """Set the flags and spans. Raise AttributionError, having changed nothing.
+
+        Take the latest history first: its proof often covers the earlier ones.
+        """
+        last = history.turns[-1]
+        if any(turn.exchange.protocol is Protocol.COMPLETIONS for turn in history.turns):
+            raise AttributionError(AttributionFailure.RAW_COMPLETIONS)
+        model = self._tokenizers.find(last.exchange.model, last.exchange.base_model)
+        request = self._tokenizers.applied_to(chat_request_of(last.source))
+        if not any(p.lend(outline, history, model, request) for p in reversed(self._proofs)):
+            self._proofs.append(self._label(outline, history, model, request))
+        outline.content_attribution_complete = True
+
+    def _label(
+        self, outline: Outline, history: History, model: ChatModel, request: JsonObject
+    ) -> Proof:
+        last = history.turns[-1]
+        tape, (splices, openings) = self._prove(model, request, history)
+        tape.splice(last.output, tape.cursor)
+        spliced = {splice.source for splice in splices}
+        splices += [
+            _locate(turn, tape) for turn in history.turns[:-1] if turn.source not in spliced
+        ]
+        splices.append(
+            Splice(len(last.prompt), last.length, last.source.message_index, last.source)
+        )
+        self._replies = self._replies or Replies(turn.source for turn in self._turns)
+        replies = self._replies.find(
+            last.source, {s.message: s.source for s in splices if s.is_whole}
+        )
+        labels = TokenLabels(tape, splices, replies)
+        outline.runs = Runs.of_flags(outline.runs.flags() | labels.flags(with_content=True))
+        outline.spans = labels.spans(first_appearances(replies))
+        terminators = tape.rendering.terminators
+        return Proof(model, request, history, outline, openings, replies, terminators)
+
+    def _prove(
+        self, model: ChatModel, request: JsonObject, history: History
+    ) -> tuple[Encoder, Alignment]:
+        """One rendering of the last prompt proves the earlier ones, which are its prefixes."""
+        last, errors = history.turns[-1], []
+        sampled_at = partial(self._sampled_at, last, set(history.turns))
+        tried = set()
+        for rendering in self._candidates(model, request, history):
+            if isinstance(rendering, AttributionError):
+                errors.append(rendering)
+            elif rendering.text not in tried:
+                tried.add(rendering.text)
+                tape = Encoder(rendering, model.vocabulary, self._encoded)
+                try:
+                    return tape, align(tape, last.prompt, sampled_at)
+                except AttributionError as error:
+                    errors.append(error)
+            if errors[0].failure not in _GUESSED_WRONG:
+                break
+        raise errors[0]
+
+    def _candidates(
+        self, model: ChatModel, request: JsonObject, history: History
+    ) -> Iterator[Rendering | AttributionError]:
+        yield from self._renderings(model, request, history)
+        sources = {turn.exchange.id: turn.source for turn in self._turns}
+        if anchors := anchors_of(history.turns[-1].source, sources):
+            requests = [
+                *(self._tokenizers.applied_to(chat_request_of(a)) for a in anchors),
+                request,
+            ]
+            guesses = (self._renderings(model, each, history) for each in requests)
+            yield from map(stitch, zip(*guesses, strict=True))
+
+    def _renderings(
+        self, model: ChatModel, request: JsonObject, history: History
+    ) -> Iterator[Rendering | AttributionError]:
+        """Yield the likeliest rendering, then those that an engine's own settings could cause."""
+        engine = history.turns[-1].exchange.engine
+        began, ended = (moment_of(history.turns[at].exchange) for at in (0, -1))
+        # The engine's time zone is unknown, and a history keeps the date on which it began.
+        moments = [began, began - timedelta(hours=12), began + timedelta(hours=14), ended]
+        by_date = {moment.date(): moment for moment in moments}
+        engines = [engine] if engine in MIRRORS else [*MIRRORS, None]
+        likeliest = _Guess(engines[0], began)
+        guesses = [_Guess(name, began) for name in engines]
+        guesses += [likeliest._replace(arguments=OPENAI_HARMONY)] * (model.native == "harmony")
+        guesses += [
+            likeliest._replace(arguments=PRESERVING),
+            likeliest._replace(other_content_format=True),
+        ]
+        guesses += [_Guess(n, m) for d, m in by_date.items() if d != began.date() for n in engines]
+        for guess in guesses:
+            defaults = (guess.arguments or {}) | (self._tokenizers.chat_template_kwargs or {})
+            try:
+                renderer = model.renderer(
+                    guess.engine,
+                    request["chat_template"],
+                    with_tools=bool(request.get("tools")),
+                    preserving=guess.arguments is PRESERVING,
+                    other_content_format=guess.other_content_format,
+                )
+                yield renderer.render(request, defaults=defaults, now=guess.now)
+            except AttributionError as error:
+                yield error
+
+    def _sampled_at(self, last: Turn, own: set[Turn], start: int) -> list[Turn]:
+        draws = self._by_start.get(start, [])
+        return [turn for turn in draws if turn in own] or [
+            turn
+            for turn in draws
+            if turn.exchange.model == last.exchange.model
+            and turn.exchange.started_at <= last.exchange.started_at
+            and starts_with(last.prompt, turn.prompt)
+        ]
+
+
+def _locate(turn: Turn, tape: Encoder) -> Splice:
+    """Find the message for a draw that the template reproduced, but not as one whole turn."""
+    _, starts, ends = tape.tokens()
+    start, end = starts[len(turn.prompt)], ends[turn.length - 1]
+    for rendered in tape.rendering.turns:
+        if rendered.header_end <= end and start < rendered.end:
+            return Splice(len(turn.prompt), turn.length, rendered.message, turn.source)
+    detail = "A sampled reply came back as part of another role's message."
+    raise AttributionError(AttributionFailure.AMBIGUOUS_BOUNDARY, detail)

@@ -1,0 +1,1 @@
+"""A trajectory's conversation tree, and why its histories part."""

@@ -1,1 +1,0 @@
-"""Keeping a conversation on its sampled tokens: `--preserve-history`, less the I/O."""

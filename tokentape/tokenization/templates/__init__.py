@@ -1,0 +1,1 @@
+"""Loading tokenizers, and rendering a Chat request so that each character knows its source."""

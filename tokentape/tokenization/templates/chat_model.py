@@ -1,0 +1,115 @@
+"""All that rendering needs from a model's tokenizer."""
+
+import re
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from tokentape.tokenization.failures import AttributionError, AttributionFailure
+from tokentape.tokenization.templates.conversation import ChatFormat
+from tokentape.tokenization.templates.deepseek import DSML, DeepSeekV4, DeepSeekV32
+from tokentape.tokenization.templates.harmony import Harmony
+from tokentape.tokenization.templates.jinja import JinjaFormat
+from tokentape.tokenization.templates.mirrors import mirror_of
+from tokentape.tokenization.templates.patches import preserving_template, stock_template
+from tokentape.tokenization.templates.renderer import Renderer
+from tokentape.tokenization.templates.vocabulary import Vocabulary
+
+NATIVE_FORMATS: dict[str, Callable[[bool], ChatFormat]] = {
+    "harmony": Harmony,
+    "deepseek_v32": DeepSeekV32,
+    "deepseek_v4": DeepSeekV4,
+}
+"""Each takes whether it may preserve history."""
+
+
+def native_name(added_tokens: Container[str], has_template: bool, name: str) -> str | None:
+    """Recognize a family by its vocabulary, since a fine-tuned model can have any name."""
+    if all(token in added_tokens for token in ("<|channel|>", "<|constrain|>", "<|return|>")):
+        return "harmony"
+    if DSML not in added_tokens or has_template:
+        return None
+    is_v4 = DeepSeekV4.TOKEN in added_tokens and not re.search(r"(?i)v3[._-]?2", name)
+    return "deepseek_v4" if is_v4 else "deepseek_v32"
+
+
+_RENDERERS_KEPT = 64
+_copies: WeakKeyDictionary[Any, Vocabulary] = WeakKeyDictionary()
+
+
+@dataclass(slots=True, eq=False)
+class ChatModel:
+    vocabulary: Vocabulary
+    special_tokens: dict[str, str]
+    templates: dict[str, str]
+    """As the model ships them, by name: `default`, and sometimes `tool_use`."""
+    native: str | None = None
+    """The encoder that vLLM uses for this family in place of a template."""
+    keeps_history: bool = True
+    """Whether what no engine served is rendered with earlier reasoning, by default."""
+    _renderers: dict[tuple[Any, ...], Renderer] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> "ChatModel":
+        """Take what is needed from a transformers tokenizer."""
+        if getattr(tokenizer, "backend_tokenizer", None) is None:
+            detail = f"{type(tokenizer).__name__} cannot say which characters a token holds."
+            raise AttributionError(AttributionFailure.NO_TOKENIZER, detail)
+        vocabulary = _vocabulary_of(tokenizer)
+        given = tokenizer.chat_template or {}
+        named = given if isinstance(given, dict) else {"default": given}
+        templates = {name: stock_template(template) for name, template in named.items()}
+        special = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
+        native = native_name(vocabulary.added, bool(templates), str(tokenizer.name_or_path))
+        # `get_tokenizer` knows whether the user has chosen a template instead, or removal.
+        native = getattr(tokenizer.apply_chat_template, "native", native)
+        keeps_history = getattr(tokenizer.apply_chat_template, "keeps_history", True)
+        return cls(vocabulary, special, templates, native, keeps_history)
+
+    def renderer(
+        self,
+        engine: str | None,
+        template: str | None = None,
+        *,
+        with_tools: bool = False,
+        preserving: bool = False,
+        other_content_format: bool = False,
+    ) -> Renderer:
+        """Return what an engine renders with, unless `template` replaces the model's own.
+
+        A preserving renderer keeps history as `get_tokenizer` does, given `PRESERVING` arguments.
+        """
+        key = (engine, template, with_tools, preserving, other_content_format)
+        if (renderer := self._renderers.get(key)) is None:
+            if len(self._renderers) >= _RENDERERS_KEPT:
+                self._renderers.clear()
+            chat_format = self._format(engine, template, with_tools, preserving)
+            renderer = self._renderers[key] = Renderer(
+                chat_format, mirror_of(engine), self.special_tokens, other_content_format
+            )
+        return renderer
+
+    def _format(
+        self, engine: str | None, template: str | None, with_tools: bool, preserving: bool
+    ) -> ChatFormat:
+        if template is not None:
+            return JinjaFormat(self.templates.get(template, template))
+        own = (with_tools and self.templates.get("tool_use")) or self.templates.get("default")
+        # SGLang runs the template of a model that has one, also where vLLM has an encoder.
+        if self.native and not (own and engine == "sglang"):
+            return NATIVE_FORMATS[self.native](preserving)
+        if own is None:
+            raise AttributionError(AttributionFailure.NO_CHAT_TEMPLATE)
+        return JinjaFormat(preserving_template(own) if preserving else own)
+
+
+def _vocabulary_of(tokenizer: Any) -> Vocabulary:
+    """A tokenizer that last padded or truncated has to be copied, which takes seconds."""
+    known = _copies.get(tokenizer)
+    if known and known.added == tokenizer.get_added_vocab():
+        return known
+    vocabulary = Vocabulary(backend := tokenizer.backend_tokenizer)
+    if vocabulary.tokenizer is not backend:
+        _copies[tokenizer] = vocabulary
+    return vocabulary

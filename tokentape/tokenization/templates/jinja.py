@@ -1,0 +1,109 @@
+"""Running a Jinja chat template as transformers does, on marked text.
+
+transformers turns its inputs into plain strings, so this environment is our own. The tests hold it
+equal to theirs on every template that TRL ships.
+"""
+
+import functools
+import re
+from collections.abc import Iterable
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.filters import make_attrgetter
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokentape.model.marked import Marked, concat, join, to_json
+from tokentape.tokenization.templates.conversation import Conversation
+
+_WRITES_JSON_TEXT = re.compile(
+    r"(?:\{\{-?|[+~]) *[\w.]+(?:\.arguments|(?:\['function'\])?\['arguments'\]) *(?:-?\}\}|[+~])"
+)
+
+
+class JinjaFormat:
+    takes_messages_as_sent = False
+    escapes_bodies = False
+
+    def __init__(self, source: str) -> None:
+        self.source: str | None = source
+
+    def render(self, conversation: Conversation) -> str:
+        variables = {"documents": None, **conversation.arguments} | {
+            "messages": conversation.messages,
+            "tools": conversation.tools,
+            "add_generation_prompt": conversation.add_generation_prompt,
+            "strftime_now": conversation.now.strftime,
+        }
+        return _compile(self.source).render(variables)
+
+
+@functools.lru_cache(maxsize=64)
+def loops_over_content(source: str) -> bool:
+    """Whether a template expects content as a list of parts."""
+    loops = _ENVIRONMENT.parse(source).find_all(nodes.For)
+    return any(_name(loop.iter) == "content" for loop in loops)
+
+
+@functools.lru_cache(maxsize=64)
+def writes_json_text(source: str) -> bool:
+    """Whether a template keeps the model's spelling of arguments. The others need an object."""
+    return bool(_WRITES_JSON_TEXT.search(source))
+
+
+def _name(node: nodes.Node | None) -> Any:
+    if isinstance(node, nodes.Filter):
+        return _name(node.node)
+    if isinstance(node, nodes.Getitem):
+        return node.arg.value if isinstance(node.arg, nodes.Const) else _name(node.node)
+    return getattr(node, "attr", None) or getattr(node, "name", None)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` only tells transformers where assistant turns are."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    concat = staticmethod(concat)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # The template's own strings are plain, and these two methods take marked ones in.
+        owner = getattr(function, "__self__", None)
+        if type(owner) is str and function.__name__ in ("join", "replace"):
+            function = getattr(Marked(owner, []), function.__name__)
+        return super().call(context, function, *args, **kwargs)
+
+
+def _join(values: Iterable[Any], d: str = "", attribute: str | int | None = None) -> str:
+    if attribute is not None:
+        values = map(make_attrgetter(_ENVIRONMENT, attribute), values)
+    return join(str(d), map(str, values))
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+_ENVIRONMENT = _Environment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+)
+_ENVIRONMENT.filters.update(tojson=to_json, join=_join, safe=str)
+_ENVIRONMENT.globals.update(raise_exception=_raise)
+
+
+@functools.lru_cache(maxsize=64)
+def _compile(source: str) -> jinja2.Template:
+    template = _ENVIRONMENT.from_string(source)
+    # Jinja has no hook for `~`. This reaches into compiled code, which is why Jinja is pinned.
+    template.root_render_func.__globals__["str_join"] = lambda values: concat(map(str, values))
+    return template

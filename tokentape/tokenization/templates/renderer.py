@@ -1,0 +1,129 @@
+"""Rendering a Chat request the way one engine would."""
+
+import json
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+from tokentape.model.jsonio import JsonObject
+from tokentape.model.marked import Mark, concat, mark_json, marks_of, plain
+from tokentape.tokenization.failures import AttributionError, AttributionFailure
+from tokentape.tokenization.templates.conversation import (
+    SCHEMA,
+    ChatFormat,
+    Conversation,
+    mark_messages,
+    with_parsed_arguments,
+)
+from tokentape.tokenization.templates.label_check import labels_hold
+from tokentape.tokenization.templates.mirrors import Mirror
+from tokentape.tokenization.templates.turns import AssistantTurn, TurnShape
+
+_SHAPES_KEPT = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Rendering:
+    text: str
+    marks: list[Mark]
+    turns: list[AssistantTurn]
+    terminators: frozenset[str]
+    escapes_bodies: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Renderer:
+    chat_format: ChatFormat
+    mirror: Mirror
+    special_tokens: dict[str, str]
+    other_content_format: bool = False
+    """Engines guess whether a template takes content as parts, and have a flag to overrule that."""
+    _shapes: dict[str, TurnShape] = field(default_factory=dict, init=False, repr=False)
+
+    def render(
+        self,
+        request: JsonObject,
+        *,
+        defaults: JsonObject | None = None,
+        now: datetime | None = None,
+        check: bool = True,
+    ) -> Rendering:
+        """Render a request over the engine's default template arguments.
+
+        Without `check` it costs half as much, and the marks may be incomplete. Raise
+        AttributionError if there is no rendering, or none that passes the check.
+        """
+        arguments = self.special_tokens | (defaults or {}) | self.mirror.arguments(request)
+        continues = bool(request.get("continue_final_message"))
+        opens = request.get("add_generation_prompt", True) is not False and not continues
+        tools = self.mirror.tools(request)
+        marked = mark_messages(request.get("messages"))
+        conversation = Conversation(
+            self._prepare(marked, opens),
+            tools and [mark_json(tool, SCHEMA) for tool in tools],
+            arguments,
+            opens,
+            now or datetime.now(),
+        )
+        last = conversation.messages[-1]
+        is_text = last["role"] == "assistant" and isinstance(last["content"], str)
+        appends = continues and is_text and self.mirror.appends_prefill
+        if appends:
+            asked = conversation.messages[:-1]
+            conversation = replace(conversation, messages=asked, add_generation_prompt=True)
+        text = self._run(conversation)
+        if check and not self._is_proved(conversation, text):
+            raise AttributionError(AttributionFailure.LABELS_UNPROVED)
+        roles = [message["role"] for message in [*marked[:-1], last]]
+        if appends:
+            text = concat([text, last["content"]])
+        elif continues:
+            ends = [mark.end for mark in marks_of(text) if mark.label.message == len(roles) - 1]
+            text = text[: max(ends, default=len(text))]
+        shape, bare, marks = self._shape(conversation), plain(text), marks_of(text)
+        turns = shape.find(bare, marks, roles)
+        return Rendering(bare, marks, turns, shape.terminators, self.chat_format.escapes_bodies)
+
+    def _prepare(self, messages: list[JsonObject], opens: bool) -> list[JsonObject]:
+        if self.chat_format.takes_messages_as_sent:
+            return messages
+        template = self.chat_format.source or ""
+        if self.mirror.parses_arguments(template):
+            messages = [with_parsed_arguments(message) for message in messages]
+        try:
+            parts = self.mirror.expects_parts(template)
+        except Exception as error:
+            raise _rejected(error) from error
+        prepared = self.mirror.messages(messages, template, parts != self.other_content_format)
+        return [*prepared[:-1], self.mirror.last_message(prepared[-1])] if opens else prepared
+
+    def _run(self, conversation: Conversation) -> str:
+        try:
+            return self.chat_format.render(conversation)
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise _rejected(error) from error
+
+    def _is_proved(self, conversation: Conversation, text: str) -> bool:
+        try:
+            return labels_hold(self.chat_format, conversation, text)
+        except Exception:
+            return False
+
+    def _shape(self, conversation: Conversation) -> TurnShape:
+        def probe(messages: list[JsonObject], opens: bool) -> str:
+            if has_parts:  # Some templates print nothing else.
+                messages = [message | {"content": [message["content"]]} for message in messages]
+            prepared = self._prepare(mark_messages(messages), opens)
+            return self._run(replace(bare, messages=prepared, add_generation_prompt=opens))
+
+        bare = replace(conversation, tools=None)
+        has_parts = any(isinstance(message["content"], list) for message in conversation.messages)
+        key = json.dumps([conversation.arguments, has_parts], default=repr)
+        if (shape := self._shapes.get(key)) is None:
+            if len(self._shapes) >= _SHAPES_KEPT:
+                self._shapes.clear()
+            shape = self._shapes[key] = TurnShape(probe, self.special_tokens.get("eos_token"))
+        return shape
+
+
+def _rejected(error: Exception) -> AttributionError:
+    return AttributionError(AttributionFailure.TEMPLATE_ERROR, f"{type(error).__name__}: {error}.")
