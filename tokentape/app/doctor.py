@@ -12,8 +12,7 @@ import httpx
 from tokentape.app.listening import bind, serving
 from tokentape.app.server import App
 from tokentape.app.settings import ServerSettings
-from tokentape.engines.base import Engine
-from tokentape.engines.registry import ENGINES
+from tokentape.engines.registry import engine_named
 from tokentape.model import jsonio
 from tokentape.model.exchange import EvidenceProblem
 from tokentape.model.jsonio import JsonObject, objects
@@ -35,17 +34,6 @@ _TOOL_TURNS = [
 _PLAIN_TURNS = [{"role": "assistant", "content": "Sunny."}, {"role": "user", "content": "Thanks."}]
 
 _GATEWAY = "If a gateway or router is in between, point --upstream at the engine itself."
-_FIX_FOR_IDS = {
-    "vllm": f"Upgrade vLLM: older ones omit ids, above all in streamed tool calls. {_GATEWAY}",
-    "sglang": f"Ids in a Chat stream need SGLang 0.5.20 or later. {_GATEWAY}",
-    "generic": "Only vLLM and SGLang are asked for ids. For one behind a router, pass --engine.",
-}
-_FIX_FOR_LOGPROBS = {
-    "vllm": f"Check that --max-logprobs and speculative decoding allow logprobs. {_GATEWAY}",
-    "sglang": "Start SGLang with --reasoning-parser or --tool-call-parser. With neither, a stream "
-    "loses the logprobs of tokens that have no text.",
-    "generic": _FIX_FOR_IDS["generic"],
-}
 _FIX_FOR_TEMPLATE = (
     "Give Tokentape what the engine was started with: --tokenizer, --chat-template and "
     "--chat-template-kwargs. Until then records have exact ids and losses, but no CONTENT or spans."
@@ -128,7 +116,7 @@ class _Examination:
         return Finding("Engine", Verdict.OK, f"It serves {self._model!r}.")
 
     def _token_in(self, engine: str, ids: list[int]) -> Iterator[Finding]:
-        field = ENGINES.get(engine, Engine)().prompt_fields({}, ids) or {}
+        field = engine_named(engine).prompt_fields({}, ids) or {}
         for name, exchange in (
             ("Completions", self._call(_COMPLETIONS, prompt=ids)),
             ("Chat", self._call(_CHAT, messages=_QUESTION, **field)),
@@ -182,7 +170,9 @@ def _evidence(check: str, exchange: JsonObject) -> Finding:
     if problem := generation["evidence_problem"]:
         is_logprobs = EvidenceProblem(problem).spares_ids
         effect = "are fit for SFT only" if is_logprobs else "cannot be trained on"
-        fix = (_FIX_FOR_LOGPROBS if is_logprobs else _FIX_FOR_IDS).get(engine, _GATEWAY)
+        known = engine_named(engine)
+        fix = known.logprobs_advice if is_logprobs else known.ids_advice
+        fix += f" {_GATEWAY}" * known.gives_evidence
         return Finding(check, Verdict.FAILED, f"{problem}: such calls {effect}.", fix)
     prompt, sampled = len(generation["prompt_token_ids"]), len(generation["token_ids"])
     detail = f"{engine} gave {prompt} prompt ids, and {sampled} sampled ids with their logprobs."

@@ -1,15 +1,13 @@
 """The engine adapter. This base is the one for any upstream that is neither vLLM nor SGLang."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from tokentape.model.exchange import Protocol, TokenIds
+from tokentape.engines.preprocessing import Preprocessing
+from tokentape.model.exchange import Experts, Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object
-
-_SHAPE_THE_PROMPT = (
-    *("model", "messages", "tools", "tool_choice", "response_format", "reasoning_effort"),
-    *("chat_template_kwargs", "continue_final_message", "add_generation_prompt"),
-)
+from tokentape.model.messages import PROMPT_FIELDS
 
 Fetch = Callable[[str], Awaitable[JsonObject]]
 """GETs a path of the engine, and gives an empty object if it has nothing there."""
@@ -24,6 +22,20 @@ class Extras:
 
 
 NO_EXTRAS = Extras()
+
+
+TopRows = list[list[tuple[Any, Any]]]
+"""For each sampled position, pairs of an id and its logprob."""
+
+
+class OwnFields(NamedTuple):
+    """What an engine says of one choice in fields that only it has. Nothing is checked yet."""
+
+    prompt_ids: Any = None
+    output_ids: Sequence[Any] = ()
+    """Each place that may hold them."""
+    stop: Any = None
+    weight_versions: Any = None
 
 
 class EvidenceRequest:
@@ -69,11 +81,36 @@ class Engine:
     """Whether a natural finish that names no stop proves that the last id is the EOS."""
     echoes_with_ids = True
     """Whether Completions still echoes the prompt when it is asked for ids."""
+    preprocessing = Preprocessing()
+    ids_advice = logprobs_advice = (
+        "Only vLLM and SGLang are asked for ids. For one behind a router, pass --engine."
+    )
+    """What `doctor` says if they are missing."""
 
     def ask(
         self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS
     ) -> EvidenceRequest:
         return EvidenceRequest()
+
+    @staticmethod
+    def wrote(response: JsonObject) -> bool:
+        """Whether a response names this engine."""
+        return False
+
+    @staticmethod
+    def own_fields(response: JsonObject, choice: JsonObject, index: int) -> OwnFields:
+        return OwnFields()
+
+    @staticmethod
+    def top_logprobs(choice: JsonObject) -> TopRows:
+        """Return them if they stand elsewhere than in the protocol's own `logprobs`."""
+        return []
+
+    @staticmethod
+    def routed_experts(
+        response: JsonObject, choice: JsonObject, index: int, rows: int, per_token: int
+    ) -> Experts | None:
+        return None
 
     def lacks_room(self, refusal: str) -> bool:
         """Whether a call was refused because its output limit reaches past the context's end."""
@@ -81,7 +118,8 @@ class Engine:
 
     def tokenize_request(self, chat_request: JsonObject) -> JsonObject:
         """Return the body with which `tokenize_path` gives the prompt that Chat would get."""
-        return {name: chat_request[name] for name in _SHAPE_THE_PROMPT if name in chat_request}
+        names = ("model", "messages", *PROMPT_FIELDS)
+        return {name: chat_request[name] for name in names if name in chat_request}
 
     def prompt_fields(self, request: JsonObject, ids: TokenIds | list[int]) -> JsonObject | None:
         """Return what makes `ids` the prompt of this Chat request, or None if nothing does."""

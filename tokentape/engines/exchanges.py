@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tokentape.engines.base import Engine
+from tokentape.engines.base import NO_EXTRAS, Engine, Extras
 from tokentape.engines.reading import read_generations, sampling_settings
 from tokentape.model import clock, jsonio
 from tokentape.model.exchange import Exchange, Generation, Protocol, Status
@@ -56,6 +56,7 @@ def read_exchange(
     request: JsonObject,
     outcome: Outcome,
     engine: Engine,
+    extras: Extras = NO_EXTRAS,
     **fields: Any,
 ) -> Exchange:
     """Return the exchange of one call. `request` is what the engine got, in `protocol`.
@@ -63,7 +64,9 @@ def read_exchange(
     `fields` sets or replaces fields of the exchange, at least `trajectory_id` and `started_at`.
     """
     response = outcome.response or {}
-    generations = read_generations(engine, protocol, request, response) if outcome.succeeded else []
+    generations = (
+        read_generations(engine, protocol, request, response, extras) if outcome.succeeded else []
+    )
     error = outcome.error or error_message(response)
     if not (error or outcome.disconnected or generations):
         error = f"The upstream answered HTTP {outcome.http_status} with no reply."

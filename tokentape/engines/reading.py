@@ -1,13 +1,19 @@
-"""Finding the generations in a Chat or Completions response, wherever an engine puts the ids."""
+"""Finding the generations in a response.
+
+A gateway can hide which engine is behind it, so every adapter's own fields are looked for.
+"""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from tokentape.engines.base import Engine
+import numpy as np
+
+from tokentape.engines.base import NO_EXTRAS, Engine, Extras, TopRows
 from tokentape.engines.evidence import Report, check_counts, ids_in_pieces, read_logprobs, settle
-from tokentape.engines.extras import read_extras
 from tokentape.engines.native_messages import read_messages
 from tokentape.engines.native_responses import read_responses
+from tokentape.engines.registry import ENGINES
 from tokentape.model.exchange import EvidenceProblem, Generation, Protocol
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.protocols.choices import choice_count
@@ -21,10 +27,19 @@ _SAMPLING_SETTINGS = (
 
 
 def read_generations(
-    engine: Engine, protocol: Protocol, request: JsonObject, response: JsonObject
+    engine: Engine,
+    protocol: Protocol,
+    request: JsonObject,
+    response: JsonObject,
+    extras: Extras = NO_EXTRAS,
 ) -> list[Generation]:
     """Return the generations of a whole response, each with its evidence judged."""
-    return _READERS[protocol](engine, request, response)
+    generations = _READERS[protocol](engine, request, response)
+    for generation, choice in zip(generations, objects(response.get("choices")), strict=False):
+        # If they do not line up they stay unset, and the ids and logprobs are none the worse.
+        with suppress(ValueError, TypeError, LookupError, EOFError, OverflowError):
+            _read_extras(generation, request, response, choice, extras.experts_per_token)
+    return generations
 
 
 def sampling_settings(request: JsonObject) -> JsonObject:
@@ -32,8 +47,6 @@ def sampling_settings(request: JsonObject) -> JsonObject:
 
 
 def _read_chat(engine: Engine, request: JsonObject, response: JsonObject) -> list[Generation]:
-    extension = as_object(response.get("sglext"))
-    all_outputs = extension.get("output_ids")
     generations = _generations(response, choice_count(request))
     for generation, choice in zip(generations, objects(response.get("choices")), strict=True):
         logprobs = as_object(choice.get("logprobs"))
@@ -41,19 +54,19 @@ def _read_chat(engine: Engine, request: JsonObject, response: JsonObject) -> lis
         pieces = [entry.get("token") for entry in entries]
         report = Report(
             [choice.get("prompt_token_ids"), response.get("prompt_token_ids")],
-            [choice.get("token_ids"), choice.get("response_token_ids"), ids_in_pieces(pieces)],
+            [choice.get("token_ids"), ids_in_pieces(pieces)],
             [entry.get("logprob") for entry in entries],
             pieces,
             (entry.get("bytes") for entry in entries),
         )
-        report.prompt_carriers.append(extension.get("input_ids"))
-        if isinstance(all_outputs, list):
-            report.output_carriers += all_outputs[generation.index : generation.index + 1]
+        for adapter in ENGINES.values():
+            own = adapter.own_fields(response, choice, generation.index)
+            report.prompt_carriers.append(own.prompt_ids)
+            report.output_carriers += own.output_ids
         if entries and all("token_id" in entry for entry in entries):
             report.output_carriers.append([entry["token_id"] for entry in entries])
         generation.message = dict(as_object(choice.get("message")))
         settle(generation, report, ends_on_eos=engine.ends_on_eos)
-        read_extras(generation, request, response, choice)
     check_counts(generations, as_object(response.get("usage")))
     return generations
 
@@ -86,7 +99,6 @@ def _read_completions(
         report.output_carriers.append(ids_in_pieces(report.pieces))
         generation.message = {"role": "assistant", "content": text}
         settle(generation, report, ends_on_eos=engine.ends_on_eos)
-        read_extras(generation, request, response, choice)
     check_counts(generations, as_object(response.get("usage")))
     return generations
 
@@ -100,16 +112,15 @@ def _generations(response: JsonObject, expected: int) -> list[Generation]:
     for position, choice in enumerate(choices):
         index = indices[position] if is_numbered else position
         finish = choice.get("finish_reason")
-        stop = choice.get("stop_reason", choice.get("matched_stop"))
-        versions = choice.get("weight_versions")
-        if versions is None and index == 0:
-            versions = as_object(response.get("metadata")).get("weight_versions")
+        own = [adapter.own_fields(response, choice, index) for adapter in ENGINES.values()]
+        stops = (fields.stop for fields in own if isinstance(fields.stop, int | str))
+        versions = (objects(fields.weight_versions) for fields in own)
         generations.append(
             Generation(
                 index,
                 finish_reason=finish if isinstance(finish, str) else None,
-                stop_reason=stop if isinstance(stop, int | str) else None,
-                weight_versions=objects(versions) or None,
+                stop_reason=next(stops, None),
+                weight_versions=next(filter(None, versions), None),
                 evidence_problem=None if is_numbered else EvidenceProblem.CHOICES_MALFORMED,
             )
         )
@@ -143,6 +154,49 @@ def _cut_echo(generation: Generation, report: Report) -> None:
     if scores_prompt:
         generation.prompt_logprobs = read_logprobs(scores[:size])
         report.logprobs, report.pieces = scores[size:], report.pieces[size:]
+
+
+def _read_extras(
+    generation: Generation,
+    request: JsonObject,
+    response: JsonObject,
+    choice: JsonObject,
+    experts_per_token: int,
+) -> None:
+    """Add the evidence that is captured only on request."""
+    prompt, output = generation.prompt_token_ids, generation.token_ids
+    if prompt is None or output is None:
+        return
+    own = filter(None, (adapter.top_logprobs(choice) for adapter in ENGINES.values()))
+    rows = (next(own, None) or _top_rows(request, choice))[-len(output) :]
+    if len(rows) == len(output):
+        shape = (len(rows), max(map(len, rows)))
+        ids, logprobs = np.full(shape, -1, np.int32), np.full(shape, np.nan)
+        for position, row in enumerate(rows):
+            ids[position, : len(row)] = [token_id for token_id, _ in row]
+            logprobs[position, : len(row)] = read_logprobs([logprob for _, logprob in row])
+        generation.top_token_ids, generation.top_logprobs = ids, logprobs
+    for adapter in ENGINES.values() if experts_per_token else ():
+        if generation.routed_experts is None:
+            generation.routed_experts = adapter.routed_experts(
+                response, choice, generation.index, len(prompt) + len(output) - 1, experts_per_token
+            )
+
+
+def _top_rows(request: JsonObject, choice: JsonObject) -> TopRows:
+    """Return nothing if the tokens come without ids."""
+    logprobs = as_object(choice.get("logprobs"))
+    entries = logprobs.get("content")
+    if entries and as_object(entries[0]).get("top_logprobs"):
+        rows = [{top["token"]: top["logprob"] for top in e["top_logprobs"]} for e in entries]
+        count = request.get("top_logprobs")
+    else:
+        rows, count = objects(logprobs.get("top_logprobs")), request.get("logprobs")
+    if not rows or not count or ids_in_pieces(list(rows[0])) is None:
+        return []
+    # Completions may add the sampled token to the top ones.
+    pairs = (zip(ids_in_pieces(list(row)) or (), row.values(), strict=True) for row in rows)
+    return [sorted(row, key=lambda pair: -pair[1])[:count] for row in pairs]
 
 
 def _as_list(value: Any) -> list[Any]:

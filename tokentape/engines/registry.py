@@ -11,3 +11,11 @@ ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (Vllm, Sgl
 def detect(cards: list[JsonObject]) -> type[Engine]:
     owners = (str(card.get("owned_by")) for card in cards)
     return next((ENGINES[owner] for owner in owners if owner in ENGINES), Engine)
+
+
+def engine_named(name: str | None) -> Engine:
+    return ENGINES.get(str(name), Engine)()
+
+
+def author_of(response: JsonObject) -> Engine:
+    return next((engine for engine in ENGINES.values() if engine.wrote(response)), Engine)()

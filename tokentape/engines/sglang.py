@@ -1,8 +1,28 @@
 """SGLang."""
 
-from tokentape.engines.base import NO_EXTRAS, Engine, EvidenceRequest, Extras, Fetch
-from tokentape.model.exchange import Protocol, TokenIds
+import base64
+
+import numpy as np
+
+from tokentape.engines.base import (
+    NO_EXTRAS,
+    Engine,
+    EvidenceRequest,
+    Extras,
+    Fetch,
+    OwnFields,
+    TopRows,
+)
+from tokentape.engines.preprocessing import (
+    FUNCTION_FIELDS,
+    Preprocessing,
+    dumped_tool,
+    with_reasoning_as,
+)
+from tokentape.model.exchange import Experts, Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.marked import relabelled
+from tokentape.model.record import SpanKind
 
 _SGLEXT_FIELDS = {
     "return_input_ids_in_sglext": "input_ids",
@@ -12,15 +32,88 @@ _SGLEXT_FIELDS = {
 _CHAT_ID_SWITCHES = ("return_input_ids_in_sglext", "return_output_ids_in_sglext")
 
 
+class _Preprocessing(Preprocessing):
+    separator = " "
+    appends_prefill = always_parses_arguments = prefers_template = True
+
+    def expects_parts(self, template: str, loops_over_content: bool) -> bool:
+        is_multimodal = any(word in template for word in ("image", "audio", "video", "vision"))
+        return is_multimodal or loops_over_content
+
+    def messages(self, messages: list[JsonObject], template: str, parts: bool) -> list[JsonObject]:
+        return [
+            with_reasoning_as(m, "reasoning_content") | self._content(m, parts) for m in messages
+        ]
+
+    def tools(self, request: JsonObject) -> list[JsonObject] | None:
+        choice = request.get("tool_choice")
+        chosen = as_object(as_object(choice).get("function")).get("name")
+        tools = [
+            dumped_tool(tool, (*as_object(tool.get("function")), "description", *FUNCTION_FIELDS))
+            for tool in objects(request.get("tools"))
+        ]
+        kept = [t for t in tools if choice != "none" and chosen in (None, t["function"]["name"])]
+        return kept or None
+
+    def arguments(self, request: JsonObject) -> JsonObject:
+        reasoning, thinking = as_object(request.get("reasoning")), request.get("thinking")
+        effort = reasoning.get("effort") or request.get("reasoning_effort")
+        thinks = (reasoning.get("enabled") or None) if effort is None else effort != "none"
+        if isinstance(thinking, dict):
+            thinks = thinking.get("type") != "disabled"
+        implied = {} if thinks is None else {"thinking": thinks, "enable_thinking": thinks}
+        return implied | super().arguments(request | {"reasoning_effort": effort})
+
+    def last_message(self, message: JsonObject) -> JsonObject:
+        is_text = message["role"] == "assistant" and isinstance(message["content"], str)
+        if is_text and "reasoning_content" not in message:
+            return {"role": "user", "content": relabelled(message["content"], SpanKind.USER)}
+        return message
+
+
 class Sglang(Engine):
     name = "sglang"
     gives_evidence = True
     tokenize_path = "/v1/tokenize"
+    preprocessing = _Preprocessing()
+    ids_advice = "Ids in a Chat stream need SGLang 0.5.20 or later."
+    logprobs_advice = (
+        "Start SGLang with --reasoning-parser or --tool-call-parser. With neither, a stream loses "
+        "the logprobs of tokens that have no text."
+    )
 
     def ask(
         self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS
     ) -> EvidenceRequest:
         return _SglangRequest(protocol, request, extras)
+
+    @staticmethod
+    def own_fields(response: JsonObject, choice: JsonObject, index: int) -> OwnFields:
+        extension = as_object(response.get("sglext"))
+        outputs = extension.get("output_ids")
+        own = outputs[index : index + 1] if isinstance(outputs, list) else []
+        versions = None if index else as_object(response.get("metadata")).get("weight_versions")
+        output_ids = [choice.get("response_token_ids"), *own]
+        return OwnFields(
+            extension.get("input_ids"), output_ids, choice.get("matched_stop"), versions
+        )
+
+    @staticmethod
+    def top_logprobs(choice: JsonObject) -> TopRows:
+        rows = as_object(choice.get("meta_info")).get("output_top_logprobs") or []
+        return [[(token_id, logprob) for logprob, token_id, _ in row] for row in rows]
+
+    @staticmethod
+    def routed_experts(
+        response: JsonObject, choice: JsonObject, index: int, rows: int, per_token: int
+    ) -> Experts | None:
+        encoded = as_object(choice.get("meta_info")).get("routed_experts")
+        if not encoded and index == 0:
+            encoded = as_object(response.get("sglext")).get("routed_experts")
+        if not encoded:
+            return None
+        flat = np.frombuffer(base64.b64decode(encoded), "<i4")
+        return flat.reshape(rows, -1, per_token).astype(np.int16)
 
     def lacks_room(self, refusal: str) -> bool:
         # It has no code for this. vLLM shortens the reply instead.

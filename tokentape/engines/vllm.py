@@ -1,11 +1,67 @@
 """vLLM."""
 
-from tokentape.engines.base import NO_EXTRAS, Engine, EvidenceRequest, Extras, Fetch
-from tokentape.model.exchange import Protocol, TokenIds
+import base64
+import io
+
+import numpy as np
+
+from tokentape.engines.base import (
+    NO_EXTRAS,
+    Engine,
+    EvidenceRequest,
+    Extras,
+    Fetch,
+    OwnFields,
+)
+from tokentape.engines.preprocessing import (
+    FUNCTION_FIELDS,
+    Preprocessing,
+    dumped_tool,
+    fields_set,
+    texts_of,
+    with_reasoning_as,
+)
+from tokentape.model.exchange import Experts, Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, objects
-from tokentape.model.messages import reasoning_of
+from tokentape.model.marked import join
+from tokentape.model.messages import SYSTEM_ROLES, reasoning_of
 from tokentape.protocols.choices import choice_count
 from tokentape.protocols.completions import prompts_of
+
+_BILLING_HEADER = "x-anthropic-billing-header"
+
+
+class _Preprocessing(Preprocessing):
+    always_parses_arguments = True
+
+    def messages(self, messages: list[JsonObject], template: str, parts: bool) -> list[JsonObject]:
+        prepared = []
+        for message in messages:
+            texts = texts_of(message)
+            if message["role"] == "system":
+                texts = _without_billing_header(texts)
+            message = message | {"content": [{"type": "text", "text": text} for text in texts]}
+            spelled = with_reasoning_as(message, "reasoning", "reasoning_content", "thinking")
+            prepared.append(spelled | self._content(message, parts))
+        knows_developer = not template or '"developer"' in template or "'developer'" in template
+        if knows_developer or all(message["role"] != "developer" for message in prepared):
+            return prepared
+        return _with_one_system_message(prepared)
+
+    def tools(self, request: JsonObject) -> list[JsonObject] | None:
+        if request.get("tools") is None:
+            return None
+        return [dumped_tool(tool, FUNCTION_FIELDS) for tool in objects(request["tools"])]
+
+    def arguments(self, request: JsonObject) -> JsonObject:
+        effort = request.get("reasoning_effort")
+        implied = {} if effort is None else {"enable_thinking": effort != "none"}
+        given = as_object(request.get("chat_template_kwargs"))
+        return (
+            implied
+            | fields_set(given, *given)
+            | fields_set(request, "reasoning_effort", "documents")
+        )
 
 
 class Vllm(Engine):
@@ -13,6 +69,9 @@ class Vllm(Engine):
     gives_evidence = True
     ends_on_eos = True
     echoes_with_ids = False
+    preprocessing = _Preprocessing()
+    ids_advice = "Upgrade vLLM: older ones omit ids, above all in streamed tool calls."
+    logprobs_advice = "Check that --max-logprobs and speculative decoding allow logprobs."
 
     def __init__(self) -> None:
         self.fingerprint: str | None = None
@@ -21,6 +80,25 @@ class Vllm(Engine):
         self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS
     ) -> EvidenceRequest:
         return _VllmRequest(self, protocol, request, extras)
+
+    @staticmethod
+    def wrote(response: JsonObject) -> bool:
+        return str(response.get("system_fingerprint")).startswith("vllm")
+
+    @staticmethod
+    def own_fields(response: JsonObject, choice: JsonObject, index: int) -> OwnFields:
+        return OwnFields(
+            stop=choice.get("stop_reason"), weight_versions=choice.get("weight_versions")
+        )
+
+    @staticmethod
+    def routed_experts(
+        response: JsonObject, choice: JsonObject, index: int, rows: int, per_token: int
+    ) -> Experts | None:
+        if not (encoded := choice.get("routed_experts")):
+            return None
+        experts = np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)
+        return experts.astype(np.int16) if experts.ndim == 3 and len(experts) == rows else None
 
     def tokenize_request(self, chat_request: JsonObject) -> JsonObject:
         # Unlike Chat, this route reads reasoning under one name only.
@@ -137,3 +215,19 @@ class _VllmRequest(EvidenceRequest):
         for finish in self._finish_chunks if self._engine.fingerprint else ():
             finish["system_fingerprint"] = self._engine.fingerprint
         return has_choices
+
+
+def _without_billing_header(texts: list[str]) -> list[str]:
+    return [
+        text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text
+        for text in texts
+        if not text.startswith(_BILLING_HEADER) or text.partition("\n")[2]
+    ]
+
+
+def _with_one_system_message(messages: list[JsonObject]) -> list[JsonObject]:
+    others = [message for message in messages if message["role"] not in SYSTEM_ROLES]
+    if others == messages[1:]:
+        return [messages[0] | {"role": "system"}, *others]
+    texts = [join("\n", texts_of(m)) for m in messages if m["role"] in SYSTEM_ROLES]
+    return [{"role": "system", "content": join("\n\n", filter(None, texts))}, *others]

@@ -1,7 +1,9 @@
-"""Reading Chat messages, whichever of the usual spellings they use."""
+"""Reading Chat messages in any of their usual spellings, and saying when two are the same."""
 
 import json
-from typing import Any
+import re
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, as_object, objects
@@ -9,23 +11,74 @@ from tokentape.model.jsonio import JsonObject, as_object, objects
 SYSTEM_ROLES = ("system", "developer")
 THINK_END = "</think>"
 
+TEMPLATE_FIELDS = (
+    *("chat_template", "chat_template_kwargs", "documents"),
+    *("reasoning_effort", "reasoning", "thinking"),
+)
+"""They choose a request's template and its arguments."""
+ENDING_FIELDS = ("add_generation_prompt", "continue_final_message")
+"""They say how a prompt ends."""
+PROMPT_FIELDS = ("tools", "tool_choice", "response_format", *TEMPLATE_FIELDS, *ENDING_FIELDS)
+"""Beside the model and the messages, all that can shape a prompt."""
+
+_LOOKS_RANDOM = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{9}")
+
+
+class Strictness(IntEnum):
+    """How alike two messages must be to count as the same. Each level ignores more."""
+
+    VERBATIM = 0
+    """All that a template can see."""
+    RESPELLED = 1
+    """Ignores the whitespace around a reply, and how the JSON of its arguments is spelled."""
+    ANSWER = 2
+    """Ignores a reply's reasoning too."""
+    CONTENT = 3
+    """Ignores call ids and names too."""
+
+
+class MessageKey(NamedTuple):
+    role: str
+    text: str
+    reasoning: str
+    calls: tuple[tuple[str, str], ...]
+    """Each call's id, and its name with its arguments."""
+    details: str
+
+
+def message_key(message: JsonObject, strictness: Strictness) -> MessageKey:
+    """Return a value that is equal for messages that are the same at this level.
+
+    Stored hashes are made from these, so what a level ignores must never change.
+    """
+    role, text = str(message.get("role", "assistant")), text_of(message)
+    is_verbatim, has_ids = strictness is Strictness.VERBATIM, strictness < Strictness.CONTENT
+    reasoning = reasoning_of(message) if strictness < Strictness.ANSWER else ""
+    if role == "assistant" and not is_verbatim:
+        text = text if strictness is Strictness.RESPELLED else text.rpartition(THINK_END)[2]
+        text, reasoning = text.strip(), reasoning.strip()
+    calls = tuple(
+        (str(call.get("id") or "") * has_ids, _signature(call, respelled=not is_verbatim))
+        for call in calls_of(message)
+    )
+    details = [message.get("name"), message.get("tool_call_id")] if has_ids else []
+    if is_verbatim:  # Engines put a separator between parts.
+        parts = objects(message.get("content"))
+        details += [message.get("refusal"), message.get("thinking"), list(map(_text, parts[1:]))]
+    return MessageKey(role, text, reasoning, calls, repr(details) if any(details) else "")
+
+
+def is_copy(sent: JsonObject, original: JsonObject, strictness: Strictness) -> bool:
+    """Whether a message is the original at this level, with its reasoning or with none."""
+    one, other = (message_key(m, strictness)._replace(reasoning="") for m in (sent, original))
+    read = reasoning_of if strictness is Strictness.VERBATIM else _thought
+    return one == other and read(sent) in ("", read(original))
+
 
 def text_of(message: JsonObject) -> str:
     """Return the content as one string. A part that is not text stands as its JSON."""
     content = message.get("content")
-    if isinstance(content, str):
-        return content
-    return "".join(
-        part["text"] if isinstance(part.get("text"), str) else json.dumps(part, sort_keys=True)
-        for part in objects(content)
-    )
-
-
-def answer_of(message: JsonObject) -> str:
-    """Return the text without the reasoning that a server with no parser leaves in it."""
-    text = text_of(message).rpartition(THINK_END)[2]
-    # Clients send blank text beside a tool call back as null.
-    return text if text.strip() else ""
+    return content if isinstance(content, str) else "".join(map(_text, objects(content)))
 
 
 def reasoning_of(message: JsonObject) -> str:
@@ -33,20 +86,49 @@ def reasoning_of(message: JsonObject) -> str:
     return reasoning if isinstance(reasoning, str) else ""
 
 
+def reasoning_in(reply: JsonObject) -> str:
+    """Return the reasoning, also where a server with no parser has left it in the text."""
+    return (reasoning_of(reply) + text_of(reply).rpartition(THINK_END)[0]).strip()
+
+
 def calls_of(message: JsonObject) -> list[JsonObject]:
     return objects(message.get("tool_calls"))
 
 
-def call_signature(call: JsonObject) -> str:
-    """Return a call's name and arguments, spelled the same however an agent respells them."""
+def name_and_arguments(call: JsonObject) -> tuple[str, Any]:
     function = as_object(call.get("function") or call.get("custom"))
-    arguments = function.get("arguments", function.get("input"))
+    return str(function.get("name")), function.get("arguments", function.get("input"))
+
+
+def looks_random(call_id: str) -> bool:
+    """Some servers number their calls, and such an id tells no reply from another."""
+    return bool(_LOOKS_RANDOM.search(call_id))
+
+
+def continued(prefill: JsonObject, reply: JsonObject) -> JsonObject:
+    """Return the one message that a reply makes with the beginning that it was given."""
+    return reply | {"content": text_of(prefill) + text_of(reply)}
+
+
+def _text(part: JsonObject) -> str:
+    text = part.get("text")
+    return text if isinstance(text, str) else json.dumps(part, sort_keys=True)
+
+
+def _thought(reply: JsonObject) -> str:
+    return reasoning_in(reply).removeprefix("<think>").strip()
+
+
+def _signature(call: JsonObject, *, respelled: bool) -> str:
+    name, arguments = name_and_arguments(call)
     if isinstance(arguments, str):
+        if not respelled:
+            return f"{name} {arguments}"
         try:
             arguments = jsonio.loads(arguments or "{}")
         except ValueError:
-            return f"{function.get('name')} {arguments}"
-    return f"{function.get('name')} {json.dumps(_whole_numbers(arguments), sort_keys=True)}"
+            return f"{name} {arguments}"
+    return f"{name} {json.dumps(_whole_numbers(arguments), sort_keys=respelled)}"
 
 
 def _whole_numbers(value: Any) -> Any:
@@ -56,3 +138,12 @@ def _whole_numbers(value: Any) -> Any:
     if isinstance(value, list):
         return [_whole_numbers(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def answer_of(message: JsonObject) -> str:
+    text = text_of(message).rpartition(THINK_END)[2]
+    return text if text.strip() else ""
+
+
+def call_signature(call: JsonObject) -> str:
+    return _signature(call, respelled=True)

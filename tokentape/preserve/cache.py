@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokentape.model import jsonio
-from tokentape.model.exchange import NATURAL_FINISHES, Exchange, Generation, Status, TokenIds
-from tokentape.model.jsonio import JsonObject, as_object
-from tokentape.model.messages import calls_of
-from tokentape.preserve.keys import Transcript, reasoning_in, thoughts_in
+from tokentape.engines.continuation import is_finished
+from tokentape.model.exchange import Exchange, Status, TokenIds
+from tokentape.model.jsonio import JsonObject
+from tokentape.model.messages import reasoning_in
+from tokentape.preserve.keys import Transcript, thoughts_in
 from tokentape.preserve.notes import Miss, MissError
 
 _DRAW_BYTES = 2048
@@ -28,7 +28,6 @@ class Draw:
     output: TokenIds
     reasoning: str
     is_finished: bool
-    """Whether the agent was given all of it, as far as can be told without a tokenizer."""
     earlier_thoughts: tuple[bytes, ...]
 
     @property
@@ -51,7 +50,7 @@ def draws_of(
                 prompt,
                 output,
                 reasoning_in(generation.message),
-                _is_finished(generation, request),
+                is_finished(generation, request),
                 thoughts_in(request),
             )
 
@@ -95,16 +94,6 @@ class DrawCache:
         """Its rivals lose these keys too, or one of them would pass for the only such draw."""
         for key in draw.keys:
             self._by_key.pop(key, None)
-
-
-def _is_finished(generation: Generation, request: JsonObject) -> bool:
-    if generation.finish_reason not in NATURAL_FINISHES or isinstance(generation.stop_reason, str):
-        return False
-    calls = calls_of(generation.message)
-    if calls and request.get("parallel_tool_calls") is False:
-        return False  # The engine hides any further calls that the model made.
-    arguments = (as_object(call.get("function")).get("arguments") or "{}" for call in calls)
-    return all(jsonio.load_object(text) is not None for text in arguments)
 
 
 def _are_equal(one: Draw, other: Draw) -> bool:

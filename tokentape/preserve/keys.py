@@ -8,12 +8,16 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tokentape.engines.continuation import holds_media
 from tokentape.model import jsonio
-from tokentape.model.jsonio import JsonObject, as_object, objects, text_bytes
-from tokentape.model.messages import THINK_END, call_signature, calls_of, reasoning_of, text_of
+from tokentape.model.jsonio import JsonObject, objects, text_bytes
+from tokentape.model.messages import (
+    Strictness,
+    calls_of,
+    message_key,
+    reasoning_in,
+)
 from tokentape.preserve.notes import Miss, MissError
-
-_TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 class Reply(NamedTuple):
@@ -42,11 +46,11 @@ class Transcript:
         for position, message in enumerate(objects(request.get("messages"))):
             texts = _texts(message)
             if message.get("role") == "assistant":
-                context, gist = chain.digest(), self._gist(message)
+                context, answer = chain.digest(), self._answer(message)
                 thought = self.thoughts[len(self.replies)]
-                keys = [_key(context, thought, gist), *_reasoning_keys(context, thought, message)]
+                keys = [_key(context, thought, answer), *_reasoning_keys(context, thought, message)]
                 self.replies.append(Reply(position, context, keys[:2]))
-                chain.update(gist)
+                chain.update(answer)
             else:
                 names = [message.get(name) for name in ("role", "name", "tool_call_id")]
                 chain.update(jsonio.dumps([names, texts]))
@@ -55,33 +59,28 @@ class Transcript:
 
     def offers(self, context: bytes, reply: JsonObject) -> list[int]:
         """Return the keys of a reply that was sampled after `context`."""
-        gist, thought = self._gist(reply), _thought(reply)
+        answer, thought = self._answer(reply), _thought(reply)
         returned_as = {thought, _thought({"content": reply.get("content")}), b""}
-        whole = [_key(context, kept, gist) for kept in returned_as]
+        whole = [_key(context, kept, answer) for kept in returned_as]
         return whole + (_reasoning_keys(context, thought, reply) if thought else [])
 
     def keeps(self, thoughts: Sequence[bytes]) -> bool:
         """Whether the reasoning that an earlier request held is unchanged here, or dropped."""
         return all(ours in (b"", its) for ours, its in zip(self.thoughts, thoughts, strict=False))
 
-    def _gist(self, reply: JsonObject) -> bytes:
-        by_id = self._restores_calls
+    def _answer(self, reply: JsonObject) -> bytes:
+        key = message_key(reply | {"role": "assistant"}, Strictness.ANSWER)
         calls = [
-            [call.get("id"), "" if by_id and call.get("id") else call_signature(call)]
-            for call in calls_of(reply)
+            [call.get("id"), "" if self._restores_calls and call_id else signature]
+            for call, (call_id, signature) in zip(calls_of(reply), key.calls, strict=True)
         ]
-        return jsonio.dumps([text_of(reply).rpartition(THINK_END)[2].strip(), calls])
+        return jsonio.dumps([key.text, calls])
 
 
 def thoughts_in(request: JsonObject) -> tuple[bytes, ...]:
     """Return a digest of each assistant message's reasoning, empty where there is none."""
     messages = objects(request.get("messages"))
     return tuple(_thought(message) for message in messages if message.get("role") == "assistant")
-
-
-def reasoning_in(reply: JsonObject) -> str:
-    """A server with no parser leaves the reasoning in the text."""
-    return (reasoning_of(reply) + text_of(reply).rpartition(THINK_END)[0]).strip()
 
 
 def _thought(reply: JsonObject) -> bytes:
@@ -99,7 +98,7 @@ def _texts(message: JsonObject) -> list[Any]:
     content = message.get("content")
     if not isinstance(content, list):
         return [content or ""]
-    if any(as_object(part).get("type") not in _TEXT_PARTS for part in content):
+    if holds_media(message):
         raise MissError(Miss.MEDIA)
     return [part.get("text") for part in content] or [""]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tokentape.engines.continuation import takes_ids
 from tokentape.model import jsonio
 from tokentape.model.exchange import PRESERVE_NOTE, Exchange, Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject
@@ -17,13 +18,10 @@ from tokentape.preserve.seam_process import Rendering
 from tokentape.preserve.seams import Continuation, Seams
 from tokentape.proxy.call import Call, Preserved
 from tokentape.proxy.upstreams.upstream import Upstream
-from tokentape.tokenization.templates.mirrors import mirror_of
 from tokentape.tokenization.templates.patches import preserves
 
 logger = logging.getLogger(__name__)
 
-# With these, the prompt is not simply the messages and an opening for the next reply.
-_RESHAPING = ("continue_final_message", "truncate_prompt_tokens", "add_special_tokens")
 # A reply for which no length is given gets at least this part of the context.
 _REPLIES_PER_CONTEXT = 16
 
@@ -80,24 +78,15 @@ class Preserver:
         request, policy = call.upstream_request, self._policy
         if not call.engine.gives_evidence:
             raise MissError(Miss.ENGINE_UNSUPPORTED, "The upstream is neither vLLM nor SGLang.")
-        messages = jsonio.objects(request.get("messages"))
-        if (
-            call.upstream_wire.protocol is not Protocol.CHAT
-            or not messages
-            or messages != request["messages"]
-            or any(message.get("tools") for message in messages)
-            or any(request.get(name) for name in _RESHAPING)
-            or request.get("add_generation_prompt") is False
-            or call.engine.prompt_fields(request, []) is None
-        ):
+        if call.upstream_wire.protocol is not Protocol.CHAT or not takes_ids(call.engine, request):
             raise MissError(Miss.UNSUPPORTED_REQUEST)
-        mirror = mirror_of(call.engine.name)
-        arguments = policy.arguments | mirror.arguments(request)
+        preprocessing = call.engine.preprocessing
+        arguments = policy.arguments | preprocessing.arguments(request)
         if not preserves(arguments):
             raise MissError(Miss.HISTORY_REMOVED)
         template = request.get("chat_template") or policy.template
         scope = [call.identity.caller, request.get("model"), call.base_model, template]
-        scope += [sorted(arguments.items()), mirror.tools(request)]
+        scope += [sorted(arguments.items()), preprocessing.tools(request)]
         return Transcript(jsonio.dumps(scope), request, restores_calls=policy.restores_calls)
 
     async def _continue(

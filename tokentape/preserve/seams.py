@@ -14,7 +14,7 @@ import numpy as np
 
 from tokentape.model.exchange import TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, objects, text_bytes
-from tokentape.model.messages import SYSTEM_ROLES, THINK_END, calls_of, text_of
+from tokentape.model.messages import SYSTEM_ROLES, TEMPLATE_FIELDS, THINK_END, calls_of, text_of
 from tokentape.preserve.notes import Miss, MissError
 from tokentape.tokenization.failures import AttributionError
 from tokentape.tokenization.templates.chat_model import ChatModel
@@ -24,10 +24,6 @@ from tokentape.tokenization.templates.turns import AssistantTurn
 
 # Harmony ends the reasoning's message and begins another.
 _CLOSER = re.compile(rb"\s*((?:<[^<>\s]{1,40}>|\[/[A-Z_]{1,40}\])(?:<\|start\|>assistant)?)")
-_SETTINGS = (
-    *("model", "chat_template", "chat_template_kwargs"),
-    *("reasoning_effort", "reasoning", "thinking"),
-)
 _TOOL = {
     "type": "function",
     "function": {
@@ -173,7 +169,9 @@ class Seams:
 
 def settings_of(request: JsonObject) -> JsonObject:
     """Return what shapes a request's seams, with one tool standing for any."""
-    settings = {name: request[name] for name in _SETTINGS if request.get(name) is not None}
+    settings = {
+        name: request[name] for name in ("model", *TEMPLATE_FIELDS) if request.get(name) is not None
+    }
     if not request.get("tools"):
         return settings
     # An engine that was started without a tool parser refuses "auto".

@@ -26,7 +26,7 @@ class ChoicesAssembler:
         self.error = self.error or error_message(event)
         envelope = self._envelope
         for key, value in event.items():
-            if key == "sglext" and isinstance(value, dict):
+            if type(value) is dict and key != "usage":  # An extension may come in pieces.
                 envelope[key] = as_object(envelope.get(key)) | value
             elif value is not None or key not in envelope:
                 envelope[key] = value

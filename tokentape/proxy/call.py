@@ -5,7 +5,6 @@ from urllib.parse import quote
 
 from tokentape.engines.base import Engine, EvidenceRequest, Extras
 from tokentape.engines.exchanges import Outcome, read_exchange
-from tokentape.engines.extras import EXPERTS_PER_TOKEN
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange, TokenIds
 from tokentape.model.jsonio import Document, JsonObject
@@ -97,13 +96,13 @@ class Call:
     def finish(self, outcome: Outcome) -> tuple[Exchange, bytes]:
         """Return the exchange, and the body that the agent gets if the reply is not streamed."""
         parent = self.placement.parent
-        experts = {EXPERTS_PER_TOKEN: self.extras.experts_per_token}
         exchange = read_exchange(
             self.upstream_wire.protocol,
             self.body,
-            self.upstream_request | self.ask.switches | experts,
+            self.upstream_request | self.ask.switches,
             outcome,
             self.engine,
+            self.extras,
             trajectory_id=self.placement.trajectory_id,
             started_at=self.started_at,
             first_byte_at=self.first_byte_at,

@@ -114,11 +114,6 @@ def tokenize_text(
     return record
 
 
-def continued(prefill: JsonObject, reply: JsonObject) -> JsonObject:
-    """Return the one message that a reply makes with the beginning that it was given."""
-    return reply | {"content": text_of(prefill) + text_of(reply)}
-
-
 def _after_prefill(
     turn: AssistantTurn, message: JsonObject, source: Sample, text: str
 ) -> AssistantTurn:

@@ -6,12 +6,12 @@ from collections.abc import Container, Iterable, Mapping
 from tokentape.model.arrays import shared_prefix_length
 from tokentape.model.exchange import Exchange, Protocol
 from tokentape.model.jsonio import JsonObject, objects
-from tokentape.model.messages import text_of
+from tokentape.model.messages import continued, text_of
 from tokentape.model.record import Record
 from tokentape.model.split import SplitReason
 from tokentape.protocols.completions import prompts_of
 from tokentape.tokenization.attribution.attributor import Attributor, chat_request_of
-from tokentape.tokenization.composer import continued, tokenize_messages, tokenize_text
+from tokentape.tokenization.composer import tokenize_messages, tokenize_text
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.histories.purposes import REPLACED_RETRY, replaced_turns
 from tokentape.tokenization.histories.splits import split_cause, split_reasons

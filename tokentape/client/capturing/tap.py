@@ -11,9 +11,8 @@ from typing import Concatenate, ParamSpec
 
 from tokentape.client.capturing.decoding import decoder
 from tokentape.client.trajectory import Trajectory
-from tokentape.engines.base import Engine
 from tokentape.engines.exchanges import Outcome, chat_form, read_exchange
-from tokentape.engines.vllm import Vllm
+from tokentape.engines.registry import author_of
 from tokentape.model import clock, jsonio
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import Document, JsonObject, as_object
@@ -133,7 +132,7 @@ class Tap:
             self._body,
             self._request,
             outcome,
-            _engine_of(outcome),
+            author_of(outcome.response or {}),
             trajectory_id=self.trajectory.id,
             started_at=self._started_at,
             first_byte_at=self._first_byte_at,
@@ -155,9 +154,3 @@ class Tap:
             if earlier.response_id == named and earlier.chat_body:
                 return Previous(earlier.request, as_object(earlier.response), earlier.chat_request)
         return None
-
-
-def _engine_of(outcome: Outcome) -> Engine:
-    """Only vLLM's evidence is read in a way of its own, and its responses name it."""
-    fingerprint = as_object(outcome.response).get("system_fingerprint")
-    return Vllm() if str(fingerprint).startswith("vllm") else Engine()

@@ -14,7 +14,7 @@ from tokentape.client.histories.tracing import Traced
 from tokentape.model import jsonio, record
 from tokentape.model.exchange import Exchange, Protocol
 from tokentape.model.jsonio import JsonObject, as_object
-from tokentape.model.messages import reasoning_of
+from tokentape.model.messages import continued, reasoning_of
 from tokentape.tokenization import composer
 from tokentape.tokenization.templates.catalog import Tokenizers
 
@@ -119,7 +119,7 @@ class ItemHistory(BaseHistory):
         for message, source in zip(chat.messages, chat.sources, strict=True):
             sample = chat._sample(source)
             if messages and _is_prefill(messages[-1], source):
-                message = composer.continued(messages.pop(), message)
+                message = continued(messages.pop(), message)
             # With its reasoning removed, a reply is no longer the ids that were sampled.
             if sample and (reasoning_of(message) or not reasoning_of(sample.generation.message)):
                 samples[len(messages)] = sample

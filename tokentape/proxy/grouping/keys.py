@@ -1,7 +1,6 @@
 """The keys by which a request is recognized as holding an earlier reply."""
 
 import hashlib
-import re
 from collections import OrderedDict
 from collections.abc import Container
 from typing import Any, Protocol
@@ -11,11 +10,17 @@ import numpy as np
 from tokentape.model.capture import Seek
 from tokentape.model.exchange import Generation
 from tokentape.model.jsonio import JsonObject, as_object, objects, text_bytes
-from tokentape.model.messages import answer_of, call_signature, calls_of, reasoning_of, text_of
+from tokentape.model.messages import (
+    Strictness,
+    calls_of,
+    looks_random,
+    message_key,
+    reasoning_of,
+    text_of,
+)
 from tokentape.protocols.completions import prompts_of
 
 _REPLIES_SOUGHT = 4
-_LOOKS_RANDOM = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{9}")
 
 
 class Fingerprints(Protocol):
@@ -58,23 +63,24 @@ class ChatFingerprints:
     def _keys(self, reply: JsonObject) -> list[Seek]:
         """Return the keys of a reply that comes next in this conversation, strongest first."""
         said = self._said.digest()
-        calls = [(str(call.get("id") or ""), call_signature(call)) for call in calls_of(reply)]
+        whole = message_key(reply | {"role": "assistant"}, Strictness.RESPELLED)
+        answer = message_key(reply | {"role": "assistant"}, Strictness.ANSWER).text
+        calls = list(whole.calls)
         ids = [call_id for call_id, _ in calls if call_id]
-        answer = answer_of(reply).strip()
-        thought = (self._thought.digest(), reasoning_of(reply).strip(), text_of(reply).strip())
+        thought = (self._thought.digest(), whole.reasoning, whole.text)
         in_context = [_key(said, "whole", thought, calls)]
         if ids:
             in_context += [_key(said, "calls", answer, calls), _key(said, "ids", ids)]
         stand_ins = []
         if answer or not ids:
             key = _key(said, "text", answer, [signature for _, signature in calls])
-            if any(map(_LOOKS_RANDOM.search, ids)):
+            if any(map(looks_random, ids)):
                 stand_ins.append(Seek(key, conclusive=False, must_be_unique=False))
             else:
                 in_context.append(key)
         seeks = [Seek(key, conclusive=True, must_be_unique=False) for key in in_context]
         for call_id, signature in calls[:_REPLIES_SOUGHT]:
-            if _LOOKS_RANDOM.search(call_id):
+            if looks_random(call_id):
                 seeks.append(Seek(_key(self._scope, call_id), True, must_be_unique=True))
             elif call_id:
                 # Some servers number their calls, and such an id alone would join strangers.

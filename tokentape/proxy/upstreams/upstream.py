@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 
-from tokentape.engines.base import Engine
-from tokentape.engines.registry import ENGINES, detect
+from tokentape.engines.registry import detect, engine_named
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.names import upstream_name
@@ -41,7 +40,7 @@ class Upstream:
     def __init__(self, url: str, engine: str = "auto", key: str | None = None) -> None:
         parsed = urlsplit(url)
         self.name = upstream_name(url)
-        self.engine = ENGINES.get(engine, Engine)()
+        self.engine = engine_named(engine)
         self.models: list[str] = []
         self.is_healthy = True
         self.is_drained = False

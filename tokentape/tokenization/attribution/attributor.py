@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import NamedTuple
 
+from tokentape.engines.registry import ENGINES, engine_named
 from tokentape.model import clock
 from tokentape.model.arrays import starts_with
 from tokentape.model.exchange import Exchange, Protocol
@@ -22,7 +23,6 @@ from tokentape.tokenization.templates.catalog import Tokenizers
 from tokentape.tokenization.templates.chat_model import ChatModel
 from tokentape.tokenization.templates.encoder import Encoded, Encoder
 from tokentape.tokenization.templates.harmony import OPENAI_HARMONY
-from tokentape.tokenization.templates.mirrors import MIRRORS
 from tokentape.tokenization.templates.patches import PRESERVING
 from tokentape.tokenization.templates.renderer import Rendering
 
@@ -144,7 +144,7 @@ class Attributor:
         # The engine's time zone is unknown, and a history keeps the date on which it began.
         moments = [began, began - timedelta(hours=12), began + timedelta(hours=14), ended]
         by_date = {moment.date(): moment for moment in moments}
-        engines = [engine] if engine in MIRRORS else [*MIRRORS, None]
+        engines = [engine] if engine_named(engine).gives_evidence else [*ENGINES]
         likeliest = _Guess(engines[0], began)
         guesses = [_Guess(name, began) for name in engines]
         guesses += [likeliest._replace(arguments=OPENAI_HARMONY)] * (model.native == "harmony")

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from tokentape.engines.registry import engine_named
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.templates.conversation import ChatFormat
 from tokentape.tokenization.templates.deepseek import DSML, DeepSeekV4, DeepSeekV32
 from tokentape.tokenization.templates.harmony import Harmony
 from tokentape.tokenization.templates.jinja import JinjaFormat
-from tokentape.tokenization.templates.mirrors import mirror_of
 from tokentape.tokenization.templates.patches import preserving_template, stock_template
 from tokentape.tokenization.templates.renderer import Renderer
 from tokentape.tokenization.templates.vocabulary import Vocabulary
@@ -86,7 +86,10 @@ class ChatModel:
                 self._renderers.clear()
             chat_format = self._format(engine, template, with_tools, preserving)
             renderer = self._renderers[key] = Renderer(
-                chat_format, mirror_of(engine), self.special_tokens, other_content_format
+                chat_format,
+                engine_named(engine).preprocessing,
+                self.special_tokens,
+                other_content_format,
             )
         return renderer
 
@@ -96,8 +99,7 @@ class ChatModel:
         if template is not None:
             return JinjaFormat(self.templates.get(template, template))
         own = (with_tools and self.templates.get("tool_use")) or self.templates.get("default")
-        # SGLang runs the template of a model that has one, also where vLLM has an encoder.
-        if self.native and not (own and engine == "sglang"):
+        if self.native and not (own and engine_named(engine).preprocessing.prefers_template):
             return NATIVE_FORMATS[self.native](preserving)
         if own is None:
             raise AttributionError(AttributionFailure.NO_CHAT_TEMPLATE)

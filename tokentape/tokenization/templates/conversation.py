@@ -61,11 +61,6 @@ def mark_messages(messages: Any) -> list[JsonObject]:
     return [_mark_message(message, index) for index, message in enumerate(messages)]
 
 
-def texts_of(message: JsonObject) -> list[str]:
-    content = message.get("content")
-    return [content] if isinstance(content, str) else [part["text"] for part in content or []]
-
-
 def with_parsed_arguments(message: JsonObject) -> JsonObject:
     """Arguments that are no JSON object become an empty one, as in vLLM."""
     if "tool_calls" not in message:

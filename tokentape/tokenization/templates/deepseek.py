@@ -5,9 +5,10 @@
 from collections.abc import Iterator
 from itertools import groupby
 
+from tokentape.engines.preprocessing import texts_of
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.marked import concat, join, to_json
-from tokentape.tokenization.templates.conversation import Conversation, texts_of
+from tokentape.tokenization.templates.conversation import Conversation
 from tokentape.tokenization.templates.patches import preserves
 
 DSML = "｜DSML｜"

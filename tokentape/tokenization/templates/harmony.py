@@ -8,10 +8,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from tokentape.engines.preprocessing import texts_of
 from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.model.marked import concat, join, mark, plain
 from tokentape.model.messages import SYSTEM_ROLES
-from tokentape.tokenization.templates.conversation import SCHEMA, Conversation, texts_of
+from tokentape.tokenization.templates.conversation import SCHEMA, Conversation
 from tokentape.tokenization.templates.patches import preserves
 
 _SYSTEM = """You are ChatGPT, a large language model trained by OpenAI.

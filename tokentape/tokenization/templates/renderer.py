@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
+from tokentape.engines.preprocessing import Preprocessing
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.marked import Mark, concat, mark_json, marks_of, plain
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
@@ -14,8 +15,8 @@ from tokentape.tokenization.templates.conversation import (
     mark_messages,
     with_parsed_arguments,
 )
+from tokentape.tokenization.templates.jinja import loops_over_content, writes_json_text
 from tokentape.tokenization.templates.label_check import labels_hold
-from tokentape.tokenization.templates.mirrors import Mirror
 from tokentape.tokenization.templates.turns import AssistantTurn, TurnShape
 
 _SHAPES_KEPT = 64
@@ -33,7 +34,7 @@ class Rendering:
 @dataclass(frozen=True, slots=True)
 class Renderer:
     chat_format: ChatFormat
-    mirror: Mirror
+    preprocessing: Preprocessing
     special_tokens: dict[str, str]
     other_content_format: bool = False
     """Engines guess whether a template takes content as parts, and have a flag to overrule that."""
@@ -52,10 +53,10 @@ class Renderer:
         Without `check` it costs half as much, and the marks may be incomplete. Raise
         AttributionError if there is no rendering, or none that passes the check.
         """
-        arguments = self.special_tokens | (defaults or {}) | self.mirror.arguments(request)
+        arguments = self.special_tokens | (defaults or {}) | self.preprocessing.arguments(request)
         continues = bool(request.get("continue_final_message"))
         opens = request.get("add_generation_prompt", True) is not False and not continues
-        tools = self.mirror.tools(request)
+        tools = self.preprocessing.tools(request)
         marked = mark_messages(request.get("messages"))
         conversation = Conversation(
             self._prepare(marked, opens),
@@ -66,7 +67,7 @@ class Renderer:
         )
         last = conversation.messages[-1]
         is_text = last["role"] == "assistant" and isinstance(last["content"], str)
-        appends = continues and is_text and self.mirror.appends_prefill
+        appends = continues and is_text and self.preprocessing.appends_prefill
         if appends:
             asked = conversation.messages[:-1]
             conversation = replace(conversation, messages=asked, add_generation_prompt=True)
@@ -87,14 +88,18 @@ class Renderer:
         if self.chat_format.takes_messages_as_sent:
             return messages
         template = self.chat_format.source or ""
-        if self.mirror.parses_arguments(template):
+        if self.preprocessing.always_parses_arguments or not writes_json_text(template):
             messages = [with_parsed_arguments(message) for message in messages]
         try:
-            parts = self.mirror.expects_parts(template)
+            parts = self.preprocessing.expects_parts(template, loops_over_content(template))
         except Exception as error:
             raise _rejected(error) from error
-        prepared = self.mirror.messages(messages, template, parts != self.other_content_format)
-        return [*prepared[:-1], self.mirror.last_message(prepared[-1])] if opens else prepared
+        prepared = self.preprocessing.messages(
+            messages, template, parts != self.other_content_format
+        )
+        return (
+            [*prepared[:-1], self.preprocessing.last_message(prepared[-1])] if opens else prepared
+        )
 
     def _run(self, conversation: Conversation) -> str:
         try:

@@ -1,0 +1,72 @@
+"""What an engine does to a request before its chat template sees it. Adapters subclass this."""
+
+from typing import Any
+
+from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.marked import join
+
+FUNCTION_FIELDS = ("name", "description", "parameters")
+_FUNCTION_SWITCHES = ("strict", "defer_loading")
+
+
+class Preprocessing:
+    """No engine: the request as `apply_chat_template` would take it."""
+
+    separator = "\n"
+    appends_prefill = False
+    """Whether a message to be continued skips the template, and follows the generation prompt."""
+    always_parses_arguments = False
+    """Whether tool arguments become an object also for a template that would take their text."""
+    prefers_template = False
+    """Whether a model's template is used also where its family has a native encoder."""
+
+    def expects_parts(self, template: str, loops_over_content: bool) -> bool:
+        return not template or loops_over_content
+
+    def messages(self, messages: list[JsonObject], template: str, parts: bool) -> list[JsonObject]:
+        """Prepare marked messages. `template` is empty for a native encoder."""
+        return [
+            with_reasoning_as(m, "reasoning_content", "thinking") | self._content(m, parts)
+            for m in messages
+        ]
+
+    def tools(self, request: JsonObject) -> list[JsonObject] | None:
+        return objects(request.get("tools")) or None
+
+    def arguments(self, request: JsonObject) -> JsonObject:
+        return fields_set(request, "reasoning_effort") | as_object(
+            request.get("chat_template_kwargs")
+        )
+
+    def last_message(self, message: JsonObject) -> JsonObject:
+        """Prepare the message before the generation prompt."""
+        return message
+
+    def _content(self, message: JsonObject, parts: bool) -> JsonObject:
+        keeps = parts and message["role"] != "tool" and isinstance(message["content"], list)
+        return {} if keeps else {"content": join(self.separator, texts_of(message))}
+
+
+def fields_set(values: JsonObject, *names: str) -> JsonObject:
+    return {name: values[name] for name in names if values.get(name) is not None}
+
+
+def with_reasoning_as(message: JsonObject, *names: str) -> JsonObject:
+    if "reasoning" not in message:
+        return message
+    others = {key: value for key, value in message.items() if key != "reasoning"}
+    return others | dict.fromkeys(names, message["reasoning"])
+
+
+def dumped_tool(tool: JsonObject, order: tuple[Any, ...]) -> JsonObject:
+    """Return a tool as an engine's request model writes it out again."""
+    function = as_object(tool.get("function"))
+    known = {name: function.get(name) for name in FUNCTION_FIELDS}
+    known |= fields_set(tool, "defer_loading") | fields_set(function, *_FUNCTION_SWITCHES)
+    ordered = {name: known[name] for name in (*order, *_FUNCTION_SWITCHES) if name in known}
+    return {"type": "function", "function": ordered} | fields_set(tool, "defer_loading")
+
+
+def texts_of(message: JsonObject) -> list[str]:
+    content = message.get("content")
+    return [content] if isinstance(content, str) else [part["text"] for part in content or []]
