@@ -3,18 +3,17 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from fastapi import APIRouter
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from tokentape.api.backend import Backend, UnsyncedStore
 from tokentape.api.parameters import SmallJsonRoute
-from tokentape.api.responses import ERRORS, Json, invalid, not_found, page
+from tokentape.api.responses import Json, api_router, invalid, not_found, page
 from tokentape.capture_store.cluster import get_control, set_controls
 from tokentape.model import clock, controls, keys
 from tokentape.model.controls import Pins
 from tokentape.model.names import check_name, upstream_name
 
-router = APIRouter(responses=ERRORS, route_class=SmallJsonRoute)
+router = api_router(route_class=SmallJsonRoute)
 
 _DAY = 86_400
 

@@ -20,14 +20,14 @@ def create_api(backend: Backend, metrics: CollectorRegistry) -> FastAPI:
         redoc_url=None,
     )
     app.state.backend, app.state.metrics = backend, metrics
-    for routes in (trajectories.router, feeds.router, imports.router, admin.router):
-        app.include_router(routes, prefix="/api/v1")
-    app.include_router(router)
+    # `include_router` would analyse every route again, during the first request.
+    for part in (trajectories.router, feeds.router, imports.router, admin.router, router):
+        app.router.routes.extend(part.routes)
     handle_errors(app)
     return app
 
 
-router = APIRouter()
+router = APIRouter(default_response_class=Json)
 
 
 @router.get("/healthz")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Query
+from fastapi import Depends, Query
 from pydantic import BaseModel
 from sqlalchemy import Connection
 
@@ -20,7 +20,7 @@ from tokentape.api.parameters import (
     encode_cursor,
     only,
 )
-from tokentape.api.responses import ERRORS, Json, invalid, not_found, page
+from tokentape.api.responses import Json, api_router, invalid, not_found, page
 from tokentape.capture_store import queries
 from tokentape.capture_store.overview import collect_stats
 from tokentape.capture_store.queries import Position
@@ -32,7 +32,7 @@ from tokentape.formats.selection import TrajectoryData
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.trajectory import Filters, TrajectoryInfo
 
-router = APIRouter(responses=ERRORS)
+router = api_router()
 
 _MAX_PAGE_TOKENS = 2_000_000
 _CATCH_UP_SECONDS = 5.0

@@ -5,16 +5,16 @@ from collections.abc import AsyncIterator
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import Depends, Request
 
 from tokentape.api.backend import Store
 from tokentape.api.parameters import body_parts, only
-from tokentape.api.responses import ERRORS, Json, invalid
+from tokentape.api.responses import Json, api_router, invalid
 from tokentape.capture_store.ingest.imports import Imported, check_trajectories, import_trajectories
 from tokentape.formats.imports import read_trajectories
 from tokentape.formats.textfiles import InputError, decoded
 
-router = APIRouter(responses=ERRORS)
+router = api_router()
 
 _MAX_BODY_BYTES = 1 << 30
 _OPENAPI_BODY = {

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from http import HTTPStatus
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
@@ -16,16 +16,19 @@ from tokentape.model.jsonio import JsonObject
 
 _ERROR_TYPES = {400: "invalid_request", 413: "body_too_large", 503: "unavailable"}
 
-ERRORS: dict[int | str, JsonObject] = {
+_ERRORS: dict[int | str, JsonObject] = {
     "4XX": {"model": schemas.Error, "description": "The request is refused."},
     503: {"model": schemas.Error, "description": "Try again."},
 }
-"""The `responses` of a router."""
 
 
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
         return jsonio.dumps_strict(content)
+
+
+def api_router(**options: Any) -> APIRouter:
+    return APIRouter(prefix="/api/v1", responses=_ERRORS, default_response_class=Json, **options)
 
 
 def page(items: Iterable[JsonObject], next_cursor: str | None, *, has_more: bool) -> Json:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import Depends, Request, Response
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
 from sqlalchemy import Connection
 
@@ -18,7 +18,7 @@ from tokentape.api.parameters import (
     paged,
     read_body,
 )
-from tokentape.api.responses import ERRORS, Json, invalid, not_found
+from tokentape.api.responses import Json, api_router, invalid, not_found
 from tokentape.capture_store import queries
 from tokentape.capture_store.cluster import changed_controls
 from tokentape.capture_store.database import StoreUnavailableError
@@ -82,7 +82,7 @@ OPENAPI_BODY = {
 }
 
 
-router = APIRouter(responses=ERRORS)
+router = api_router()
 _PAGED = [only("limit", "cursor")]
 
 
