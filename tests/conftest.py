@@ -4,7 +4,7 @@ from contextlib import ExitStack, closing
 import pytest
 from hypothesis import settings
 
-from tests.support import toy
+from tests.support import sharing, toy
 from tests.support.inline_worker import InlineWorker
 from tests.support.postgres import Postgres
 from tests.support.servers import in_thread
@@ -19,12 +19,23 @@ for _name in [name for name in os.environ if name.startswith("TOKENTAPE_")]:
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _patient_preserving():
-    """On a loaded machine, a tokenizer or the store can take longer than a call would wait."""
+def _shared_work():
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("finder", "probes", "seam_process"):
-            patch.setattr(f"tokentape.preserve.{module}._PATIENCE_SECONDS", 600)
+        sharing.share_work(patch)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _real_migrations(request):
+    if request.node.get_closest_marker("migrates"):
+        sharing.migrate_for_real(request.getfixturevalue("monkeypatch"))
+
+
+@pytest.fixture
+def patient_preserving(monkeypatch):
+    """On a loaded machine, a tokenizer or the store can take longer than a call would wait."""
+    for module in ("finder", "probes", "seam_process"):
+        monkeypatch.setattr(f"tokentape.preserve.{module}._PATIENCE_SECONDS", 600)
 
 
 @pytest.fixture(scope="session")
@@ -33,12 +44,23 @@ def postgres():
         yield server
 
 
+@pytest.fixture(scope="session")
+def migrated_template(postgres):
+    url = postgres.new_database()
+    with closing(Database(url)) as database:
+        database.check_schema()
+    return url.rpartition("/")[2]
+
+
 @pytest.fixture(params=["sqlite", "postgresql"])
 def db_url(request, tmp_path):
-    """An empty database of each kind."""
+    """An empty database of each kind. It may have its tables, unless the test `migrates`."""
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/test.db"
-    return request.getfixturevalue("postgres").new_database()
+    postgres = request.getfixturevalue("postgres")
+    if request.node.get_closest_marker("migrates"):
+        return postgres.new_database()
+    return postgres.new_database(request.getfixturevalue("migrated_template"))
 
 
 @pytest.fixture

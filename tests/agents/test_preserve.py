@@ -5,7 +5,11 @@ from tests.agents.test_claude_code import bash, sandbox_for
 from tests.agents.test_codex import shell
 from tests.support.lab import engine_url
 
-pytestmark = [pytest.mark.agents, pytest.mark.parametrize("engine", ["vllm", "sglang"])]
+pytestmark = [
+    pytest.mark.agents,
+    pytest.mark.usefixtures("patient_preserving"),
+    pytest.mark.parametrize("engine", ["vllm", "sglang"]),
+]
 
 
 def assert_one_record(tape, turns):

@@ -11,7 +11,7 @@ import pytest
 from tests.support import ROOT
 from tests.support.draws import A, draw
 from tests.support.exports import command
-from tests.support.servers import in_thread, run
+from tests.support.servers import COMMAND, in_thread, run
 from tests.support.toy import user
 from tokentape.capture_store.encoding.codec import encode_capture
 from tokentape.capture_store.ingest.journal import Journal
@@ -100,7 +100,8 @@ def test_the_demo_runs_from_a_built_wheel_outside_the_checkout(tmp_path):
     # `python -m` looks in the working folder first, so the wheel's files are the ones that run.
     shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
 
-    result = run("demo", "--data-dir", tmp_path / "data", cwd=tmp_path / "site")
+    demo = [*COMMAND, "demo", "--data-dir", tmp_path / "data"]
+    result = subprocess.run(demo, cwd=tmp_path / "site", capture_output=True, text=True)
 
     assert "This is a recording" in result.stdout, result.stderr
     assert "8 records from 6 trajectories" in result.stdout

@@ -8,6 +8,8 @@ from tokentape.capture_store import schema
 from tokentape.capture_store.database import Database, StoreError
 from tokentape.migrations.runner import config
 
+pytestmark = pytest.mark.migrates
+
 
 def test_the_migrations_build_the_schema_that_the_code_uses(database):
     with database.reading() as connection:

@@ -1,11 +1,11 @@
 import itertools
-import subprocess
 from contextlib import ExitStack
 
 import pytest
 
+from tests.support import servers
 from tests.support.load import Load
-from tests.support.servers import COMMAND, as_process
+from tests.support.servers import as_process
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def start_worker(tmp_path):
 
         def start(db_url):
             options = [f"--db={db_url}", f"--data-dir={tmp_path}/worker{next(numbers)}"]
-            process = subprocess.Popen([*COMMAND, "worker", *options, "--build-after=0"])
+            process = servers.start("worker", *options, "--build-after=0")
             stack.enter_context(process)
             stack.callback(process.kill)
             return process

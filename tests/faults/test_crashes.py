@@ -29,6 +29,7 @@ def catch_up(tape):
     wait_until(lambda: tape.get("/api/v1/trajectories?limit=1").is_success)
 
 
+@pytest.mark.migrates
 def test_after_kill_9_every_finished_call_is_in_sql_exactly_once(serve, load, db_url):
     kill_and_restart(serve, load, db_url, rounds=2)
 

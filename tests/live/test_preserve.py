@@ -12,7 +12,7 @@ from tests.support.lab import WEATHER, engine_url, forward_pass
 from tests.support.servers import in_thread
 from tests.support.toy import user
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.usefixtures("patient_preserving")]
 
 MODEL = "tiny-qwen3"
 FUNCTION = WEATHER["function"]

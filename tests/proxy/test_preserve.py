@@ -19,6 +19,8 @@ from tests.support.toy_engine import ToyEngine, ids_of, rendered, sent_ids, text
 from tokentape.capture_store.database import StoreUnavailableError
 from tokentape.preserve import finder, probes, seam_process
 
+pytestmark = pytest.mark.usefixtures("patient_preserving")
+
 CONTEXT = 500
 HOUR = 3600
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}

@@ -1,5 +1,6 @@
 """Running the file commands in this process, and reading what an export wrote."""
 
+import functools
 import hashlib
 import io
 import json
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import duckdb
 import pyarrow.parquet as pq
+import typer
 
 from tests.support import ROOT
 from tokentape.capture_store.ingest.ingester import Ingester
@@ -19,10 +21,16 @@ from tokentape.model.capture import Capture
 _DOCS = ROOT / "docs" / "export.md"
 
 
+@functools.cache
+def _parser():
+    """Calling `app` would build every command's options each time."""
+    return typer.main.get_command(app)
+
+
 def command(*arguments):
     """Return what the command prints. Its errors are raised."""
     with redirect_stdout(io.StringIO()) as printed:
-        assert not app(list(map(str, arguments)), standalone_mode=False)
+        assert not _parser()(list(map(str, arguments)), standalone_mode=False)
     return printed.getvalue()
 
 

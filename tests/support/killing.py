@@ -1,33 +1,28 @@
 """Commands in processes of their own, which SIGKILL ends at a chosen line."""
 
-import multiprocessing
+import json
 import os
 import signal
 import sys
 
-from tests.support.exports import command
-
-# Forking from a process that has imported everything makes a start cost milliseconds.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["tokentape.cli.main", "tokentape.export.parquet", "duckdb", "psycopg", "pytest"]
-)
+from tests.support.launcher import Process
 
 
 def start(arguments, *, lines, of):
     """Start a command that is killed once it has run so many lines of the files `of`."""
-    child = _CONTEXT.Process(target=_run, args=(arguments, lines, of, dict(os.environ)))
-    child.start()
-    return child
+    files = [of] if isinstance(of, str) else of
+    with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+        return Process(__name__, lines, json.dumps(files), *arguments, stdout=nowhere)
 
 
 def was_killed(child):
-    child.join()
-    assert child.exitcode in (0, -signal.SIGKILL)
-    return child.exitcode != 0
+    assert child.wait() in (0, -signal.SIGKILL)
+    return child.returncode != 0
 
 
-def _run(arguments, lines, files, environ):
+def _run(lines, files, arguments):
+    from tokentape.cli.main import app
+
     def on_line(_, event, __):
         nonlocal lines
         lines -= event == "line"
@@ -35,6 +30,9 @@ def _run(arguments, lines, files, environ):
             os.kill(os.getpid(), signal.SIGKILL)
         return on_line
 
-    os.environ.update(environ)
     sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename.endswith(files) else None)
-    command(*arguments)
+    assert not app(arguments, standalone_mode=False)
+
+
+if __name__ == "__main__":
+    _run(int(sys.argv[1]), tuple(json.loads(sys.argv[2])), sys.argv[3:])

@@ -5,15 +5,18 @@ import re
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from tempfile import TemporaryFile
 
 import httpx
 
+from tests.support.launcher import Process
 from tokentape.app.listening import bind, serving
 from tokentape.app.server import App
 from tokentape.app.settings import ServerSettings
 
 COMMAND = [sys.executable, "-m", "tokentape"]
+"""For a new interpreter, which imports everything itself. `start` and `run` are quicker."""
 
 
 class Tape(httpx.Client):
@@ -68,11 +71,10 @@ def in_thread(**settings):
 
 
 @contextmanager
-def as_process(log, *arguments, **popen):
+def as_process(log, *arguments, **options):
     """Run `tokentape serve`. The client's `process` is the server."""
     with log.open("w") as output:
-        command = [*COMMAND, "serve", "--port=0", *map(str, arguments)]
-        process = subprocess.Popen(command, stdout=output, stderr=output, **popen)
+        process = start("serve", "--port=0", *arguments, stdout=output, stderr=output, **options)
     try:
         wait_until(lambda: "listening on" in log.read_text() or process.poll() is not None)
         found = re.search(r"listening on (http://\S+\d)", log.read_text())
@@ -86,9 +88,19 @@ def as_process(log, *arguments, **popen):
         process.wait()
 
 
+def start(*arguments, **options):
+    """Start a command in a process of its own."""
+    return Process("tokentape", *arguments, **options)
+
+
 def run(*arguments, **options):
-    command = [*COMMAND, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    with TemporaryFile("w+") as stdout, TemporaryFile("w+") as stderr, ExitStack() as stack:
+        process = stack.enter_context(start(*arguments, stdout=stdout, stderr=stderr, **options))
+        stack.callback(process.kill)
+        status = process.wait()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(arguments, status, stdout.read(), stderr.read())
 
 
 def wait_until(condition, patience=90):

@@ -67,6 +67,8 @@ def test_a_store_of_recorded_vllm_traffic_reads_as_it_did(upstream, start_tape, 
 
 
 @pytest.mark.parametrize("path", STORES, ids=name_of)
+@pytest.mark.migrates
+@pytest.mark.usefixtures("patient_preserving")
 def test_a_released_store_is_read_whole_and_carried_on(path, start_tape, tmp_path, request):
     data = tmp_path / "data"
     db, notes = stores.restore(

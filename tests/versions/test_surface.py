@@ -20,6 +20,7 @@ def test_what_a_release_declared_is_still_there(part):
 
 
 @pytest.mark.parametrize("part", OBSERVED)
+@pytest.mark.usefixtures("patient_preserving")
 def test_the_same_traffic_still_gives_what_it_gave_a_release(part, start_tape, tmp_path):
     check(part, observe(part, start_tape, tmp_path))
 

@@ -1,0 +1,75 @@
+"""Work that each test's server or client would repeat with the same result, done once."""
+
+import asyncio
+import functools
+import ssl
+
+import sqlalchemy as sa
+import uvicorn.server
+
+from tokentape.migrations import runner
+
+_TICK_SECONDS = 0.005
+_upgrade, _create_context = runner.upgrade, ssl.create_default_context
+_first_upgrades = {}
+
+
+def _upgrade_by_replay(connection):
+    """Give an empty database the statements that Alembic gave the first one of its kind."""
+    if sa.inspect(connection).get_table_names():
+        _upgrade(connection)
+    elif (kind := connection.dialect.name) in _first_upgrades:
+        for statement in _first_upgrades[kind]:
+            connection.exec_driver_sql(*statement)
+    else:
+        statements = []
+
+        def note(_connection, _cursor, statement, parameters, *_):
+            statements.append((statement, parameters))
+
+        sa.event.listen(connection, "before_cursor_execute", note)
+        _upgrade(connection)
+        _first_upgrades[kind] = statements.copy()
+
+
+class _CompiledStatements(dict):
+    """SQLAlchemy keys its cache by an engine's own dialect object, and this one by its class."""
+
+    def get(self, key):
+        return super().get((type(key[0]), *key[1:]))
+
+    def __setitem__(self, key, compiled):
+        super().__setitem__((type(key[0]), *key[1:]), compiled)
+
+
+class _AsyncioWithShortTicks:
+    """Uvicorn sleeps for 0.1 s between looks at `should_exit`, and again as it shuts down."""
+
+    def __getattr__(self, name):
+        return getattr(asyncio, name)
+
+    def sleep(self, _seconds):
+        return asyncio.sleep(_TICK_SECONDS)
+
+
+_context_trusting = functools.cache(_create_context)
+
+
+def _shared_context(*arguments, **options):
+    """Each HTTP client reads the same bundle of certificates, for 30 ms."""
+    create = _context_trusting if options.get("cafile") else _create_context
+    return create(*arguments, **options)
+
+
+def migrate_for_real(patch):
+    patch.setattr(runner, "upgrade", _upgrade)
+
+
+def share_work(patch):
+    patch.setattr(runner, "upgrade", _upgrade_by_replay)
+    patch.setattr(ssl, "create_default_context", _shared_context)
+    patch.setattr(uvicorn.server, "asyncio", _AsyncioWithShortTicks())
+    options = {"compiled_cache": _CompiledStatements()}
+    patch.setattr(
+        sa, "create_engine", functools.partial(sa.create_engine, execution_options=options)
+    )
