@@ -1,11 +1,12 @@
 """Exchange bodies in SQL, each stored as patches against an earlier exchange."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
+from cachetools import LRUCache
 from sqlalchemy import Connection
 
 from tokentape.capture_store.database import batches
@@ -120,8 +121,7 @@ class BodyWriter:
     """Remembers the newest exchange of recent conversations, as the base of their next one."""
 
     def __init__(self) -> None:
-        self._recent: OrderedDict[str, Sections] = OrderedDict()
-        self._recent_bytes = 0
+        self._recent: LRUCache[str, Sections] = LRUCache(_CACHE_BYTES, _size)
 
     def write(self, connection: Connection, based: Sequence[tuple[Exchange, str | None]]) -> None:
         """Store each exchange against its base. A base is stored already or comes before it."""
@@ -133,27 +133,16 @@ class BodyWriter:
             resent = {name: own.pop(name) for name in codec.RESENT if name in own}
             row = None
             if base_id in costs:
-                base = fresh.get(base_id) or self._take(connection, base_id)
+                base = fresh.get(base_id) or self._recent.pop(base_id, None)
+                base = base or BodyReader(connection, [base_id]).resent(base_id)
                 row = _patched(resent, base_id, base, costs[base_id])
             row = row or _whole(resent)
             rows.append(row | {"exchange_id": exchange.id, "own": compress(pack(own))})
             fresh[exchange.id], costs[exchange.id] = resent, row["chain_cost"]
         connection.execute(bodies.insert(), rows)
         for key in fresh.keys() - {base for _, base in based}:
-            self._remember(key, fresh[key])
-
-    def _take(self, connection: Connection, exchange_id: str) -> Sections:
-        if exchange_id not in self._recent:
-            return BodyReader(connection, [exchange_id]).resent(exchange_id)
-        sections = self._recent.pop(exchange_id)
-        self._recent_bytes -= _size(sections)
-        return sections
-
-    def _remember(self, exchange_id: str, sections: Sections) -> None:
-        self._recent_bytes += _size(sections) - _size(self._recent.pop(exchange_id, {}))
-        self._recent[exchange_id] = sections
-        while self._recent_bytes > _CACHE_BYTES:
-            self._recent_bytes -= _size(self._recent.popitem(last=False)[1])
+            with suppress(ValueError):  # It is larger than the whole cache.
+                self._recent[key] = fresh[key]
 
 
 def detach_dependents(connection: Connection, doomed: sa.Select[Any]) -> None:

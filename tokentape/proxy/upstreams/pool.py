@@ -2,8 +2,9 @@
 
 import asyncio
 import hashlib
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
+
+from cachetools import LRUCache
 
 from tokentape.model.jsonio import JsonObject
 from tokentape.proxy.asgi import Headers, RefusalError
@@ -17,7 +18,8 @@ class Pool:
     def __init__(self, urls: Sequence[str], connect: Callable[[str], Upstream]) -> None:
         self._connect = connect
         self._upstreams = {upstream.name: upstream for upstream in map(connect, urls)}
-        self._homes: OrderedDict[str, Upstream] = OrderedDict()
+        # Choices are remembered, so that adding an engine moves no running trajectory.
+        self._homes: LRUCache[str, Upstream] = LRUCache(_MAX_REMEMBERED)
 
     @property
     def active(self) -> list[Upstream]:
@@ -39,7 +41,7 @@ class Pool:
             raise RefusalError(503, "no_upstream", "Every upstream has been drained.")
         if len(active) == 1:
             await active[0].discover(headers)
-            self._settle(affinity, active[0])
+            self._homes[affinity] = active[0]
             return active
         await asyncio.gather(*(u.discover(headers) for u in active if u.is_healthy))
         # SGLang answers to any name, so an engine that lacks the model must never stand in.
@@ -53,7 +55,7 @@ class Pool:
             return upstream.is_healthy, upstream is home, score
 
         ranked = sorted(serving, key=rank, reverse=True)
-        self._settle(affinity, ranked[0])
+        self._homes[affinity] = ranked[0]
         return ranked
 
     async def watch(self) -> None:
@@ -67,10 +69,3 @@ class Pool:
     async def close(self) -> None:
         for upstream in self._upstreams.values():
             await upstream.close()
-
-    def _settle(self, affinity: str, upstream: Upstream) -> None:
-        """Remember the choice, so that adding an engine moves no running trajectory."""
-        self._homes[affinity] = upstream
-        self._homes.move_to_end(affinity)
-        if len(self._homes) > _MAX_REMEMBERED:
-            self._homes.popitem(last=False)

@@ -1,10 +1,13 @@
 """All that rendering needs from a model's tokenizer."""
 
 import re
+import threading
 from collections.abc import Callable, Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
+
+from cachetools import LRUCache, cachedmethod
 
 from tokentape.engines.registry import engine_named
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
@@ -35,10 +38,11 @@ def native_name(added_tokens: Container[str], has_template: bool, name: str) -> 
 
 
 _RENDERERS_KEPT = 64
+_renderers_lock = threading.Lock()
 _copies: WeakKeyDictionary[Any, Vocabulary] = WeakKeyDictionary()
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class ChatModel:
     vocabulary: Vocabulary
     special_tokens: dict[str, str]
@@ -48,7 +52,9 @@ class ChatModel:
     """The encoder that vLLM uses for this family in place of a template."""
     keeps_history: bool = True
     """Whether what no engine served is rendered with earlier reasoning, by default."""
-    _renderers: dict[tuple[Any, ...], Renderer] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        self._renderers: LRUCache[Any, Renderer] = LRUCache(_RENDERERS_KEPT)
 
     @classmethod
     def of(cls, tokenizer: Any) -> "ChatModel":
@@ -67,6 +73,7 @@ class ChatModel:
         keeps_history = getattr(tokenizer.apply_chat_template, "keeps_history", True)
         return cls(vocabulary, special, templates, native, keeps_history)
 
+    @cachedmethod(lambda self: self._renderers, lock=lambda _: _renderers_lock)
     def renderer(
         self,
         engine: str | None,
@@ -80,18 +87,9 @@ class ChatModel:
 
         A preserving renderer keeps history as `get_tokenizer` does, given `PRESERVING` arguments.
         """
-        key = (engine, template, with_tools, preserving, other_content_format)
-        if (renderer := self._renderers.get(key)) is None:
-            if len(self._renderers) >= _RENDERERS_KEPT:
-                self._renderers.clear()
-            chat_format = self._format(engine, template, with_tools, preserving)
-            renderer = self._renderers[key] = Renderer(
-                chat_format,
-                engine_named(engine).preprocessing,
-                self.special_tokens,
-                other_content_format,
-            )
-        return renderer
+        chat_format = self._format(engine, template, with_tools, preserving)
+        preprocessing = engine_named(engine).preprocessing
+        return Renderer(chat_format, preprocessing, self.special_tokens, other_content_format)
 
     def _format(
         self, engine: str | None, template: str | None, with_tools: bool, preserving: bool

@@ -1,8 +1,11 @@
 """Rendering a Chat request the way one engine would."""
 
 import json
-from dataclasses import dataclass, field, replace
+import threading
+from dataclasses import dataclass, replace
 from datetime import datetime
+
+from cachetools import LRUCache, cachedmethod
 
 from tokentape.engines.preprocessing import Preprocessing
 from tokentape.model.jsonio import JsonObject
@@ -20,6 +23,7 @@ from tokentape.tokenization.templates.label_check import labels_hold
 from tokentape.tokenization.templates.turns import AssistantTurn, TurnShape
 
 _SHAPES_KEPT = 64
+_shapes_lock = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,14 +35,16 @@ class Rendering:
     escapes_bodies: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass
 class Renderer:
     chat_format: ChatFormat
     preprocessing: Preprocessing
     special_tokens: dict[str, str]
     other_content_format: bool = False
     """Engines guess whether a template takes content as parts, and have a flag to overrule that."""
-    _shapes: dict[str, TurnShape] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self._shapes: LRUCache[str, TurnShape] = LRUCache(_SHAPES_KEPT)
 
     def render(
         self,
@@ -80,7 +86,8 @@ class Renderer:
         elif continues:
             ends = [mark.end for mark in marks_of(text) if mark.label.message == len(roles) - 1]
             text = text[: max(ends, default=len(text))]
-        shape, bare, marks = self._shape(conversation), plain(text), marks_of(text)
+        has_parts = any(isinstance(message["content"], list) for message in conversation.messages)
+        shape, bare, marks = self._shape(conversation, has_parts), plain(text), marks_of(text)
         turns = shape.find(bare, marks, roles)
         return Rendering(bare, marks, turns, shape.terminators, self.chat_format.escapes_bodies)
 
@@ -113,7 +120,12 @@ class Renderer:
         except Exception:
             return False
 
-    def _shape(self, conversation: Conversation) -> TurnShape:
+    @cachedmethod(
+        lambda self: self._shapes,
+        key=lambda _, asked, parts: json.dumps([asked.arguments, parts], default=repr),
+        lock=lambda _: _shapes_lock,
+    )
+    def _shape(self, conversation: Conversation, has_parts: bool) -> TurnShape:
         def probe(messages: list[JsonObject], opens: bool) -> str:
             if has_parts:  # Some templates print nothing else.
                 messages = [message | {"content": [message["content"]]} for message in messages]
@@ -121,13 +133,7 @@ class Renderer:
             return self._run(replace(bare, messages=prepared, add_generation_prompt=opens))
 
         bare = replace(conversation, tools=None)
-        has_parts = any(isinstance(message["content"], list) for message in conversation.messages)
-        key = json.dumps([conversation.arguments, has_parts], default=repr)
-        if (shape := self._shapes.get(key)) is None:
-            if len(self._shapes) >= _SHAPES_KEPT:
-                self._shapes.clear()
-            shape = self._shapes[key] = TurnShape(probe, self.special_tokens.get("eos_token"))
-        return shape
+        return TurnShape(probe, self.special_tokens.get("eos_token"))
 
 
 def _rejected(error: Exception) -> AttributionError:
