@@ -21,7 +21,10 @@ def read(data):
             for text in (CSV, JSONL)
             for end, encoding in [("\r\n", "utf-8-sig"), ("\r", "utf-16"), ("\n\n", "utf-16-be")]
         ),
+        JSONL.encode("utf-32"),
+        CSV.encode("utf-16-le"),
         CSV.encode("cp1252"),
+        "Étape 3\n".encode("utf-8-sig") + CSV.encode("cp1252"),
         CSV.replace(",", "\t"),
         CSV + ",\n\x1a",
         "Step 3\n\n" + CSV,

@@ -1,6 +1,5 @@
 """Reading text files as people save them."""
 
-import codecs
 import io
 import json
 from collections.abc import Iterator
@@ -9,11 +8,6 @@ from typing import Any, BinaryIO, TextIO
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 
-# UTF-32 comes first, since its little-endian mark begins with that of UTF-16.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 _BLANK = " \t\r\n\ufeff\x1a"
 """Joining files leaves byte order marks inside, and DOS ends a file with Ctrl-Z."""
 
@@ -26,15 +20,13 @@ class InputError(ValueError):
 
 
 def decoded(file: BinaryIO) -> TextIO:
-    """Read UTF-8, or what a byte order mark says. Other bytes become lone surrogates."""
+    """Read UTF-8, UTF-16 or UTF-32, as it streams. Other bytes become lone surrogates."""
     head = file.read(4)
     file.seek(0)
     if head.startswith((b"PK\x03\x04", b"PAR1", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
         raise InputError(None, "this is no text file. Unpack it, or save it as CSV or JSONL")
-    encoding = next((name for name, marks in _MARKS.items() if head.startswith(marks)), "utf-8")
-    if encoding == "utf-8" and b"\0" in head[:2]:
-        encoding = "utf-16-le" if head[0] else "utf-16-be"
-    return io.TextIOWrapper(file, encoding, "surrogateescape", newline=None)
+    # It goes by marks and zero bytes alone. Detectors that weigh letters misread short files.
+    return io.TextIOWrapper(file, json.detect_encoding(head), "surrogateescape", newline=None)
 
 
 def lines_of(text: TextIO) -> Iterator[str]:
