@@ -1,14 +1,12 @@
 """The little of HTTP that the relay needs, straight on ASGI."""
 
-import io
-import zlib
 from collections.abc import Iterable
 
-import zstandard
 from starlette.types import Receive, Send
 
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
+from tokentape.protocols.compression import ZLIB_ENCODINGS, decompress
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -94,24 +92,10 @@ def _decompress(body: bytes, header: bytes) -> bytes:
     encoding = header.decode("latin-1").strip().lower()
     if encoding in ("", "identity"):
         return body
-    try:
-        if encoding == "zstd":
-            reader = zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True)
-            plain = io.BufferedReader(reader).read(MAX_BODY_BYTES + 1)
-            _check_size(len(plain))
-            # Only the reader can stop at a limit, and only this can tell that data was cut off.
-            checker = zstandard.ZstdDecompressor().decompressobj()
-            checker.decompress(body)
-            is_whole = checker.eof
-        elif encoding in ("gzip", "x-gzip", "deflate"):
-            inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
-            plain, is_whole = inflater.decompress(body, MAX_BODY_BYTES + 1), inflater.eof
-        else:
-            message = f"Content-Encoding {encoding!r} is not supported. Use gzip, zstd or none."
-            raise RefusalError(415, "unsupported_encoding", message)
-    except (zlib.error, zstandard.ZstdError):
-        plain, is_whole = b"", False
-    _check_size(len(plain))
-    if not (is_whole and plain):
+    if encoding not in (*ZLIB_ENCODINGS, "zstd"):
+        message = f"Content-Encoding {encoding!r} is not supported. Use gzip, zstd or none."
+        raise RefusalError(415, "unsupported_encoding", message)
+    if not (plain := decompress(body, encoding, MAX_BODY_BYTES)):
         raise RefusalError(400, "corrupt_body", f"The request body is not valid {encoding} data.")
+    _check_size(len(plain))
     return plain

@@ -7,10 +7,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from tokentape.client.capturing.decoding import decoder
 from tokentape.client.capturing.tap import Tap
 from tokentape.client.trajectory import Trajectory
 from tokentape.model import jsonio
+from tokentape.protocols.compression import decoder
 from tokentape.protocols.registry import WIRES
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,6 @@ from dataclasses import fields
 from operator import attrgetter
 from typing import Concatenate, ParamSpec
 
-from tokentape.client.capturing.decoding import decoder
 from tokentape.client.trajectory import Trajectory
 from tokentape.engines.exchanges import Outcome, chat_form, read_exchange
 from tokentape.engines.registry import author_of
@@ -18,6 +17,7 @@ from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import Document, JsonObject, as_object
 from tokentape.protocols import sse
 from tokentape.protocols.base import Assembler, Previous, Wire
+from tokentape.protocols.compression import decoder
 
 logger = logging.getLogger(__name__)
 

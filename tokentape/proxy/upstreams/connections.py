@@ -8,12 +8,12 @@ import asyncio
 import functools
 import ssl
 import time
-import zlib
 from typing import Any, Self
 from urllib.parse import urlsplit
 
 import httptools
 
+from tokentape.protocols.compression import ZLIB_ENCODINGS, Decode, decoder
 from tokentape.proxy.asgi import Headers
 
 _CONNECT_SECONDS = 10
@@ -41,7 +41,7 @@ class Response:
         self._unread: list[bytes] = []
         self._unread_size = 0
         self._error: str | None = None
-        self._inflater: Any = None
+        self._decode: Decode | None = None
         self._ends_with_connection = False
         self._may_reuse = False
 
@@ -115,10 +115,10 @@ class Response:
     def on_headers_complete(self) -> None:
         if (status := self.parser.get_status_code()) < 200:
             return
-        if encoding := self._header(b"content-encoding").removeprefix(b"identity"):
-            if encoding not in (b"gzip", b"x-gzip", b"deflate"):
+        if encoding := self._header(b"content-encoding").decode("latin-1").removeprefix("identity"):
+            if encoding not in ZLIB_ENCODINGS:
                 raise UpstreamError("it compressed its answer in an unknown way, unasked")
-            self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+            self._decode = decoder(encoding)
         self._ends_with_connection = not (
             self._header(b"content-length") or b"chunked" in self._header(b"transfer-encoding")
         )
@@ -126,7 +126,7 @@ class Response:
         self._wake()
 
     def on_body(self, data: bytes) -> None:
-        if not (data := self._inflater.decompress(data) if self._inflater else data):
+        if not (data := self._decode(data) if self._decode else data):
             return
         self._unread.append(data)
         self._unread_size += len(data)
