@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from sqlalchemy import Connection
 
 from tokentape.api import schemas
-from tokentape.api.backend import Backend, Store
+from tokentape.api.backend import Store
 from tokentape.api.parameters import (
     DEFAULT_LIMIT,
     Cursor,
@@ -23,14 +23,13 @@ from tokentape.api.parameters import (
 from tokentape.api.responses import Json, api_router, invalid, not_found, page
 from tokentape.capture_store import queries
 from tokentape.capture_store.overview import collect_stats
-from tokentape.capture_store.queries import Position
 from tokentape.capture_store.records import stale_ids
 from tokentape.formats.options import FormatError, Include, LeftOut
 from tokentape.formats.registry import Format, FormatOptions
 from tokentape.formats.rows import Shaper
 from tokentape.formats.selection import TrajectoryData
 from tokentape.model.jsonio import JsonObject
-from tokentape.model.trajectory import Filters, TrajectoryInfo
+from tokentape.model.trajectory import TrajectoryInfo
 
 router = api_router()
 
@@ -71,13 +70,16 @@ def feed_records(
     cursor: Cursor = None,
 ) -> Json:
     """List records, or a trainer's rows, in the order in which their trajectories last changed."""
+    # `delivered` counts the trajectory's rows that earlier pages held, or is 0 after all.
     revision, name, delivered, model = decode_cursor(cursor, int, str, int, str) or (0, "", 0, "")
     shaper = Shaper(options, model or None)
     found: list[JsonObject] = []
     left_out: Counter[LeftOut] = Counter()
     tokens = 0
     has_more = False
-    for source, start in _sources_after(store, filters, options, (revision, name), delivered):
+    after = (revision, name)
+    for source in store.records.changes(filters, options, after, again=bool(delivered)):
+        start = delivered if (source.trajectory.revision, source.trajectory.id) == after else 0
         if has_more := len(found) == limit or tokens >= _MAX_PAGE_TOKENS:
             break
         with _refusing():
@@ -140,17 +142,6 @@ def get_stats(store: Store, filters: Filtered) -> Json:
     store.records.catch_up(behind, _CATCH_UP_SECONDS)
     with store.database.reading() as connection:
         return Json(collect_stats(connection, filters))
-
-
-def _sources_after(
-    store: Backend, filters: Filters, options: FormatOptions, after: Position, delivered: int
-) -> Iterator[tuple[TrajectoryData, int]]:
-    """`delivered` counts the trajectory's rows that earlier pages held, or is 0 after all."""
-    unfinished = store.records.source(after[1], options) if delivered else None
-    if unfinished and (unfinished.trajectory.revision, unfinished.trajectory.id) == after:
-        yield unfinished, delivered
-    for _, source in store.records.changes(filters, options, after):
-        yield source, 0
 
 
 def _resent_tokens(source: TrajectoryData, options: FormatOptions) -> int:

@@ -1,21 +1,29 @@
 """Connections and transactions, on SQLite or PostgreSQL."""
 
-import fcntl
+import hashlib
 import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 import sqlalchemy as sa
 from sqlalchemy import Connection, exc
 
 from tokentape.capture_store import schema
+from tokentape.capture_store.locks import Mode, locked
 
 _T = TypeVar("_T")
+_Ts = TypeVarTuple("_Ts")
 _MIGRATION_LOCK = 0x746F6B656E  # Any number that no other program on the database uses.
+_ADVISORY_LOCKS = {
+    Mode.SHARED: sa.func.pg_advisory_lock_shared,
+    Mode.EXCLUSIVE: sa.func.pg_advisory_lock,
+    Mode.TRY_SHARED: sa.func.pg_try_advisory_lock_shared,
+    Mode.TRY_EXCLUSIVE: sa.func.pg_try_advisory_lock,
+}
 _SQLITE_SETTINGS = (
     "busy_timeout=30000",
     "foreign_keys=ON",
@@ -80,6 +88,38 @@ class Database:
                     raised.returning(counter.c.value, sa.func.set_config(*limit))
                 )
             yield Write(connection, result.scalar_one())
+
+    def pages(
+        self, query: sa.Select[*_Ts], key: Sequence[sa.Column[Any]], size: int, after: Any = None
+    ) -> Iterator[Sequence[sa.Row[*_Ts]]]:
+        """Yield rows in the order of a unique key. No transaction stays open between pages."""
+        query = query.order_by(*key).limit(size)
+        while True:
+            rest = query if after is None else query.where(sa.tuple_(*key) > after)
+            with self.reading() as connection:
+                page = connection.execute(rest).all()
+            if not page:
+                return
+            yield page
+            after = tuple(page[-1]._mapping[column] for column in key)
+
+    @contextmanager
+    def lock(self, name: str, mode: Mode) -> Iterator[bool]:
+        """Hold a lock between the commands on this store, and give whether it was had."""
+        key = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
+        if self.file:
+            with locked(Path(f"{self.file.resolve()}.{key:x}.lock"), mode) as is_ours:
+                yield is_ours
+            return
+        with self.reading() as connection:
+            # It must not go back to the pool, where it would keep the lock.
+            connection.detach()
+            answer = connection.scalar(sa.select(_ADVISORY_LOCKS[mode](key)))
+            connection.commit()  # An open transaction would hold up vacuuming.
+            try:
+                yield answer is not False
+            finally:
+                connection.execute(sa.select(sa.func.pg_advisory_unlock_all()))
 
     def check_schema(self) -> None:
         """Migrate SQLite or an empty database. A shared one is upgraded only on request."""
@@ -205,8 +245,7 @@ def _set_up_sqlite(connection: Any, path: Path) -> None:
     if connection.execute("PRAGMA journal_mode").fetchone() != ("wal",):
         # SQLite does not wait for this change, so two first starts would collide.
         (lock_path := path.with_name(f"{path.name}.lock")).touch(0o600)
-        with lock_path.open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(lock_path, Mode.EXCLUSIVE):
             # Only a file that is still empty can be made able to shrink.
             connection.execute("PRAGMA auto_vacuum=INCREMENTAL")
             connection.execute("PRAGMA journal_mode=WAL")

@@ -8,14 +8,15 @@ marks, which count only once its files are published.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from tokentape.capture_store import locks
 from tokentape.capture_store.database import Database, StoreError, Write
-from tokentape.capture_store.queries import as_row, conditions
+from tokentape.capture_store.locks import Mode
+from tokentape.capture_store.queries import conditions
 from tokentape.capture_store.schema import (
     export_cursors,
     export_marks,
@@ -66,7 +67,7 @@ class Cursor:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Keep other runs out, by a lock that ends with this process however it dies."""
-        with locks.try_cursor(self.database, self.name) as is_ours:
+        with self.database.lock(f"cursor {self.name}", Mode.TRY_EXCLUSIVE) as is_ours:
             if not is_ours:
                 raise self._busy()
             with self.database.reading() as connection:
@@ -103,8 +104,8 @@ class Cursor:
                 execute(export_marks.update().where(kept).values(pending=False))
             execute(export_marks.delete().where(self._is_pending))
 
-    def departed(self, filters: Filters, *, pending: bool) -> Iterator[list[tuple[str, str]]]:
-        """Yield pages of the marked trajectories that no longer pass the filters, each with why."""
+    def departed(self, filters: Filters, *, pending: bool) -> Iterator[sa.Row[str, str]]:
+        """Yield the marked trajectories that no longer pass the filters, each with why."""
         key = export_marks.c.trajectory_id
         why = sa.case(
             (sa.exists().where(trajectories.c.id == key), "filtered"),
@@ -121,15 +122,7 @@ class Cursor:
             newer = export_marks.alias()
             is_newer = (newer.c.cursor_name == self.name) & (newer.c.trajectory_id == key)
             query = query.where(~sa.exists().where(is_newer, newer.c.pending == sa.true()))
-        after = ""
-        while True:
-            with self.database.reading() as connection:
-                rows = connection.execute(query.where(key > after).order_by(key).limit(_PAGE))
-                page = [(name, reason) for name, reason in rows]
-            if not page:
-                return
-            yield page
-            after = page[-1][0]
+        return chain.from_iterable(self.database.pages(query, [key], _PAGE))
 
     @contextmanager
     def _writing(self) -> Iterator[Write]:
@@ -164,18 +157,8 @@ def scan(database: Database, filters: Filters, cursor: str | None) -> Iterator[s
         .add_columns(mark.seen_revision, mark.written_revision, mark.advantage)
         .outerjoin_from(trajectories, export_marks, is_its)
         .where(*conditions(filters))
-        .order_by(own.created_at, own.id)
-        .limit(_PAGE)
     )
-    rest = query
-    while True:
-        with database.reading() as connection:
-            page = connection.execute(rest).all()
-        yield from page
-        if len(page) < _PAGE:
-            return
-        last = as_row((page[-1].created_at, page[-1].id))
-        rest = query.where(sa.tuple_(own.created_at, own.id) > last)
+    return chain.from_iterable(database.pages(query, [own.created_at, own.id], _PAGE))
 
 
 def forget(write: Write, trajectory_ids: Sequence[str]) -> None:

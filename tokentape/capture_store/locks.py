@@ -1,63 +1,31 @@
-"""Locks between the commands on one store. Each ends with its process, however that dies."""
+"""Locks on files, between processes. Each ends with its process, however that dies."""
 
 import fcntl
-import hashlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from enum import Enum
 from pathlib import Path
 
-import sqlalchemy as sa
 
-from tokentape.capture_store.database import Database
+class Mode(Enum):
+    """The first two wait for the lock. The others give up at once if it is taken."""
 
-_POSTGRESQL_FUNCTIONS = {
-    fcntl.LOCK_SH: "pg_advisory_lock_shared",
-    fcntl.LOCK_EX: "pg_advisory_lock",
-    fcntl.LOCK_EX | fcntl.LOCK_NB: "pg_try_advisory_lock",
-}
-
-
-def try_cursor(database: Database, name: str) -> AbstractContextManager[bool]:
-    """Give whether the cursor was free, and hold it if so."""
-    return _lock(database, f"cursor {name}", fcntl.LOCK_EX | fcntl.LOCK_NB)
+    SHARED = fcntl.LOCK_SH
+    EXCLUSIVE = fcntl.LOCK_EX
+    TRY_SHARED = fcntl.LOCK_SH | fcntl.LOCK_NB
+    TRY_EXCLUSIVE = fcntl.LOCK_EX | fcntl.LOCK_NB
 
 
-def exporting(database: Database) -> AbstractContextManager[bool]:
-    """Wait for a prune, whose half-deleted groups would give wrong advantages."""
-    return _lock(database, "pruning", fcntl.LOCK_SH)
-
-
-def pruning(database: Database) -> AbstractContextManager[bool]:
-    """Wait for all exports, and keep new ones waiting."""
-    return _lock(database, "pruning", fcntl.LOCK_EX)
-
-
-def _lock(database: Database, name: str, mode: int) -> AbstractContextManager[bool]:
-    key = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
-    if database.file:
-        return _file_lock(database.file.resolve(), key, mode)
-    return _advisory_lock(database, key, mode)
+def lock(descriptor: int, mode: Mode) -> bool:
+    """Lock an open file until it is closed, and return whether that worked."""
+    try:
+        fcntl.flock(descriptor, mode.value)
+    except BlockingIOError:
+        return False
+    return True
 
 
 @contextmanager
-def _file_lock(path: Path, key: int, mode: int) -> Iterator[bool]:
-    with path.with_name(f"{path.name}.{key:x}.lock").open("w+") as file:
-        try:
-            fcntl.flock(file, mode)
-            is_ours = True
-        except BlockingIOError:
-            is_ours = False
-        yield is_ours
-
-
-@contextmanager
-def _advisory_lock(database: Database, key: int, mode: int) -> Iterator[bool]:
-    with database.reading() as connection:
-        # It must not go back to the pool, where it would keep the lock.
-        connection.detach()
-        answer = connection.scalar(sa.select(getattr(sa.func, _POSTGRESQL_FUNCTIONS[mode])(key)))
-        connection.commit()  # An open transaction would hold up vacuuming.
-        try:
-            yield answer is not False
-        finally:
-            connection.execute(sa.select(sa.func.pg_advisory_unlock_all()))
+def locked(path: Path, mode: Mode) -> Iterator[bool]:
+    with path.open("w+") as file:
+        yield lock(file.fileno(), mode)

@@ -1,19 +1,22 @@
 """Deleting what is old."""
 
 import time
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from tokentape.capture_store import export_cursors, locks
+from tokentape.capture_store import export_cursors
 from tokentape.capture_store.cluster import forget_unset_controls
 from tokentape.capture_store.database import Database
+from tokentape.capture_store.locks import Mode
 from tokentape.capture_store.queries import conditions
 from tokentape.capture_store.schema import exchanges, sought_keys, tombstones, trajectories
 from tokentape.capture_store.trajectories import delete_trajectories
 from tokentape.model import clock
 from tokentape.model.trajectory import Filters
+
+PRUNING_LOCK = "pruning"
+"""Exports share it, since a prune's half-deleted groups would give wrong advantages."""
 
 # Tombstones and sought keys serve only calls that are still in some replica's journal.
 _LONGEST_JOURNAL_WAIT = 7 * 24 * 3600 * clock.SECOND
@@ -42,11 +45,13 @@ def prune(
     old = _is_old(before, filters)
     going = sa.select(trajectories.c.id).where(old if split_groups else old & ~_is_needed(old))
     count = 0
-    with locks.pruning(database):
-        for page in _pages(database, going):
+    with database.lock(PRUNING_LOCK, Mode.EXCLUSIVE):
+        # Search without the write lock, and never again through those that stay.
+        for page in database.pages(going, [trajectories.c.id], _BATCH):
+            on_page = trajectories.c.id.in_([row.id for row in page])
             began = time.monotonic()
             with database.writing() as write:
-                if ids := write.connection.scalars(going.where(trajectories.c.id.in_(page))).all():
+                if ids := write.connection.scalars(going.where(on_page)).all():
                     delete_trajectories(write, ids)
                     export_cursors.forget(write, ids)
             count += len(ids)
@@ -79,19 +84,6 @@ def _count(database: Database, which: sa.ColumnElement[bool]) -> int:
     query = sa.select(sa.func.count()).select_from(trajectories).where(which)
     with database.reading() as connection:
         return connection.scalar(query) or 0
-
-
-def _pages(database: Database, ids: sa.Select[str]) -> Iterator[Sequence[str]]:
-    """Search without the write lock, and never again through those that stay."""
-    after = ""
-    while True:
-        rest = ids.where(trajectories.c.id > after).order_by(trajectories.c.id).limit(_BATCH)
-        with database.reading() as connection:
-            page = connection.scalars(rest).all()
-        if not page:
-            return
-        yield page
-        after = page[-1]
 
 
 def _forget_expired(database: Database) -> None:

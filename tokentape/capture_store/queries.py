@@ -1,12 +1,12 @@
 """Reading trajectories, groups and exchanges."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from tokentape.capture_store.database import batches
+from tokentape.capture_store.database import Database, batches
 from tokentape.capture_store.encoding.bodies import BodyReader
 from tokentape.capture_store.schema import exchanges, trajectories, trajectory_tags
 from tokentape.capture_store.trajectories import find_row, load_labels, tag_of
@@ -40,13 +40,12 @@ def list_trajectories(
     return describe(connection, connection.execute(_page(query, key, after, limit)).all())
 
 
-def list_changes(
-    connection: Connection, filters: Filters, after: Position | None, limit: int
-) -> list[Position]:
-    """Return the revisions and ids of trajectories, in the order of their last change."""
+def changes(database: Database, filters: Filters, after: Position) -> Iterator[list[Position]]:
+    """Yield pages of trajectories' revisions and ids, in the order of their last change."""
     key = (trajectories.c.revision, trajectories.c.id)
-    query = _page(sa.select(*key).where(*conditions(filters)), key, after, limit)
-    return [(row.revision, row.id) for row in connection.execute(query)]
+    query = sa.select(*key).where(*conditions(filters))
+    for page in database.pages(query, key, 200, after):
+        yield [(row.revision, row.id) for row in page]
 
 
 def list_group_heads(
@@ -117,12 +116,14 @@ def list_exchanges(
 
 def fetch_exchanges(
     connection: Connection, trajectory_ids: Sequence[str]
-) -> Callable[[str], list[Exchange]]:
-    """Fetch several trajectories' exchanges at once, and return what unpacks those of one."""
+) -> Callable[[str], dict[str, Exchange]]:
+    """Fetch several trajectories' exchanges, and return what unpacks those of one, by id."""
     query = exchanges.select().where(exchanges.c.trajectory_id.in_(trajectory_ids))
     rows = connection.execute(query.order_by(exchanges.c.started_at, exchanges.c.id)).all()
     bodies = BodyReader(connection, [row.id for row in rows])
-    return lambda key: _unpack(bodies, [row for row in rows if row.trajectory_id == key])
+    return lambda key: {
+        e.id: e for e in _unpack(bodies, [r for r in rows if r.trajectory_id == key])
+    }
 
 
 def get_exchange(connection: Connection, name: str) -> Exchange | None:

@@ -56,13 +56,9 @@ class StoredRecords:
 
     def of(self, trajectory_id: str) -> tuple[list[Record], dict[str, Exchange]]:
         """Return the records, and the exchanges by id."""
-        exchanges = {exchange.id: exchange for exchange in self._exchanges_of(trajectory_id)}
+        exchanges = self._exchanges_of(trajectory_id)
         layouts = _unpatched(self._layouts[trajectory_id])
         return [decode_record(sections, exchanges) for sections in layouts], exchanges
-
-
-def load_records(connection: Connection, trajectory_id: str) -> list[Record]:
-    return StoredRecords(connection, [trajectory_id]).of(trajectory_id)[0]
 
 
 def to_rows(outlines: Sequence[Outline]) -> list[RecordRow]:

@@ -13,19 +13,22 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
+from itertools import tee
 from json import dumps
 from secrets import token_hex
 from typing import Any
 
-from tokentape.capture_store import locks
 from tokentape.capture_store.database import StoreError
 from tokentape.capture_store.export_cursors import Cursor, ExportMark, scan
+from tokentape.capture_store.locks import Mode
+from tokentape.capture_store.pruning import PRUNING_LOCK
 from tokentape.export import files
 from tokentape.export.files import CheckedFile
 from tokentape.export.folder import MANIFEST, open_folder
 from tokentape.export.request import ExportError, ExportRequest
 from tokentape.formats.registry import Format
 from tokentape.formats.rows import Shaper
+from tokentape.formats.selection import TrajectoryData
 from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.worker.reader import Baselines, RecordReader
@@ -58,11 +61,12 @@ class Exported:
 def export(
     reader: RecordReader, request: ExportRequest, progress: Progress | None = None
 ) -> Exported:
+    no_pruning = reader.database.lock(PRUNING_LOCK, Mode.SHARED)
     if request.cursor is None:
-        with locks.exporting(reader.database):
+        with no_pruning:
             return _Run(reader, request, None, progress).execute()
     cursor = Cursor(reader.database, request.cursor)
-    with cursor.held(), locks.exporting(reader.database):
+    with cursor.held(), no_pruning:
         if pending := cursor.state.pending:
             folder = open_folder(pending["location"])
             folder.clean_up()
@@ -133,7 +137,7 @@ class _Run:
         self._folder.publish([*(shard["name"] for shard in shards), INDEX, MANIFEST])
         self._result.location = self._folder.location
 
-    def _due(self) -> Iterator[tuple[str, int]]:
+    def _due(self) -> Iterator[tuple[TrajectoryData, int]]:
         """Yield what to write, with the revision it had before. The list waits on disk."""
         request = self._request
         idle_since = clock.now() - request.idle_seconds * clock.SECOND
@@ -148,8 +152,12 @@ class _Run:
                 due.write(jsonio.dumps([row.id, row.written_revision or 0]) + b"\n")
                 total += 1
             due.seek(0)
-            for done, line in enumerate(due, 1):
-                yield tuple(jsonio.loads(line))
+            entries, ahead = tee(map(jsonio.loads, due))
+            names = (name for name, _ in ahead)
+            sources = self._reader.sources(names, request.options, self._baselines)
+            for done, (name, written_revision) in enumerate(entries, 1):
+                if (source := next(sources)) and source.trajectory.id == name:
+                    yield source, written_revision
                 if self._tell:
                     self._tell(done, total)
 
@@ -166,14 +174,11 @@ class _Run:
         return built is None or bool(built.trajectory.revision == row.revision)
 
     def _rows(
-        self, due: Iterable[tuple[str, int]], index: CheckedFile, fresh_revision: int
+        self, due: Iterable[tuple[TrajectoryData, int]], index: CheckedFile, fresh_revision: int
     ) -> Iterator[JsonObject]:
         result = self._result
-        for name, written_revision in due:
-            source = self._reader.source(name, self._request.options, self._baselines)
-            if source is None or source.trajectory.id != name:
-                continue
-            seen = source.trajectory.revision
+        for source, written_revision in due:
+            name, seen = source.trajectory.id, source.trajectory.revision
             # If only its group has changed, the new advantage still needs a higher revision.
             revision = seen if seen > written_revision else fresh_revision
             source.trajectory = replace(source.trajectory, revision=revision)
@@ -193,12 +198,11 @@ class _Run:
             return
         revision = self._save()
         for pending in (True, False):
-            for page in self._cursor.departed(self._request.filters, pending=pending):
-                for name, why in page:
-                    entry = {"trajectory_id": name, "revision": revision, "rows": 0}
-                    index.write_line(entry | {"left_out": {}, "withdrawn": why})
-                    self._mark(ExportMark(name))
-                    self._result.withdrawn[why] += 1
+            for name, why in self._cursor.departed(self._request.filters, pending=pending):
+                entry = {"trajectory_id": name, "revision": revision, "rows": 0}
+                index.write_line(entry | {"left_out": {}, "withdrawn": why})
+                self._mark(ExportMark(name))
+                self._result.withdrawn[why] += 1
 
     def _mark(self, mark: ExportMark) -> None:
         if self._cursor:

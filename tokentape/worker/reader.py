@@ -1,15 +1,16 @@
 """Reading records that are never stale."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
+from itertools import chain, islice
 
 import sqlalchemy as sa
 
 from tokentape.capture_store import queries
-from tokentape.capture_store.database import Database, batches
+from tokentape.capture_store.database import Database
 from tokentape.capture_store.queries import Position
-from tokentape.capture_store.records import Built, StoredRecords, load_records
+from tokentape.capture_store.records import Built, StoredRecords
 from tokentape.capture_store.schema import trajectories
 from tokentape.formats.advantages import Baseline
 from tokentape.formats.registry import Format, FormatOptions
@@ -43,7 +44,6 @@ class Baselines:
 
 Build = Callable[[str], Built | None]
 
-_PAGE = 200
 _READ_TOGETHER = 16
 
 
@@ -59,7 +59,7 @@ class RecordReader:
             if info is None:
                 return None
             if info.record_count is not None:
-                return Built(info, load_records(connection, info.id))
+                return Built(info, StoredRecords(connection, [info.id]).of(info.id)[0])
         return self.build(name)
 
     def catch_up(self, behind: Iterable[str], seconds: float) -> None:
@@ -69,59 +69,63 @@ class RecordReader:
             if time.monotonic() < deadline:
                 self.build(name)
 
-    def source(
-        self, name: str, options: FormatOptions, baselines: Baselines | None = None
-    ) -> TrajectoryData | None:
-        """Return what a trajectory's rows in this format are made from."""
-        is_dump = options.format is Format.EXCHANGES
-        while True:
-            built = None if is_dump else self.read(name)
-            if built and options.format is Format.RECORDS:
-                return TrajectoryData(built.trajectory, built.records)
-            with self.database.reading() as connection:
-                info = built.trajectory if built else queries.get_trajectory(connection, name)
-                if info is None:
-                    return None
-                exchanges = {e.id: e for e in queries.list_exchanges(connection, info.id)}
-            records = built.records if built else []
-            # Otherwise a call has just moved to another trajectory.
-            if all(g.exchange_id in exchanges for record in records for g in record.generations):
-                baselines = baselines or Baselines(self.database, options)
-                advantage = baselines.advantage(info.run, info.group, info.reward)
-                return TrajectoryData(info, records, exchanges, advantage)
-
     def sources(
-        self, ids: Sequence[str], options: FormatOptions, baselines: Baselines
+        self, ids: Iterable[str], options: FormatOptions, baselines: Baselines
     ) -> Iterator[TrajectoryData | None]:
-        """Give what `source` gives for each, with a few queries for all that are up to date."""
+        """Yield what each trajectory's rows in this format are made from, or None if it is gone."""
+        rest = iter(ids)
+        while batch := list(islice(rest, _READ_TOGETHER)):
+            is_dump = options.format is Format.EXCHANGES
+            for source in self._dumps(batch) if is_dump else self._with_records(batch, options):
+                if source:
+                    info = source.trajectory
+                    source.advantage = baselines.advantage(info.run, info.group, info.reward)
+                yield source
+
+    def changes(
+        self, filters: Filters, options: FormatOptions, after: Position, *, again: bool = False
+    ) -> Iterator[TrajectoryData]:
+        """Yield trajectories in the order of their last change, `again` from the one at `after`.
+
+        One that changes meanwhile is met again later, under its new revision.
+        """
+        baselines = Baselines(self.database, options)
+        first = [[after]] if again else []
+        for page in chain(first, queries.changes(self.database, filters, after)):
+            sources = self.sources([name for _, name in page], options, baselines)
+            for position, source in zip(page, sources, strict=True):
+                if source and (source.trajectory.revision, source.trajectory.id) == position:
+                    yield source
+
+    def _dumps(self, ids: list[str]) -> Iterator[TrajectoryData | None]:
+        with self.database.reading() as connection:
+            infos = {info.id: info for info in queries.get_trajectories(connection, ids)}
+            exchanges_of = queries.fetch_exchanges(connection, ids)
+        for name in ids:
+            yield TrajectoryData(infos[name], [], exchanges_of(name)) if name in infos else None
+
+    def _with_records(
+        self, ids: list[str], options: FormatOptions
+    ) -> Iterator[TrajectoryData | None]:
         with self.database.reading() as connection:
             infos = queries.get_trajectories(connection, ids)
             fresh = {info.id: info for info in infos if info.record_count is not None}
             stored = StoredRecords(connection, list(fresh))
         for name in ids:
-            if name not in fresh or options.format is Format.EXCHANGES:
-                yield self.source(name, options, baselines)
-                continue
-            info = fresh[name]
-            records, exchanges = stored.of(name)
-            advantage = baselines.advantage(info.run, info.group, info.reward)
-            yield TrajectoryData(info, Built(info, records).records, exchanges, advantage)
+            if info := fresh.get(name):
+                records, exchanges = stored.of(name)
+                yield TrajectoryData(info, Built(info, records).records, exchanges)
+            else:
+                yield self._behind(name, options)
 
-    def changes(
-        self, filters: Filters, options: FormatOptions, after: Position | None = None
-    ) -> Iterator[tuple[Position, TrajectoryData]]:
-        """Yield trajectories in the order of their last change, each with its place in that order.
-
-        One that changes meanwhile is met again later, under its new revision.
-        """
-        baselines = Baselines(self.database, options)
-        while True:
+    def _behind(self, name: str, options: FormatOptions) -> TrajectoryData | None:
+        while built := self.read(name):
+            info, records = built.trajectory, built.records
+            if options.format is Format.RECORDS:
+                return TrajectoryData(info, records)
             with self.database.reading() as connection:
-                page = queries.list_changes(connection, filters, after, _PAGE)
-            if not page:
-                return
-            for batch in batches(page, _READ_TOGETHER):
-                sources = self.sources([name for _, name in batch], options, baselines)
-                for after, source in zip(batch, sources, strict=True):
-                    if source and (source.trajectory.revision, source.trajectory.id) == after:
-                        yield after, source
+                exchanges = queries.fetch_exchanges(connection, [info.id])(info.id)
+            # Otherwise a call has just moved to another trajectory.
+            if all(g.exchange_id in exchanges for record in records for g in record.generations):
+                return TrajectoryData(info, records, exchanges)
+        return None

@@ -8,7 +8,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tokentape.capture_store.ingest.journal import Journal, try_lock
+from tokentape.capture_store.ingest.journal import Journal
+from tokentape.capture_store.locks import Mode, lock
 from tokentape.model.names import new_id
 
 _RESERVED_BYTES = 128 << 10
@@ -30,7 +31,7 @@ class Gaps:
             # Locked before it gets its name, or a drain might take it for a dead process's.
             partial = self._path.with_suffix(".new")
             self._file = os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600)
-            try_lock(self._file)
+            lock(self._file, Mode.TRY_EXCLUSIVE)
             partial.rename(self._path)
             os.write(self._file, bytes(_RESERVED_BYTES))
 
@@ -48,7 +49,7 @@ class Gaps:
         found, abandoned = set(own), []
         for path in set(self._journal.folder.glob(f"*{_SUFFIX}")) - {self._path}:
             with suppress(FileNotFoundError), path.open("rb") as file:
-                if is_abandoned := try_lock(file.fileno()):
+                if is_abandoned := lock(file.fileno(), Mode.TRY_EXCLUSIVE):
                     abandoned.append(path)
                 if is_abandoned or even_if_in_use:
                     found.update(_names_in(file.read()))

@@ -8,7 +8,6 @@ whoever gets the lock may delete it once its entries are in SQL.
 """
 
 import errno
-import fcntl
 import os
 import struct
 import tempfile
@@ -19,6 +18,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tokentape.capture_store.locks import Mode, lock
 from tokentape.model.names import new_id
 
 _MAGIC = b"TTJ\x01"  # The last byte is the format version.
@@ -126,7 +126,7 @@ class Journal:
             path = self.folder / f"{new_id('segment')}{_SUFFIX}"
             file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
             # A drain may have taken the empty file for an abandoned one before we could lock it.
-            if try_lock(file) and os.fstat(file).st_nlink:
+            if _claim(file):
                 return file
             os.close(file)
 
@@ -140,7 +140,7 @@ def open_segment(path: Path, *, even_if_in_use: bool) -> Iterator[Segment | None
         yield None
         return
     with file:
-        is_ours = try_lock(file.fileno()) and os.fstat(file.fileno()).st_nlink > 0
+        is_ours = _claim(file.fileno())
         yield Segment(path, *parse(file.read()), is_ours) if is_ours or even_if_in_use else None
 
 
@@ -171,9 +171,6 @@ def parse(data: bytes) -> tuple[list[bytes], bool]:
     return entries, is_damaged
 
 
-def try_lock(file: int) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def _claim(file: int) -> bool:
+    """Lock a segment, unless another process holds it or has deleted it."""
+    return lock(file, Mode.TRY_EXCLUSIVE) and os.fstat(file).st_nlink > 0
