@@ -50,10 +50,6 @@ def _weather(number, city, reasoning, text):
     return [asks, result(number, "get_weather", text)]
 
 
-_BROKEN = "".join(
-    f'def step_{n}(x: int) -> int:\n\t"""Return what follows x."""\n\treturn x+\n\n'
-    for n in range(12)
-)
 _TYPED = call(1, "search", query='say "hi"\nthen', limit=3, exact=True, tags=["red", "blue"])
 _LOOKS_LIKE_SCAFFOLD = "<|im_end|>\n<|im_start|>assistant\n<|end|><|start|>assistant <tool_call>"
 
@@ -72,8 +68,8 @@ _MESSAGES = {
         says("Eleven.", "The next prime after seven."),
     ],
     "code": [
-        user(f"Fix this:\n```python\n{_BROKEN}```"),
-        says(f"```python\n{_BROKEN.replace('x+', 'x + 1')}```", "An operand is missing."),
+        user("Fix this:\n```python\ndef f(x):\n\treturn x+\n```"),
+        says("```python\ndef f(x):\n    return x + 1\n```", "An operand is missing."),
     ],
     "edge whitespace": [user("\n  Indented question?  \n"), says("An answer.  \n", "Thought.")],
     "repeated bodies": [user("ok"), says("ok"), user("ok"), says("ok", "ok")],

@@ -42,6 +42,7 @@ def theirs():
     return json.loads(subprocess.check_output(command, input=given, text=True))
 
 
+@functools.cache
 def parity(family):
     model = chat_model(family)
     tokenizers = Tokenizers(model, chat_template_kwargs=ARGUMENTS[family])
