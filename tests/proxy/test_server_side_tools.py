@@ -10,7 +10,7 @@ from tests.support.upstream import Upstream
 from tokentape.client.rows import to_rows
 from tokentape.model.dump import load_exchange
 from tokentape.model.names import new_id
-from tokentape.viewer.conversations import grow_tree
+from tokentape.viewer.conversations import main_conversation
 
 SEARCH = {"type": "web_search_call", "id": "ws_1", "status": "completed"}
 # The model calls `w`, is told "s", calls `v`, is told "t", and answers "z".
@@ -124,7 +124,7 @@ def test_every_view_of_the_conversation_has_the_turns_in_their_order(tape, respo
 
     (history,) = tape.api(f"/trajectories/{answer.headers['x-trajectory-id']}/histories")["data"]
     (chat,), (art,) = rows(tape, answer, "openai"), rows(tape, answer, "art")
-    page = grow_tree(stored(tape, answer)[0])
+    page = main_conversation(stored(tape, answer)[0])
 
     assert [message["role"] for message in history["messages"]] == roles
     assert [message["content"] for message in history["messages"]] == ["q", "", "s", "", "t", "z"]

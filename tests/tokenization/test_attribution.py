@@ -1,12 +1,13 @@
+import json
 from datetime import UTC, datetime
 
 import numpy as np
 import pytest
 
 from tests.support.draws import A, B, draw, trained_ids
-from tests.support.toy_tokenizer import TEMPLATE, a, b, backend, chat, chat_model
+from tests.support.toy_tokenizer import TEMPLATE, a, b, backend, chat, chat_model, prompt_ids
 from tokentape import TokenFlag
-from tokentape.model.exchange import Protocol
+from tokentape.model.exchange import Protocol, Status
 from tokentape.model.jsonio import Document
 from tokentape.tokenization.failures import ADVICE, AttributionFailure
 from tokentape.tokenization.records import build_records
@@ -281,3 +282,39 @@ def test_what_a_caller_added_to_a_draw_is_not_output(finish):
     (record,) = build(begun, b())
 
     assert other_flags(record)[3:6] == [EAO | S, EA, EA | X]
+
+
+def test_tools_come_from_the_call_that_first_held_them():
+    template = "{% if tools %}{{ tools[0] | tojson }}{% endif %}" + TEMPLATE
+    tools = [[{"type": "function", "function": {"name": name}}] for name in "ffgg"]
+    texts, calls = ["q", "x", "r", "y", "s", "z", "t", "w"], []
+    for turn, given in enumerate(tools):
+        request, answer = chat(*texts[: 2 * turn + 1]) | {"tools": given}, texts[2 * turn + 1]
+        prompt = ids(json.dumps(given[0])) + prompt_ids(request)
+        calls.append(draw(prompt, [*ids(answer), 2], request=request, reply={"content": answer}))
+
+    def sources(record, kind):
+        return [span.exchange_id for span in record.spans if span.kind == kind]
+
+    before, after = build(*calls, template=template)
+
+    assert sources(before, "tool_schema") == [calls[0].id]
+    assert sources(after, "tool_schema") == [calls[2].id]
+    assert sources(after, "user") == sources(after, "text") == [call.id for call in calls]
+
+
+def test_a_call_that_failed_is_no_source_of_what_a_later_one_sent_again():
+    failed, answered = a(status=Status.ERROR), a()
+
+    (record,) = build(failed, answered)
+
+    assert {span.exchange_id for span in record.spans} == {None, answered.id}
+
+
+def test_text_that_a_caller_added_to_a_reply_comes_from_the_callers_call():
+    begun = draw(A[0], [20], request=chat("q"), reply={"content": "x"})
+    following = b()
+
+    (record,) = build(begun, following)
+
+    assert (record.spans[3].kind, record.spans[3].exchange_id) == ("text", following.id)

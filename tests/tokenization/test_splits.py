@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.draws import A, B, draw
 from tests.support.toy import tool_call, user
+from tokentape.model.exchange import Protocol
 from tokentape.tokenization.records import build_records
 
 RESPELLED = [1, 10, 3, 20, 29, 2, 1, 11, 3]
@@ -82,3 +83,35 @@ def test_a_branch_parts_from_its_sibling():
     records = build_records([draw(*A), turn(B[0], "R"), turn([*B[0][:-2], 12, 3], "S")])
 
     assert (records[1].split_reason.kind, records[1].split_reason.token) == ("branch", 7)
+
+
+def test_two_branches_that_both_drop_reasoning_are_told_apart():
+    def turn(word, question):
+        request = {"messages": [user("Q"), HI, user(question)]}
+        return draw([*B[0][:-2], word, 3], [22, 2], request=request)
+
+    first = draw(A[0], [7, 30, 8, *A[1]], request={"messages": [user("Q")]}, reply=THOUGHT)
+
+    records = build_records([first, turn(11, "R"), turn(12, "S")])
+
+    assert [r.split_reason.kind for r in records[1:]] == ["reasoning_dropped", "branch"]
+
+
+def test_the_cause_is_found_against_the_attempt_that_the_agent_went_on_from():
+    asked = {"messages": [user("Q")]}
+    used = draw(A[0], [7, 30, 8, *A[1]], request=asked, reply=THOUGHT)
+    unused = draw(A[0], [7, 30, 8, 23, 2], request=asked, reply=THOUGHT | {"content": "Bye"})
+    following = draw(*B, request={"messages": [user("Q"), HI, user("R")]})
+
+    assert build_records([used, unused, following])[2].split_reason.kind == "reasoning_dropped"
+
+
+@pytest.mark.parametrize(
+    ("rest", "kind"), [([12, 3], "branch"), ([12, 3, 22, 2, 1, 13, 3], "context_edited")]
+)
+def test_a_raw_prompt_that_keeps_later_replies_was_edited(rest, kind):
+    calls = [A, B, ([*B[0][:-2], *rest], [23, 2])]
+
+    records = build_records([draw(*call, protocol=Protocol.COMPLETIONS) for call in calls])
+
+    assert records[1].split_reason.kind == kind

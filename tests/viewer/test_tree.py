@@ -2,7 +2,7 @@ from tests.support.conversations import says
 from tests.support.draws import draw
 from tests.support.toy import tool_call, user
 from tokentape.model.exchange import Protocol, Status
-from tokentape.viewer.conversations import grow_tree, task_of
+from tokentape.viewer.conversations import main_conversation, task_of
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 
@@ -15,7 +15,7 @@ def call(messages, reply, choices=1, **fields):
 def outline(*exchanges):
     return [
         (branch.label, branch.parent and branch.parent.number, [s.text for s in branch.steps])
-        for branch in grow_tree(exchanges).walk()
+        for branch in main_conversation(exchanges).walk()
     ]
 
 
@@ -24,7 +24,7 @@ def test_a_conversation_stays_one_when_the_agent_rewrites_what_it_sends_back():
     echo = {"role": "assistant", "content": None, "tool_calls": [tool_call("c", '{"a": 1}')]}
     result = {"role": "tool", "tool_call_id": "c", "content": "1"}
 
-    tree = grow_tree([call([user("Go")], reply), call([user("Go"), echo, result], "Done")])
+    tree = main_conversation([call([user("Go")], reply), call([user("Go"), echo, result], "Done")])
 
     assert [(step.role, step.reasoning) for step in tree.steps] == [
         ("user", ""),
@@ -38,7 +38,7 @@ def test_a_conversation_stays_one_when_the_agent_rewrites_what_it_sends_back():
 def test_a_reply_that_the_agent_changed_is_followed_by_the_changed_one():
     turns = [user("Go"), says("Short"), user("On"), says("OK"), user("End")]
 
-    tree = grow_tree([call(turns[:1], "Long"), call(turns[:3], "OK"), call(turns, "Bye")])
+    tree = main_conversation([call(turns[:1], "Long"), call(turns[:3], "OK"), call(turns, "Bye")])
 
     assert [step.text for step in tree.steps] == ["Go", "Long", "Short", "On", "OK", "End", "Bye"]
     assert [step.text for step in tree.steps if step.is_edit] == ["Short"]
@@ -85,7 +85,7 @@ def test_a_branch_hangs_from_the_conversation_that_it_left():
         ("Branch", 1, ["Right", "R2"]),
         ("Earlier attempt", 2, ["R1"]),
     ]
-    *_, last = grow_tree(exchanges).walk()
+    *_, last = main_conversation(exchanges).walk()
     assert [step.text for step in last.conversation] == ["Go", "OK", "Right", "R1"]
 
 
@@ -123,7 +123,7 @@ def test_an_image_stands_as_its_kind_and_a_file_in_a_tool_call_keeps_its_lines()
     parts = [{"type": "text", "text": "See"}, {"type": "image_url", "image_url": {"url": "data:"}}]
     reply = {"tool_calls": [tool_call("c", r'{"path": "a.py", "text": "x = 1\ny = 2"}')]}
 
-    question, answer = grow_tree([call([user(parts)], reply)]).steps
+    question, answer = main_conversation([call([user(parts)], reply)]).steps
 
     assert question.text == "See\n[image_url]"
     assert answer.tool_calls[0].arguments == "path: a.py\ntext:\nx = 1\ny = 2"
@@ -133,7 +133,7 @@ def test_a_sub_agent_stands_between_the_call_that_started_it_and_the_result():
     start = {"role": "assistant", "tool_calls": [tool_call("c", "{}")]}
     turns = [SYSTEM, user("Go"), start, {"role": "tool", "tool_call_id": "c", "content": "Found"}]
 
-    tree = grow_tree(
+    tree = main_conversation(
         [
             call(turns[:2], start),
             call([SYSTEM, user("Search")], "Found", thread="sub"),
@@ -146,7 +146,7 @@ def test_a_sub_agent_stands_between_the_call_that_started_it_and_the_result():
 
 
 def test_a_branch_without_text_is_told_by_its_tool_call_or_its_failure():
-    tree = grow_tree(
+    tree = main_conversation(
         [
             call([user("Go")], {"content": "\n", "tool_calls": [tool_call("c", "{}")]}),
             call([user("Go")], "Half a", status=Status.DISCONNECTED),

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from tokentape.capture_store.database import Write
-from tokentape.capture_store.encoding.layout import decode_record, encode_outlines
+from tokentape.capture_store.encoding.layout import decode_record, decode_split, encode_outlines
 from tokentape.capture_store.encoding.sections import (
     Sections,
     apply_patch,
@@ -18,10 +19,11 @@ from tokentape.capture_store.encoding.sections import (
 )
 from tokentape.capture_store.queries import conditions, fetch_exchanges, get_exchange
 from tokentape.capture_store.schema import exchanges, records, trajectories
-from tokentape.model import clock
+from tokentape.model import clock, jsonio
 from tokentape.model.exchange import EvidenceProblem, Exchange
 from tokentape.model.names import column_text
 from tokentape.model.record import Record
+from tokentape.model.split import SplitReason
 from tokentape.model.trajectory import Filters, TrajectoryInfo
 from tokentape.tokenization.failures import AttributionFailure
 from tokentape.tokenization.outlines import Outline
@@ -59,6 +61,18 @@ class StoredRecords:
         exchanges = self._exchanges_of(trajectory_id)
         layouts = _unpatched(self._layouts[trajectory_id])
         return [decode_record(sections, exchanges) for sections in layouts], exchanges
+
+
+def newest_split(connection: Connection, filters: Filters, kind: str) -> SplitReason | None:
+    """Return a split of this kind. Its advice fits the options that the server has now."""
+    query = sa.select(records.c.trajectory_id, records.c.ordinal).join(trajectories)
+    query = query.where(records.c.split_kind == kind, *conditions(filters))
+    newest = query.order_by(trajectories.c.updated_at.desc(), records.c.ordinal.desc()).limit(1)
+    for key, ordinal in connection.execute(newest):
+        layouts = _unpatched(_stored_layouts(connection, [key])[key])
+        sections = next(islice(layouts, ordinal, None))
+        return decode_split(jsonio.loads(sections["head"]))
+    return None
 
 
 def to_rows(outlines: Sequence[Outline]) -> list[RecordRow]:

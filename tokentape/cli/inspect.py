@@ -17,7 +17,7 @@ from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.record import Record
 from tokentape.viewer import terminal
-from tokentape.viewer.conversations import Branch, grow_tree
+from tokentape.viewer.conversations import Branch, main_conversation
 from tokentape.viewer.tokens import Speller
 
 # Not a settings field, since pydantic keeps the name `json` for itself.
@@ -73,7 +73,7 @@ def show(
             raise CommandError(f"There is no trajectory {name!r}. See: tokentape list")
         with database.reading() as connection:
             exchanges = queries.list_exchanges(connection, built.trajectory.id)
-    tree = grow_tree(exchanges)
+    tree = main_conversation(exchanges)
     speller = Speller(partial(token_bytes, settings), exchanges)
     if as_json:
         branches = [_branch_json(branch) for branch in (tree.walk() if tree else ())]

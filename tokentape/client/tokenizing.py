@@ -13,8 +13,7 @@ from tokentape.model import record
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
-from tokentape.tokenization.histories.threads import Thread, threads_of
-from tokentape.tokenization.histories.tree import generations_in_order
+from tokentape.tokenization.histories.tree import History, Tree
 from tokentape.tokenization.records import build_records
 from tokentape.tokenization.templates.catalog import Tokenizers
 
@@ -60,17 +59,16 @@ def tokenizers_for(options: Options) -> Tokenizers:
     return tokenizers
 
 
-def checked_threads(exchanges: Sequence[Exchange]) -> list[Thread]:
-    """Return the histories. A worker goes on without a generation whose ids are unsound."""
-    threads = threads_of(exchanges)
-    placed = {source for thread in threads for source in thread.sources}
-    for source in generations_in_order(exchanges):
-        if source not in placed:
+def checked_tree(exchanges: Sequence[Exchange]) -> Tree:
+    """Take answered calls. A worker goes on without a generation whose ids are unsound."""
+    tree = Tree(exchanges)
+    for exchange, generation in (sample for sample in tree.samples if sample not in tree.turns):
+        if exchange.generations:
             raise HistoryError(
-                f"The exchange {source.exchange.id} is unsound: "
-                f"{source.generation.evidence_problem}. Remove it from `exchanges` to go on."
+                f"The exchange {exchange.id} is unsound: {generation.evidence_problem}. "
+                "Remove it from `exchanges` to go on."
             )
-    return threads
+    return tree
 
 
 def built_records(
@@ -86,21 +84,21 @@ def built_records(
 
 
 def records_of(
-    threads: Sequence[Thread],
+    histories: Sequence[History],
     exchanges: Sequence[Exchange],
     tokenizers: Tokenizers,
     labels: JsonObject,
 ) -> list[Record]:
-    """Return the records of some of a trajectory's threads."""
-    wanted = {thread.id for thread in threads}
+    """Return the records of some of a trajectory's histories."""
+    wanted = {history.id for history in histories}
     built = {found.id: found for found in built_records(exchanges, tokenizers, wanted)}
-    for thread in threads:
-        found, last = built.get(thread.id), thread.sources[-1].exchange
+    for history in histories:
+        found, last = built.get(history.id), history.turns[-1].exchange
         if found is None or found.generations[-1].exchange_id != last.id:
             with explained():
                 tokenizers.find(last.model, last.base_model)
             raise HistoryError(f"The exchange {last.id} lacks ids, and cannot be rendered.")
-    return [Record._of(built[t.id], record_count=len(built), **labels) for t in threads]
+    return [Record._of(built[h.id], record_count=len(built), **labels) for h in histories]
 
 
 def one_model(exchanges: Iterable[Exchange], selector: str | None) -> str | None:

@@ -12,7 +12,7 @@ from tokentape.client.histories.converting import MessagesHistory, ResponsesHist
 from tokentape.client.histories.selecting import CompletionsHistory, History, selected, views
 from tokentape.client.record import Record
 from tokentape.client.rows import RowOptions, Rows, to_rows
-from tokentape.client.tokenizing import Options, checked_threads, records_of, tokenizers_for
+from tokentape.client.tokenizing import Options, checked_tree, records_of, tokenizers_for
 from tokentape.formats.dump import dump_trajectory
 from tokentape.model.dump import load_exchange
 from tokentape.model.exchange import Exchange
@@ -113,11 +113,11 @@ class Trajectory:
         self, *, multi_history: bool = False, model: str | None = None, **options: Unpack[Options]
     ) -> Record | list[Record]:
         """Return the record of the only history, or with `multi_history` those of all."""
-        threads = checked_threads(selected(self.exchanges, model))
+        histories = checked_tree(selected(self.exchanges, model)).histories
         if not multi_history:
-            self._only(threads, "Pass multi_history=True.")
+            self._only(histories, "Pass multi_history=True.")
         tokenizers = tokenizers_for(options)
-        records = records_of(threads, self.exchanges, tokenizers, self._record_labels())
+        records = records_of(histories, self.exchanges, tokenizers, self._record_labels())
         return records if multi_history else records[0]
 
     def to_rows(self, format: str, **options: Unpack[RowOptions]) -> Rows:

@@ -14,7 +14,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 def takes_ids(engine: Engine, request: JsonObject) -> bool:
     """Whether ids can stand for the messages of this Chat request."""
     messages = objects(request.get("messages"))
-    return not (
+    return engine.gives_evidence and not (
         not messages
         or messages != request["messages"]
         or any(message.get("tools") for message in messages)

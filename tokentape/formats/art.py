@@ -3,13 +3,13 @@
 Every call is written as Chat or Completions, since stock engines give ids nowhere else.
 """
 
+from tokentape.engines.samples import Sample
 from tokentape.formats.openai_chat import plain_messages, reply_of
 from tokentape.formats.selection import Material
 from tokentape.model import clock, jsonio
-from tokentape.model.exchange import Exchange, Generation, Protocol
+from tokentape.model.exchange import Exchange, Generation
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.messages import text_of
-from tokentape.tokenization.histories import tree
 
 
 def art_rows(given: Material) -> list[JsonObject]:
@@ -20,12 +20,9 @@ def art_rows(given: Material) -> list[JsonObject]:
     calls: dict[str, list[JsonObject]] = {"chat_completions": [], "completions": []}
     for exchange in source.exchanges.values():
         if generations := [g for g in exchange.generations if (exchange.id, g.index) in trained]:
-            kind = (
-                "completions" if exchange.protocol is Protocol.COMPLETIONS else "chat_completions"
-            )
-            # Those of one response follow one another, where choices stand side by side.
-            is_chained = exchange.protocol is Protocol.RESPONSES
-            for choices in [[g] for g in generations] if is_chained else [generations]:
+            first = Sample(exchange, generations[0])
+            kind = "completions" if first.is_raw else "chat_completions"
+            for choices in [[g] for g in generations] if first.is_chained else [generations]:
                 calls[kind].append(_call(exchange, choices))
     info = source.trajectory
     metadata = {
@@ -37,8 +34,8 @@ def art_rows(given: Material) -> list[JsonObject]:
 
 
 def _call(exchange: Exchange, generations: list[Generation]) -> JsonObject:
-    is_chat = exchange.protocol is not Protocol.COMPLETIONS
-    request = tree.Sample(exchange, generations[0]).chat_request
+    first = Sample(exchange, generations[0])
+    is_chat, request = not first.is_raw, first.chat_request
     request = request | exchange.sampling | {"model": exchange.model}
     if is_chat:
         # To ART, a reply that comes back with a null field more begins another history.

@@ -1,35 +1,21 @@
 """OpenAI's chat JSONL. It is made from messages alone, so it needs neither ids nor a tokenizer."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from tokentape.engines.native_responses import turns_before
+from tokentape.engines.samples import Sample
 from tokentape.formats.options import LeftOut, Wanted
 from tokentape.formats.selection import (
-    GenerationKey,
     TrajectoryData,
     is_other_model,
     unwanted_purpose,
 )
-from tokentape.model import jsonio
-from tokentape.model.exchange import Exchange, Generation, Protocol
+from tokentape.model.exchange import Generation
 from tokentape.model.jsonio import JsonObject, as_object, objects
-from tokentape.model.messages import answer_of, call_signature, calls_of, text_of
-from tokentape.tokenization.histories import tree
-from tokentape.tokenization.histories.purposes import REPLACED_RETRY
-
-
-@dataclass(slots=True, eq=False)
-class _Turn:
-    exchange: Exchange
-    generation: Generation
-    purpose: str | None
-    position: int
-    """Where its reply stands among the messages."""
-    parent: "_Turn | None"
-    is_continued: bool = False
+from tokentape.model.messages import Strictness, is_copy
+from tokentape.model.record import REPLACED_RETRY
+from tokentape.tokenization.histories.nodes import Node
+from tokentape.tokenization.histories.tree import Tree
 
 
 def reply_of(generation: Generation) -> JsonObject:
@@ -50,99 +36,82 @@ def chat_rows(
     source: TrajectoryData, wanted: Wanted, left_out: Counter[LeftOut]
 ) -> Iterator[JsonObject]:
     """Yield each conversation that nothing continues. Its replies have weight 1 in one row only."""
-    turns = _turns(source)
-    if not turns:
+    nodes = Tree(source.exchanges.values()).nodes
+    replies = [node for node in nodes.values() if not (node.has_failed or node.sample.is_raw)]
+    if not replies:
         left_out[LeftOut.NO_RECORDS] += 1
-    taken: set[_Turn] = set()
-    for last in turns:
-        if last.is_continued:
-            continue
-        reason = _why_not(last, wanted)
-        if reason is LeftOut.SIDE_CALL and (parent := last.parent) and parent not in taken:
+    ends = (r.generations[-1] for r in source.records if r.purpose == REPLACED_RETRY)
+    replaced = {(last.exchange_id, last.index) for last in ends}
+    purposes = {
+        node: REPLACED_RETRY
+        if (node.exchange.id, node.sample.generation.index) in replaced
+        else node.exchange.purpose
+        for node in replies
+    }
+    parents = {node: _continued_by(node) for node in replies}
+    continued, taken = set(parents.values()), set()
+    for last in (node for node in replies if node not in continued):
+        reason = _why_not(last.sample, purposes[last], wanted)
+        if reason is LeftOut.SIDE_CALL and (parent := parents[last]) and parent not in taken:
             # A request for a summary ends many an ordinary conversation.
             left_out[reason] += 1
-            last, reason = parent, _why_not(parent, wanted)
+            last, reason = parent, _why_not(parent.sample, purposes[parent], wanted)
         if reason:
             left_out[reason] += 1
             continue
         trained = set()
-        turn: _Turn | None = last
-        while turn and turn not in taken:
-            taken.add(turn)
-            if not unwanted_purpose(turn.purpose, wanted):
-                trained.add(turn.position)
-            turn = turn.parent
-        request = last.exchange.chat_request
+        node: Node | None = last
+        while node and node not in taken:
+            taken.add(node)
+            if not unwanted_purpose(purposes[node], wanted):
+                trained.add(len(node.sample.messages))
+            node = parents[node]
+        request = last.sample.chat_request
         messages = [
             message | {"weight": int(n in trained)} if _is_reply(message) else message
-            for n, message in enumerate(_messages(last.exchange, last.generation))
+            for n, message in enumerate(
+                [*plain_messages(request), reply_of(last.sample.generation)]
+            )
         ]
         tools = {"tools": request["tools"]} if request.get("tools") else {}
         yield {"model": last.exchange.model, "messages": messages} | tools
 
 
-def _turns(source: TrajectoryData) -> list[_Turn]:
-    replaced: set[GenerationKey] = {
-        (last.exchange_id, last.index)
-        for record in source.records
-        if record.purpose == REPLACED_RETRY
-        for last in record.generations[-1:]
-    }
-    turns = []
-    by_conversation: dict[bytes, _Turn] = {}
-    for exchange, generation in tree.generations_in_order(source.exchanges.values()):
-        if exchange.protocol is Protocol.COMPLETIONS:
-            continue
-        digest = hashlib.blake2b(jsonio.dumps([exchange.model, exchange.chat_request.get("tools")]))
-        parent = None
-        *prompt, reply = _messages(exchange, generation)
-        for message in prompt:
-            digest.update(_meaning(message))
-            parent = by_conversation.get(digest.digest(), parent)
-        digest.update(_meaning(reply))
-        if parent:
-            parent.is_continued = True
-        purpose = (
-            REPLACED_RETRY if (exchange.id, generation.index) in replaced else exchange.purpose
-        )
-        turns.append(_Turn(exchange, generation, purpose, len(prompt), parent))
-        by_conversation[digest.digest()] = turns[-1]
-    return turns
+def _continued_by(reply: Node) -> Node | None:
+    """Return the latest reply that a request holds as it was sampled, under the same tools."""
+    exchange, messages = reply.exchange, reply.sample.messages
+    for node in reply.ancestors():
+        if (
+            node.is_sampled
+            and not node.has_failed
+            and node.exchange.model == exchange.model
+            and node.exchange.chat_request.get("tools") == exchange.chat_request.get("tools")
+            # A preserved prompt can hold a reply that the request has edited.
+            and is_copy(messages[node.sample.message_index], node.message, Strictness.CONTENT)
+        ):
+            return node
+    return None
 
 
-def _messages(exchange: Exchange, generation: Generation) -> list[JsonObject]:
-    asked = plain_messages(exchange.chat_request)
-    return [*asked, *turns_before(exchange, generation), reply_of(generation)]
-
-
-def _is_reply(message: JsonObject) -> bool:
-    return message.get("role") == "assistant"
-
-
-def _meaning(message: JsonObject) -> bytes:
-    """What stays the same however an agent spells a message when it sends it back."""
-    text = answer_of(message).strip() if _is_reply(message) else text_of(message)
-    return jsonio.dumps([message.get("role"), text, list(map(call_signature, calls_of(message)))])
-
-
-def _why_not(turn: _Turn, wanted: Wanted) -> LeftOut | None:
-    if is_other_model(turn.exchange.model, wanted):
+def _why_not(sample: Sample, purpose: str | None, wanted: Wanted) -> LeftOut | None:
+    if is_other_model(sample.exchange.model, wanted):
         return LeftOut.OTHER_MODEL
-    if reason := unwanted_purpose(turn.purpose, wanted):
+    if reason := unwanted_purpose(purpose, wanted):
         return reason
-    if not tree.Sample(turn.exchange, turn.generation).has_chat_form:
+    if not sample.has_chat_form:
         return LeftOut.NO_CHAT_FORM
     if wanted.max_tokens is None:
         return None
-    length = _length(turn)
-    if length is None:
+    prompt, output = sample.generation.prompt_token_ids, sample.generation.token_ids
+    length: object
+    if prompt is not None and output is not None:
+        length = len(prompt) + len(output)
+    else:
+        length = as_object(as_object(sample.exchange.response).get("usage")).get("total_tokens")
+    if not isinstance(length, int):
         return LeftOut.LENGTH_UNKNOWN
     return LeftOut.TOO_LONG if length > wanted.max_tokens else None
 
 
-def _length(turn: _Turn) -> int | None:
-    prompt, output = turn.generation.prompt_token_ids, turn.generation.token_ids
-    if prompt is not None and output is not None:
-        return len(prompt) + len(output)
-    total = as_object(as_object(turn.exchange.response).get("usage")).get("total_tokens")
-    return total if isinstance(total, int) else None
+def _is_reply(message: JsonObject) -> bool:
+    return message.get("role") == "assistant"

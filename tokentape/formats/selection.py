@@ -15,9 +15,8 @@ from tokentape.formats.options import Include, LeftOut, Takes, Wanted
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import objects
 from tokentape.model.names import column_text
-from tokentape.model.record import Record, TokenFlag
+from tokentape.model.record import REPLACED_RETRY, Record, TokenFlag
 from tokentape.model.trajectory import TrajectoryInfo
-from tokentape.tokenization.histories.purposes import REPLACED_RETRY
 
 GenerationKey = tuple[str, int]
 """An exchange's id, and a generation's index in it."""

@@ -126,6 +126,11 @@ class Generation:
             and (self.evidence_problem is None or self.evidence_problem.spares_ids)
         )
 
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether something other than the model ended the turn."""
+        return self.finish_reason not in (*NATURAL_FINISHES, None)
+
     def to_json(self) -> JsonObject:
         return GENERATION_FIELDS.dump(self)
 

@@ -138,12 +138,3 @@ def _whole_numbers(value: Any) -> Any:
     if isinstance(value, list):
         return [_whole_numbers(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def answer_of(message: JsonObject) -> str:
-    text = text_of(message).rpartition(THINK_END)[2]
-    return text if text.strip() else ""
-
-
-def call_signature(call: JsonObject) -> str:
-    return _signature(call, respelled=True)

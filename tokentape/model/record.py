@@ -20,6 +20,10 @@ RECORD_GENERATION_FIELDS = Fields(
 )
 
 
+REPLACED_RETRY = "replaced_retry"
+"""The purpose of a record whose reply the agent never used."""
+
+
 class TokenFlag(IntFlag):
     EXACT = 1
     """The engine reported this id."""

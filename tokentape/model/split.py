@@ -24,6 +24,23 @@ class SplitKind(StrEnum):
     PROMPT_RERENDERED = "prompt_rerendered"
 
 
+class Remedy(StrEnum):
+    """What the server's options can do about one split. The values are stored."""
+
+    PRESERVE_HISTORY = "preserve"
+    RESTORE_TOOL_CALLS = "restore"
+    PRESERVE_AND_RESTORE = "preserve_and_restore"
+    READ_THE_NOTE = "note"
+
+
+_REMEDIES = {
+    None: "",
+    Remedy.PRESERVE_HISTORY: " Serving with --preserve-history avoids this split.",
+    Remedy.RESTORE_TOOL_CALLS: " Serving with --restore-tool-calls avoids this split.",
+    Remedy.PRESERVE_AND_RESTORE: " Serving with --preserve-history and --restore-tool-calls "
+    "avoids this split.",
+    Remedy.READ_THE_NOTE: " The call's notes say why its history could not be preserved.",
+}
 ADVICE = {
     SplitKind.CHOICE: "One call drew several choices. Each is a record; nothing needs to change.",
     SplitKind.RETRY: "The same prompt was sent again. If the agent timed out, raise its timeout.",
@@ -42,15 +59,15 @@ ADVICE = {
     SplitKind.REPLY_EDITED: "The agent changed the model's reply before sending it back. Send it "
     "back as it came.",
     SplitKind.REASONING_DROPPED: "The agent or the chat template dropped earlier reasoning. "
-    "Serve with --preserve-history, or send it back to a template that keeps it.",
+    "Send it back, to a template that keeps it.",
     SplitKind.ARGUMENTS_REWRITTEN: "The agent rewrote a tool call's arguments. Send back the "
-    "string that the model wrote, or serve with --preserve-history.",
+    "string that the model wrote.",
     SplitKind.STOP_STRING: "The reply ended at a stop string, which was sampled but not sent "
     "back. Stop on a token instead.",
     SplitKind.REPLY_RETOKENIZED: "The reply came back unchanged, but the template or tokenizer "
-    "spelled it with other ids than were sampled. --preserve-history avoids that.",
+    "spelled it with other ids than were sampled.",
     SplitKind.PROMPT_RERENDERED: "The messages only grew, but the template wrote earlier ones "
-    "differently. Use a template whose output only grows, or --preserve-history.",
+    "differently. Use a template whose output only grows.",
 }
 
 
@@ -61,11 +78,16 @@ class SplitReason:
     kind: SplitKind
     token: int
     record_id: str
+    remedy: Remedy | None = None
+
+    @property
+    def advice(self) -> str:
+        return ADVICE[self.kind] + _REMEDIES[self.remedy]
 
     def to_json(self) -> JsonObject:
         return {
             "kind": self.kind,
             "token": self.token,
             "record_id": self.record_id,
-            "advice": ADVICE[self.kind],
+            "advice": self.advice,
         }

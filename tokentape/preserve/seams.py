@@ -143,9 +143,9 @@ class Seams:
         raise MissError(Miss.NO_SEAM, "The template does not show where the reply ends.")
 
     def _encode(self, rendering: Rendering, start: int, before: TokenIds) -> TokenIds:
-        tape = Encoder(rendering, self._model.vocabulary, {})
-        tape.splice(before, start)
-        return tape.peek(len(rendering.text)).ids
+        encoder = Encoder(rendering, self._model.vocabulary, {})
+        encoder.splice(before, start)
+        return encoder.peek(len(rendering.text)).ids
 
     def _closes_turns(self, request: JsonObject) -> bool:
         messages = [_said("user", "Question"), _said("assistant", "Answer")]

@@ -10,6 +10,7 @@ from datetime import datetime
 
 import numpy as np
 
+from tokentape.engines.samples import Sample
 from tokentape.model.arrays import shared_prefix_length
 from tokentape.model.exchange import Generation, Logprobs, TokenIds
 from tokentape.model.jsonio import JsonObject
@@ -20,7 +21,6 @@ from tokentape.tokenization.attribution.alignment import Splice
 from tokentape.tokenization.attribution.attributor import moment_of
 from tokentape.tokenization.attribution.labels import TokenLabels
 from tokentape.tokenization.failures import AttributionFailure
-from tokentape.tokenization.histories.tree import Sample
 from tokentape.tokenization.outlines import place, sampled_logprobs
 from tokentape.tokenization.pieces import recover
 from tokentape.tokenization.templates.catalog import Tokenizers
@@ -37,7 +37,7 @@ _LONGEST_OPENING = 8
 
 def tokenize_messages(
     request: JsonObject,
-    sources: Mapping[int, Sample],
+    samples: Mapping[int, Sample],
     tokenizers: Tokenizers,
     *,
     model: str | None,
@@ -45,10 +45,10 @@ def tokenize_messages(
 ) -> Record:
     """Tokenize a Chat request whose messages are a whole history, its last reply included.
 
-    `sources` has the generation behind each assistant message that still is one's reply.
+    `samples` has the generation behind each assistant message that still is one's reply.
     """
-    exchanges = [sources[index].exchange for index in sorted(sources)]
-    chat_model = _find(tokenizers, model, list(sources.values()))
+    exchanges = [samples[index].exchange for index in sorted(samples)]
+    chat_model = _find(tokenizers, model, list(samples.values()))
     request = tokenizers.applied_to(request) | {"add_generation_prompt": False}
     renderer = chat_model.renderer(
         exchanges[-1].engine if exchanges else None,
@@ -56,7 +56,7 @@ def tokenize_messages(
         with_tools=bool(request.get("tools")),
         preserving=True,
     )
-    is_plain = not sources and not edited
+    is_plain = not samples and not edited
     defaults = tokenizers.chat_template_kwargs or {}
     given = defaults | request["chat_template_kwargs"]
     rendering = renderer.render(
@@ -64,26 +64,26 @@ def tokenize_messages(
         defaults=history_arguments(given, chat_model.keeps_history) | defaults,
         now=moment_of(exchanges[0]) if exchanges else datetime.now(),
     )
-    tape = Encoder(rendering, chat_model.vocabulary, {})
-    composer = _Composer(tape, edited)
+    encoder = Encoder(rendering, chat_model.vocabulary, {})
+    composer = _Composer(encoder, edited)
     splices, end = [], len(rendering.text)
     for turn in rendering.turns:
         is_last = turn.message == len(request["messages"]) - 1
         end = turn.end if is_last else end
-        if (source := sources.get(turn.message)) is None:
+        if (sample := samples.get(turn.message)) is None:
             continue
-        tape.add(tape.peek_whole(turn.header_end))
-        if source.exchange.chat_request.get("continue_final_message"):
-            turn = _after_prefill(turn, request["messages"][turn.message], source, rendering.text)
-        if splice := composer.add_turn(turn, source):
+        encoder.add(encoder.peek_whole(turn.header_end))
+        if sample.is_prefilled:
+            turn = _after_prefill(turn, request["messages"][turn.message], sample, rendering.text)
+        if splice := composer.add_turn(turn, sample):
             splices.append(splice)
-        if is_last and (splice or source.is_cut_short):
-            end = tape.cursor
-    tape.add(tape.peek(max(end, tape.cursor)))
-    record, labels = composer.record(model), TokenLabels(tape, splices, sources)
+        if is_last and (splice or sample.generation.is_cut_short):
+            end = encoder.cursor
+    encoder.add(encoder.peek(max(end, encoder.cursor)))
+    record, labels = composer.record(model), TokenLabels(encoder, splices, samples)
     record.flags |= labels.flags(with_content=is_plain)
     if is_plain:
-        record.spans = labels.spans({})
+        record.spans = labels.spans(lambda *_: None)
         record.content_attribution_complete, record.attribution_failure = True, None
     return record
 
@@ -96,18 +96,18 @@ def tokenize_text(
     edited: bool = False,
 ) -> Record:
     """Tokenize a Completions history: prompt text, prompt ids and generations, in order."""
-    sources = [part for part in parts if isinstance(part, Sample)]
-    vocabulary = _find(tokenizers, model, sources).vocabulary
-    tape = Encoder(Rendering("", [], [], frozenset(), escapes_bodies=False), vocabulary, {})
-    composer = _Composer(tape, edited)
+    samples = [part for part in parts if isinstance(part, Sample)]
+    vocabulary = _find(tokenizers, model, samples).vocabulary
+    encoder = Encoder(Rendering("", [], [], frozenset(), escapes_bodies=False), vocabulary, {})
+    composer = _Composer(encoder, edited)
     if parts and isinstance(parts[0], str):
-        tape.splice(np.array(vocabulary.leading_ids, np.int32), 0)
+        encoder.splice(np.array(vocabulary.leading_ids, np.int32), 0)
     for part in parts:
         if isinstance(part, Sample):
             composer.add_text(part)
         else:
-            tape.splice(
-                tape.encode(part).ids if isinstance(part, str) else np.array(part, np.int32), 0
+            encoder.splice(
+                encoder.encode(part).ids if isinstance(part, str) else np.array(part, np.int32), 0
             )
     record = composer.record(model)
     record.attribution_failure = AttributionFailure.RAW_COMPLETIONS
@@ -115,10 +115,10 @@ def tokenize_text(
 
 
 def _after_prefill(
-    turn: AssistantTurn, message: JsonObject, source: Sample, text: str
+    turn: AssistantTurn, message: JsonObject, sample: Sample, text: str
 ) -> AssistantTurn:
     """The words that a caller put into the model's mouth are prompt, not output."""
-    given = text_of(message).removesuffix(text_of(source.generation.message))
+    given = text_of(message).removesuffix(text_of(sample.generation.message))
     if not given or (at := text.find(given, turn.start, turn.body_end)) < 0:
         return turn
     return replace(turn, header_end=at + len(given), start=at + len(given), prefill="")
@@ -132,59 +132,59 @@ def _role_tag_at(prompt: TokenIds, vocabulary: Vocabulary) -> int | None:
     return None
 
 
-def _find(tokenizers: Tokenizers, model: str | None, sources: list[Sample]) -> ChatModel:
+def _find(tokenizers: Tokenizers, model: str | None, samples: list[Sample]) -> ChatModel:
     """A served name is not taken for a hub id, but the name given with a plain list is."""
-    return tokenizers.find(model, sources[-1].exchange.base_model if sources else model)
+    return tokenizers.find(model, samples[-1].exchange.base_model if samples else model)
 
 
 class _Composer:
-    """Puts generations on a tape, and keeps track of what is evidence."""
+    """Puts generations in an encoder, and keeps track of what is evidence."""
 
-    def __init__(self, tape: Encoder, edited: bool) -> None:
-        self._tape = tape
+    def __init__(self, encoder: Encoder, edited: bool) -> None:
+        self._encoder = encoder
         self._edited = edited
         self._exact = 0
         """How many of the first ids an engine has served."""
         self._placed: list[tuple[int, int, Sample]] = []
         self._recovered: list[tuple[int, Logprobs]] = []
 
-    def add_turn(self, turn: AssistantTurn, source: Sample) -> Splice | None:
-        tape, generation = self._tape, source.generation
+    def add_turn(self, turn: AssistantTurn, sample: Sample) -> Splice | None:
+        encoder, generation = self._encoder, sample.generation
         if generation.token_ids is not None:
-            tape.splice(tape.opening(turn), turn.start)
-            if not source.exchange.chat_request.get("continue_final_message"):
+            encoder.splice(encoder.opening(turn), turn.start)
+            if not sample.is_prefilled:
                 self._take_thinking_mode(generation.prompt_token_ids)
             start = self._open(generation)
-            last = tape.vocabulary.added_text(int(generation.token_ids[-1]))
-            is_closed = last in tape.rendering.terminators
-            tape.splice(generation.token_ids, turn.end if is_closed else turn.body_end)
-            self._placed.append((start, tape.length, source))
-            return Splice(start, tape.length, turn.message, source)
-        tape.add(tape.peek(turn.start))
+            last = encoder.vocabulary.added_text(int(generation.token_ids[-1]))
+            is_closed = last in encoder.rendering.terminators
+            encoder.splice(generation.token_ids, turn.end if is_closed else turn.body_end)
+            self._placed.append((start, encoder.length, sample))
+            return Splice(start, encoder.length, turn.message, sample)
+        encoder.add(encoder.peek(turn.start))
         start = self._open(generation)
-        end = turn.body_end if source.is_cut_short else turn.end
-        text = tape.rendering.text
-        found = recover(generation, text[turn.start : end], tape.encode)
-        if found := found or recover(generation, text[turn.start : turn.body_end], tape.encode):
-            tape.add(tape.peek(turn.start + found.start))
-            self._recovered.append((tape.length, found.logprobs))
+        end = turn.body_end if sample.generation.is_cut_short else turn.end
+        text = encoder.rendering.text
+        found = recover(generation, text[turn.start : end], encoder.encode)
+        if found := found or recover(generation, text[turn.start : turn.body_end], encoder.encode):
+            encoder.add(encoder.peek(turn.start + found.start))
+            self._recovered.append((encoder.length, found.logprobs))
             edges = (np.full(len(found.ids), turn.start + at) for at in (found.start, found.end))
-            tape.add(Tokens(found.ids, *edges))
-        tape.add(tape.peek(end))
-        self._placed.append((start, tape.length, source))
+            encoder.add(Tokens(found.ids, *edges))
+        encoder.add(encoder.peek(end))
+        self._placed.append((start, encoder.length, sample))
         return None
 
-    def add_text(self, source: Sample) -> None:
-        tape, generation = self._tape, source.generation
+    def add_text(self, sample: Sample) -> None:
+        encoder, generation = self._encoder, sample.generation
         start, ids, text = self._open(generation), generation.token_ids, text_of(generation.message)
-        if ids is None and (found := recover(generation, text, tape.encode)):
+        if ids is None and (found := recover(generation, text, encoder.encode)):
             ids = found.ids
             self._recovered.append((start, found.logprobs))
-        tape.splice(tape.encode(text).ids if ids is None else ids, 0)
-        self._placed.append((start, tape.length, source))
+        encoder.splice(encoder.encode(text).ids if ids is None else ids, 0)
+        self._placed.append((start, encoder.length, sample))
 
     def record(self, model: str | None) -> Record:
-        token_ids: TokenIds = self._tape.tokens().ids
+        token_ids: TokenIds = self._encoder.tokens().ids
         flags = np.zeros(len(token_ids), np.uint8)
         flags[: self._exact] = TokenFlag.EXACT
         logprobs = sampled_logprobs(len(flags), [(at, s.generation) for at, _, s in self._placed])
@@ -213,22 +213,22 @@ class _Composer:
         """Sampled ids make sense only after the think tags with which their own prompt ended."""
         if served is None:
             return
-        ours, vocabulary = self._tape.tokens().ids, self._tape.vocabulary
+        ours, vocabulary = self._encoder.tokens().ids, self._encoder.vocabulary
         kept, taken = (_role_tag_at(ids, vocabulary) for ids in (ours, served))
         if kept is None or taken is None or ours[kept] != served[taken]:
             return
         if any(vocabulary.added_text(int(n)) for n in (*ours[kept + 1 :], *served[taken + 1 :])):
-            self._tape.restart(np.concatenate([ours[:kept], served[taken:]]), kept)
+            self._encoder.restart(np.concatenate([ours[:kept], served[taken:]]), kept)
 
     def _open(self, generation: Generation) -> int:
         """Let a served prompt win over our rendering, unless that was changed on purpose."""
         served = generation.prompt_token_ids
         if served is not None:
-            shared = shared_prefix_length(self._tape.tokens().ids, served)
+            shared = shared_prefix_length(self._encoder.tokens().ids, served)
             if not self._edited:
-                self._tape.restart(served, shared)
+                self._encoder.restart(served, shared)
                 self._placed = [item for item in self._placed if item[1] <= shared]
                 self._recovered = [(at, v) for at, v in self._recovered if at + len(v) <= shared]
             if not self._edited or shared == len(served):
                 self._exact = len(served)
-        return self._tape.length
+        return self._encoder.length

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentape.model.exchange import Exchange, Generation, Logprobs, Protocol, TokenIds, are_known
+from tokentape.engines.samples import Sample
+from tokentape.model.exchange import Exchange, Generation, Logprobs, TokenIds, are_known
 from tokentape.model.record import Flags, Record, RecordGeneration, Span, TokenFlag
 from tokentape.model.split import SplitReason
 from tokentape.tokenization.histories.tree import History
@@ -87,18 +88,18 @@ class Outline:
     def from_ids(cls, history: History) -> "Outline":
         """What the engine's evidence alone says about a history."""
         exact, stop = TokenFlag.EXACT.value, TokenFlag.STOP.value
-        drawn = (TokenFlag.EXACT | TokenFlag.SAMPLED | TokenFlag.OUTPUT).value
+        output = (TokenFlag.EXACT | TokenFlag.SAMPLED | TokenFlag.OUTPUT).value
         values, ends, generations = [], [], []
         for position, turn in enumerate(history.turns):
             start, end = len(turn.prompt), turn.length
-            is_raw = turn.exchange.protocol is Protocol.COMPLETIONS
-            sampled = drawn if is_raw else drawn | TokenFlag.ASSISTANT.value
+            sampled = output if turn.sample.is_raw else output | TokenFlag.ASSISTANT.value
             values += [exact, sampled, sampled | stop]
-            ends += [start, max(start, end - turn.generation.stop_tokens), end]
+            ends += [start, max(start, end - turn.sample.generation.stop_tokens), end]
             trained = position >= history.first_own
-            generations.append(place(*turn.source, start, end, trained=trained))
+            generations.append(place(*turn.sample, start, end, trained=trained))
         purpose = history.turns[history.first_own].exchange.purpose
-        return cls(history.id, history.model, Runs.of(values, ends), generations, purpose)
+        model = history.turns[0].exchange.model
+        return cls(history.id, model, Runs.of(values, ends), generations, purpose)
 
     @classmethod
     def of(cls, record: Record, exchanges: Mapping[str, Exchange]) -> "Outline":
@@ -118,7 +119,8 @@ class Outline:
 
     def assemble(self, exchanges: Mapping[str, Exchange]) -> Record:
         placed = [
-            (g.start, generation_of(exchanges[g.exchange_id], g.index)) for g in self.generations
+            (g.start, Sample.of(exchanges[g.exchange_id], g.index).generation)
+            for g in self.generations
         ]
         token_ids, logprobs = self.token_ids, self.logprobs
         if token_ids is None:
@@ -133,10 +135,6 @@ class Outline:
         )
         add_extras(record, placed)
         return record
-
-
-def generation_of(exchange: Exchange, index: int) -> Generation:
-    return next(generation for generation in exchange.generations if generation.index == index)
 
 
 def add_extras(record: Record, placed: Sequence[tuple[int, Generation]]) -> None:

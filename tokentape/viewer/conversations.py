@@ -3,16 +3,23 @@
 from bisect import bisect_right
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, takewhile
 
-from tokentape.engines.native_responses import turns_before
+from tokentape.engines.samples import samples_of
 from tokentape.model import jsonio
-from tokentape.model.exchange import Exchange, Generation, Protocol, Status
+from tokentape.model.exchange import Exchange, Generation, Status
 from tokentape.model.jsonio import JsonObject, as_object, objects
-from tokentape.model.messages import answer_of, call_signature, calls_of, reasoning_of, text_of
-from tokentape.protocols.completions import prompts_of
+from tokentape.model.messages import (
+    calls_of,
+    name_and_arguments,
+    reasoning_in,
+    reasoning_of,
+    text_of,
+)
+from tokentape.tokenization.histories.nodes import Node
+from tokentape.tokenization.histories.tree import Tree
 from tokentape.viewer.text import indented, words
 
-_REPLY = {"role": "assistant"}
 _ENDINGS = {
     Status.ABORTED: "The engine aborted the generation.",
     Status.DISCONNECTED: "The agent hung up before the reply ended.",
@@ -29,18 +36,33 @@ class ToolCall:
 
 @dataclass(slots=True, eq=False)
 class Step:
-    """One message: a reply that was captured, or what a call sent that no earlier call had."""
+    """A message as it is shown. An edited reply follows the reply that it replaced."""
 
-    message: JsonObject
-    exchange: Exchange
-    is_reply: bool = False
-    generation: Generation | None = None
-    is_edit: bool = False
-    """Whether it is what the agent sent back in place of the reply before it."""
+    node: Node
     parent: "Step | None" = field(default=None, repr=False)
     children: list["Step"] = field(default_factory=list, repr=False)
     turns: int = 0
     """The assistant's turns from here down. Following the most keeps the tree shallow."""
+
+    @property
+    def message(self) -> JsonObject:
+        return self.node.message
+
+    @property
+    def exchange(self) -> Exchange:
+        return self.node.exchange
+
+    @property
+    def is_reply(self) -> bool:
+        return self.node.is_sampled
+
+    @property
+    def is_edit(self) -> bool:
+        return self.node.is_edit
+
+    @property
+    def generation(self) -> Generation | None:
+        return self.node.sample.generation if self.is_reply else None
 
     @property
     def role(self) -> str:
@@ -62,9 +84,8 @@ class Step:
     def tool_calls(self) -> list[ToolCall]:
         found = []
         for call in calls_of(self.message):
-            function = as_object(call.get("function") or call.get("custom"))
-            arguments = _readable(indented(function.get("arguments", function.get("input", ""))))
-            found.append(ToolCall(call.get("id"), str(function.get("name")), arguments))
+            name, arguments = name_and_arguments(call)
+            found.append(ToolCall(call.get("id"), name, _readable(indented(arguments or ""))))
         return found
 
     @property
@@ -73,10 +94,18 @@ class Step:
 
     @property
     def origin(self) -> str:
-        """A warning for an assistant's message that is not what the model wrote."""
-        if self.is_reply or self.role != "assistant":
-            return ""
-        return "as the agent changed it" if self.is_edit else "sent by the agent, not sampled here"
+        """How an assistant's message differs from what was sampled or read in this place."""
+        node, reply = self.node, self.node.reply
+        if reply is None:
+            return "sent by the agent, not sampled here" if self.role == "assistant" else ""
+        if node.is_edit:
+            return "as the agent changed it"
+        notes = [] if node.is_sampled else ["sampled under an earlier context"]
+        resent = node.resent or node.message
+        if reasoning_in(reply.message) and not reasoning_in(resent):
+            notes.append("sent back without its reasoning")
+        sampled, sent = ([*map(name_and_arguments, calls_of(m))] for m in (reply.message, resent))
+        return ", ".join(notes + ["sent back with its arguments respelled"] * (sampled != sent))
 
     @property
     def failure(self) -> str:
@@ -101,71 +130,14 @@ class Step:
         found = next(filter(None, map(str.strip, [*texts, self.reasoning])), "")
         return " ".join(found[:_EXCERPT_CHARACTERS].split())
 
-    @property
-    def gist(self) -> Hashable:
-        """What stays the same when an agent sends a message back."""
-        calls = [str(call.get("id") or call_signature(call)) for call in calls_of(self.message)]
-        text = answer_of(self.message) if self.role == "assistant" else text_of(self.message)
-        return self.role, text.strip(), tuple(calls), str(self.message.get("tool_call_id"))
-
-
-class LinkedSteps:
-    """Links each call's messages to those that earlier calls sent or got."""
-
-    def __init__(self, exchanges: Sequence[Exchange]) -> None:
-        self.roots: list[Step] = []
-        self._all: list[Step] = []
-        self._alike: dict[tuple[Step | None, Hashable], list[Step]] = {}
-        self._last_way: list[tuple[JsonObject, Step]] = []
-        for exchange in exchanges:
-            for prompt_index, messages in enumerate(_prompts(exchange)):
-                asked = self._follow(messages, exchange)
-                drawn = [g for g in exchange.generations if g.prompt_index == prompt_index]
-                for generation in drawn:
-                    if turns := turns_before(exchange, generation):
-                        asked = self._follow(messages + turns, exchange)
-                    self._add(Step(_REPLY | generation.message, exchange, True, generation), asked)
-                if not drawn:
-                    self._add(Step(_REPLY, exchange, True), asked)
-        for step in reversed(self._all):
-            step.turns = sum(child.turns for child in step.children)
-            step.turns += step.role == "assistant" and not step.has_failed
-
-    def _follow(self, messages: list[JsonObject], exchange: Exchange) -> Step | None:
-        way = []
-        # Most calls repeat the one before, and comparing is much cheaper than digesting.
-        for message, known in zip(messages, self._last_way, strict=False):
-            if message != known[0] or exchange.thread != known[1].exchange.thread:
-                break
-            way.append(known)
-        last = way[-1][1] if way else None
-        for message in messages[len(way) :]:
-            step = Step(message, exchange)
-            same = self._alike.get((last, step.gist))
-            last = _likeliest(same, exchange) if same else self._add(step, last)
-            way.append((message, last))
-        self._last_way = way
-        return last
-
-    def _add(self, step: Step, after: Step | None) -> Step:
-        self._alike.setdefault((after, step.gist), []).append(step)
-        if after and step.role == "assistant" and not step.is_reply:
-            unused = [s for s in after.children if s.is_reply and not (s.children or s.has_failed)]
-            if unused:
-                after, step.is_edit = _likeliest(unused, step.exchange), True
-        step.parent = after
-        (after.children if after else self.roots).append(step)
-        self._all.append(step)
-        return step
-
 
 def task_of(exchanges: Sequence[Exchange]) -> str:
     """Return an excerpt of what was asked in the first of these calls that is no side call."""
     asked = (
-        Step(message, exchange)
+        Step(Node(as_object(message), sample, None))
         for exchange in sorted(exchanges, key=lambda exchange: bool(exchange.purpose))
-        for messages in _prompts(exchange)
-        for message in reversed(messages)
+        for sample in samples_of(exchange)
+        for message in reversed(sample.messages)
     )
     return next((step.excerpt for step in asked if step.role in ("user", "prompt")), "")
 
@@ -178,21 +150,6 @@ def _readable(arguments: str) -> str:
     texts = {name: indented(value) for name, value in values.items()}
     return "\n".join(
         name + (":\n" if "\n" in text else ": ") + text for name, text in texts.items()
-    )
-
-
-def _prompts(exchange: Exchange) -> list[list[JsonObject]]:
-    # Not `chat_request`, which would keep every copy of the conversation in memory.
-    request = jsonio.load_object((exchange.chat_body or exchange.request_body).raw) or {}
-    if exchange.protocol is Protocol.COMPLETIONS:
-        return [[{"role": "prompt", "content": indented(p)}] for p in prompts_of(request)]
-    return [objects(request.get("messages"))]
-
-
-def _likeliest(same: list[Step], exchange: Exchange) -> Step:
-    """Of equal replies, an agent went on from the one linked to this call, or else the last."""
-    return max(
-        reversed(same), key=lambda s: (not s.has_failed, s.exchange.id == exchange.parent_id)
     )
 
 
@@ -242,9 +199,9 @@ class Branch:
             yield from child.walk()
 
 
-def grow_tree(exchanges: Sequence[Exchange]) -> Branch | None:
-    """Return the main conversation, from which all others hang. `exchanges` are oldest first."""
-    roots = LinkedSteps(exchanges).roots
+def main_conversation(exchanges: Sequence[Exchange]) -> Branch | None:
+    """Return the branch from which all others hang."""
+    roots = _roots(Tree(exchanges))
     if not roots:
         return None
     first = max(roots, key=_weight)
@@ -270,12 +227,29 @@ def grow_tree(exchanges: Sequence[Exchange]) -> Branch | None:
     return main
 
 
+def _roots(tree: Tree) -> list[Step]:
+    steps: dict[Node | None, Step] = {}
+    for reply in tree.nodes.values():
+        unseen = takewhile(lambda node: node not in steps, chain([reply], reply.ancestors()))
+        for node in reversed(list(unseen)):
+            after, replaced = steps.get(node.parent), steps.get(node.reply)
+            if node.is_edit and replaced and replaced.parent is after and not replaced.children:
+                after = replaced
+            steps[node] = Step(node, after)
+            if after:
+                after.children.append(steps[node])
+    for step in reversed(steps.values()):
+        step.turns = sum(child.turns for child in step.children)
+        step.turns += step.role == "assistant" and not step.has_failed
+    return [step for step in steps.values() if step.parent is None]
+
+
 def _began(step: Step) -> int:
     return step.exchange.started_at
 
 
 def _weight(step: Step) -> tuple[bool, bool, int, int]:
-    """Of equals, a later draw replaced an earlier one, but an earlier conversation comes first."""
+    """Of equals, a later reply replaced an earlier one, but an earlier conversation comes first."""
     exchange = step.exchange
     order = exchange.started_at if step.is_reply else -exchange.started_at
     return not exchange.purpose, not exchange.thread, step.turns, order
@@ -289,7 +263,7 @@ def _heaviest_way(step: Step) -> list[Step]:
 
 
 def _task(root: Step) -> Hashable:
-    return next((step.gist for step in _heaviest_way(root) if step.role == "user"), root)
+    return next((step.node.key for step in _heaviest_way(root) if step.role == "user"), root)
 
 
 def _label(step: Step, kept: Step) -> str:
@@ -306,6 +280,9 @@ def _label(step: Step, kept: Step) -> str:
         return "Retry" if exchange.started_at > kept.exchange.started_at else "Earlier attempt"
     if step.parent is None and step.role == "system" and _task(step) == _task(kept):
         return "Other system text"
+    ours, theirs = ({s.node.reply for s in _heaviest_way(way)} - {None} for way in (step, kept))
+    if ours & theirs:
+        return "Earlier context" if _began(step) < _began(kept) else "Edited context"
     before = step.parent
     while before and before.role != "assistant":
         before = before.parent

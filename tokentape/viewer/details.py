@@ -13,7 +13,7 @@ from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import as_object, objects
 from tokentape.model.record import TokenFlag
 from tokentape.preserve.notes import upstream_request
-from tokentape.viewer.conversations import Step, grow_tree
+from tokentape.viewer.conversations import Step, main_conversation
 from tokentape.viewer.query import Query
 from tokentape.viewer.rendering import render
 from tokentape.viewer.source import source_of
@@ -34,7 +34,9 @@ def show_group(request: Request) -> Response:
         members.sort(key=lambda info: (info.reward is None, -(info.reward or 0)))
         rows = overview.with_totals(connection, members)
         compared = members[start : start + COLUMNS]
-        trees = [grow_tree(queries.list_exchanges(connection, info.id)) for info in compared]
+        trees = [
+            main_conversation(queries.list_exchanges(connection, info.id)) for info in compared
+        ]
     if not members:
         raise HTTPException(404, f"There is no group {name!r}{f' in run {run!r}' if run else ''}.")
     conversations = [tree.steps if tree else [] for tree in trees]
@@ -57,7 +59,7 @@ def show_group(request: Request) -> Response:
 def show_trajectory(request: Request) -> Response:
     number = Query(request, "branch").get("branch") or 1
     built, exchanges = source_of(request).trajectory(request.path_params["id"])
-    tree = grow_tree(exchanges)
+    tree = main_conversation(exchanges)
     branches = list(tree.walk()) if tree else []
     if number > max(len(branches), 1):
         raise HTTPException(404, f"This trajectory has no branch {number}.")
@@ -134,7 +136,7 @@ def _shared_opening(conversations: list[list[Step]]) -> list[Step]:
     """Return the task: the messages with which all rollouts begin, before any reply."""
     shared = []
     for steps in zip(*filter(None, conversations), strict=False):
-        if any(step.is_reply or step.gist != steps[0].gist for step in steps):
+        if any(step.is_reply or step.node.key != steps[0].node.key for step in steps):
             break
         shared.append(steps[0])
     return shared

@@ -5,7 +5,7 @@ from starlette.responses import Response
 
 from tokentape.capture_store import overview, queries
 from tokentape.capture_store.overview import collect_stats
-from tokentape.capture_store.records import stale_ids
+from tokentape.capture_store.records import newest_split, stale_ids
 from tokentape.viewer import problems
 from tokentape.viewer.conversations import task_of
 from tokentape.viewer.plots import plot
@@ -26,6 +26,7 @@ def show_overview(request: Request) -> Response:
         timeline = overview.timeline(connection, query.filters)
         names = overview.names_in_use(connection)
         stats = collect_stats(connection, query.filters)
+        splits = {kind: newest_split(connection, query.filters, kind) for kind in stats["splits"]}
     if timeline is None:
         return render(request, "welcome", query=query, names=names)
     return render(
@@ -34,6 +35,7 @@ def show_overview(request: Request) -> Response:
         query=query,
         names=names,
         stats=stats,
+        splits=splits,
         exact=problems.calls_with_exact_ids(stats),
         findings=problems.findings(stats),
         timeline=timeline,

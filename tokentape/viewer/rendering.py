@@ -63,8 +63,8 @@ def _shown(value: Any) -> Any:
     return value if isinstance(value, Markup) else text.visible(str(value))
 
 
-def _advice(problem: Problem) -> Markup:
-    parts = _TO_TYPE.split(problems.advice(problem))
+def _advice(problem: Problem | str) -> Markup:
+    parts = _TO_TYPE.split(problem if isinstance(problem, str) else problems.advice(problem))
     code = Markup("<code>{}</code>")
     return Markup().join(code.format(p) if n % 2 else escape(p) for n, p in enumerate(parts))
 

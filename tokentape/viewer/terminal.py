@@ -105,7 +105,10 @@ def tokens(records: Sequence[Record], speller: Speller, *, full: bool) -> list[T
         if record.attribution_failure:
             lines.append(_advice(Problem(Topic.ATTRIBUTION, record.attribution_failure)))
         if parting := speller.parting(record, records):
-            lines += [_advice(Problem(Topic.SPLIT, parting.kind)), *_parting(parting)]
+            lines += [
+                _advice(Problem(Topic.SPLIT, parting.kind), parting.advice),
+                *_parting(parting),
+            ]
         shown = speller.texts(record) or list(map(str, record.token_ids.tolist()))
         loss, parts = record.loss_mask, stretches(record)
         if parting and not full:
@@ -153,7 +156,9 @@ def _message(step: Step, full: bool) -> list[Text]:
         heading += _line(
             f"  {duration(exchange.ended_at - exchange.started_at)}  {exchange.id}", "dim"
         )
-    elif step.origin:
+    elif step.node.reply:
+        heading += _line(f"  {step.node.reply.exchange.id}", "dim")
+    if step.origin:
         heading += _line(f"  {step.origin}", "yellow" if step.is_edit else "dim")
     if step.has_failed:
         heading += _line(f"  {step.outcome}", "red")
@@ -214,8 +219,8 @@ def _parting(parting: Parting) -> list[Text]:
     return lines
 
 
-def _advice(problem: Problem) -> Text:
-    return _line(f"{problems.title(problem)}. {problems.advice(problem)}", "yellow")
+def _advice(problem: Problem, own: str = "") -> Text:
+    return _line(f"{problems.title(problem)}. {own or problems.advice(problem)}", "yellow")
 
 
 def _line(text: str, style: str = "") -> Text:

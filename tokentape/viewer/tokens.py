@@ -36,6 +36,7 @@ class Side:
 @dataclass(frozen=True, slots=True)
 class Parting:
     kind: SplitKind
+    advice: str
     start: int
     token: int
     sides: tuple[Side, Side]
@@ -84,7 +85,7 @@ class Speller:
             return Side(number, records[number - 1].token_ids[part].tolist(), texts)
 
         sides = side(numbers[split.record_id]), side(numbers[record.id])
-        return Parting(split.kind, part.start, split.token, sides)
+        return Parting(split.kind, split.advice, part.start, split.token, sides)
 
     def _pieces(self, record: Record, part: slice) -> list[bytes] | None:
         # A trajectory may have been merged or deleted since its records were read.

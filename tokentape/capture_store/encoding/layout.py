@@ -8,12 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from tokentape.capture_store.encoding.sections import Sections
+from tokentape.engines.samples import Sample
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
 from tokentape.model.fields import Fields
+from tokentape.model.jsonio import JsonObject
 from tokentape.model.record import Record, Span, SpanKind
-from tokentape.model.split import SplitKind, SplitReason
-from tokentape.tokenization.outlines import Outline, Runs, generation_of, place
+from tokentape.model.split import Remedy, SplitKind, SplitReason
+from tokentape.tokenization.outlines import Outline, Runs, place
 
 _OUTLINE = Fields(
     "id model purpose content_attribution_complete attribution_failure split_reason token_ids "
@@ -32,7 +34,8 @@ def encode_outlines(outlines: Iterable[Outline]) -> Iterator[Sections]:
             if (values := head.pop(name)) is not None
         }
         if split := outline.split_reason:
-            head["split_reason"] = (split.kind, split.token, split.record_id)
+            head["split_reason"] = [split.kind, split.token, split.record_id]
+            head["split_reason"] += [split.remedy] if split.remedy else []
         runs = np.stack([outline.runs.values, outline.runs.sizes], axis=1)
         placed = [(g.exchange_id, g.index, g.start, g.end, g.trained) for g in outline.generations]
         yield {
@@ -45,8 +48,7 @@ def encode_outlines(outlines: Iterable[Outline]) -> Iterator[Sections]:
 
 def decode_record(sections: Sections, exchanges: Mapping[str, Exchange]) -> Record:
     head = jsonio.loads(sections["head"])
-    if split := head["split_reason"]:
-        head["split_reason"] = SplitReason(SplitKind(split[0]), token=split[1], record_id=split[2])
+    head["split_reason"] = decode_split(head)
     for name in _ARRAYS.keys() & sections.keys():
         head[name] = np.frombuffer(sections[name], _ARRAYS[name])
     runs = np.frombuffer(sections["flags"], "<i4").reshape(-1, 2)
@@ -54,7 +56,7 @@ def decode_record(sections: Sections, exchanges: Mapping[str, Exchange]) -> Reco
         **_OUTLINE.load(head),
         runs=Runs(runs[:, 0].astype(np.uint8), runs[:, 1].cumsum(dtype=np.int64)),
         generations=[
-            place(exchanges[key], generation_of(exchanges[key], index), start, end, trained=trained)
+            place(*Sample.of(exchanges[key], index), start, end, trained=trained)
             for key, index, start, end, trained, *_ in jsonio.loads(sections["generations"])
         ],
         spans=[
@@ -62,6 +64,13 @@ def decode_record(sections: Sections, exchanges: Mapping[str, Exchange]) -> Reco
             for start, end, kind, key, index, *_ in jsonio.loads(sections["spans"])
         ],
     ).assemble(exchanges)
+
+
+def decode_split(head: JsonObject) -> SplitReason | None:
+    if not head["split_reason"]:
+        return None
+    kind, token, record_id, *remedy = head["split_reason"]
+    return SplitReason(SplitKind(kind), token, record_id, Remedy(remedy[0]) if remedy else None)
 
 
 class _SpanWriter:

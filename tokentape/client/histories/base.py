@@ -9,11 +9,11 @@ from tokentape.client.errors import HistoryError
 from tokentape.client.histories.source import Source
 from tokentape.client.record import Record
 from tokentape.client.tokenizing import Options, explained, records_of, tokenizers_for
+from tokentape.engines.samples import Sample
 from tokentape.model import record
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
-from tokentape.tokenization.histories.threads import Thread
-from tokentape.tokenization.histories.tree import Sample
+from tokentape.tokenization.histories.tree import History
 from tokentape.tokenization.templates.catalog import Tokenizers
 
 
@@ -22,7 +22,7 @@ class Origin:
     """The captured conversation that a view was made from."""
 
     exchanges: list[Exchange]
-    thread: Thread
+    history: History
     labels: Callable[[], JsonObject]
     """Gives the trajectory's fields of a record, as they are now."""
 
@@ -47,16 +47,16 @@ class BaseHistory(ABC):
         self._validate(model)
         origin, tokenizers = self._origin, tokenizers_for(options)
         if origin and not self.edited:
-            return records_of([origin.thread], origin.exchanges, tokenizers, origin.labels())[0]
+            return records_of([origin.history], origin.exchanges, tokenizers, origin.labels())[0]
         if model is None:
             raise HistoryError("These messages come from no exchange. Pass model=.")
         with explained():
             built = self._compose(tokenizers, model)
         if origin is None:
             return Record._of(built)
-        thread = origin.thread
-        generations = thread.marked(built.generations)
-        return Record._of(built, id=thread.id, generations=generations, **origin.labels())
+        history = origin.history
+        generations = history.marked(built.generations)
+        return Record._of(built, id=history.id, generations=generations, **origin.labels())
 
     def _validate(self, model: str | None) -> None:
         self._check_items()
@@ -72,7 +72,7 @@ class BaseHistory(ABC):
             return None
         sample = Sample(source.exchange, generation)
         # A reply that was copied from another history was not sampled under this prompt.
-        return sample if not self._origin or sample in self._origin.thread.sources else None
+        return sample if not self._origin or sample in self._origin.history.samples else None
 
     def _attach(self, origin: Origin | None, *, edited: bool = False) -> None:
         self._origin, self._pristine = origin, None if edited else self._state()

@@ -11,16 +11,17 @@ from tokentape.client.histories.base import BaseHistory, Origin
 from tokentape.client.histories.shapes import SHAPES, Shape
 from tokentape.client.histories.source import Source
 from tokentape.client.histories.tracing import Traced
+from tokentape.engines.samples import Sample
 from tokentape.model import jsonio, record
 from tokentape.model.exchange import Exchange, Protocol
 from tokentape.model.jsonio import JsonObject, as_object
-from tokentape.model.messages import continued, reasoning_of
+from tokentape.model.messages import ENDING_FIELDS, Strictness, continued, message_key, reasoning_of
 from tokentape.tokenization import composer
 from tokentape.tokenization.templates.catalog import Tokenizers
 
 _NAMED_SETTINGS = ("model", "tools", "chat_template", "chat_template_kwargs")
 # They describe one call's prompt, and a history is whole.
-_NO_SETTINGS = ("messages", "continue_final_message", "add_generation_prompt")
+_NO_SETTINGS = ("messages", *ENDING_FIELDS)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -76,7 +77,7 @@ class ItemHistory(BaseHistory):
 
     @classmethod
     def _view(cls, traced: Traced, origin: Origin) -> Self:
-        last = origin.thread.sources[-1].exchange
+        last = origin.history.samples[-1].exchange
         history = cls._of(as_object(last.request) | {"model": last.model}, traced.items)
         history._note(traced, last)
         history._attach(origin)
@@ -94,8 +95,8 @@ class ItemHistory(BaseHistory):
         return [source for source in self.sources if source]
 
     def _state(self) -> object:
-        gists = [self._shape.gist(item) for item in self._items]
-        return jsonio.dumps([self._request(), gists]), list(self.sources)
+        keys = [message_key(self._shape.as_message(i), Strictness.VERBATIM) for i in self._items]
+        return jsonio.dumps(self._request()), keys, list(self.sources)
 
     def _check_items(self) -> None:
         if len(self._items) != len(self.sources):
@@ -146,7 +147,7 @@ def _is_prefill(message: JsonObject, following: Source | None) -> bool:
     """Whether the reply that follows a message only went on from it, in the same turn."""
     if following is None or following.generation is None or message.get("role") != "assistant":
         return False
-    return bool(following.exchange.chat_request.get("continue_final_message"))
+    return Sample(following.exchange, following.generation).is_prefilled
 
 
 def _plain_item(value: object) -> Any:

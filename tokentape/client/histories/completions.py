@@ -53,13 +53,13 @@ class _CompletionsHistory(BaseHistory, Generic[_Prompt]):
     @classmethod
     def _view(cls, origin: Origin) -> Self:
         spans: list[PromptSpan] = []
-        for exchange, generation in origin.thread.sources:
+        for exchange, generation in origin.history.samples:
             sent = Source(exchange, prompt_index=generation.prompt_index)
-            drawn = replace(sent, choice_index=generation.index)
-            prompt, output = cls._original(sent), cls._original(drawn)
+            sampled = replace(sent, choice_index=generation.index)
+            prompt, output = cls._original(sent), cls._original(sampled)
             if len(prompt) > (known := spans[-1].end if spans else 0):
                 spans.append(PromptSpan(known, len(prompt), sent, offset=known))
-            spans.append(PromptSpan(len(prompt), len(prompt) + len(output), drawn))
+            spans.append(PromptSpan(len(prompt), len(prompt) + len(output), sampled))
         history = cls(prompt + output, spans=spans, model=exchange.model)
         history._attach(origin)
         return history
@@ -68,12 +68,12 @@ class _CompletionsHistory(BaseHistory, Generic[_Prompt]):
     def _original(cls, source: Source) -> Any:
         require_indices(source, {"prompt_index"}, {"prompt_index", "choice_index"})
         prompt = pick(prompts_of(as_object(source.exchange.request)), source.prompt_index, source)
-        drawn = [g for g in source.exchange.generations if g.prompt_index == source.prompt_index]
+        own = [g for g in source.exchange.generations if g.prompt_index == source.prompt_index]
         if source.choice_index is None:
-            return cls._sent(prompt, drawn)
-        if (generation := generation_of(source)) not in drawn:
+            return cls._sent(prompt, own)
+        if (generation := generation_of(source)) not in own:
             raise HistoryError(f"{source} names a choice of another prompt.")
-        return cls._drawn(generation)
+        return cls._output(generation)
 
     @staticmethod
     @abstractmethod
@@ -81,7 +81,7 @@ class _CompletionsHistory(BaseHistory, Generic[_Prompt]):
 
     @staticmethod
     @abstractmethod
-    def _drawn(generation: Generation) -> _Prompt: ...
+    def _output(generation: Generation) -> _Prompt: ...
 
     def _sources(self) -> list[Source]:
         return [span.source for span in self.spans if span.source]
@@ -132,7 +132,7 @@ class TokenCompletionsHistory(_CompletionsHistory[list[int]]):
         return next((ids.tolist() for ids in served), [])
 
     @staticmethod
-    def _drawn(generation: Generation) -> list[int]:
+    def _output(generation: Generation) -> list[int]:
         return [] if generation.token_ids is None else generation.token_ids.tolist()
 
 
@@ -148,7 +148,7 @@ class StringCompletionsHistory(_CompletionsHistory[str]):
         return prompt
 
     @staticmethod
-    def _drawn(generation: Generation) -> str:
+    def _output(generation: Generation) -> str:
         return text_of(generation.message)
 
 

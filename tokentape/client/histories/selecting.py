@@ -8,7 +8,7 @@ from tokentape.client.histories.chat import ChatHistory
 from tokentape.client.histories.completions import StringCompletionsHistory, TokenCompletionsHistory
 from tokentape.client.histories.converting import MessagesHistory, ResponsesHistory
 from tokentape.client.histories.tracing import Tracer
-from tokentape.client.tokenizing import checked_threads, one_model
+from tokentape.client.tokenizing import checked_tree, one_model
 from tokentape.model.exchange import Exchange, Protocol, Status
 from tokentape.model.jsonio import JsonObject
 
@@ -48,10 +48,13 @@ def views(
     model, protocol = chosen[0].model, chosen[0].protocol
     # Other models' calls stay in, so that a record says the same of its split as the worker's.
     kept = [e for e in exchanges if e.model != model or e.protocol is protocol]
-    origins = [Origin(kept, thread, labels) for thread in checked_threads(chosen)]
+    tree = checked_tree(chosen)
+    origins = [Origin(kept, history, labels) for history in tree.histories]
     if view := _ITEM_VIEWS.get(protocol):
-        tracer = Tracer(view._shape, kept)
-        return [view._view(tracer.trace(origin.thread.sources), origin) for origin in origins]
+        tracer = Tracer(view._shape, kept, tree)
+        return [
+            view._view(tracer.traced[origin.history.turns[-1].sample], origin) for origin in origins
+        ]
     has_ids = all(g.has_exact_ids for exchange in chosen for g in exchange.generations)
     kind = TokenCompletionsHistory if has_ids else StringCompletionsHistory
     return [kind._view(origin) for origin in origins]

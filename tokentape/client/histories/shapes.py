@@ -10,7 +10,7 @@ from tokentape.client.histories.source import Source, generation_of, pick, requi
 from tokentape.engines.native_responses import output_indices
 from tokentape.model.exchange import Exchange, Generation, Protocol
 from tokentape.model.jsonio import JsonObject, as_object, objects
-from tokentape.model.messages import reasoning_of
+from tokentape.model.messages import Strictness, is_copy
 from tokentape.protocols.responses.items import input_items
 
 Placed = tuple[JsonObject, Source]
@@ -24,22 +24,16 @@ class Shape(ABC):
     @abstractmethod
     def reply(self, exchange: Exchange, generation: Generation) -> list[Placed]: ...
 
-    @abstractmethod
-    def _parts(self, item: JsonObject) -> tuple[JsonObject | None, Any]:
-        """Return an item in one spelling, apart from its reasoning, and that reasoning."""
+    def as_message(self, item: JsonObject) -> JsonObject:
+        """Return an item in the form in which messages are compared. Nothing is translated."""
+        return item
 
     def is_the_models(self, item: JsonObject) -> bool:
         return item.get("role") == "assistant"
 
-    def gist(self, item: JsonObject) -> tuple[str | None, Any]:
-        """Equal for items that are only spelled differently. Pure reasoning has None first."""
-        body, reasoning = self._parts(_without_nulls(item))
-        return (None if body is None else json.dumps(body, sort_keys=True)), reasoning
-
     def is_faithful(self, item: JsonObject, original: JsonObject) -> bool:
         """Whether an item is its original, with or without the reasoning."""
-        (body, reasoning), (expected, thought) = self.gist(item), self.gist(original)
-        return body == expected and (not reasoning or reasoning == thought)
+        return is_copy(self.as_message(item), self.as_message(original), Strictness.VERBATIM)
 
     def original(self, source: Source) -> JsonObject:
         """Return the item that a source names, or raise."""
@@ -67,22 +61,18 @@ class ChatShape(Shape):
                 shape.original(replace(source, output_indices=indices))
         return source._converted
 
-    def _parts(self, item: JsonObject) -> tuple[JsonObject | None, Any]:
-        body = _without(item, "reasoning", "reasoning_content", "annotations")
-        if self.is_the_models(item):
-            body = {"content": "", "tool_calls": []} | body
-        return body, reasoning_of(item)
-
 
 class MessagesShape(Shape):
     def reply(self, exchange: Exchange, generation: Generation) -> list[Placed]:
         message = {"role": "assistant", "content": as_object(exchange.response).get("content", [])}
         return [(message, Source(exchange, generation_index=generation.index))]
 
-    def _parts(self, item: JsonObject) -> tuple[JsonObject | None, Any]:
-        blocks = [_without(b, "cache_control", "signature") for b in _blocks(item, "text")]
+    def as_message(self, item: JsonObject) -> JsonObject:
+        blocks = [_without(block, "cache_control", "signature") for block in _blocks(item)]
         thoughts = [b for b in blocks if b.get("type") in ("thinking", "redacted_thinking")]
-        return item | {"content": [block for block in blocks if block not in thoughts]}, thoughts
+        content = [block for block in blocks if block not in thoughts]
+        reasoning = json.dumps(thoughts, sort_keys=True) if thoughts else ""
+        return {"role": item.get("role"), "content": content, "reasoning": reasoning}
 
 
 class ResponsesShape(Shape):
@@ -116,14 +106,10 @@ class ResponsesShape(Shape):
         index = writer.index if writer else None
         return Source(exchange, output_indices=(at,), generation_index=index)
 
-    def _parts(self, item: JsonObject) -> tuple[JsonObject | None, Any]:
-        if item.get("type") == "reasoning":
-            return None, _without(item, "id", "status")
-        body = {"type": "message"} | _without(item, "id", "status")
-        if "content" in item:
-            kind = "output_text" if self.is_the_models(item) else "input_text"
-            body["content"] = [_without(p, "annotations", "logprobs") for p in _blocks(item, kind)]
-        return body, None
+    def as_message(self, item: JsonObject) -> JsonObject:
+        if item.get("type", "message") == "message":
+            return {"role": item.get("role"), "content": _blocks(item)}
+        return {"role": item["type"], "content": [_without(item, "id", "status")]}
 
 
 SHAPES: dict[Protocol, Shape] = {
@@ -133,13 +119,13 @@ SHAPES: dict[Protocol, Shape] = {
 }
 
 
-def _blocks(item: JsonObject, text_kind: str) -> list[JsonObject]:
+def _blocks(item: JsonObject) -> list[JsonObject]:
     content = item.get("content")
-    return [{"type": text_kind, "text": content}] if isinstance(content, str) else objects(content)
+    return [{"text": content}] if isinstance(content, str) else objects(content)
 
 
 def _without(item: JsonObject, *keys: str) -> JsonObject:
-    return {key: value for key, value in item.items() if key not in keys}
+    return {key: value for key, value in _without_nulls(item).items() if key not in keys}
 
 
 def _without_nulls(value: Any) -> Any:

@@ -33,7 +33,7 @@ class Source:
 
     @property
     def generation(self) -> Generation | None:
-        """The draw that wrote the item, with its ids and logprobs. None for a request's item."""
+        """What wrote the item, with its ids and logprobs. None for a request's item."""
         index = self.generation_index if self.choice_index is None else self.choice_index
         return next((g for g in self.exchange.generations if g.index == index), None)
 

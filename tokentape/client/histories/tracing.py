@@ -1,25 +1,19 @@
 """Finding each item of a conversation, and the place where it first appeared.
 
 Sources go by position and never by searching for text: two answers that both read "ok" are
-different draws.
+different generations.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
 
 from tokentape.client.histories.shapes import Placed, Shape
 from tokentape.client.histories.source import Source
+from tokentape.engines.samples import Sample
 from tokentape.model.exchange import Exchange, Generation, Protocol, Status
 from tokentape.model.jsonio import as_object
-
-
-@dataclass(slots=True)
-class _Position:
-    """The place after some items. Conversations that begin alike share their positions."""
-
-    first_seen: list[Placed] = field(default_factory=list)
-    following: dict[str | None, "_Position"] = field(default_factory=dict)
+from tokentape.tokenization.histories.tree import Tree, Turn
 
 
 @dataclass(slots=True)
@@ -30,25 +24,31 @@ class Traced:
 
 
 class Tracer:
-    """Traces the histories of one model in one protocol, which must be given in their order."""
+    """Lays the items of one protocol along the conversation tree."""
 
-    def __init__(self, shape: Shape, exchanges: Sequence[Exchange]) -> None:
+    def __init__(self, shape: Shape, exchanges: Sequence[Exchange], tree: Tree) -> None:
         self._shape = shape
         self._exchanges = [e for e in exchanges if e.status is Status.COMPLETE]
-        self._start = _Position()
+        self.traced: dict[Sample, Traced] = {}
+        """The conversation up to the end of each reply."""
+        for sample, turn in tree.turns.items():
+            senders = (node.sample for node in tree.nodes[sample].ancestors())
+            closest = next((sender for sender in senders if sender != sample), None)
+            self.traced[sample] = self._trace(turn, closest)
 
-    def trace(self, turns: Sequence[tuple[Exchange, Generation]]) -> Traced:
-        traced = Traced([])
-        for number, (exchange, generation) in enumerate(turns):
-            if not number or turns[number - 1][0] is not exchange:
-                context = self._context(exchange, generation)
-                added = self._added(traced.items, context.items) if number else None
-                traced = (
-                    context if added is None else Traced(traced.items + added, traced.unknown_start)
-                )
-            traced.items += self._shape.reply(exchange, generation)
-        traced.items = self._with_first_sources(traced.items)
-        return traced
+    def _trace(self, turn: Turn, closest: Sample | None) -> Traced:
+        """`closest` is the earlier call that brought the last of its messages that are not new."""
+        extended = turn.parent and turn.parent.sample
+        if extended and extended.exchange is turn.exchange:
+            traced = self.traced[extended]
+        else:
+            traced = self._context(*turn.sample)
+            known = self.traced[extended] if extended else None
+            if known and (added := self._added(known.items, traced.items)) is not None:
+                traced = Traced(known.items + added, known.unknown_start)
+            if closest in self.traced:
+                self._take_sources(traced.items, self.traced[closest].items)
+        return Traced(traced.items + self._shape.reply(*turn.sample), traced.unknown_start)
 
     def _context(self, exchange: Exchange, generation: Generation) -> Traced:
         """Return what precedes a generation: named responses, the request, earlier output."""
@@ -65,8 +65,8 @@ class Tracer:
     def _items(self, exchange: Exchange, until: Generation | None) -> list[Placed]:
         sent = enumerate(self._shape.sent(exchange))
         items = [(item, Source(exchange, request_index=index)) for index, item in sent]
-        if exchange.protocol is Protocol.RESPONSES:
-            for generation in exchange.generations[: until.index if until else None]:
+        for generation in exchange.generations[: until.index if until else None]:
+            if Sample(exchange, generation).is_chained:
                 items += self._shape.reply(exchange, generation)
         return items
 
@@ -89,19 +89,19 @@ class Tracer:
         runs = groupby(range(len(items)), lambda at: self._shape.is_the_models(items[at][0]))
         return [max(run) + 1 for is_the_models, run in runs if is_the_models]
 
-    def _with_first_sources(self, items: list[Placed]) -> list[Placed]:
-        position, found = self._start, []
-        for item, source in items:
-            body, _ = self._shape.gist(item)
-            after = position.following.setdefault(body, _Position())
-            seen = (s for first, s in after.first_seen if self._shape.is_faithful(item, first))
-            first_source = None if source.request_index is None else next(seen, None)
-            if first_source is None:
-                after.first_seen.append((item, source))
-            found.append((item, first_source or source))
-            # Reasoning may be dropped, so it gives the items after it no other position.
-            position = position if body is None else after
-        return found
+    def _take_sources(self, items: list[Placed], earlier: list[Placed]) -> None:
+        """Give the items with which an earlier conversation also began the sources they had."""
+        shape, at = self._shape, 0
+        for first in earlier:
+            if at == len(items):
+                return
+            item, source = items[at]
+            if item is first[0] or shape.is_faithful(item, first[0]):
+                if source.request_index is not None and source is not first[1]:
+                    items[at] = (item, first[1])
+                at += 1
+            elif first[0].get("type") != "reasoning":  # That may be dropped.
+                return
 
 
 def _conversation(exchange: Exchange) -> object:

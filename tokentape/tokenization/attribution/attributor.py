@@ -1,23 +1,25 @@
 """Saying where each token of a record came from, when that can be proved."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import NamedTuple
 
 from tokentape.engines.registry import ENGINES, engine_named
+from tokentape.engines.samples import Sample
 from tokentape.model import clock
 from tokentape.model.arrays import starts_with
-from tokentape.model.exchange import Exchange, Protocol
+from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
+from tokentape.model.record import SpanKind
 from tokentape.tokenization.attribution.alignment import Alignment, Splice, align
 from tokentape.tokenization.attribution.labels import TokenLabels
-from tokentape.tokenization.attribution.proofs import Proof
+from tokentape.tokenization.attribution.proofs import Proof, ProvedCall
 from tokentape.tokenization.attribution.stitching import anchors_of, stitch
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
-from tokentape.tokenization.histories.replies import Replies, first_appearances
-from tokentape.tokenization.histories.tree import History, Sample, Turn
+from tokentape.tokenization.histories.nodes import Node
+from tokentape.tokenization.histories.tree import History, Tree, Turn, tools_of
 from tokentape.tokenization.outlines import Outline, Runs
 from tokentape.tokenization.templates.catalog import Tokenizers
 from tokentape.tokenization.templates.chat_model import ChatModel
@@ -37,14 +39,14 @@ class _Guess(NamedTuple):
     other_content_format: bool = False
 
 
-def chat_request_of(source: Sample) -> JsonObject:
+def chat_request_of(sample: Sample) -> JsonObject:
     """Return the Chat request that a template saw, or raise AttributionError."""
-    if source.exchange.protocol is Protocol.COMPLETIONS:
+    if sample.is_raw:
         raise AttributionError(AttributionFailure.RAW_COMPLETIONS)
-    if not source.has_chat_form:
+    if not sample.has_chat_form:
         detail = "The call cannot be written as one Chat request."
         raise AttributionError(AttributionFailure.UNSUPPORTED_CONTENT, detail)
-    return source.chat_request | source.exchange.overrides
+    return sample.chat_request | sample.exchange.overrides
 
 
 def moment_of(exchange: Exchange) -> datetime:
@@ -54,13 +56,14 @@ def moment_of(exchange: Exchange) -> datetime:
 class Attributor:
     """Attributes the records of one trajectory."""
 
-    def __init__(self, turns: Sequence[Turn], tokenizers: Tokenizers) -> None:
+    def __init__(self, tree: Tree, tokenizers: Tokenizers) -> None:
         self._tokenizers = tokenizers
-        self._turns = turns
+        self._tree = tree
+        self._turns = [turn for turn in tree.turns.values() if turn.length]
         self._by_start = defaultdict(list)
-        for turn in turns:
+        for turn in self._turns:
             self._by_start[len(turn.prompt)].append(turn)
-        self._replies: Replies | None = None
+        self._tools_sources: dict[Node, str] = {}
         self._encoded: Encoded = {}
         self._proofs: list[Proof] = []
 
@@ -70,36 +73,66 @@ class Attributor:
         Take the latest history first: its proof often covers the earlier ones.
         """
         last = history.turns[-1]
-        if any(turn.exchange.protocol is Protocol.COMPLETIONS for turn in history.turns):
+        if any(turn.sample.is_raw for turn in history.turns):
             raise AttributionError(AttributionFailure.RAW_COMPLETIONS)
         model = self._tokenizers.find(last.exchange.model, last.exchange.base_model)
-        request = self._tokenizers.applied_to(chat_request_of(last.source))
-        if not any(p.lend(outline, history, model, request) for p in reversed(self._proofs)):
-            self._proofs.append(self._label(outline, history, model, request))
+        request = self._tokenizers.applied_to(chat_request_of(last.sample))
+        node = self._tree.nodes[last.sample]
+        call = ProvedCall(model, request, history, node, self._tools_source(node))
+        if not any(proof.lend(outline, call) for proof in reversed(self._proofs)):
+            self._proofs.append(self._label(outline, call))
         outline.content_attribution_complete = True
 
-    def _label(
-        self, outline: Outline, history: History, model: ChatModel, request: JsonObject
-    ) -> Proof:
+    def _label(self, outline: Outline, call: ProvedCall) -> Proof:
+        model, request, history, reply, tools_source = call
         last = history.turns[-1]
-        tape, (splices, openings) = self._prove(model, request, history)
-        tape.splice(last.output, tape.cursor)
-        spliced = {splice.source for splice in splices}
+        encoder, (splices, openings) = self._prove(model, request, history)
+        encoder.splice(last.output, encoder.cursor)
+        spliced = {splice.sample for splice in splices}
         splices += [
-            _locate(turn, tape) for turn in history.turns[:-1] if turn.source not in spliced
+            _locate(turn, encoder) for turn in history.turns[:-1] if turn.sample not in spliced
         ]
         splices.append(
-            Splice(len(last.prompt), last.length, last.source.message_index, last.source)
+            Splice(len(last.prompt), last.length, last.sample.message_index, last.sample)
         )
-        self._replies = self._replies or Replies(turn.source for turn in self._turns)
-        replies = self._replies.find(
-            last.source, {s.message: s.source for s in splices if s.is_whole}
-        )
-        labels = TokenLabels(tape, splices, replies)
+        nodes = _messages_up_to(reply)
+        by_message = {splice.message: splice for splice in splices}
+        # Edited reasoning leaves the rest of a reply what the model wrote.
+        replies = {
+            at: node.reply.sample
+            for at, node in enumerate(nodes)
+            if node.reply and node.key == node.reply.key and not node.reply.has_failed
+        }
+        replies |= {at: splice.sample for at, splice in by_message.items() if splice.is_whole}
+        labels = TokenLabels(encoder, splices, replies)
+        for at, node in enumerate(nodes):
+            if node.is_edit and at in replies and at not in by_message:
+                labels.disown_reasoning(at)
+
+        def source_of(at: int | None, kind: SpanKind) -> str:
+            if at is None:
+                return tools_source
+            if kind is SpanKind.REASONING:
+                sample = by_message[at].sample if at in by_message else None
+            else:
+                sample = labels.replies.get(at)
+            return (sample or nodes[min(at, len(nodes) - 1)].first).exchange.id
+
         outline.runs = Runs.of_flags(outline.runs.flags() | labels.flags(with_content=True))
-        outline.spans = labels.spans(first_appearances(replies))
-        terminators = tape.rendering.terminators
-        return Proof(model, request, history, outline, openings, replies, terminators)
+        outline.spans = labels.spans(source_of)
+        return Proof(call, outline, openings, nodes, encoder.rendering.terminators)
+
+    def _tools_source(self, reply: Node) -> str:
+        """Return the call since which a reply's conversation has had its tools."""
+        tools, unknown = tools_of(reply.sample), []
+        while reply not in self._tools_sources:
+            unknown.append(reply)
+            if reply.previous and tools_of(reply.previous.sample) == tools:
+                reply = reply.previous
+            else:
+                self._tools_sources[reply] = reply.exchange.id
+        self._tools_sources |= dict.fromkeys(unknown, self._tools_sources[reply])
+        return self._tools_sources[reply]
 
     def _prove(
         self, model: ChatModel, request: JsonObject, history: History
@@ -113,9 +146,9 @@ class Attributor:
                 errors.append(rendering)
             elif rendering.text not in tried:
                 tried.add(rendering.text)
-                tape = Encoder(rendering, model.vocabulary, self._encoded)
+                encoder = Encoder(rendering, model.vocabulary, self._encoded)
                 try:
-                    return tape, align(tape, last.prompt, sampled_at)
+                    return encoder, align(encoder, last.prompt, sampled_at)
                 except AttributionError as error:
                     errors.append(error)
             if errors[0].failure not in _GUESSED_WRONG:
@@ -126,8 +159,8 @@ class Attributor:
         self, model: ChatModel, request: JsonObject, history: History
     ) -> Iterator[Rendering | AttributionError]:
         yield from self._renderings(model, request, history)
-        sources = {turn.exchange.id: turn.source for turn in self._turns}
-        if anchors := anchors_of(history.turns[-1].source, sources):
+        samples = {turn.exchange.id: turn.sample for turn in self._turns}
+        if anchors := anchors_of(history.turns[-1].sample, samples):
             requests = [
                 *(self._tokenizers.applied_to(chat_request_of(a)) for a in anchors),
                 request,
@@ -168,22 +201,32 @@ class Attributor:
                 yield error
 
     def _sampled_at(self, last: Turn, own: set[Turn], start: int) -> list[Turn]:
-        draws = self._by_start.get(start, [])
-        return [turn for turn in draws if turn in own] or [
+        candidates = self._by_start.get(start, [])
+        return [turn for turn in candidates if turn in own] or [
             turn
-            for turn in draws
+            for turn in candidates
             if turn.exchange.model == last.exchange.model
             and turn.exchange.started_at <= last.exchange.started_at
             and starts_with(last.prompt, turn.prompt)
         ]
 
 
-def _locate(turn: Turn, tape: Encoder) -> Splice:
-    """Find the message for a draw that the template reproduced, but not as one whole turn."""
-    _, starts, ends = tape.tokens()
+def _messages_up_to(reply: Node) -> list[Node]:
+    """Return a node for each message index. A prefill counts as part of its reply."""
+    nodes: list[Node] = []
+    for node in reversed([reply, *reply.ancestors()]):
+        if node.is_sampled and node.sample.is_prefilled:
+            del nodes[-1:]
+        nodes.append(node)
+    return nodes
+
+
+def _locate(turn: Turn, encoder: Encoder) -> Splice:
+    """Find the message for a generation that the template reproduced, but not as one whole turn."""
+    _, starts, ends = encoder.tokens()
     start, end = starts[len(turn.prompt)], ends[turn.length - 1]
-    for rendered in tape.rendering.turns:
+    for rendered in encoder.rendering.turns:
         if rendered.header_end <= end and start < rendered.end:
-            return Splice(len(turn.prompt), turn.length, rendered.message, turn.source)
+            return Splice(len(turn.prompt), turn.length, rendered.message, turn.sample)
     detail = "A sampled reply came back as part of another role's message."
     raise AttributionError(AttributionFailure.AMBIGUOUS_BOUNDARY, detail)

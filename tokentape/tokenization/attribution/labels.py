@@ -1,15 +1,15 @@
 """From the characters of a rendering to the flags and spans of its tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from tokentape.engines.samples import Sample
 from tokentape.model.exchange import NATURAL_FINISHES
 from tokentape.model.jsonio import JsonObject, as_object, text_bytes
 from tokentape.model.messages import THINK_END, calls_of, reasoning_of, text_of
 from tokentape.model.record import Flags, Span, SpanKind, TokenFlag
 from tokentape.tokenization.attribution.alignment import Splice
-from tokentape.tokenization.histories.tree import Sample
 from tokentape.tokenization.templates.encoder import Encoder
 from tokentape.tokenization.templates.turns import AssistantTurn
 from tokentape.tokenization.templates.vocabulary import Positions
@@ -22,32 +22,44 @@ _NO_MESSAGE = -1
 _REPLY = (TokenFlag.ASSISTANT | TokenFlag.OUTPUT).value
 
 
-class TokenLabels:
-    """Labels for the tokens on a tape. `replies` are the messages that a captured call returned."""
+SourceOf = Callable[[int | None, SpanKind], str | None]
+"""Gives the exchange in which a part of a message, or the tools, first appeared."""
 
-    def __init__(self, tape: Encoder, splices: list[Splice], replies: Mapping[int, Sample]) -> None:
-        self._tape = tape
-        self._ids, self._starts, self._ends = tape.tokens()
-        self._kinds = np.zeros(tape.length, np.uint8)
-        self._messages = np.full(tape.length, _NO_MESSAGE, np.int32)
-        self._flags = np.zeros(tape.length, np.uint8)
+
+class TokenLabels:
+    """`replies` are the messages that a captured call returned, by their index."""
+
+    def __init__(
+        self, encoder: Encoder, splices: list[Splice], replies: Mapping[int, Sample]
+    ) -> None:
+        self.replies = dict(replies)
+        """Less those to which the caller has added."""
+        self._encoder = encoder
+        self._ids, self._starts, self._ends = encoder.tokens()
+        self._kinds = np.zeros(encoder.length, np.uint8)
+        self._messages = np.full(encoder.length, _NO_MESSAGE, np.int32)
+        self._flags = np.zeros(encoder.length, np.uint8)
         self._label_bodies()
         spliced = {splice.message: splice for splice in splices}
         for splice in splices:
             self._label_sampled(splice)
-        for turn in tape.rendering.turns:
-            self._label_rendered(turn, spliced.get(turn.message), replies.get(turn.message))
+        for turn in encoder.rendering.turns:
+            self._label_rendered(turn, spliced.get(turn.message), self.replies.get(turn.message))
         for splice in splices:
             self._label_turn(splice.start, splice.end, splice.message)
             self._flags[splice.start : splice.end] |= _REPLY
         self._flags[self._kinds >= _REASONING] |= TokenFlag.ASSISTANT.value
 
+    def disown_reasoning(self, message: int) -> None:
+        """Take note that the caller wrote the reasoning of a reply."""
+        is_reasoning = (self._messages == message) & (self._kinds == _REASONING)
+        self._flags[is_reasoning] &= ~np.uint8(TokenFlag.OUTPUT)
+
     def flags(self, *, with_content: bool) -> Flags:
         is_content = (self._kinds >= _FIRST_CONTENT) & with_content
         return self._flags | is_content.astype(np.uint8) * TokenFlag.CONTENT.value
 
-    def spans(self, exchange_ids: Mapping[int, str], offset: int = 0) -> list[Span]:
-        """`exchange_ids` has, for each message, the exchange in which it first appeared."""
+    def spans(self, source_of: SourceOf, offset: int = 0) -> list[Span]:
         changes = np.diff(self._kinds.astype(np.int32), prepend=-1) | np.diff(
             self._messages, prepend=_NO_MESSAGE
         )
@@ -56,7 +68,7 @@ class TokenLabels:
         for start, end in zip(starts, [*starts[1:], len(self._kinds)], strict=True):
             kind, message = _KINDS[self._kinds[start]], int(self._messages[start])
             index = None if message == _NO_MESSAGE else message
-            source = None if kind is SpanKind.SCAFFOLD else exchange_ids.get(index or 0)
+            source = None if kind is SpanKind.SCAFFOLD else source_of(index, kind)
             spans.append(Span(start + offset, end + offset, kind, source, index))
         return spans
 
@@ -66,8 +78,8 @@ class TokenLabels:
 
     def _label_bodies(self) -> None:
         ranges: list[tuple[int, int, int, int]] = []
-        turn_ends: dict[int | None, int] = {t.message: t.end for t in self._tape.rendering.turns}
-        for start, end, label in self._tape.rendering.marks:
+        turn_ends: dict[int | None, int] = {t.message: t.end for t in self._encoder.rendering.turns}
+        for start, end, label in self._encoder.rendering.marks:
             if start == end or (label.is_name and start >= turn_ends.get(label.message, 0)):
                 continue
             kind = _KINDS.index(label.kind)
@@ -87,10 +99,11 @@ class TokenLabels:
         stop = self._tokens(turn.body_end, turn.end)[0] if turn.body_end < turn.end else end
         if splice is not None:
             start, stop, end = splice.start, max(stop, splice.end), max(end, splice.end)
-            if splice.is_whole and self._kinds[splice.end : stop].any():
-                reply = None  # The caller wrote on where the draw had ended.
+            if reply and splice.is_whole and self._kinds[splice.end : stop].any():
+                del self.replies[turn.message]  # The caller wrote on where the model had ended.
+                reply = None
         self._flags[stop:end] |= TokenFlag.STOP.value
-        if reply and reply.is_cut_short:
+        if reply and reply.generation.is_cut_short:
             end = min(stop, end)  # The template closed this turn. The model did not.
         headers = self._channel_headers(start, end)
         self._label_turn(start, end, turn.message)
@@ -102,7 +115,7 @@ class TokenLabels:
 
     def _channel_headers(self, start: int, end: int) -> Positions:
         """A Harmony turn is several messages. A header that no model sampled is scaffold."""
-        added, ids = self._tape.vocabulary.added, self._ids[start:end]
+        added, ids = self._encoder.vocabulary.added, self._ids[start:end]
         is_markup = self._kinds[start:end] == _SCAFFOLD
         opens = is_markup & (ids == added.get("<|start|>", -1))
         closes = is_markup & (ids == added.get("<|message|>", -1))
@@ -112,20 +125,22 @@ class TokenLabels:
     def _label_sampled(self, splice: Splice) -> None:
         """No template wrote these tokens, so the parsed reply's fields are looked for in them."""
         start, end = splice.start, splice.end
-        pieces = self._tape.vocabulary.pieces(self._ids[start:end].tolist())
+        pieces = self._encoder.vocabulary.pieces(self._ids[start:end].tolist())
         text, ends = b"".join(pieces), np.cumsum([len(piece) for piece in pieces])
         self._kinds[start:end], at = _SCAFFOLD, 0
-        for kind, field in _fields(splice.source.generation.message):
+        for kind, field in _fields(splice.sample.generation.message):
             if field and (found := text.find(field, at)) >= 0:
                 at = found + len(field)
                 first, last = ends.searchsorted([found + 1, at])
                 self._kinds[start + first : start + last + 1] = kind
                 if kind == _REASONING and (closed := text.find(b">", at)) >= 0:
                     at = closed if text[at:closed].lstrip().startswith(b"<") else at
-        generation = splice.source.generation
-        last_token = self._tape.vocabulary.added_text(int(self._ids[end - 1])) if pieces else None
+        generation = splice.sample.generation
+        last_token = (
+            self._encoder.vocabulary.added_text(int(self._ids[end - 1])) if pieces else None
+        )
         is_stop = generation.finish_reason in NATURAL_FINISHES and generation.stop_reason is None
-        if is_stop and last_token in self._tape.rendering.terminators:
+        if is_stop and last_token in self._encoder.rendering.terminators:
             self._flags[end - 1] |= TokenFlag.STOP.value
 
     def _label_turn(self, start: int, end: int, message: int) -> None:
@@ -144,7 +159,7 @@ class TokenLabels:
         kinds[:] = kinds[labelled[following]]
 
     def _reasoning_length(self, start: int, end: int) -> int:
-        kinds, pieces = self._kinds[start:end], self._tape.vocabulary.pieces
+        kinds, pieces = self._kinds[start:end], self._encoder.vocabulary.pieces
         reasoning = np.flatnonzero(kinds == _REASONING)
         if len(reasoning):
             at = int(reasoning[-1]) + 1

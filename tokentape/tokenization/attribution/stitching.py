@@ -8,25 +8,25 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import reduce
 
+from tokentape.engines.samples import Sample
 from tokentape.model.exchange import PRESERVE_NOTE
 from tokentape.model.jsonio import as_object, objects
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
-from tokentape.tokenization.histories.tree import Sample
 from tokentape.tokenization.templates.renderer import Rendering
 
 
 def anchors_of(last: Sample, by_exchange: Mapping[str, Sample]) -> list[Sample]:
     """Return the earlier calls whose rendering of some replies is in this prompt, oldest first."""
     anchors: list[Sample] = []
-    source: Sample | None = last
+    sample: Sample | None = last
     unseen = dict(by_exchange)
-    while source is not None:
-        note = as_object(source.exchange.notes.get(PRESERVE_NOTE))
+    while sample is not None:
+        note = as_object(sample.exchange.notes.get(PRESERVE_NOTE))
         parent = unseen.pop(str(note.get("exchange_id")), None)
-        if source is not last and note.get("outcome") != "preserved":
+        if sample is not last and note.get("outcome") != "preserved":
             continued = _reply_count(parent) + 1 if parent else 0
-            anchors += [source] * (_reply_count(source) > continued)
-        source = parent
+            anchors += [sample] * (_reply_count(sample) > continued)
+        sample = parent
     return anchors[::-1]
 
 
@@ -35,8 +35,8 @@ def stitch(renderings: tuple[Rendering | AttributionError, ...]) -> Rendering | 
     return reduce(_joined, renderings)
 
 
-def _reply_count(source: Sample) -> int:
-    return sum(m.get("role") == "assistant" for m in objects(source.chat_request.get("messages")))
+def _reply_count(sample: Sample) -> int:
+    return sum(m.get("role") == "assistant" for m in objects(sample.chat_request.get("messages")))
 
 
 def _joined(

@@ -1,44 +1,146 @@
-"""Saying why a history parted from the earlier ones.
+"""Saying why a history parted from the earlier ones, and what would keep them together.
 
-Ids give the place. The requests give the cause, which is advice and never affects a token.
+Ids give the place. The messages give the cause, which is advice and never affects a token.
 """
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
+from tokentape.engines.continuation import holds_media, is_finished, takes_ids
+from tokentape.engines.samples import Sample
 from tokentape.model.arrays import shared_prefix_length
-from tokentape.model.exchange import Protocol
-from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.exchange import PRESERVE_NOTE
+from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.model.messages import (
     SYSTEM_ROLES,
-    THINK_END,
-    answer_of,
-    call_signature,
+    Strictness,
     calls_of,
-    reasoning_of,
+    is_copy,
+    message_key,
+    name_and_arguments,
+    reasoning_in,
     text_of,
 )
-from tokentape.model.split import SplitKind, SplitReason
-from tokentape.protocols.completions import prompts_of
-from tokentape.tokenization.histories.tree import History, Turn
+from tokentape.model.split import Remedy, SplitKind, SplitReason
+from tokentape.tokenization.histories.nodes import Node, fork
+from tokentape.tokenization.histories.tree import Tree, Turn, template_of, tools_of
+from tokentape.tokenization.templates.patches import preserves
 
-_TEMPLATE_SETTINGS = ("chat_template", "chat_template_kwargs", "reasoning_effort")
+_Cause = tuple[SplitKind, Remedy | None]
 
 
-def split_reasons(turns: list[Turn], histories: list[History]) -> list[SplitReason | None]:
-    homes = {turn: h for h in histories for turn in h.turns[h.first_own :]}
-    positions = {turn: position for position, turn in enumerate(turns)}
-    longest = list(accumulate((turn.length for turn in turns), max))
-    reasons: list[SplitReason | None] = []
-    for history in histories:
-        turn = history.turns[history.first_own]
-        if not positions[turn]:
-            reasons.append(None)
-            continue
-        closest, token = _closest(turns, positions[turn], longest)
-        reasons.append(SplitReason(split_cause(closest, turn, token), token, homes[closest].id))
-    return reasons
+class Splits:
+    """`homes` has each turn, with the ids that it has in its record, and that record's id."""
+
+    def __init__(self, tree: Tree, homes: dict[Turn, str]) -> None:
+        self._tree = tree
+        self._homes = homes
+        by_sample = {turn.sample: turn for turn in homes}
+        self._turns = [by_sample[sample] for sample in tree.turns if sample in by_sample]
+        self._positions = {turn.sample: at for at, turn in enumerate(self._turns)}
+        self._longest = list(accumulate((turn.length for turn in self._turns), max))
+        self._plain: set[Node] = set()
+
+    def reason(self, first_own: Sample) -> SplitReason | None:
+        if not (position := self._positions[first_own]):
+            return None
+        closest, token = _closest(self._turns, position, self._longest)
+        kind, remedy = self._cause(closest, self._turns[position], token)
+        return SplitReason(kind, token, self._homes[closest], remedy)
+
+    def _cause(self, closest: Turn, turn: Turn, token: int) -> _Cause:
+        if closest.exchange.model != turn.exchange.model:
+            return SplitKind.MODEL_CHANGED, None
+        if closest.exchange is turn.exchange and not turn.sample.is_chained:
+            return SplitKind.CHOICE, None
+        if len(closest.prompt) == len(turn.prompt) <= token:
+            return SplitKind.RETRY, None
+        if closest.sample.is_raw or turn.sample.is_raw:
+            return _raw_cause(closest, turn, token), None
+        # The cause lies between it and the reply that it went on from, which need not be closest.
+        node = self._tree.nodes[turn.sample]
+        previous = node.previous.sample if node.previous else turn.parent and turn.parent.sample
+        before = self._turns[self._positions[previous]] if previous in self._positions else closest
+        if before.exchange.model != turn.exchange.model:
+            before = closest
+        parted = token if before is closest else _shared_length(before, turn)
+        has_sibling = (
+            node.last_reply and self._tree.nodes[closest.sample].last_reply is node.last_reply
+        )
+        if (turn.parent and parted >= before.length) or (has_sibling and token > parted):
+            return SplitKind.BRANCH, None
+        return self._chat_cause(before, turn, parted)
+
+    def _chat_cause(self, before: Turn, turn: Turn, token: int) -> _Cause:
+        old, new = before.sample, turn.sample
+        node, reply = self._tree.nodes[new], self._tree.nodes[old]
+        ours, theirs = fork(node, reply)
+        same_tools = tools_of(old) == tools_of(new)
+        if not same_tools or _system_text(old) != _system_text(new):
+            if not (node.previous or _shares_a_task(old, new)):
+                return SplitKind.NEW_CONVERSATION, None
+            return SplitKind.SYSTEM_CHANGED if same_tools else SplitKind.TOOLS_CHANGED, None
+        if template_of(old) != template_of(new):
+            return SplitKind.TEMPLATE_CHANGED, None
+        if ours is None or theirs is None:  # The messages only grew.
+            echo = as_object(new.messages[old.message_index])
+            kind, is_known = (
+                _grown_cause(before, echo, token),
+                is_copy(echo, old.reply, Strictness.ANSWER),
+            )
+            return kind, self._remedy(old, node, kind) if is_known else None
+        if ours.reply is None or ours.reply is not theirs.reply:
+            holds_a_reply = any(above.key.role == "assistant" for above in node.ancestors())
+            is_related = holds_a_reply or _shares_a_task(old, new)
+            return SplitKind.CONTEXT_EDITED if is_related else SplitKind.NEW_CONVERSATION, None
+        if not _differ_only_in_arguments(ours.message, theirs.message):
+            return SplitKind.REPLY_EDITED, None
+        rest = zip(
+            new.messages[ours.depth :], [*old.messages, old.reply][ours.depth :], strict=False
+        )
+        restores = all(_is_restorable(as_object(sent), as_object(was)) for sent, was in rest)
+        kind = SplitKind.ARGUMENTS_REWRITTEN
+        return kind, self._remedy(old, node, kind, restores=True) if restores else None
+
+    def _remedy(
+        self, old: Sample, node: Node, kind: SplitKind, *, restores: bool = False
+    ) -> Remedy | None:
+        """Name only an option that was off, and under which a reply would have extended `old`."""
+        new = node.sample
+        if note := as_object(new.exchange.notes.get(PRESERVE_NOTE)):
+            is_edit = note.get("reason") in ("reply_edited", "no_match")
+            if not (restores and is_edit) or note.get("restore_tool_calls"):
+                return Remedy.READ_THE_NOTE
+        # Reasoning is kept also where the request let the engine hide further calls.
+        asked = {} if kind is SplitKind.REASONING_DROPPED else old.chat_request
+        would_continue = (
+            old.generation.has_exact_ids
+            and new.was_served_as_chat
+            and is_finished(old.generation, asked)
+            and preserves(new.engine.preprocessing.arguments(new.chat_request))
+            and self._takes_ids(node)
+        )
+        if not would_continue:
+            return Remedy.READ_THE_NOTE if note else None
+        if restores:
+            return Remedy.RESTORE_TOOL_CALLS if note else Remedy.PRESERVE_AND_RESTORE
+        return Remedy.PRESERVE_HISTORY
+
+    def _takes_ids(self, reply: Node) -> bool:
+        """Look at each message once, however many records it is in."""
+        unseen = []
+        for node in reply.ancestors():
+            if node in self._plain:
+                break
+            unseen.append(node)
+        messages = [node.message for node in unseen] or [{}]
+        sample = reply.sample
+        if any(map(holds_media, messages)) or not takes_ids(
+            sample.engine, sample.chat_request | {"messages": messages}
+        ):
+            return False
+        self._plain.update(unseen)
+        return True
 
 
 def _closest(turns: Sequence[Turn], position: int, longest: Sequence[int]) -> tuple[Turn, int]:
@@ -51,110 +153,75 @@ def _closest(turns: Sequence[Turn], position: int, longest: Sequence[int]) -> tu
         if longest[at] <= most:
             break
         other = turns[at]
-        if other.length > most and other.exchange.model == turn.exchange.model:
-            shared = shared_prefix_length(other.prompt, turn.prompt)
-            if shared == len(other.prompt):
-                is_redraw = shared == len(turn.prompt)
-                rest = turn.output if is_redraw else turn.prompt[shared:]
-                shared += shared_prefix_length(other.output, rest)
-            if shared > most:
-                best, most = other, shared
+        is_rival = other.length > most and other.exchange.model == turn.exchange.model
+        if is_rival and (shared := _shared_length(other, turn)) > most:
+            best, most = other, shared
     return best, max(most, 0)
 
 
-def split_cause(before: Turn, turn: Turn, token: int) -> SplitKind:
-    if before.exchange.model != turn.exchange.model:
-        return SplitKind.MODEL_CHANGED
-    if before.exchange is turn.exchange and turn.exchange.protocol is not Protocol.RESPONSES:
-        return SplitKind.CHOICE
-    if len(before.prompt) == len(turn.prompt) <= token:
-        return SplitKind.RETRY
-    if Protocol.COMPLETIONS in (before.exchange.protocol, turn.exchange.protocol):
-        cause = _completions_cause(before, turn)
-    else:
-        cause = _chat_cause(before, turn, token)
-    is_branch = cause is SplitKind.CONTEXT_EDITED and turn.parent is not None
-    return SplitKind.BRANCH if is_branch or token >= before.length else cause
+def _shared_length(earlier: Turn, turn: Turn) -> int:
+    shared = shared_prefix_length(earlier.prompt, turn.prompt)
+    if shared < len(earlier.prompt):
+        return shared
+    rest = turn.output if shared == len(turn.prompt) else turn.prompt[shared:]
+    return shared + shared_prefix_length(earlier.output, rest)
 
 
-def _completions_cause(before: Turn, turn: Turn) -> SplitKind:
-    old, new = (_prompt(side) for side in (before, turn))
-    if not (isinstance(old, str) and isinstance(new, str)):
-        return SplitKind.CONTEXT_EDITED
-    if new.startswith(old + text_of(before.generation.message)):
-        return _unchanged_reply_cause(before)
-    return SplitKind.REPLY_EDITED if new.startswith(old) else SplitKind.CONTEXT_EDITED
+def _raw_cause(before: Turn, turn: Turn, token: int) -> SplitKind:
+    old, new = (side.sample.raw_prompt for side in (before, turn))
+    if token >= before.length:
+        return SplitKind.BRANCH
+    if isinstance(old, str) and isinstance(new, str) and new.startswith(old):
+        is_unchanged = new.startswith(text_of(before.sample.reply), len(old))
+        return _unchanged_cause(before) if is_unchanged else SplitKind.REPLY_EDITED
+    # A branch leaves the replies after it behind, where an edit keeps them.
+    said = before.output[: -before.sample.generation.stop_tokens or None]
+    is_branch = turn.parent and said.tobytes() not in turn.prompt[token:].tobytes()
+    return SplitKind.BRANCH if is_branch else SplitKind.CONTEXT_EDITED
 
 
-def _chat_cause(before: Turn, turn: Turn, token: int) -> SplitKind:
-    old, new = before.source.chat_request, turn.source.chat_request
-    sent, resent = objects(old.get("messages")), objects(new.get("messages"))
-    if _system_text(sent) != _system_text(resent) or _tools(old) != _tools(new):
-        if not _shares_a_turn(sent, resent):
-            return SplitKind.NEW_CONVERSATION
-        same_tools = _tools(old) == _tools(new)
-        return SplitKind.SYSTEM_CHANGED if same_tools else SplitKind.TOOLS_CHANGED
-    if any(old.get(name) != new.get(name) for name in _TEMPLATE_SETTINGS):
-        return SplitKind.TEMPLATE_CHANGED
-    pairs = () if sent == resent[: len(sent)] else zip(sent, resent, strict=False)
-    if len(resent) <= len(sent) or any(a != b and _gist(a) != _gist(b) for a, b in pairs):
-        is_related = any(message.get("role") == "assistant" for message in resent)
-        is_related = is_related or _shares_a_turn(sent, resent)
-        return SplitKind.CONTEXT_EDITED if is_related else SplitKind.NEW_CONVERSATION
+def _grown_cause(before: Turn, echo: JsonObject, token: int) -> SplitKind:
+    reply = before.sample.reply
     if token < len(before.prompt):
-        had_reasoning = any(map(_has_reasoning, [*sent, before.generation.message]))
+        had_reasoning = any(reasoning_in(as_object(m)) for m in [reply, *before.sample.messages])
         return SplitKind.REASONING_DROPPED if had_reasoning else SplitKind.PROMPT_RERENDERED
-    return _reply_cause(before, resent[len(sent)], token)
-
-
-def _reply_cause(before: Turn, echo: JsonObject, token: int) -> SplitKind:
-    reply = before.generation.message
-    if echo.get("role") != "assistant":
-        return SplitKind.CONTEXT_EDITED
-    if _gist(reply) != _gist(echo):
-        return SplitKind.REPLY_EDITED
     # Parting at the first sampled token means that the template left out the opening tag.
-    if _has_reasoning(reply) and (not _has_reasoning(echo) or token == len(before.prompt)):
+    if reasoning_in(reply) and (not reasoning_in(echo) or token == len(before.prompt)):
         return SplitKind.REASONING_DROPPED
-    if _arguments(reply) != _arguments(echo):
+    sampled, sent = (message_key(message, Strictness.VERBATIM) for message in (reply, echo))
+    if [call for _, call in sampled.calls] != [call for _, call in sent.calls]:
         return SplitKind.ARGUMENTS_REWRITTEN
-    if answer_of(reply) != answer_of(echo):
+    # Clients send blank text beside a tool call back as null.
+    if sampled.calls != sent.calls or (sampled.text != sent.text and sampled.text.strip()):
         return SplitKind.REPLY_EDITED
-    return _unchanged_reply_cause(before)
+    return _unchanged_cause(before)
 
 
-def _unchanged_reply_cause(before: Turn) -> SplitKind:
-    is_cut = isinstance(before.generation.stop_reason, str)
+def _unchanged_cause(before: Turn) -> SplitKind:
+    is_cut = isinstance(before.sample.generation.stop_reason, str)
     return SplitKind.STOP_STRING if is_cut else SplitKind.REPLY_RETOKENIZED
 
 
-def _prompt(turn: Turn) -> Any:
-    return prompts_of(turn.exchange.chat_request)[turn.generation.prompt_index]
+def _differ_only_in_arguments(sent: JsonObject, original: JsonObject) -> bool:
+    ours, theirs = ([name_and_arguments(c)[0] for c in calls_of(m)] for m in (sent, original))
+    restored = sent | {"tool_calls": calls_of(original)}
+    return ours == theirs and is_copy(restored, original, Strictness.CONTENT)
 
 
-def _tools(request: JsonObject) -> str:
-    """Key order reaches the prompt, so it counts as a change."""
-    return repr(request.get("tools") or None)
+def _is_restorable(sent: JsonObject, original: JsonObject) -> bool:
+    ours, theirs = ([call.get("id") for call in calls_of(m)] for m in (sent, original))
+    return ours == theirs and all(ours) and _differ_only_in_arguments(sent, original)
 
 
-def _system_text(messages: list[JsonObject]) -> list[str]:
-    return [text_of(m) for m in messages[:1] if m.get("role") in SYSTEM_ROLES]
+def _system_text(sample: Sample) -> list[str]:
+    first = map(as_object, sample.messages[:1])
+    return [text_of(message) for message in first if message.get("role") in SYSTEM_ROLES]
 
 
-def _shares_a_turn(sent: list[JsonObject], resent: list[JsonObject]) -> bool:
-    opening = next((_gist(message) for message in sent if message.get("role") == "user"), None)
-    return any(_gist(message) == opening for message in resent)
-
-
-def _gist(message: JsonObject) -> tuple[Any, str, list[str]]:
-    """A message without its reasoning, its arguments and the whitespace around it."""
-    names = [call_signature(call).partition(" ")[0] for call in calls_of(message)]
-    return message.get("role"), answer_of(message).strip(), names
-
-
-def _has_reasoning(message: JsonObject) -> bool:
-    return bool(reasoning_of(message).strip()) or THINK_END in text_of(message)
-
-
-def _arguments(message: JsonObject) -> list[Any]:
-    return [as_object(call.get("function")).get("arguments") for call in calls_of(message)]
+def _shares_a_task(old: Sample, new: Sample) -> bool:
+    sent, resent = (
+        (message_key(as_object(m), Strictness.CONTENT) for m in side.messages)
+        for side in (old, new)
+    )
+    task = next((key for key in sent if key.role == "user"), None)
+    return task is not None and task in resent

@@ -1,168 +1,224 @@
-"""Arranging a trajectory's generations into linear histories, by their ids alone."""
+"""A trajectory's conversation tree, which records, splits, spans and the viewer all read.
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+A generation *extends* another if all of that one was its context. Ids decide this wherever they
+exist, and each chain of such turns is a history. The messages hang on the same tree, in `nodes`.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokentape.engines.native_responses import turns_before
+from tokentape.engines.samples import Sample, samples_of
+from tokentape.model import jsonio
 from tokentape.model.arrays import starts_with
-from tokentape.model.exchange import (
-    NATURAL_FINISHES,
-    Exchange,
-    Generation,
-    Protocol,
-    Status,
-    TokenIds,
-)
-from tokentape.model.jsonio import JsonObject, as_object, objects
-from tokentape.protocols.responses import convertible
+from tokentape.model.exchange import EvidenceProblem, Exchange, Status, TokenIds
+from tokentape.model.jsonio import as_object
+from tokentape.model.messages import TEMPLATE_FIELDS, Strictness, message_key, text_of
+from tokentape.model.record import RecordGeneration
+from tokentape.tokenization.histories.nodes import Linker, Node
 
-
-class Sample(NamedTuple):
-    """A generation, and the exchange that it is from."""
-
-    exchange: Exchange
-    generation: Generation
-
-    @property
-    def record_id(self) -> str:
-        """The id of the record whose first generation of its own this is."""
-        return f"rec_{self.exchange.id.removeprefix('ex_')}_{self.generation.index}"
-
-    @property
-    def chat_request(self) -> JsonObject:
-        """The request as this generation saw it: after any turns that the server took itself."""
-        request = self.exchange.chat_request
-        turns = turns_before(self.exchange, self.generation)
-        return (
-            request | {"messages": objects(request.get("messages")) + turns} if turns else request
-        )
-
-    @property
-    def is_cut_short(self) -> bool:
-        """Whether something other than the model ended the turn."""
-        return self.generation.finish_reason not in (*NATURAL_FINISHES, None)
-
-    @property
-    def has_chat_form(self) -> bool:
-        """Whether `chat_request` and the reply leave nothing out, as they do a hosted tool."""
-        exchange = self.exchange
-        if exchange.protocol is Protocol.CHAT or exchange.translated:
-            return True
-        output = objects(as_object(exchange.response).get("output"))
-        return exchange.chat_body is not None and convertible(output) == output
-
-    @property
-    def message_index(self) -> int:
-        """Where the reply stands in its conversation. This parses the request."""
-        request = self.chat_request
-        return len(objects(request.get("messages"))) - bool(request.get("continue_final_message"))
+_NO_IDS = np.empty(0, np.int32)
+# Ids that are malformed or in conflict are not replaced by a guess.
+_RENDERABLE = (EvidenceProblem.TOKEN_IDS_MISSING, EvidenceProblem.PROMPT_IDS_MISSING, None)
 
 
 @dataclass(slots=True, eq=False)
 class Turn:
-    """A generation with exact ids, and its place among the others."""
+    """A generation that an agent received. Its ids are empty unless they are exact."""
 
-    exchange: Exchange
-    generation: Generation
-    prompt: TokenIds
-    output: TokenIds
+    sample: Sample
+    prompt: TokenIds = field(default_factory=_NO_IDS.view)
+    output: TokenIds = field(default_factory=_NO_IDS.view)
     parent: "Turn | None" = None
+    """The turn that it extends."""
     is_continued: bool = False
+
+    @property
+    def exchange(self) -> Exchange:
+        return self.sample.exchange
 
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.output)
 
-    @property
-    def source(self) -> Sample:
-        return Sample(self.exchange, self.generation)
-
 
 @dataclass(slots=True, eq=False)
 class History:
-    """One linear conversation. It shares the turns before `first_own` with an earlier history."""
+    """The turns of one record. It shares those before `first_own` with an earlier history."""
 
-    turns: list[Turn] = field(default_factory=list)
+    turns: list[Turn]
     first_own: int = 0
 
     @property
     def id(self) -> str:
         """Stays the same while the history grows, and whenever it is derived again."""
-        return self.turns[self.first_own].source.record_id
+        return self.turns[self.first_own].sample.record_id
 
     @property
-    def model(self) -> str | None:
-        return self.turns[0].exchange.model
+    def samples(self) -> list[Sample]:
+        return [turn.sample for turn in self.turns]
+
+    @property
+    def exact_part(self) -> "History | None":
+        """Turns without ids only ever follow those with ids."""
+        if self.turns[-1].length:
+            return self
+        exact = [turn for turn in self.turns if turn.length]
+        return History(exact, self.first_own) if len(exact) > self.first_own else None
+
+    def marked(self, generations: list[RecordGeneration]) -> list[RecordGeneration]:
+        """Return the generations, trained but for those that an earlier record holds."""
+        shared = {(exchange.id, g.index) for exchange, g in self.samples[: self.first_own]}
+        return [replace(g, trained=(g.exchange_id, g.index) not in shared) for g in generations]
 
 
-def generations_in_order(exchanges: Iterable[Exchange]) -> list[Sample]:
-    """Return the generations that an agent received. A failed call contributes none."""
-    complete = (exchange for exchange in exchanges if exchange.status is Status.COMPLETE)
-    return [
-        Sample(exchange, generation)
-        for exchange in sorted(complete, key=lambda e: (e.started_at, e.ended_at, e.id))
-        for generation in sorted(exchange.generations, key=lambda g: g.index)
-    ]
+class Tree:
+    def __init__(self, exchanges: Iterable[Exchange]) -> None:
+        in_order = sorted(exchanges, key=lambda e: (e.started_at, e.ended_at, e.id))
+        self.samples = [sample for exchange in in_order for sample in samples_of(exchange)]
+        """Oldest first, those of failed calls too."""
+        self.turns = {sample: turn for sample in self.samples if (turn := _turn_of(sample))}
+        self._homes: dict[Turn, History] = {}
+        self._link_by_ids([turn for turn in self.turns.values() if turn.length])
+        if len(self._homes) < len(self.turns):
+            self._link_by_text()
+        self.histories = [
+            history
+            for turn in self.turns.values()
+            if (history := self._homes[turn]).turns[history.first_own] is turn
+        ]
+        """In the order in which they began."""
 
+    @cached_property
+    def nodes(self) -> dict[Sample, Node]:
+        """Each reply's place among the messages. This parses the requests."""
+        linker = Linker()
+        for sample in self.samples:
+            turn = self.turns.get(sample)
+            linker.add(sample, turn.parent.sample if turn and turn.parent else None)
+        return linker.replies
 
-def exact_turns(exchanges: Iterable[Exchange]) -> list[Turn]:
-    return [
-        Turn(exchange, generation, generation.prompt_token_ids, generation.token_ids)
-        for exchange, generation in generations_in_order(exchanges)
-        if generation.has_exact_ids
-        and generation.prompt_token_ids is not None
-        and generation.token_ids is not None
-    ]
+    def replaced_turns(self) -> set[Turn]:
+        """Return the turns that nothing continues and whose very call was made again later."""
+        exact = [turn for turn in self.turns.values() if turn.length]
+        continued = {turn.exchange.parent_id for turn in exact}
+        by_length = defaultdict(list)
+        for turn in exact:
+            by_length[len(turn.prompt)].append(turn)
+        return {
+            turn
+            for turn in exact
+            if not (turn.is_continued or turn.exchange.id in continued)
+            and any(_repeats(later, turn) for later in by_length[len(turn.prompt)])
+        }
 
+    def _link_by_ids(self, turns: list[Turn]) -> None:
+        lengths = np.array([turn.length for turn in turns], np.int64)
+        last_ids = np.array([turn.output[-1] for turn in turns], np.int32)
+        for position, turn in enumerate(turns):
+            fitting = np.flatnonzero(lengths[:position] <= len(turn.prompt))
+            fitting = fitting[turn.prompt[lengths[fitting] - 1] == last_ids[fitting]]
+            best = None
+            # The longest, and of equals the first that nothing continues yet.
+            for at in fitting[np.argsort(-lengths[fitting], kind="stable")]:
+                if best is not None and (turns[at].length < best.length or not best.is_continued):
+                    break
+                if (best is None or not turns[at].is_continued) and extends(turn, turns[at]):
+                    best = turns[at]
+            self._attach(turn, best)
 
-def arrange(turns: list[Turn]) -> list[History]:
-    """Return the histories, in the order in which they began."""
-    histories: list[History] = []
-    homes: dict[Turn, History] = {}
-    lengths = np.array([turn.length for turn in turns], np.int64)
-    last_ids = np.array([turn.output[-1] for turn in turns], np.int32)
-    for position, turn in enumerate(turns):
-        fitting = np.flatnonzero(lengths[:position] <= len(turn.prompt))
-        fitting = fitting[turn.prompt[lengths[fitting] - 1] == last_ids[fitting]]
-        longest_first = fitting[np.argsort(-lengths[fitting], kind="stable")]
-        parent = turn.parent = _parent(turn, (turns[at] for at in longest_first))
-        if parent is not None and not parent.is_continued:
-            history = homes[parent]
-            parent.is_continued = True
+    def _link_by_text(self) -> None:
+        earlier: dict[Turn, _Text] = {}
+        for turn in self.turns.values():
+            text = _Text.of(turn.sample)
+            if turn not in self._homes:
+                parents = (other for other, its in earlier.items() if text.extends(its))
+                ranks = {p: (len(earlier[p].whole), not p.is_continued) for p in parents}
+                self._attach(turn, max(ranks, key=ranks.__getitem__, default=None))
+            earlier[turn] = text
+
+    def _attach(self, turn: Turn, parent: Turn | None) -> None:
+        if parent and not parent.is_continued:
+            history, parent.is_continued = self._homes[parent], True
         else:
-            shared = homes[parent].turns[: homes[parent].turns.index(parent) + 1] if parent else []
-            history = History(shared, first_own=len(shared))
-            histories.append(history)
+            turns = self._homes[parent].turns if parent else []
+            shared = turns[: turns.index(parent) + 1] if parent else []
+            history = History(shared, len(shared))
         history.turns.append(turn)
-        homes[turn] = history
-    return histories
+        turn.parent, self._homes[turn] = parent, history
 
 
-def extends(earlier: Turn, turn: Turn) -> bool:
+def extends(turn: Turn, earlier: Turn) -> bool:
     """Whether `turn` was sampled with all of `earlier` as its context.
 
     Only ids count: equal text can tokenize differently, and training on the other spelling would
     be off-policy.
     """
-    start = len(earlier.prompt)
     return (
         turn.exchange.model == earlier.exchange.model
-        # Only Responses can make several calls to the model in one exchange.
-        and (turn.exchange is not earlier.exchange or turn.exchange.protocol is Protocol.RESPONSES)
-        and np.array_equal(turn.prompt[start : earlier.length], earlier.output)
+        and (turn.exchange is not earlier.exchange or turn.sample.is_chained)
+        and np.array_equal(turn.prompt[len(earlier.prompt) : earlier.length], earlier.output)
         and starts_with(turn.prompt, earlier.prompt)
     )
 
 
-def _parent(turn: Turn, longest_first: Iterable[Turn]) -> Turn | None:
-    """Take the longest turn that this one extends; of equals, the first not yet continued."""
-    best = None
-    for candidate in longest_first:
-        if best is not None and (candidate.length < best.length or not best.is_continued):
-            break
-        if (best is None or not candidate.is_continued) and extends(candidate, turn):
-            best = candidate
-    return best
+def tools_of(sample: Sample) -> bytes:
+    """Return the tools as the engine shows them. Key order reaches the prompt, so it counts."""
+    return jsonio.dumps(sample.engine.preprocessing.tools(sample.exchange.chat_request) or None)
+
+
+def template_of(sample: Sample) -> list[Any]:
+    return [sample.exchange.chat_request.get(name) or None for name in TEMPLATE_FIELDS]
+
+
+class _Text(NamedTuple):
+    """What stands in for a turn's ids where it has none."""
+
+    sample: Sample
+    settings: object
+    asked: Sequence[Any]
+    whole: Sequence[Any]
+
+    @classmethod
+    def of(cls, sample: Sample) -> "_Text":
+        model = sample.exchange.model
+        if not sample.is_raw:
+            messages = map(as_object, [*sample.messages, sample.reply])
+            whole = [message_key(message, Strictness.VERBATIM) for message in messages]
+            return cls(sample, (model, tools_of(sample), template_of(sample)), whole[:-1], whole)
+        if isinstance(prompt := sample.raw_prompt, str):
+            return cls(sample, model, prompt, prompt + text_of(sample.reply))
+        return cls(sample, object(), "", "")
+
+    def extends(self, other: "_Text") -> bool:
+        if self.settings != other.settings or self.asked[: len(other.whole)] != other.whole:
+            return False
+        served, before = self.sample.generation.prompt_token_ids, other.sample.generation
+        if served is None or before.prompt_token_ids is None:
+            return self.sample.exchange is not other.sample.exchange
+        known = [ids for ids in (before.prompt_token_ids, before.token_ids) if ids is not None]
+        return starts_with(served, np.concatenate(known))
+
+
+def _turn_of(sample: Sample) -> Turn | None:
+    exchange, generation = sample
+    if exchange.status is not Status.COMPLETE or not exchange.generations:
+        return None
+    prompt, output = generation.prompt_token_ids, generation.token_ids
+    if generation.has_exact_ids and prompt is not None and output is not None:
+        return Turn(sample, prompt, output)
+    return Turn(sample) if generation.evidence_problem in _RENDERABLE else None
+
+
+def _repeats(later: Turn, turn: Turn) -> bool:
+    one, other = later.exchange, turn.exchange
+    return (
+        one.started_at >= other.ended_at
+        and one is not other
+        and (one.model, one.thread, one.sampling) == (other.model, other.thread, other.sampling)
+        and np.array_equal(later.prompt, turn.prompt)
+    )

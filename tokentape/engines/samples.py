@@ -1,0 +1,93 @@
+"""A generation with its request, in the one form that all code above the protocols reads."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tokentape.engines.base import Engine
+from tokentape.engines.native_responses import turns_before
+from tokentape.engines.registry import engine_named
+from tokentape.model.exchange import Exchange, Generation, Protocol
+from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.protocols.completions import prompts_of
+from tokentape.protocols.responses import convertible
+
+
+class Sample(NamedTuple):
+    exchange: Exchange
+    generation: Generation
+
+    @classmethod
+    def of(cls, exchange: Exchange, index: int) -> "Sample":
+        return cls(exchange, next(g for g in exchange.generations if g.index == index))
+
+    @property
+    def record_id(self) -> str:
+        """The id of the record whose first generation of its own this is."""
+        return f"rec_{self.exchange.id.removeprefix('ex_')}_{self.generation.index}"
+
+    @property
+    def engine(self) -> Engine:
+        return engine_named(self.exchange.engine)
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether the prompt was text or ids, to which no template was applied."""
+        return self.exchange.protocol is Protocol.COMPLETIONS
+
+    @property
+    def raw_prompt(self) -> Any:
+        return prompts_of(self.exchange.chat_request)[self.generation.prompt_index]
+
+    @property
+    def is_chained(self) -> bool:
+        """Whether its call's generations follow one another, where choices stand side by side."""
+        return self.exchange.protocol is Protocol.RESPONSES
+
+    @property
+    def was_served_as_chat(self) -> bool:
+        return self.exchange.protocol is Protocol.CHAT or self.exchange.translated
+
+    @property
+    def has_chat_form(self) -> bool:
+        """Whether `chat_request` and the reply leave nothing out, as they do a hosted tool."""
+        if self.was_served_as_chat:
+            return True
+        output = objects(as_object(self.exchange.response).get("output"))
+        return self.exchange.chat_body is not None and convertible(output) == output
+
+    @property
+    def chat_request(self) -> JsonObject:
+        """The request as this generation saw it: after any turns that the server took itself."""
+        request = self.exchange.chat_request
+        turns = turns_before(self.exchange, self.generation)
+        return (
+            request | {"messages": objects(request.get("messages")) + turns} if turns else request
+        )
+
+    @property
+    def messages(self) -> list[Any]:
+        """What was asked, unchecked. A raw prompt stands as one message."""
+        if self.is_raw:
+            return [{"role": "prompt", "content": str(self.raw_prompt)}]
+        messages = self.chat_request.get("messages")
+        return messages if isinstance(messages, list) else []
+
+    @property
+    def reply(self) -> JsonObject:
+        return {"role": "assistant"} | self.generation.message
+
+    @property
+    def is_prefilled(self) -> bool:
+        """Whether the reply goes on from the request's last message, in the same turn."""
+        return bool(self.exchange.chat_request.get("continue_final_message"))
+
+    @property
+    def message_index(self) -> int:
+        """Where the reply stands in its conversation."""
+        return len(self.messages) - self.is_prefilled
+
+
+def samples_of(exchange: Exchange) -> Iterator[Sample]:
+    """A call that got no reply has an empty one, so that its request has a place."""
+    for generation in sorted(exchange.generations, key=lambda g: g.index) or [Generation()]:
+        yield Sample(exchange, generation)

@@ -1,0 +1,209 @@
+"""The messages of the conversation tree, each standing once under the messages before it.
+
+An agent that edits earlier context sends the later messages again under it. Each such copy leads
+back to where its text first appeared, and a reply that was changed leads to the one sampled.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any
+
+from tokentape.engines.samples import Sample
+from tokentape.model.exchange import Exchange, Status
+from tokentape.model.jsonio import JsonObject, as_object
+from tokentape.model.messages import (
+    MessageKey,
+    Strictness,
+    calls_of,
+    is_copy,
+    looks_random,
+    message_key,
+    reasoning_in,
+    text_of,
+)
+
+# A caller can write "OK." too, but not a text of this length by chance.
+_DISTINCTIVE_LENGTH = 40
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Node:
+    message: JsonObject
+    sample: Sample
+    """The generation that wrote it, or else the first that was asked with it in this place."""
+    parent: "Node | None"
+    is_sampled: bool = False
+    copies: "Node | None" = None
+    """Where the same text first appeared, under other messages."""
+    reply: "Node | None" = None
+    """The sampled reply that it is, copies or stands in place of."""
+    resent: JsonObject | None = None
+    """How the agent last spelled it, which may be without its reasoning."""
+    key: MessageKey = field(init=False)
+    depth: int = field(init=False)
+    last_reply: "Node | None" = field(init=False)
+    """The nearest node above that has a `reply`."""
+
+    def __post_init__(self) -> None:
+        parent = self.parent
+        self.key = message_key(self.message, Strictness.CONTENT)
+        self.depth = parent.depth + 1 if parent else 0
+        self.last_reply = parent and (parent if parent.reply else parent.last_reply)
+
+    @property
+    def exchange(self) -> Exchange:
+        return self.sample.exchange
+
+    @property
+    def has_failed(self) -> bool:
+        return self.exchange.status is not Status.COMPLETE
+
+    @property
+    def first(self) -> "Node":
+        return self.copies or self
+
+    @property
+    def is_edit(self) -> bool:
+        return self.reply is not None and self.reply is not self.first
+
+    @property
+    def previous(self) -> "Node | None":
+        """The sampled reply that its conversation went on from."""
+        return self.last_reply and self.last_reply.reply
+
+    def ancestors(self) -> Iterator["Node"]:
+        """Yield the messages before it, the nearest first."""
+        node = self
+        while node.parent:
+            yield (node := node.parent)
+
+
+def fork(one: Node, other: Node) -> tuple[Node | None, Node | None]:
+    """Return the first message of each that the other lacks. None if it has no such message."""
+    ends: list[Node | None] = [one, other]
+    firsts: list[Node | None] = [None, None]
+    while ends[0] is not ends[1]:
+        depths = [node.depth if node else -1 for node in ends]
+        side = depths.index(max(depths))
+        node = firsts[side] = ends[side]
+        ends[side] = node and node.parent
+    return firsts[0], firsts[1]
+
+
+class Linker:
+    """Takes a trajectory's generations, oldest first."""
+
+    def __init__(self) -> None:
+        self.replies: dict[Sample, Node] = {}
+        self._children: dict[tuple[Node | None, MessageKey], list[Node]] = defaultdict(list)
+        self._by_trait: dict[Hashable, list[Node]] = defaultdict(list)
+        # The last request that was followed from its start, and each message's possible nodes.
+        self._sent: list[Any] = []
+        self._places: list[list[Node]] = []
+
+    def add(self, sample: Sample, extended: Sample | None) -> None:
+        messages = sample.messages
+        if extended and _stands_for_its_message(extended, messages):
+            # The model read the sampled turns, whatever the agent sent in their place.
+            places = [self.replies[extended]]
+            for message in messages[extended.message_index + 1 :]:
+                places = self._follow(places, as_object(message), sample)
+        else:
+            del self._places[_shared_length(self._sent, messages) :]
+            self._sent, places = messages, self._places[-1] if self._places else []
+            for message in messages[len(self._places) :]:
+                self._places.append(places := self._follow(places, as_object(message), sample))
+        node = Node(sample.reply, sample, places[0] if places else None, is_sampled=True)
+        self.replies[sample] = node.reply = node
+        if not sample.is_prefilled:  # It would come back as one message with its beginning.
+            self._file(node)
+        # A message's source is not a call that failed, if another has sent it too.
+        for before in () if node.has_failed else node.ancestors():
+            if before.is_sampled or not (before.has_failed or before.sample == sample):
+                break
+            before.sample = sample
+
+    def _follow(self, places: list[Node], message: JsonObject, sample: Sample) -> list[Node]:
+        """Return the nodes that a message may be, best first. Equal replies make it several."""
+        node = Node(message, sample, places[0] if places else None)
+        parents: list[Node] | list[None] = places or [None]
+        same = [child for parent in parents for child in self._children.get((parent, node.key), ())]
+        if node.key.role == "assistant":
+            same = [child for child in same if is_copy(message, child.message, Strictness.CONTENT)]
+            same = [c for c in same if is_copy(message, c.message, Strictness.ANSWER)] or same
+            linked = sample.exchange.parent_id
+            same.sort(
+                key=lambda c: (not c.has_failed, c.is_sampled, c.exchange.id == linked, _began(c)),
+                reverse=True,
+            )
+            if same:
+                same[0].resent = message
+            else:
+                self._trace(node)
+        if not same:
+            self._file(node)
+        return same or [node]
+
+    def _file(self, node: Node) -> None:
+        self._children[node.parent, node.key].append(node)
+        is_own = node.copies is None and not (node.is_sampled and node.has_failed)
+        for trait in _traits(node) if node.key.role == "assistant" and is_own else ():
+            self._by_trait[trait].append(node)
+
+    def _trace(self, node: Node) -> None:
+        """Find what an assistant message that is new in its place copies or replaces."""
+
+        def related() -> Iterator[Node]:
+            return (n for trait in _traits(node) for n in reversed(self._by_trait.get(trait, ())))
+
+        copied = (n for n in related() if is_copy(node.message, n.message, Strictness.CONTENT))
+        node.copies = next(copied, None)
+        if found := node.copies or next((other for other in related() if other.reply), None):
+            node.reply = found.reply
+            # What led up to it there may have come along.
+            for ours, theirs in zip(node.ancestors(), found.ancestors(), strict=False):
+                if ours.sample != node.sample or ours.key.role == "assistant":
+                    break
+                if ours.key == theirs.key:
+                    ours.copies = theirs.first
+
+
+def _traits(node: Node) -> Iterator[Hashable]:
+    """Yield what an assistant message is recognized by in another place, the surest first.
+
+    Equal text proves nothing by itself, since a caller can write it too.
+    """
+    key, before = node.key, node.parent and node.parent.key
+    ids = tuple(str(call.get("id") or "") for call in calls_of(node.message))
+    if any(map(looks_random, ids)):
+        yield "call ids", ids
+    yield "place", node.previous, before
+    if node.previous:
+        yield "text after the same reply", key, node.previous
+    yield "text after the same message", key, before
+    if reasoning := reasoning_in(node.message):
+        yield "reasoning", reasoning
+    if any(ids) or len(key.text) >= _DISTINCTIVE_LENGTH:
+        yield "text", key, ids
+
+
+def _stands_for_its_message(extended: Sample, messages: list[Any]) -> bool:
+    """Whether a reply whose ids a prompt holds is all of its turn there."""
+    at = extended.message_index
+    message = as_object(messages[at]) if 0 <= at < len(messages) else {}
+    sent, sampled = text_of(message).strip(), text_of(extended.reply).strip()
+    is_written_on = len(sent) > len(sampled) and sent.startswith(sampled)
+    return message.get("role") == "assistant" and not is_written_on
+
+
+def _shared_length(one: list[Any], other: list[Any]) -> int:
+    if one == other[: len(one)]:  # Most calls repeat the one before, with the very same objects.
+        return len(one)
+    pairs = enumerate(zip_longest(one, other, fillvalue=object()))
+    return next(at for at, (ours, theirs) in pairs if ours != theirs)
+
+
+def _began(node: Node) -> int:
+    return node.exchange.started_at
