@@ -36,7 +36,7 @@ SEEDS = (1, 2, 3)
 
 def record_call(client: httpx.Client, request: dict[str, Any]) -> tuple[dict[str, Any], str]:
     """Send what the proxy would send, and return the traffic with the reply's text."""
-    switches = Vllm().ask(Protocol.CHAT, request).switches
+    switches = Vllm().request_evidence(Protocol.CHAT, request).switches
     response = client.post("/v1/chat/completions", json=request | switches).raise_for_status()
     assembler = ChatAssembler(request)
     for event in sse.Parser().feed(response.content):

@@ -34,7 +34,7 @@ def _real_migrations(request):
 @pytest.fixture
 def patient_preserving(monkeypatch):
     """On a loaded machine, a tokenizer or the store can take longer than a call would wait."""
-    for module in ("finder", "probes", "seam_process"):
+    for module in ("finder", "probes", "seams"):
         monkeypatch.setattr(f"tokentape.preserve.{module}._PATIENCE_SECONDS", 600)
 
 

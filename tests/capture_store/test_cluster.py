@@ -5,26 +5,29 @@ import sqlalchemy as sa
 
 from tests.support.servers import wait_until
 from tests.support.toy import user
-from tokentape.capture_store import cluster, pruning, schema
-from tokentape.capture_store.cluster import Cluster, Membership
+from tokentape.capture_store import controls, pruning, schema
 from tokentape.capture_store.ingest.journal import Journal
 from tokentape.capture_store.ingest.recorder import Recorder
+from tokentape.cluster.membership import Cluster
 from tokentape.model import clock
 from tokentape.model.trajectory import Filters
+
+
+def seen_from(folder, database):
+    return Cluster(database, Recorder(Journal(folder), database), 60)
 
 
 def test_silence_counts_only_while_the_database_could_be_reached(database, tmp_path, monkeypatch):
     now = clock.now()
     monkeypatch.setattr(clock, "now", lambda: now)
-    here, there = (Cluster(database, Journal(tmp_path / name), 60) for name in "12")
-    own, other = Membership(here), Membership(there)
+    own, other = (seen_from(tmp_path / name, database) for name in "12")
     for member in (own, other):
         member.report(0, 0)
 
     now += 300 * clock.SECOND
     is_awaited = []
     for _ in range(5):
-        is_awaited.append(other.id in [row.id for row in here.live_replicas()])
+        is_awaited.append(other.id in [row.id for row in own.live_replicas()])
         own.report(0, 0)
         now += 20 * clock.SECOND
 
@@ -77,9 +80,9 @@ def test_a_trajectorys_pins_go_with_it(upstream, tape_on_each_db, database, by_p
 
 
 def test_an_unset_control_stays_until_every_replica_has_seen_it(database, tmp_path):
-    Membership(Cluster(database, Journal(tmp_path), 60)).report(0, 0)
+    seen_from(tmp_path, database).report(0, 0)
     with database.writing() as write:
-        cluster.set_controls(write, {"pins/a": None})
-        cluster.forget_unset_controls(write)
+        controls.set_controls(write, {"pins/a": None})
+        controls.forget_unset_controls(write)
 
-        assert cluster.changed_controls(write.connection, 0)[0] == {"pins/a": None}
+        assert controls.changed_controls(write.connection, 0)[0] == {"pins/a": None}

@@ -17,6 +17,6 @@ from tokentape.model.exchange import Protocol
 def test_the_extension_stays_only_if_it_would_have_come_without_the_ids(others, left):
     body = {"choices": [{"index": 0}], "sglext": {"input_ids": [1], "output_ids": [[2]]} | others}
 
-    Sglang().ask(Protocol.CHAT, {"n": 2}).hide(body)
+    Sglang().request_evidence(Protocol.CHAT, {"n": 2}).hide(body)
 
     assert body == {"choices": [{"index": 0}]} | left

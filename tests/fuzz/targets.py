@@ -18,8 +18,10 @@ from tokentape.model.exchange import Protocol
 from tokentape.protocols import sse
 from tokentape.protocols.registry import WIRES
 from tokentape.proxy.admission.routes import Identity
+from tokentape.proxy.attempt import Attempt
 from tokentape.proxy.call import Call
 from tokentape.proxy.grouping.grouper import Grouper
+from tokentape.proxy.recorder import Progress, exchange_of
 from tokentape.proxy.stream import Stream
 from tokentape.tokenization.records import build_records
 
@@ -68,13 +70,14 @@ def assemblers(data):
     The first two bytes choose the recorded request, and the third the agent's protocol.
     """
     recording = _STREAMS[int.from_bytes(data[:2]) % len(_STREAMS)]
-    call = _call(recording, int.from_bytes(data[2:3]) % 4)
-    stream = Stream(call, 200)
+    attempt = _attempt(recording, int.from_bytes(data[2:3]) % 4)
+    placement = Grouper().place(Identity(), attempt.wire.protocol, attempt.request, None)
+    stream = Stream(attempt, 200)
     for piece in (*_cut(data[3:], 1000), b""):
         stream.feed(piece)
     outcome = stream.outcome()
-    exchange, _ = call.finish(outcome)
-    Grouper().settle(call.placement, exchange)
+    exchange, _ = exchange_of(attempt, placement, Progress(0), outcome)
+    Grouper().settle(placement, exchange)
     stream.ending(outcome)
 
     stored = decode_capture(encode_capture(Capture(exchange))).exchange
@@ -92,22 +95,22 @@ def journal_reader(data):
     assert journal.parse(journal.frame(data) + data)[0] == [data, *entries]
 
 
-def _call(recording, mode):
+def _attempt(recording, mode):
     wire, request = _WIRES[recording.path], recording.request
     is_translated = wire.protocol is Protocol.CHAT and mode >= 2
     if is_translated:
         wire, request = _TRANSLATED[mode - 2]
         request = request | {"model": "policy", "stream": True}
-    identity = Identity()
-    call = Call(wire, identity, None, json.dumps(request).encode(), request, started_at=0)
-    if is_translated:
-        call.translation, call.is_translated = wire.translate(request, None), True
-    protocol = call.upstream_wire.protocol
-    call.placement = Grouper().place(identity, protocol, call.upstream_request, None)
-    call.engine = ENGINES[recording.engine]()
-    if call.upstream_wire.translate is None:
-        call.ask = call.engine.ask(protocol, call.upstream_request)
-    return call
+    engine = ENGINES[recording.engine]()
+    translation = wire.translate(request, None) if is_translated else None
+    sent_wire = _WIRES[recording.path]
+    sent = translation.chat_request if translation else request
+    body = json.dumps(request).encode()
+    call = Call(wire, Identity(), body, request, translation=translation)
+    if sent_wire.translate:
+        return Attempt(call, engine)
+    evidence = engine.request_evidence(sent_wire.protocol, sent)
+    return Attempt(call, engine, translation, evidence=evidence)
 
 
 def _cut(data, size):

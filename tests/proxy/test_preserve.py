@@ -17,7 +17,7 @@ from tests.support.servers import in_thread, run, wait_until
 from tests.support.toy import tool_call, user
 from tests.support.toy_engine import ToyEngine, ids_of, rendered, sent_ids, text_of
 from tokentape.capture_store.database import StoreUnavailableError
-from tokentape.preserve import finder, probes, seam_process
+from tokentape.preserve import finder, probes, seams
 
 pytestmark = pytest.mark.usefixtures("patient_preserving")
 
@@ -191,6 +191,15 @@ def test_an_option_restores_a_call_by_its_id(start_agent):
     assert text_of(agent.prompt) == f"<u>q<a><think>m</think>look{ARGUMENTS}<e><t>w<a>"
 
     agent.ask(said(None, None, tool_call("call_2", '{"a": 1}')), RESULT).went_as_sent("no_match")
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_the_note_says_whether_calls_are_restored(start_agent, is_on):
+    agent = start_agent(restore_tool_calls=is_on)
+
+    for messages, outcome in (((), "as_sent"), ((said("hello"), user("r")), "preserved")):
+        note = agent.ask(*messages).exchange["notes"]["preserve_history"]
+        assert (note["outcome"], note.get("restore_tool_calls")) == (outcome, is_on or None)
 
 
 def test_the_engines_own_template_is_used_but_never_sent_to_it(start_agent):
@@ -397,7 +406,7 @@ def test_a_missing_tokenizer_costs_only_a_split(start_agent, tmp_path):
 
 
 def test_a_call_does_not_wait_long_for_a_tokenizer(start_agent, monkeypatch):
-    monkeypatch.setattr(seam_process, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(seams, "_PATIENCE_SECONDS", 0)
 
     start_agent().ask().ask(said("hello"), user("r")).went_as_sent("no_tokenizer")
 
@@ -418,10 +427,10 @@ def frozen_rendering():
 def test_calls_do_not_each_wait_for_a_rendering_that_hangs(agent, monkeypatch):
     agent.ask().ask(said("hello"), user("r"))
     with frozen_rendering():
-        monkeypatch.setattr(seam_process, "_PATIENCE_SECONDS", 0.5)
+        monkeypatch.setattr(seams, "_PATIENCE_SECONDS", 0.5)
         agent.ask(said("hello"), user("s")).went_as_sent("no_tokenizer")
-        monkeypatch.setattr(seam_process, "_PATIENCE_SECONDS", HOUR)
-        monkeypatch.setattr(seam_process, "time", Mock(monotonic=lambda: time.monotonic() + HOUR))
+        monkeypatch.setattr(seams, "_PATIENCE_SECONDS", HOUR)
+        monkeypatch.setattr(seams, "time", Mock(monotonic=lambda: time.monotonic() + HOUR))
 
         agent.ask(said("hello"), user("t")).went_as_sent("no_tokenizer")
 
@@ -486,12 +495,12 @@ def test_what_memory_lacks_comes_from_the_store(start_agent, db_url, monkeypatch
         agent.tape.delete(f"/api/v1/trajectories/{trajectory['id']}").raise_for_status()
     agent.ask(*second).went_as_sent("no_match")
 
-    monkeypatch.setattr("tokentape.app.preserving.find_offering", unavailable)
+    monkeypatch.setattr("tokentape.preserve.finder.find_exchanges", unavailable)
     agent.ask().ask(*second).went_as_sent("store_unavailable")
 
 
 @pytest.mark.parametrize("own_folder", [False, True])
-def test_a_draw_in_memory_does_not_pass_for_one_made_elsewhere(
+def test_a_generation_in_memory_does_not_pass_for_one_made_elsewhere(
     start_agent, postgres, tmp_path, monkeypatch, own_folder
 ):
     monkeypatch.setattr(finder, "_RIVALS_SECONDS", 60)
@@ -507,7 +516,7 @@ def test_a_draw_in_memory_does_not_pass_for_one_made_elsewhere(
     agent.ask(*second).went_as_sent("ambiguous")
 
     with monkeypatch.context() as outage:
-        outage.setattr("tokentape.app.preserving.find_offering", unavailable)
+        outage.setattr("tokentape.preserve.finder.find_exchanges", unavailable)
         assert agent.ask(*second).prompt == SECOND_PROMPT
 
     alike = sampling("<think>m</think>bye<e>", message=said("bye", "m"))

@@ -12,11 +12,10 @@ from tests.support.recordings import chunks_of, coalesced
 from tests.support.servers import in_thread
 from tests.support.upstream import Upstream
 from tokentape.engines.registry import ENGINES
-from tokentape.model.exchange import GroupedBy
 from tokentape.protocols.registry import WIRES
 from tokentape.proxy.admission.routes import Identity
+from tokentape.proxy.attempt import Attempt
 from tokentape.proxy.call import Call
-from tokentape.proxy.grouping.grouper import Placement
 from tokentape.proxy.stream import Stream
 
 CASES = recordings.all_for("/v1/chat/completions", "/v1/completions")
@@ -133,9 +132,9 @@ def test_a_recording_is_stored_as_the_engine_reported_it(replay, case):
 def test_a_stream_gives_the_same_however_its_bytes_are_split(case):
     def relay(pieces):
         (wire,) = (wire for wire in WIRES if case.path == f"/v1{wire.path}")
-        call = Call(wire, Identity(), Placement("t", GroupedBy.URL, None), b"", case.request, 0)
-        call.ask = ENGINES[case.engine]().ask(wire.protocol, case.request)
-        stream = Stream(call, 200)
+        call = Call(wire, Identity(), b"", case.request)
+        evidence = ENGINES[case.engine]().request_evidence(wire.protocol, case.request)
+        stream = Stream(Attempt(call, evidence=evidence), 200)
         passed = b"".join(stream.feed(piece) for piece in [*pieces, b""])
         return passed + stream.ending(stream.outcome()), stream.outcome()
 

@@ -10,14 +10,13 @@ from hypothesis import strategies as st
 
 from tests.support import recordings
 from tokentape.engines.registry import ENGINES
-from tokentape.model.exchange import GroupedBy
 from tokentape.protocols.chat import CHAT
 from tokentape.protocols.chunk_patterns import ChunkPattern, PatternReader
 from tokentape.protocols.messages import MESSAGES
 from tokentape.protocols.responses import RESPONSES
 from tokentape.proxy.admission.routes import Identity
+from tokentape.proxy.attempt import Attempt
 from tokentape.proxy.call import Call
-from tokentape.proxy.grouping.grouper import Placement
 from tokentape.proxy.stream import Stream
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -43,11 +42,11 @@ def meaning(events):
 def relayed(engine, kind, events):
     wire, request = REQUESTS[kind]
     request = request | {"model": "policy", "stream": True}
-    call = Call(wire, Identity(), Placement("t", GroupedBy.NEW, None), b"", request, 0)
-    if wire.translate:
-        call.translation, call.is_translated = wire.translate(request, None), True
-    call.ask = ENGINES[engine]().ask(CHAT.protocol, call.upstream_request)
-    stream = Stream(call, 200)
+    call = Call(wire, Identity(), b"", request)
+    translation = wire.translate(request, None) if wire.translate else None
+    chat_request = translation.chat_request if translation else request
+    evidence = ENGINES[engine]().request_evidence(CHAT.protocol, chat_request)
+    stream = Stream(Attempt(call, translation=translation, evidence=evidence), 200)
     sent = [stream.feed(event) for event in events]
     outcome = stream.outcome()
     return (
@@ -64,7 +63,7 @@ def both_ways(engine, kind, events):
         PatternReader, "merged", autospec=True, side_effect=PatternReader.merged
     ) as merged:
         short = relayed(engine, kind, events)
-    return short, long, sum(len(call.args[0].cut) for call in merged.call_args_list)
+    return short, long, sum(len(call.args[0].taken) for call in merged.call_args_list)
 
 
 def event_of(choice, **envelope):

@@ -1,4 +1,4 @@
-"""Routes that steer a running cluster. Each returns once every replica has taken the change on."""
+"""The controls of a running cluster. Each route returns once every replica has the change."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -8,9 +8,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from tokentape.api.backend import Backend, UnsyncedStore
 from tokentape.api.parameters import SmallJsonRoute
 from tokentape.api.responses import Json, api_router, invalid, not_found, page
-from tokentape.capture_store.cluster import get_control, set_controls
-from tokentape.model import clock, controls, keys
-from tokentape.model.controls import Pins
+from tokentape.capture_store.controls import get_control, pins_of, set_controls
+from tokentape.cluster import controls
+from tokentape.cluster.controls import Pins
+from tokentape.model import clock, keys
 from tokentape.model.names import check_name, upstream_name
 
 router = api_router(route_class=SmallJsonRoute)
@@ -104,7 +105,7 @@ def set_pins(store: UnsyncedStore, pins: Pins) -> Json:
 def set_trajectory_pins(store: UnsyncedStore, id: TrajectoryId, pins: Pins) -> Json:
     """Replace the settings pinned for one trajectory, which outrank the server's."""
     values = pins.model_dump(exclude_none=True)
-    _set(store, {controls.pins_of(id): values or None})
+    _set(store, {pins_of(id): values or None})
     return Json({"trajectory_id": id, "pins": values})
 
 

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from tokentape.capture_store.cluster import Cluster
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.ingest.recorder import Recorder
+from tokentape.cluster.membership import Cluster
 from tokentape.model.jsonio import JsonObject
 from tokentape.worker.reader import RecordReader
 
@@ -18,8 +18,6 @@ class Backend:
     database: Database
     recorder: Recorder
     records: RecordReader
-    sync: Callable[[], None]
-    """Brings every call answered so far into the database, or raises StoreError."""
     cluster: Cluster
     upstreams: Callable[[], list[JsonObject]]
     admin_key: str | None
@@ -34,7 +32,7 @@ UnsyncedStore = Annotated[Backend, Depends(_as_it_is)]
 
 
 def _up_to_date(backend: UnsyncedStore) -> Backend:
-    backend.sync()
+    backend.cluster.sync()
     return backend
 
 

@@ -20,7 +20,7 @@ from tokentape.api.parameters import (
 )
 from tokentape.api.responses import Json, api_router, invalid, not_found
 from tokentape.capture_store import queries
-from tokentape.capture_store.cluster import changed_controls
+from tokentape.capture_store.controls import changed_controls
 from tokentape.capture_store.database import StoreUnavailableError
 from tokentape.capture_store.records import Built
 from tokentape.capture_store.trajectories import (

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from tokentape.app.settings import BuildSettings, WorkerSettings, split_tokenizer
 from tokentape.capture_store.database import Database
@@ -26,6 +27,11 @@ def make_tokenizers(settings: BuildSettings) -> Tokenizers:
         trust_remote_code=settings.trust_remote_code,
         retry_in_reads=False,
     )
+
+
+def with_tokenizers(settings: BuildSettings, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Lets a child process run code that knows nothing of settings."""
+    return function(make_tokenizers(settings), *arguments)
 
 
 def token_bytes(

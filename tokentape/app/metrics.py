@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
-from prometheus_client import CollectorRegistry, Counter, Histogram, multiprocess
+from prometheus_client import CollectorRegistry, multiprocess
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -14,63 +14,19 @@ from tokentape.capture_store.database import Database, StoreError
 from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.capture_store.schema import records, trajectories
 from tokentape.model import clock
-from tokentape.model.capture import Capture
-from tokentape.model.exchange import PRESERVE_NOTE, Status
 from tokentape.proxy.upstreams.pool import Pool
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 
-_LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
 _RECOUNT_SECONDS = 10
 
 
-class CountingSink:
-    """Counts calls on their way to the recorder."""
-
-    def __init__(self, recorder: Recorder, registry: CollectorRegistry) -> None:
-        self._recorder = recorder
-        own: CollectorRegistry | None = registry
-        if SHARED_FOLDER_VARIABLE in os.environ:  # Several processes answer on one port.
-            multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
-            own = None
-        self._calls = Counter(
-            "tokentape_calls", "Model calls.", ["protocol", "status"], registry=own
-        )
-        self._lost = Counter("tokentape_lost_calls", "Calls that were not captured.", registry=own)
-        self._problems = Counter(
-            "tokentape_evidence_problems", "Complete calls with one.", ["problem"], registry=own
-        )
-        self._preserving = Counter(
-            "tokentape_preserve_history_calls",
-            "Calls under --preserve-history.",
-            ["outcome", "reason"],
-            registry=own,
-        )
-        self.observe_latency = Histogram(
-            "tokentape_added_latency_seconds",
-            "Time in the proxy before a request goes up and after its reply has come down.",
-            buckets=_LATENCY_BUCKETS,
-            registry=own,
-        ).observe
-
-    @property
-    def journal_error(self) -> str | None:
-        return self._recorder.journal_error
-
-    def record(self, capture: Capture) -> bool:
-        exchange = capture.exchange
-        self._calls.labels(exchange.protocol, exchange.status).inc()
-        if exchange.status is Status.COMPLETE and (problem := exchange.evidence_problem):
-            self._problems.labels(problem).inc()
-        if note := exchange.notes.get(PRESERVE_NOTE):
-            self._preserving.labels(note["outcome"], note["reason"] or "").inc()
-        if not (is_journaled := self._recorder.record(capture)):
-            self._lost.inc()
-        return is_journaled
-
-    def record_gap(self, trajectory_id: str, cause: str) -> None:
-        self._lost.inc()
-        self._recorder.record_gap(trajectory_id, cause)
+def registry_for_calls(registry: CollectorRegistry) -> CollectorRegistry | None:
+    if SHARED_FOLDER_VARIABLE not in os.environ:
+        return registry
+    # Several processes answer on one port, so the counts of all are read from their files.
+    multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+    return None
 
 
 class StateCollector(Collector):

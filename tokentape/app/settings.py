@@ -15,9 +15,9 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from tokentape.cluster.controls import Pins
 from tokentape.engines.registry import ENGINES
 from tokentape.model import jsonio
-from tokentape.model.controls import Pins
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import check_name, upstream_name
 

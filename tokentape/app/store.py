@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
 from tokentape.app.settings import StoreSettings
-from tokentape.capture_store.cluster import Cluster
 from tokentape.capture_store.database import Database, StoreError
 from tokentape.capture_store.ingest.journal import Journal
 from tokentape.capture_store.ingest.recorder import Recorder
+from tokentape.cluster.membership import Cluster
 
 logger = logging.getLogger(__name__)
 
@@ -32,12 +32,6 @@ def open_recorder(settings: StoreSettings, database: Database, max_bytes: int) -
     return Recorder(journal, database)
 
 
-def sync_all(recorder: Recorder, cluster: Cluster) -> None:
-    """Bring every call that any replica has answered into SQL, or raise StoreError."""
-    recorder.sync()
-    cluster.sync_others()
-
-
 @contextmanager
 def synced_database(settings: StoreSettings, *, create: bool = False) -> Iterator[Database]:
     """Open the database with every call answered so far in it."""
@@ -54,7 +48,7 @@ def synced_database(settings: StoreSettings, *, create: bool = False) -> Iterato
             if journal.paths():
                 logger.warning("The calls in %s are for %s, and stay there.", journal.folder, owner)
             journal = Journal(journal.folder / "none")
-        sync_all(Recorder(journal, database), Cluster(database, journal, settings.replica_timeout))
+        Cluster(database, Recorder(journal, database), settings.replica_timeout).sync()
         yield database
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from tokentape.capture_store import export_cursors
-from tokentape.capture_store.cluster import forget_unset_controls
+from tokentape.capture_store.controls import forget_unset_controls
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.locks import Mode
 from tokentape.capture_store.queries import conditions

@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from tokentape.capture_store.cluster import unset_controls
+from tokentape.capture_store.controls import pins_of, unset_controls
 from tokentape.capture_store.database import Write, batches
 from tokentape.capture_store.encoding.bodies import detach_dependents
 from tokentape.capture_store.schema import (
@@ -18,7 +18,7 @@ from tokentape.capture_store.schema import (
     trajectory_aliases,
     trajectory_tags,
 )
-from tokentape.model import clock, controls, jsonio
+from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import column_text
 
@@ -131,7 +131,7 @@ def delete_trajectories(write: Write, ids: Sequence[str]) -> None:
     connection.execute(trajectories.delete().where(trajectories.c.id.in_(ids)))
     for keys in batches(names):
         connection.execute(tombstones.delete().where(tombstones.c.trajectory_id.in_(keys)))
-        unset_controls(write, [controls.pins_of(key) for key in keys])
+        unset_controls(write, [pins_of(key) for key in keys])
     graves = [{"trajectory_id": key, "deleted_at": clock.now()} for key in names]
     connection.execute(tombstones.insert(), graves)
 

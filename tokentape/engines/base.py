@@ -5,9 +5,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tokentape.engines.preprocessing import Preprocessing
-from tokentape.model.exchange import Experts, Protocol, TokenIds
+from tokentape.model import jsonio
+from tokentape.model.exchange import Experts, Generation, Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.model.messages import PROMPT_FIELDS
+
+REFUSED = (400, 422)
+"""Engines word a refusal of our additions in many ways, so any refusal of the body counts."""
 
 Fetch = Callable[[str], Awaitable[JsonObject]]
 """GETs a path of the engine, and gives an empty object if it has nothing there."""
@@ -87,7 +91,7 @@ class Engine:
     )
     """What `doctor` says if they are missing."""
 
-    def ask(
+    def request_evidence(
         self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS
     ) -> EvidenceRequest:
         return EvidenceRequest()
@@ -111,6 +115,27 @@ class Engine:
         response: JsonObject, choice: JsonObject, index: int, rows: int, per_token: int
     ) -> Experts | None:
         return None
+
+    @staticmethod
+    def listed_name(model: object) -> object:
+        """Return the name under which `/v1/models` lists a model that a request names."""
+        return model
+
+    def names_weight_version(self, generation: Generation) -> bool:
+        """vLLM and SGLang both say "default" until a version is set, also through a gateway."""
+        return any(span.get("version") != "default" for span in generation.weight_versions or ())
+
+    def refusal_in(self, first_line: bytes) -> tuple[int, bytes] | None:
+        """Return the status and body of a refusal that comes as a stream's first event.
+
+        vLLM checks sampling settings only once its stream has begun. Any engine is read this way.
+        """
+        if b'"error"' not in first_line[:32]:
+            return None
+        body = first_line.removeprefix(b"data:")
+        event = jsonio.load_object(body) or {}
+        status = (as_object(event.get("error")) or event).get("code")
+        return (status, body) if status in REFUSED else None
 
     def lacks_room(self, refusal: str) -> bool:
         """Whether a call was refused because its output limit reaches past the context's end."""

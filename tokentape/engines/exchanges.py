@@ -49,6 +49,21 @@ class Outcome:
     def succeeded(self) -> bool:
         return self.http_status is not None and 200 <= self.http_status < 300
 
+    @property
+    def failure(self) -> str | None:
+        """Why a Chat reply is not to be taken for a whole one, if it is not."""
+        response = self.response or {}
+        finishes = [
+            choice.get("finish_reason") for choice in jsonio.objects(response.get("choices"))
+        ]
+        if error := self.error or error_message(response):
+            return error
+        if self.disconnected:
+            return "The client hung up."
+        if "abort" in finishes or "error" in finishes:
+            return "The engine aborted this reply."
+        return None if finishes else "The upstream's answer holds no reply."
+
 
 def read_exchange(
     protocol: Protocol,

@@ -82,7 +82,7 @@ class Sglang(Engine):
         "the logprobs of tokens that have no text."
     )
 
-    def ask(
+    def request_evidence(
         self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS
     ) -> EvidenceRequest:
         return _SglangRequest(protocol, request, extras)
@@ -114,6 +114,10 @@ class Sglang(Engine):
             return None
         flat = np.frombuffer(base64.b64decode(encoded), "<i4")
         return flat.reshape(rows, -1, per_token).astype(np.int16)
+
+    @staticmethod
+    def listed_name(model: object) -> object:
+        return str(model).partition(":")[0]  # It names a LoRA as `base:adapter`.
 
     def lacks_room(self, refusal: str) -> bool:
         # It has no code for this. vLLM shortens the reply instead.

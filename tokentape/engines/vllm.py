@@ -76,7 +76,7 @@ class Vllm(Engine):
     def __init__(self) -> None:
         self.fingerprint: str | None = None
 
-    def ask(
+    def request_evidence(
         self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS
     ) -> EvidenceRequest:
         return _VllmRequest(self, protocol, request, extras)

@@ -1,131 +1,238 @@
-"""Finding the draws that a request goes on from: in memory, or else in the store."""
+"""Finding the generations that a request goes on from: in bounded memory, or else in the store."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Container, Sequence
+from collections.abc import AsyncIterator, Callable, Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from tokentape.model.exchange import Exchange
-from tokentape.preserve.cache import Draw, DrawCache, choose, draws_of
-from tokentape.preserve.keys import Reply, Transcript
-from tokentape.preserve.notes import Miss, MissError
-from tokentape.proxy.admission.routes import Identity
+import numpy as np
+import sqlalchemy as sa
+from cachetools import LRUCache
+
+from tokentape.capture_store.database import Database, batches
+from tokentape.capture_store.queries import get_exchange
+from tokentape.capture_store.schema import exchanges, offered_keys
+from tokentape.capture_store.trajectories import resolve_aliases
+from tokentape.cluster.membership import Cluster
+from tokentape.engines.continuation import is_finished
+from tokentape.model.exchange import Exchange, Status, TokenIds
+from tokentape.model.jsonio import JsonObject
+from tokentape.model.messages import reasoning_in
+from tokentape.preserve import OutgoingCall
+from tokentape.preserve.keys import ConversationKeys, ReturnedReply, reasoning_digests
+from tokentape.preserve.notes import Miss
 
 logger = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 5
 # A call that memory can serve is not held up long by a store that hangs.
 _RIVALS_SECONDS = 1
+_MAX_RIVALS = 8
 _STORE_THREADS = 4
+_GENERATION_BYTES = 2048
+_DIGEST_BYTES = 56
 
 
-class Store(Protocol):
-    """Each method blocks, and may raise."""
+@dataclass(slots=True, eq=False)
+class KeptGeneration:
+    """What it takes to go on from a generation."""
 
-    def offering(
-        self, keys: Sequence[int], identity: Identity, known: Container[str] = ()
-    ) -> dict[int, list[Exchange]]:
-        """Return the first key on offer with its exchanges, less those whose ids are known."""
+    exchange_id: str
+    trajectory_id: str
+    keys: list[int]
+    prompt: TokenIds
+    output: TokenIds
+    reasoning: str
+    is_finished: bool
+    earlier_reasoning: tuple[bytes, ...]
 
-    def sync(self, *, only_if_shared: bool = False) -> None:
-        """Drain all journals."""
+    @property
+    def size(self) -> int:
+        ids, digests = self.prompt.nbytes + self.output.nbytes, len(self.earlier_reasoning)
+        return _GENERATION_BYTES + ids + self.reasoning.__sizeof__() + _DIGEST_BYTES * digests
+
+    def has_ids_of(self, other: "KeptGeneration") -> bool:
+        same_output = np.array_equal(self.output, other.output)
+        return same_output and np.array_equal(self.prompt, other.prompt)
 
 
-class Match(NamedTuple):
+ByKey = dict[int, list[KeptGeneration]]
+"""Each list has the oldest first."""
+
+
+def generations_of(
+    exchange: Exchange, request: JsonObject, conversation: ConversationKeys, context: bytes
+) -> Iterator[KeptGeneration]:
+    """`request` is the exchange's own, as Chat, and `context` the digest of its conversation."""
+    for generation in exchange.generations if exchange.status is Status.COMPLETE else ():
+        prompt, output = generation.prompt_token_ids, generation.token_ids
+        if generation.has_exact_ids and prompt is not None and output is not None and len(output):
+            yield KeptGeneration(
+                exchange.id,
+                exchange.trajectory_id,
+                conversation.reply_keys(context, generation.message),
+                prompt,
+                output,
+                reasoning_in(generation.message),
+                is_finished(generation, request),
+                reasoning_digests(request),
+            )
+
+
+class GenerationCache(LRUCache[KeptGeneration, KeptGeneration]):
+    def __init__(self, max_bytes: int) -> None:
+        super().__init__(max_bytes, getsizeof=lambda generation: generation.size)
+        self._by_key: ByKey = {}
+
+    def add(self, generation: KeptGeneration) -> None:
+        if generation.size > self.maxsize:
+            self._forget_keys(generation)
+            return
+        for key in generation.keys:
+            self._by_key.setdefault(key, []).append(generation)
+        self[generation] = generation
+
+    def find(self, key: int, rollout: str | None) -> list[KeptGeneration]:
+        """Return a key's generations, oldest first. A rollout that is known gets only its own."""
+        found = [g for g in self._by_key.get(key, ()) if rollout in (None, g.trajectory_id)]
+        if found:
+            self.get(found[-1])  # That counts as a use.
+        return found
+
+    def popitem(self) -> tuple[KeptGeneration, KeptGeneration]:
+        evicted = super().popitem()
+        self._forget_keys(evicted[0])
+        return evicted
+
+    def _forget_keys(self, generation: KeptGeneration) -> None:
+        """Its rivals lose these keys too, or one of them would pass for the only such reply."""
+        for key in generation.keys:
+            self._by_key.pop(key, None)
+
+
+class FoundReply(NamedTuple):
     message: int
-    draw: Draw
+    generation: KeptGeneration
     is_unchanged: bool
 
 
 class Finder:
-    def __init__(self, cache: DrawCache, store: Store) -> None:
-        self.cache = cache
-        self._store = store
+    def __init__(self, cluster: Cluster, cache_bytes: int) -> None:
+        self.cache = GenerationCache(cache_bytes)
+        self._cluster = cluster
         self._threads = ThreadPoolExecutor(_STORE_THREADS, "history")
 
-    async def matches(
-        self, transcript: Transcript, identity: Identity
-    ) -> AsyncIterator[Match | Miss]:
-        """Say for each reply in the request, newest first, which draw it is, or why none."""
-        rollout = identity.trajectory
-        stored: dict[int, list[Draw]] = {}
-        may_ask, missing = True, Miss.NO_MATCH
-        for position, reply in enumerate(transcript.replies):
-            found = {key: self.cache.offering(key, rollout) for key in reply.keys}
+    async def replies(
+        self, call: OutgoingCall, conversation: ConversationKeys
+    ) -> AsyncIterator[FoundReply | Miss]:
+        """Say for each reply in the request, newest first, which generation it is, or why none."""
+        rollout = call.trajectory
+        stored: ByKey = {}
+        may_load, missing = True, Miss.NO_MATCH
+        for position, reply in enumerate(conversation.replies):
+            found = {key: self.cache.find(key, rollout) for key in reply.keys}
             unchanged = found[reply.keys[0]]
-            if not unchanged and may_ask and not stored:
-                answer = await self._ask(
-                    _PATIENCE_SECONDS, self._newest, transcript, position, identity
+            if not unchanged and may_load and not stored:
+                answer = await self._load(
+                    _PATIENCE_SECONDS, self._newest, call, conversation, position
                 )
                 missing = Miss.STORE_UNAVAILABLE if answer is None else missing
-                stored, may_ask = answer or {}, bool(answer)
-            elif rollout is None and reply.is_bare and any(d.reasoning for d in unchanged):
-                rivals = await self._ask(
-                    _RIVALS_SECONDS, self._rivals, transcript, reply, identity, unchanged
+                stored, may_load = answer or {}, bool(answer)
+            elif rollout is None and reply.is_bare and any(g.reasoning for g in unchanged):
+                known = {generation.exchange_id for generation in unchanged}
+                rivals = await self._load(
+                    _RIVALS_SECONDS, self._rivals, call, conversation, reply, known
                 )
                 stored |= rivals or {}
-            found = {key: stored.pop(key, []) + draws for key, draws in found.items()}
-            try:
-                yield _match(transcript, reply, found, rollout is not None) or missing
-            except MissError as error:
-                yield error.miss
+            found = {key: stored.pop(key, []) + cached for key, cached in found.items()}
+            yield _choose(conversation, reply, found, rollout is not None) or missing
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def _ask(
-        self, seconds: float, load: Callable[..., dict[int, list[Draw]]], *arguments: Any
-    ) -> dict[int, list[Draw]] | None:
+    async def _load(self, seconds: float, load: Callable[..., ByKey], *inputs: Any) -> ByKey | None:
         try:
             async with asyncio.timeout(seconds):
-                return await asyncio.wrap_future(self._threads.submit(load, *arguments))
+                return await asyncio.wrap_future(self._threads.submit(load, *inputs))
         except Exception as error:
             logger.warning("The store could not be asked for a history: %r", error)
             return None
 
-    def _newest(
-        self, transcript: Transcript, position: int, identity: Identity
-    ) -> dict[int, list[Draw]]:
-        """Load the draws of the newest stored reply, from this one back."""
-        replies = transcript.replies[position:]
+    def _newest(self, call: OutgoingCall, conversation: ConversationKeys, position: int) -> ByKey:
+        """Load the generations of the newest stored reply, from this one back."""
+        database, replies = self._cluster.database, conversation.replies[position:]
         keys, found = [key for reply in replies for key in reply.keys], {}
         if position == 0:
             # A bare reply may have a rival that is still journaled.
             if not replies[0].is_bare:
-                found = self._store.offering(keys[:1], identity)
+                found = find_exchanges(database, call, keys[:1])
             if not found:
-                self._store.sync()
-        return _draws(transcript, found or self._store.offering(keys, identity))
+                self._cluster.sync()
+        return _generations(conversation, found or find_exchanges(database, call, keys))
 
     def _rivals(
-        self, transcript: Transcript, reply: Reply, identity: Identity, draws: list[Draw]
-    ) -> dict[int, list[Draw]]:
-        """Load the draws that were evicted or made elsewhere. One of them may be this rollout's."""
-        self._store.sync(only_if_shared=True)
-        known = {draw.exchange_id for draw in draws}
-        return _draws(transcript, self._store.offering(reply.keys, identity, known))
+        self,
+        call: OutgoingCall,
+        conversation: ConversationKeys,
+        reply: ReturnedReply,
+        known: set[str],
+    ) -> ByKey:
+        """Load those that were evicted or made elsewhere. One of them may be this rollout's."""
+        if len(self._cluster.live_replicas()) > 1:
+            self._cluster.sync()
+        found = find_exchanges(self._cluster.database, call, reply.keys, known)
+        return _generations(conversation, found)
 
 
-def _draws(transcript: Transcript, found: dict[int, list[Exchange]]) -> dict[int, list[Draw]]:
+def find_exchanges(
+    database: Database, call: OutgoingCall, keys: Sequence[int], known: Container[str] = ()
+) -> dict[int, list[Exchange]]:
+    """Return the first key that is stored with its newest exchanges, oldest first, or nothing.
+
+    Those whose ids are `known` are left out.
+    """
+    allowed = sa.select(offered_keys.c.key).join(exchanges).where(exchanges.c.caller == call.caller)
+    with database.reading() as connection:
+        if (rollout := call.trajectory) is not None:
+            trajectory_id = resolve_aliases(connection, [rollout])[rollout]
+            allowed = allowed.where(exchanges.c.trajectory_id == trajectory_id)
+        for batch in batches(keys):
+            stored = set(
+                connection.scalars(allowed.where(offered_keys.c.key.in_(batch)).distinct())
+            )
+            for key in filter(stored.__contains__, batch):
+                query = allowed.with_only_columns(exchanges.c.id).where(offered_keys.c.key == key)
+                query = query.order_by(exchanges.c.ended_at.desc())
+                newest = connection.scalars(query.limit(1 if rollout else _MAX_RIVALS)).all()
+                wanted = [name for name in newest[::-1] if name not in known]
+                return {key: [e for name in wanted if (e := get_exchange(connection, name))]}
+    return {}
+
+
+def _generations(conversation: ConversationKeys, found: dict[int, list[Exchange]]) -> ByKey:
     return {
         key: [
-            draw
+            kept
             for exchange in found[key]
-            for draw in draws_of(exchange, exchange.chat_request, transcript, reply.context)
-            if key in draw.keys
+            for kept in generations_of(exchange, exchange.chat_request, conversation, reply.context)
+            if key in kept.keys
         ]
-        for reply in transcript.replies
+        for reply in conversation.replies
         for key in reply.keys
         if key in found
     }
 
 
-def _match(
-    transcript: Transcript, reply: Reply, found: dict[int, list[Draw]], same_rollout: bool
-) -> Match | None:
+def _choose(
+    conversation: ConversationKeys, reply: ReturnedReply, found: ByKey, same_rollout: bool
+) -> FoundReply | Miss | None:
+    """Take the newest generation of the best key, unless it may be another rollout's."""
     for key in reply.keys:
-        if draws := [draw for draw in found[key] if transcript.keeps(draw.earlier_thoughts)]:
-            draw = choose(draws, same_rollout=same_rollout)
-            return Match(reply.message, draw, is_unchanged=key == reply.keys[0])
+        if candidates := [g for g in found[key] if conversation.keeps(g.earlier_reasoning)]:
+            *rivals, newest = candidates
+            if not (same_rollout or all(map(newest.has_ids_of, rivals))):
+                return Miss.AMBIGUOUS
+            return FoundReply(reply.message, newest, is_unchanged=key == reply.keys[0])
     return None

@@ -11,16 +11,11 @@ from typing import Any, NamedTuple
 from tokentape.engines.continuation import holds_media
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, objects, text_bytes
-from tokentape.model.messages import (
-    Strictness,
-    calls_of,
-    message_key,
-    reasoning_in,
-)
+from tokentape.model.messages import Strictness, calls_of, message_key, reasoning_in
 from tokentape.preserve.notes import Miss, MissError
 
 
-class Reply(NamedTuple):
+class ReturnedReply(NamedTuple):
     """An assistant message of a request."""
 
     message: int
@@ -31,25 +26,25 @@ class Reply(NamedTuple):
 
     @property
     def is_bare(self) -> bool:
-        """Whether it has neither reasoning nor a call id to tell its draw from another."""
+        """Whether it has neither reasoning nor a call id to tell its generation from another."""
         return len(self.keys) == 1
 
 
-class Transcript:
+class ConversationKeys:
     def __init__(self, scope: bytes, request: JsonObject, *, restores_calls: bool) -> None:
         """Raise MissError if the request holds more than text."""
         self._restores_calls = restores_calls
-        self.thoughts = thoughts_in(request)
-        self.replies: list[Reply] = []
+        self._reasoning = reasoning_digests(request)
+        self.replies: list[ReturnedReply] = []
         """The newest first."""
         chain = hashlib.sha256(ascii((scope, restores_calls)).encode())
         for position, message in enumerate(objects(request.get("messages"))):
             texts = _texts(message)
             if message.get("role") == "assistant":
                 context, answer = chain.digest(), self._answer(message)
-                thought = self.thoughts[len(self.replies)]
-                keys = [_key(context, thought, answer), *_reasoning_keys(context, thought, message)]
-                self.replies.append(Reply(position, context, keys[:2]))
+                digest = self._reasoning[len(self.replies)]
+                keys = [_key(context, digest, answer), *_reasoning_keys(context, digest, message)]
+                self.replies.append(ReturnedReply(position, context, keys[:2]))
                 chain.update(answer)
             else:
                 names = [message.get(name) for name in ("role", "name", "tool_call_id")]
@@ -57,16 +52,16 @@ class Transcript:
         self.replies.reverse()
         self.context = chain.digest()
 
-    def offers(self, context: bytes, reply: JsonObject) -> list[int]:
+    def reply_keys(self, context: bytes, reply: JsonObject) -> list[int]:
         """Return the keys of a reply that was sampled after `context`."""
-        answer, thought = self._answer(reply), _thought(reply)
-        returned_as = {thought, _thought({"content": reply.get("content")}), b""}
+        answer, digest = self._answer(reply), _reasoning_digest(reply)
+        returned_as = {digest, _reasoning_digest({"content": reply.get("content")}), b""}
         whole = [_key(context, kept, answer) for kept in returned_as]
-        return whole + (_reasoning_keys(context, thought, reply) if thought else [])
+        return whole + (_reasoning_keys(context, digest, reply) if digest else [])
 
-    def keeps(self, thoughts: Sequence[bytes]) -> bool:
+    def keeps(self, earlier: Sequence[bytes]) -> bool:
         """Whether the reasoning that an earlier request held is unchanged here, or dropped."""
-        return all(ours in (b"", its) for ours, its in zip(self.thoughts, thoughts, strict=False))
+        return all(ours in (b"", its) for ours, its in zip(self._reasoning, earlier, strict=False))
 
     def _answer(self, reply: JsonObject) -> bytes:
         key = message_key(reply | {"role": "assistant"}, Strictness.ANSWER)
@@ -77,20 +72,22 @@ class Transcript:
         return jsonio.dumps([key.text, calls])
 
 
-def thoughts_in(request: JsonObject) -> tuple[bytes, ...]:
+def reasoning_digests(request: JsonObject) -> tuple[bytes, ...]:
     """Return a digest of each assistant message's reasoning, empty where there is none."""
     messages = objects(request.get("messages"))
-    return tuple(_thought(message) for message in messages if message.get("role") == "assistant")
+    return tuple(
+        _reasoning_digest(message) for message in messages if message.get("role") == "assistant"
+    )
 
 
-def _thought(reply: JsonObject) -> bytes:
+def _reasoning_digest(reply: JsonObject) -> bytes:
     reasoning = reasoning_in(reply)
     return hashlib.sha256(text_bytes(reasoning)).digest()[:8] if reasoning else b""
 
 
-def _reasoning_keys(context: bytes, thought: bytes, reply: JsonObject) -> list[int]:
+def _reasoning_keys(context: bytes, digest: bytes, reply: JsonObject) -> list[int]:
     ids = [call["id"] for call in calls_of(reply) if call.get("id")]
-    proofs = (thought, ids and jsonio.dumps(ids))
+    proofs = (digest, ids and jsonio.dumps(ids))
     return [_key(context, b"reasoning", proof) for proof in proofs if proof]
 
 

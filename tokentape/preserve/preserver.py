@@ -1,7 +1,7 @@
 """Deciding what each call's prompt is, and noting on its exchange what came of that."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -9,15 +9,13 @@ from tokentape.engines.continuation import takes_ids
 from tokentape.model import jsonio
 from tokentape.model.exchange import PRESERVE_NOTE, Exchange, Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject
-from tokentape.preserve.cache import draws_of
-from tokentape.preserve.finder import Finder, Match
-from tokentape.preserve.keys import Transcript
+from tokentape.preserve import OutgoingCall
+from tokentape.preserve.finder import Finder, generations_of
+from tokentape.preserve.keys import ConversationKeys
 from tokentape.preserve.notes import Miss, MissError, served_prompts
 from tokentape.preserve.probes import Probes
-from tokentape.preserve.seam_process import Rendering
-from tokentape.preserve.seams import Continuation, Seams
-from tokentape.proxy.call import Call, Preserved
-from tokentape.proxy.upstreams.upstream import Upstream
+from tokentape.preserve.seams import SeamProcess, Seams
+from tokentape.tokenization.templates.catalog import Tokenizers
 from tokentape.tokenization.templates.patches import preserves
 
 logger = logging.getLogger(__name__)
@@ -27,135 +25,133 @@ _REPLIES_PER_CONTEXT = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Policy:
-    template: str | None
-    arguments: JsonObject
-    """The template and the default arguments that the engines were started with."""
-    restores_calls: bool
+class Prompt:
+    call: OutgoingCall
+    conversation: ConversationKeys | None
+    """None if the call's replies are not to be kept."""
+    note: JsonObject = field(default_factory=dict)
+    ids: TokenIds | None = None
+    fields: JsonObject = field(default_factory=dict)
+    """They carry the ids up. They are stored only if the evidence does not hold the same ids."""
+
+    def as_sent(self, miss: Miss, detail: str) -> "Prompt":
+        explained = {"detail": detail} if detail else {}
+        return Prompt(
+            self.call, self.conversation, {"outcome": "as_sent", "reason": miss} | explained
+        )
 
 
 class Preserver:
-    def __init__(self, policy: Policy, finder: Finder, rendering: Rendering) -> None:
-        self._policy = policy
+    def __init__(
+        self, finder: Finder, seams: SeamProcess, defaults: Tokenizers, *, restores_calls: bool
+    ) -> None:
+        """`defaults` has the template and its arguments that the engines were started with."""
         self._finder = finder
-        self._rendering = rendering
-        self._probes = Probes(rendering)
+        self._seams = seams
+        self._defaults = defaults
+        self._restores_calls = restores_calls
+        self._probes = Probes(seams)
 
-    async def prepare(self, upstream: Upstream, call: Call) -> None:
-        """Give the call its prompt ids, if that can be done. This never fails a call."""
-        call.preserved = preserved = Preserved(upstream.name)
+    async def prepare(self, call: OutgoingCall) -> Prompt:
+        """Find the call's prompt ids, if that can be done. This never fails a call."""
+        conversation = None
         try:
-            preserved.transcript = transcript = self._transcribe(call)
+            conversation = self._keys_of(call)
             # The tokenizer loads while the model writes its first reply.
-            self._probes.start(upstream, call)
-            await self._continue(upstream, call, transcript, preserved)
+            self._probes.start(call)
+            return await self._continue(call, conversation)
         except MissError as error:
-            send_as_is(call, error.miss, error.detail)
+            return Prompt(call, conversation).as_sent(error.miss, error.detail)
         except Exception as error:
             logger.exception("A history could not be preserved.")
-            send_as_is(call, Miss.FAULT, repr(error))
+            return Prompt(call, conversation).as_sent(Miss.FAULT, repr(error))
 
-    def settle(self, call: Call, exchange: Exchange) -> None:
-        """Check what the engine served, and file the replies. This comes before the journal."""
-        preserved = call.preserved
-        if preserved is None or preserved.transcript is None:
-            return
+    def settle(self, prompt: Prompt, exchange: Exchange) -> list[int]:
+        """Write the note and keep the replies. Return their keys, to be journaled with them."""
+        note, keys = prompt.note, []
         try:
-            self._compare(preserved, exchange)
-            transcript = preserved.transcript
-            for draw in draws_of(exchange, call.upstream_request, transcript, transcript.context):
-                self._finder.cache.add(draw)
-                call.placement.links.offers += draw.keys
+            if self._were_ids_ignored(prompt, exchange):
+                note = {"outcome": "ignored", "reason": Miss.IDS_IGNORED}
+            if conversation := prompt.conversation:
+                request = prompt.call.request
+                for kept in generations_of(exchange, request, conversation, conversation.context):
+                    self._finder.cache.add(kept)
+                    keys += kept.keys
         except Exception:
             logger.exception("A reply could not be kept for the next turn.")
+        options = {"restore_tool_calls": True} if self._restores_calls else {}
+        exchange.notes[PRESERVE_NOTE] = note | options
+        return keys
 
     async def close(self) -> None:
         await self._probes.close()
-        self._rendering.close()
+        self._seams.close()
         self._finder.close()
 
-    def _transcribe(self, call: Call) -> Transcript:
-        request, policy = call.upstream_request, self._policy
+    def _keys_of(self, call: OutgoingCall) -> ConversationKeys:
+        request, preprocessing = call.request, call.engine.preprocessing
         if not call.engine.gives_evidence:
             raise MissError(Miss.ENGINE_UNSUPPORTED, "The upstream is neither vLLM nor SGLang.")
-        if call.upstream_wire.protocol is not Protocol.CHAT or not takes_ids(call.engine, request):
+        if call.protocol is not Protocol.CHAT or not takes_ids(call.engine, request):
             raise MissError(Miss.UNSUPPORTED_REQUEST)
-        preprocessing = call.engine.preprocessing
-        arguments = policy.arguments | preprocessing.arguments(request)
+        arguments = (self._defaults.chat_template_kwargs or {}) | preprocessing.arguments(request)
         if not preserves(arguments):
             raise MissError(Miss.HISTORY_REMOVED)
-        template = request.get("chat_template") or policy.template
-        scope = [call.identity.caller, request.get("model"), call.base_model, template]
+        template = request.get("chat_template") or self._defaults.chat_template
+        scope = [call.caller, request.get("model"), call.base_model, template]
         scope += [sorted(arguments.items()), preprocessing.tools(request)]
-        return Transcript(jsonio.dumps(scope), request, restores_calls=policy.restores_calls)
+        return ConversationKeys(jsonio.dumps(scope), request, restores_calls=self._restores_calls)
 
-    async def _continue(
-        self, upstream: Upstream, call: Call, transcript: Transcript, preserved: Preserved
-    ) -> None:
+    async def _continue(self, call: OutgoingCall, conversation: ConversationKeys) -> Prompt:
         """Go on from the newest reply that allows it. The note tells why the last one did not."""
         miss = None
-        async for match in self._finder.matches(transcript, call.identity):
-            if isinstance(match, Miss):
-                miss = miss or match
+        async for found in self._finder.replies(call, conversation):
+            if isinstance(found, Miss):
+                miss = miss or found
                 continue
-            await self._probes.require(upstream, call)
-            found = await self._after_reply(call, match)
-            if found is None:
-                miss = miss or (Miss.UNFINISHED_TURN if match.is_unchanged else Miss.REPLY_EDITED)
-                found = await self._after_reasoning(call, match)
-            if found is not None:
-                draw = match.draw
-                ids = np.concatenate([draw.prompt, draw.output[: found.kept], found.ids])
-                _check_room(upstream, call.upstream_request, ids, len(draw.output))
-                preserved.ids = ids
-                preserved.fields = call.engine.prompt_fields(call.upstream_request, ids) or {}
-                call.notes[PRESERVE_NOTE] = {
+            await self._probes.require(call)
+            message, earlier, is_unchanged = found
+            rest = None
+            if is_unchanged and earlier.is_finished:
+                rest = await self._seams.run(Seams.after_reply, call, message, earlier.output)
+            if rest is None:
+                miss = miss or (Miss.UNFINISHED_TURN if is_unchanged else Miss.REPLY_EDITED)
+                rest = await self._seams.run(
+                    Seams.after_reasoning, call, message, earlier.output, earlier.reasoning
+                )
+            if rest is not None:
+                ids = np.concatenate([earlier.prompt, earlier.output[: rest.kept], rest.ids])
+                _check_room(call, ids, len(earlier.output))
+                note = {
                     "outcome": "partial" if miss else "preserved",
                     "reason": miss,
-                    "exchange_id": draw.exchange_id,
-                    "kept_tokens": len(draw.prompt) + found.kept,
+                    "exchange_id": earlier.exchange_id,
+                    "kept_tokens": len(earlier.prompt) + rest.kept,
                 }
-                return
+                fields = call.engine.prompt_fields(call.request, ids) or {}
+                return Prompt(call, conversation, note, ids, fields)
         raise MissError(miss or Miss.FIRST_TURN)
 
-    async def _after_reply(self, call: Call, match: Match) -> Continuation | None:
-        if not (match.is_unchanged and match.draw.is_finished):
-            return None
-        return await self._rendering.run(Seams.after_reply, call, match.message, match.draw.output)
-
-    async def _after_reasoning(self, call: Call, match: Match) -> Continuation | None:
-        draw = match.draw
-        return await self._rendering.run(
-            Seams.after_reasoning, call, match.message, draw.output, draw.reasoning
-        )
-
-    def _compare(self, preserved: Preserved, exchange: Exchange) -> None:
-        sent, served = preserved.ids, served_prompts(exchange)
+    def _were_ids_ignored(self, prompt: Prompt, exchange: Exchange) -> bool:
+        sent, served = prompt.ids, served_prompts(exchange)
         if sent is None or (served and all(np.array_equal(ids, sent) for ids in served)):
-            return
-        exchange.overrides |= preserved.fields  # No evidence says what was sent.
+            return False
+        exchange.overrides |= prompt.fields  # No evidence says what was sent.
         if not served:
-            return
-        exchange.notes[PRESERVE_NOTE] = {"outcome": "ignored", "reason": Miss.IDS_IGNORED}
-        self._probes.doubt(preserved.upstream)
+            return False
+        self._probes.doubt(prompt.call.upstream_name)
         logger.error(
             "History was NOT preserved: %s served other prompt ids than it was sent (exchange %s). "
             "What it served is recorded. Is a router dropping fields, or the engine truncating?",
-            *(preserved.upstream, exchange.id),
+            *(prompt.call.upstream_name, exchange.id),
         )
+        return True
 
 
-def send_as_is(call: Call, miss: Miss, detail: str = "") -> None:
-    if call.preserved:
-        call.preserved.ids, call.preserved.fields = None, {}
-    explained = {"detail": detail} if detail else {}
-    call.notes[PRESERVE_NOTE] = {"outcome": "as_sent", "reason": miss} | explained
-
-
-def _check_room(upstream: Upstream, request: JsonObject, ids: TokenIds, last_reply: int) -> None:
+def _check_room(call: OutgoingCall, ids: TokenIds, last_reply: int) -> None:
     """An engine may shorten the reply to fit, where the prompt as sent would have left room."""
-    limit = upstream.context_length(request.get("model"))
-    wanted = request.get("max_completion_tokens") or request.get("max_tokens")
+    limit = call.context_length
+    wanted = call.request.get("max_completion_tokens") or call.request.get("max_tokens")
     if not limit:
         return
     if not isinstance(wanted, int):

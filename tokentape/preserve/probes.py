@@ -9,25 +9,23 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from cachetools import FIFOCache
+
+from tokentape.engines.base import REFUSED
 from tokentape.engines.reading import read_generations
 from tokentape.model import jsonio
 from tokentape.model.exchange import Protocol
 from tokentape.model.jsonio import JsonObject
+from tokentape.preserve import OutgoingCall
 from tokentape.preserve.notes import Miss, MissError
-from tokentape.preserve.seam_process import Rendering
-from tokentape.preserve.seams import Seams, settings_of
+from tokentape.preserve.seams import SeamProcess, Seams, settings_of
 from tokentape.protocols.choices import error_message
-from tokentape.proxy.admission.routes import KEY_HEADERS
-from tokentape.proxy.asgi import RefusalError, redact
-from tokentape.proxy.call import Call
-from tokentape.proxy.upstreams.upstream import Upstream
 
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 60
 _PATIENCE_SECONDS = 120
 _MAX_VERDICTS = 1024
-_REFUSED = (400, 422)
 
 
 class _InconclusiveError(MissError):
@@ -54,19 +52,18 @@ class _Verdict:
 
 
 class Probes:
-    def __init__(self, rendering: Rendering) -> None:
-        self._rendering = rendering
-        self._verdicts: dict[tuple[Any, ...], _Verdict] = {}
+    def __init__(self, seams: SeamProcess) -> None:
+        self._seams = seams
+        self._verdicts: FIFOCache[tuple[Any, ...], _Verdict] = FIFOCache(_MAX_VERDICTS)
         self._running: set[asyncio.Task[MissError | None]] = set()
 
-    def start(self, upstream: Upstream, call: Call) -> _Verdict:
+    def start(self, call: OutgoingCall) -> _Verdict:
         """Probe, unless that was done for this engine, model and template settings."""
-        key = _key(upstream, call)
+        settings = jsonio.dumps(settings_of(call.request))
+        key = (call.upstream_name, call.engine.name, call.base_model, settings)
         earlier = self._verdicts.get(key)
         if earlier is None or earlier.is_stale:
-            if len(self._verdicts) >= _MAX_VERDICTS:
-                del self._verdicts[next(iter(self._verdicts))]
-            task = asyncio.create_task(self._judge(upstream, call))
+            task = asyncio.create_task(self._judge(call))
             self._running.add(task)
             task.add_done_callback(self._running.discard)
             failure = earlier.failure if earlier else None
@@ -74,42 +71,43 @@ class Probes:
             self._verdicts[key] = _Verdict(task, time.monotonic(), meanwhile)
         return self._verdicts[key]
 
-    async def require(self, upstream: Upstream, call: Call) -> None:
-        verdict = self.start(upstream, call)
+    async def require(self, call: OutgoingCall) -> None:
+        verdict = self.start(call)
         if failure := verdict.failure or await asyncio.shield(verdict.task):
             raise MissError(failure.miss, failure.detail)
 
     def doubt(self, upstream_name: str) -> None:
-        self._verdicts = {k: v for k, v in self._verdicts.items() if k[0] != upstream_name}
+        for key in [key for key in self._verdicts if key[0] == upstream_name]:
+            del self._verdicts[key]
 
     async def close(self) -> None:
         for task in self._running:
             task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
 
-    async def _judge(self, upstream: Upstream, call: Call) -> MissError | None:
+    async def _judge(self, call: OutgoingCall) -> MissError | None:
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                await self._probe(upstream, call)
+                await self._probe(call)
         except MissError as error:
             failure = type(error)(error.miss, error.detail)
         except TimeoutError:
             failure = MissError(Miss.PROBE_FAILED, f"It gave no answer in {_PATIENCE_SECONDS} s.")
         except Exception as error:
-            cause = error.message if isinstance(error, RefusalError) else repr(error)
+            cause = str(error) if isinstance(error, ConnectionError) else repr(error)
             failure = _InconclusiveError(Miss.PROBE_FAILED, cause)
         else:
             return None
         logger.error(
             "History is NOT preserved for %r on %s (%s). %s Calls go out as they were sent.",
-            *(call.upstream_request.get("model"), upstream.name, failure.miss, failure.detail),
+            *(call.request.get("model"), call.upstream_name, failure.miss, failure.detail),
         )
         return failure
 
-    async def _probe(self, upstream: Upstream, call: Call) -> None:
-        for messages, ending in await self._rendering.run(Seams.trials, call):
-            request = settings_of(call.upstream_request) | {"messages": messages}
-            served = await _prompt_of(upstream, call, request)
+    async def _probe(self, call: OutgoingCall) -> None:
+        for messages, ending in await self._seams.run(Seams.trials, call):
+            request = settings_of(call.request) | {"messages": messages}
+            served = await _prompt_of(call, request)
             if served[len(served) - len(ending) :] != ending:
                 raise MissError(
                     Miss.TEMPLATE_MISMATCH,
@@ -118,34 +116,24 @@ class Probes:
                 )
         # No template gives these ids for these messages.
         ids = served + ending
-        request |= upstream.engine.prompt_fields(request, ids) or {}
-        if await _prompt_of(upstream, call, request) != ids:
+        request |= call.engine.prompt_fields(request, ids) or {}
+        if await _prompt_of(call, request) != ids:
             detail = "The engine, or a router before it, ignores the prompt ids in a Chat request."
             raise MissError(Miss.ENGINE_UNSUPPORTED, detail)
 
 
-def _key(upstream: Upstream, call: Call) -> tuple[Any, ...]:
-    settings = jsonio.dumps(settings_of(call.upstream_request))
-    return upstream.name, upstream.engine.name, call.base_model, settings
-
-
-async def _prompt_of(upstream: Upstream, call: Call, request: JsonObject) -> list[int]:
+async def _prompt_of(call: OutgoingCall, request: JsonObject) -> list[int]:
     """Have the engine sample one token, and return the prompt that it says it used."""
     request = request | {"max_tokens": 1}
-    request |= upstream.engine.ask(Protocol.CHAT, request).switches
-    headers = [header for header in call.headers if header[0] in KEY_HEADERS]
-    headers.append((b"content-type", b"application/json"))
-    body = jsonio.dumps(request)
-    with await upstream.request("POST", "/v1/chat/completions", b"", headers, body) as reply:
-        raw = await upstream.read(reply)
-    if not reply.ok:
-        said = error_message(jsonio.load_object(redact(raw, call.secret)) or {}) or ""
-        detail = f"A trial call got HTTP {reply.status} {said[:300]!r}."
-        if reply.status in _REFUSED:
+    request |= call.engine.request_evidence(Protocol.CHAT, request).switches
+    status, response = await call.send_trial(request)
+    if status >= 400:
+        said = error_message(response) or ""
+        detail = f"A trial call got HTTP {status} {said[:300]!r}."
+        if status in REFUSED:
             raise MissError(Miss.ENGINE_UNSUPPORTED, detail)
         raise _InconclusiveError(Miss.PROBE_FAILED, detail)
-    response = jsonio.load_object(raw) or {}
-    for generation in read_generations(upstream.engine, Protocol.CHAT, request, response):
+    for generation in read_generations(call.engine, Protocol.CHAT, request, response):
         if generation.prompt_token_ids is not None:
             return [int(token) for token in generation.prompt_token_ids]
     raise MissError(Miss.ENGINE_UNSUPPORTED, "The engine reports no prompt ids.")

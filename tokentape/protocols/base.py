@@ -7,6 +7,8 @@ from typing import Protocol as Interface
 from tokentape.model.exchange import Protocol
 from tokentape.model.jsonio import JsonObject
 
+OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+
 
 class Assembler(Interface):
     """Rebuilds a stream into the response that the same call would have got unstreamed."""
@@ -76,3 +78,9 @@ class Wire:
     """Starts a translation, or raises UntranslatableError. None where engines give evidence."""
     outline: Callable[[JsonObject], list[JsonObject]] | None = None
     """Gives a request's Chat messages less what has no Chat form. That is enough to group it."""
+    output_limit: str = "max_tokens"
+    default_output_limit: int | None = None
+    count_path: str | None = None
+    """The route that counts a request's tokens, below `/v1`."""
+    count_object: str | None = None
+    """The `object` that its answer names."""

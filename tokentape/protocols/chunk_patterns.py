@@ -1,8 +1,8 @@
 """Reading, without parsing them, the Chat chunks that differ only in text, logprobs and ids.
 
-Nearly all do. A stencil is one chunk's event with holes for those values. An event fits if all its
+Nearly all do. A pattern is one chunk's event with holes for those values. An event fits if all its
 other bytes are the same and each hole holds one JSON value, so it is that chunk with other values.
-Nothing else in a stencil adds up from chunk to chunk, so many events can be merged into one.
+Nothing else in a pattern adds up from chunk to chunk, so many events can be merged into one.
 """
 
 import re
@@ -34,7 +34,7 @@ class ChunkPattern:
 
     @classmethod
     def of(cls, chunk: JsonObject) -> Self | None:
-        """Return the stencil of a chunk that adds one text to one choice, and does not end it."""
+        """Return the pattern of a chunk that adds one text to one choice, and does not end it."""
         choices = chunk.get("choices")
         if not (isinstance(choices, list) and len(choices) == 1):
             return None
@@ -61,7 +61,7 @@ class ChunkPattern:
 
 
 class PatternReader:
-    """Collects the values of the events that fit a stencil, and puts them into another event."""
+    """Collects the values of the events that fit a pattern, and puts them into another event."""
 
     def __init__(self, event: bytes, other_event: bytes | None = None) -> None:
         """Without another event, give the text alone. Raise ValueError if the holes are unclear."""
@@ -70,25 +70,25 @@ class PatternReader:
         if len(set(holes)) != len(holes):
             raise ValueError("the chunk's own text looks like a hole")
         # The start holds the reply's id. The rest is the same for every reply of an engine.
-        self._match = _pattern(tuple(rest)).fullmatch
+        self._match = _regex(tuple(rest)).fullmatch
         self._own_form = _form(event)
         other_event = other_event or jsonio.dumps(_TEXT)
         self._other_form = _form(other_event)
         self._pick = itemgetter(*map(holes.index, _HOLE.findall(other_event)))
-        self.cut: list[tuple[bytes, ...]] = []
+        self.taken: list[tuple[bytes, ...]] = []
 
     def take(self, event: bytes) -> bytes | None:
         """Return the other event with this one's values, or None if it does not fit."""
-        fits = len(self.cut) < _MAX_MERGED and event.startswith(self._start)
+        fits = len(self.taken) < _MAX_MERGED and event.startswith(self._start)
         if fits and (found := self._match(event, len(self._start))):
-            self.cut.append(values := found.groups())
+            self.taken.append(values := found.groups())
             other_event: bytes = self._other_form % self._pick(values)
             return other_event
         return None
 
     def merged(self) -> JsonObject:
         """Return one chunk that adds up to all that were taken, or raise ValueError."""
-        values = tuple(map(_joined, zip(*self.cut, strict=True)))
+        values = tuple(map(_joined, zip(*self.taken, strict=True)))
         return as_object(jsonio.loads((self._own_form % values).removeprefix(b"data: ")))
 
 
@@ -121,6 +121,6 @@ def _form(event: bytes) -> bytes:
 
 
 @lru_cache(maxsize=64)
-def _pattern(holes_and_rests: tuple[bytes, ...]) -> re.Pattern[bytes]:
+def _regex(holes_and_rests: tuple[bytes, ...]) -> re.Pattern[bytes]:
     pairs = zip(holes_and_rests[::2], holes_and_rests[1::2], strict=True)
     return re.compile(b"".join(b"(%b)%b" % (_VALUES[hole], re.escape(r)) for hole, r in pairs))

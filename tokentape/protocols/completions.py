@@ -30,4 +30,6 @@ class CompletionsAssembler(ChoicesAssembler):
         return super()._complete(index, choice | {"text": "".join(choice.get("text") or [])})
 
 
-COMPLETIONS = Wire(Protocol.COMPLETIONS, "/completions", CompletionsAssembler, error_body)
+COMPLETIONS = Wire(
+    Protocol.COMPLETIONS, "/completions", CompletionsAssembler, error_body, default_output_limit=16
+)

@@ -16,19 +16,17 @@ from tokentape.protocols.registry import WIRES
 from tokentape.proxy import asgi
 from tokentape.proxy.admission import routes
 from tokentape.proxy.admission.access import Access
-from tokentape.proxy.admission.incoming import Incoming, as_chat, parse_request
 from tokentape.proxy.asgi import ClientLeftError, RefusalError
-from tokentape.proxy.call import Call
-from tokentape.proxy.capturing import Capturing
-from tokentape.proxy.dispatch import Dispatcher
+from tokentape.proxy.attempt import Dispatcher
+from tokentape.proxy.call import Call, parse_request, with_translation
 from tokentape.proxy.grouping.sessions import Clients
+from tokentape.proxy.recorder import CallRecorder, Progress
 from tokentape.proxy.relay import Relay
 from tokentape.proxy.side_routes import SideRoutes
 
 _OWN_PREFIXES = ("/v1/", "/r/", "/g/", "/t/")
 # A base URL that lacks its /v1 leads here, and gets told so.
 _WITHOUT_V1 = ("/models", *(wire.path for wire in WIRES))
-_COUNTING = ("/v1/messages/count_tokens", "/v1/responses/input_tokens")
 _ONE_RESPONSE = re.compile(r"/v1/responses/([\w-]+)")
 _NATIVE_ONLY = re.compile(
     r"GET /v1/responses/[\w-]+/input_items|DELETE /v1/responses/[\w-]+"
@@ -38,12 +36,12 @@ _NATIVE_ONLY = re.compile(
 
 class Proxy:
     def __init__(
-        self, access: Access, dispatcher: Dispatcher, capturing: Capturing, *, run: str | None
+        self, access: Access, dispatcher: Dispatcher, recorder: CallRecorder, *, run: str | None
     ) -> None:
         self._access = access
         self._dispatcher = dispatcher
-        self._capturing = capturing
-        self._side = SideRoutes(dispatcher, capturing.responses)
+        self._recorder = recorder
+        self._side = SideRoutes(dispatcher, recorder.responses)
         self._clients = Clients()
         self._run = run
 
@@ -58,8 +56,8 @@ class Proxy:
         # Also for the routes below a protocol's own, so that their errors have its shape.
         wire = next((w for w in WIRES if path.startswith(f"/v1{w.path}")), CHAT)
         try:
-            incoming = await self._admit(names, path, scope, receive)
-            await _while_connected(self._route(wire, incoming, scope, send), receive)
+            call = await self._admit(wire, names, path, scope, receive)
+            await _while_connected(self._route(call, scope, send), receive)
         except RefusalError as refusal:
             error = wire.error_body(refusal.status, refusal.code, refusal.message)
             await asgi.respond_json(send, refusal.status, error)
@@ -67,37 +65,33 @@ class Proxy:
             pass
 
     async def _admit(
-        self, names: dict[str, bytes], path: str, scope: Scope, receive: Receive
-    ) -> Incoming:
+        self, wire: Wire, names: dict[str, bytes], path: str, scope: Scope, receive: Receive
+    ) -> Call:
         headers = dict(scope["headers"])
         if headers.get(b"upgrade", b"").lower() == b"websocket":
             raise RefusalError(426, "websocket_unsupported", "Use HTTP, not a WebSocket.")
         identity = routes.identify(names, headers, self._access.admit(headers))
         identity.run = identity.run or self._run
         body = await asgi.read_body(receive, headers)
-        forwarded = scope["headers"]
-        if self._access.is_ours(routes.credential(headers)):
+        secret, forwarded = routes.credential(headers), scope["headers"]
+        if self._access.is_ours(secret):
             forwarded = [header for header in forwarded if header[0] not in routes.KEY_HEADERS]
-        query = scope["query_string"]
-        return Incoming(
-            scope["method"], path, query, forwarded, identity, body, parse_request(body)
-        )
+        method, query, request = scope["method"], scope["query_string"], parse_request(body)
+        return Call(wire, identity, body, request, method, path, query, forwarded, secret)
 
-    async def _route(self, wire: Wire, incoming: Incoming, scope: Scope, send: Send) -> None:
-        method, path = incoming.method, incoming.path
+    async def _route(self, call: Call, scope: Scope, send: Send) -> None:
+        wire, method, path = call.wire, call.method, call.path
         is_model_route = path == f"/v1{wire.path}"
         if method == "POST" and is_model_route:
-            self._capturing.check_ready()
-            call = await self._begin(wire, incoming, scope)
-            await Relay(call, self._dispatcher, send, self._capturing.record).run()
-        elif method == "POST" and path in _COUNTING:
-            await self._side.count_tokens(wire, incoming, send)
+            await self._relay(call, scope, send)
+        elif method == "POST" and wire.count_path and path == f"/v1{wire.count_path}":
+            await self._side.count_tokens(call, send)
         elif method == "GET" and (found := _ONE_RESPONSE.fullmatch(path)):
-            await self._side.get_response(found[1], incoming, send)
+            await self._side.get_response(found[1], call, send)
         elif _NATIVE_ONLY.fullmatch(f"{method} {path}"):
-            await self._side.native_only(incoming, send)
+            await self._side.native_only(call, send)
         elif routes.is_passed_through(method, path):
-            await self._side.pass_through(incoming, send)
+            await self._side.pass_through(call, send)
         else:
             message = (
                 f"Tokentape does not serve {method} {path}. The base URL is "
@@ -105,31 +99,20 @@ class Proxy:
             )
             raise RefusalError(405 if is_model_route else 404, "unknown_route", message)
 
-    async def _begin(self, wire: Wire, incoming: Incoming, scope: Scope) -> Call:
+    async def _relay(self, call: Call, scope: Scope, send: Send) -> None:
+        self._recorder.check_ready()
         began, started_at = time.perf_counter(), clock.now()
-        identity, request, headers = incoming.identity, incoming.request, dict(scope["headers"])
-        self._clients.recognize(identity, headers, request)
-        needed = self._dispatcher.may_translate()
-        chat = await as_chat(wire, incoming, self._capturing.responses, needed=needed)
-        if chat.previous and identity.trajectory is None:
-            identity.trajectory = chat.previous.trajectory_id
+        identity, needed = call.identity, self._dispatcher.may_translate()
+        self._clients.recognize(identity, dict(scope["headers"]), call.request)
+        call = await with_translation(call, self._recorder.responses, needed=needed)
+        if call.previous_trajectory and identity.trajectory is None:
+            identity.trajectory = call.previous_trajectory
             identity.grouped_by = GroupedBy.PREVIOUS_RESPONSE
-        if wire.translate:
-            request = chat.for_grouping(wire, request)
-        return Call(
-            wire,
-            identity,
-            self._capturing.grouper.place(identity, wire.protocol, request, scope.get("client")),
-            incoming.body,
-            incoming.request,
-            started_at,
-            secret=routes.credential(headers),
-            query=incoming.query,
-            headers=incoming.headers,
-            translation=chat.translation,
-            untranslatable=chat.refusal,
-            own_seconds=time.perf_counter() - began,
+        placement = self._recorder.grouper.place(
+            identity, call.wire.protocol, call.for_grouping(), scope.get("client")
         )
+        progress = Progress(started_at, own_seconds=time.perf_counter() - began)
+        await Relay(call, placement, progress, self._dispatcher, self._recorder, send).run()
 
 
 async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:

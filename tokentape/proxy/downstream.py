@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from urllib.parse import quote
 
 from starlette.types import Send
 
@@ -17,10 +18,10 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8")]
 
 
 class Downstream:
-    def __init__(self, send: Send, own_headers: Headers) -> None:
+    def __init__(self, send: Send, trajectory_id: str) -> None:
         self.has_started = False
         self._send = send
-        self._own_headers = own_headers
+        self._trajectory_id = quote(trajectory_id, safe=":@+,=").encode()
         self._is_writing = False
         self._has_written = False
 
@@ -54,5 +55,5 @@ class Downstream:
                     return
 
     def _with_own(self, headers: Headers) -> Headers:
-        own = dict(self._own_headers)
-        return [header for header in headers if header[0] not in own] + self._own_headers
+        others = [header for header in headers if header[0] != b"x-trajectory-id"]
+        return [*others, (b"x-trajectory-id", self._trajectory_id)]

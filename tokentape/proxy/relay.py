@@ -2,18 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 
 from starlette.types import Send
 
+from tokentape.engines.base import REFUSED
 from tokentape.engines.exchanges import Outcome
 from tokentape.model import clock, jsonio
 from tokentape.protocols import sse
-from tokentape.proxy import asgi, dispatch
+from tokentape.proxy import asgi
 from tokentape.proxy.asgi import RefusalError
-from tokentape.proxy.call import Call, failure_of
-from tokentape.proxy.dispatch import Dispatcher
+from tokentape.proxy.attempt import Attempt, Dispatcher
+from tokentape.proxy.call import Call
 from tokentape.proxy.downstream import Downstream
+from tokentape.proxy.grouping.grouper import Placement
+from tokentape.proxy.recorder import CallRecorder, Progress
 from tokentape.proxy.stream import Stream
 from tokentape.proxy.upstreams.connections import Response, UpstreamError
 from tokentape.proxy.upstreams.upstream import Upstream
@@ -21,61 +23,112 @@ from tokentape.proxy.upstreams.upstream import Upstream
 HOLD_SECONDS = 5.0
 """How long a finished reply waits for the ids and usage that follow it."""
 
-Record = Callable[[Call, Outcome], bytes]
-"""Journals a call and returns its body. Raises RefusalError if that was required and failed."""
+_UNAVAILABLE = (502, 503)
 
 
 class Relay:
     """Serves one call. Cancelling `run` means that the agent hung up."""
 
-    def __init__(self, call: Call, dispatcher: Dispatcher, send: Send, record: Record) -> None:
+    def __init__(
+        self,
+        call: Call,
+        placement: Placement,
+        progress: Progress,
+        dispatcher: Dispatcher,
+        recorder: CallRecorder,
+        send: Send,
+    ) -> None:
         self._call = call
+        self._placement = placement
+        self._progress = progress
         self._dispatcher = dispatcher
-        self._agent = Downstream(send, call.reply_headers)
-        self._record = record
+        self._recorder = recorder
+        self._agent = Downstream(send, placement.trajectory_id)
+        self._attempt = Attempt(call)  # A call that reaches no engine is recorded too.
         self._stream: Stream | None = None
+        self._is_recorded = False
 
     async def run(self) -> None:
-        watch = self._start_watch() if self._call.request.get("stream") else None
+        relay = asyncio.current_task() if self._call.request.get("stream") else None
+        watch = asyncio.create_task(self._watch(relay)) if relay else None
         try:
             try:
                 await self._serve()
             except RefusalError as refusal:
                 await self._refuse(refusal)
         except asyncio.CancelledError:
-            if not self._call.is_recorded:
+            if not self._is_recorded:
                 stream = self._stream
                 left = stream.outcome(disconnected=True) if stream else Outcome(disconnected=True)
-                self._record(self._call, left)
+                self._record(left)
             raise
         finally:
             if watch:
                 watch.cancel()
 
     async def _serve(self) -> None:
-        steering = self._dispatcher.steering
-        await steering.enter()
+        controls = self._dispatcher.controls
+        await controls.enter()
         try:
-            upstream, response = await self._dispatcher.send(self._call)
+            upstream, response = await self._send_with_failover()
             while refusal := await self._pass(upstream, response):
-                dispatch.retry_with_less(self._call, *refusal)
-                response = await self._dispatcher.send_prepared(upstream, self._call)
+                self._attempt = self._attempt.with_less(*refusal)
+                response = await self._send(upstream)
         finally:
-            steering.leave()
+            controls.leave()
+
+    async def _send_with_failover(self) -> tuple[Upstream, Response]:
+        """Nothing of a reply has reached the agent yet, so failing over cannot duplicate one."""
+        *preferred, last = await self._dispatcher.route(self._call, self._placement.trajectory_id)
+        for upstream in preferred:
+            try:
+                response = await self._plan_and_send(upstream)
+            except RefusalError as refusal:
+                if refusal.status not in _UNAVAILABLE:
+                    raise
+                continue
+            if response.status not in _UNAVAILABLE:
+                return upstream, response
+            response.close()
+        return last, await self._plan_and_send(last)
+
+    async def _plan_and_send(self, upstream: Upstream) -> Response:
+        call, dispatcher = self._call, self._dispatcher
+        if call.untranslatable and dispatcher.translates_for(upstream):
+            self._attempt = Attempt(call, upstream.engine)
+            raise call.untranslatable
+        began = time.perf_counter()
+        self._attempt = dispatcher.plan(call, self._placement.trajectory_id, upstream)
+        self._attempt = await dispatcher.with_history(self._attempt, upstream)
+        self._progress.own_seconds += time.perf_counter() - began
+        return await self._send(upstream)
+
+    async def _send(self, upstream: Upstream) -> Response:
+        """Return the response once its headers are in, or raise RefusalError."""
+        while True:
+            began = time.perf_counter()
+            request = self._attempt.http_request()
+            self._progress.own_seconds += time.perf_counter() - began
+            response = await upstream.request("POST", *request)
+            if response.status not in REFUSED or not self._attempt.has_additions:
+                return response
+            with response:
+                refusal = await upstream.read(response)
+            self._attempt = self._attempt.with_less(response.status, refusal)
 
     async def _pass(self, upstream: Upstream, response: Response) -> tuple[int, bytes] | None:
         """Pass the reply on, or return a refusal for which our additions may be to blame."""
-        call = self._call
+        attempt = self._attempt
         with upstream.serving(), response:
-            call.first_byte_at = clock.now()
+            self._progress.first_byte_at = clock.now()
             if not (response.is_event_stream and response.ok):
                 await self._pass_body(upstream, response)
                 return None
-            call.streamed = True
-            stream = self._stream = Stream(call, response.status)
+            self._progress.streamed = True
+            stream = self._stream = Stream(attempt, response.status)
             await self._agent.start(response.status, asgi.end_to_end(response.headers))
-            if dispatch.has_additions(call) and (
-                refusal := dispatch.refusal_in(await response.peek_line())
+            if attempt.has_additions and (
+                refusal := attempt.engine.refusal_in(await response.peek_line())
             ):
                 return refusal
             await self._pass_stream(upstream, response, stream)
@@ -85,20 +138,19 @@ class Relay:
         raw = await upstream.read(response)
         began = time.perf_counter()
         outcome = Outcome.of_body(response.status, raw)
-        self._call.own_seconds += time.perf_counter() - began
-        body = self._record(self._call, outcome)
+        self._progress.own_seconds += time.perf_counter() - began
+        body = self._record(outcome)
         status, headers = response.status, asgi.end_to_end(response.headers)
         if self._agent.has_started:
             status = status if status >= 400 else 502
-            raise RefusalError(status, "upstream_error", failure_of(outcome) or "No stream.")
-        if self._call.is_translated:
-            if outcome.succeeded and (failure := failure_of(outcome)):
+            raise RefusalError(status, "upstream_error", outcome.failure or "No stream.")
+        if self._attempt.translation:
+            if outcome.succeeded and (failure := outcome.failure):
                 raise RefusalError(502, "upstream_error", failure)
             headers = [h for h in headers if h[0] != b"content-type"] + asgi.JSON_HEADERS
         await self._agent.respond(status, headers, body)
 
     async def _pass_stream(self, upstream: Upstream, response: Response, stream: Stream) -> None:
-        call, agent = self._call, self._agent
         try:
             while data := await (
                 self._read_while_holding(response, stream)
@@ -109,13 +161,13 @@ class Relay:
                 if stream.is_done:
                     ready += self._end(stream)
                 if ready:
-                    await agent.write(ready)
+                    await self._agent.write(ready)
         except UpstreamError as error:
             ending = self._end(stream, upstream.failure(error).message)
             # Left unfinished, a relayed stream breaks for the agent just as it did for us.
-            await agent.write(ending, last=call.is_translated)
+            await self._agent.write(ending, last=self._attempt.translation is not None)
         else:
-            await agent.write(stream.feed(b"") + self._end(stream), last=True)
+            await self._agent.write(stream.feed(b"") + self._end(stream), last=True)
 
     async def _read_while_holding(self, response: Response, stream: Stream) -> bytes:
         try:
@@ -127,20 +179,24 @@ class Relay:
 
     def _end(self, stream: Stream, broken_by: str | None = None) -> bytes:
         """Journal the call, once, and only then give out the events that end its reply."""
-        if self._call.is_recorded:
+        if self._is_recorded:
             return b""
         outcome = stream.outcome(broken_by=broken_by)
-        self._record(self._call, outcome)
+        self._record(outcome)
         return stream.ending(outcome)
+
+    def _record(self, outcome: Outcome) -> bytes:
+        self._is_recorded = True
+        return self._recorder.record(self._attempt, self._placement, self._progress, outcome)
 
     async def _refuse(self, refusal: RefusalError) -> None:
         call = self._call
         error = call.wire.error_body(refusal.status, refusal.code, refusal.message)
-        if not call.is_recorded:
-            self._record(call, Outcome(refusal.status, error, is_ours=True))
+        if not self._is_recorded:
+            self._record(Outcome(refusal.status, error, is_ours=True))
         if not self._agent.has_started:
             await self._agent.respond(refusal.status, asgi.JSON_HEADERS, jsonio.dumps(error))
-        elif call.translation and (call.is_translated or not call.streamed):
+        elif call.translation and (self._attempt.translation or not self._progress.streamed):
             await self._agent.write(
                 call.translation.last_events({"code": refusal.status}, refusal.message), last=True
             )
@@ -148,25 +204,15 @@ class Relay:
             name = b"error" if call.wire.translate else None
             await self._agent.write(sse.encode(jsonio.dumps(error), name), last=True)
 
-    def _start_watch(self) -> asyncio.Task[None]:
-        relay = asyncio.current_task()
-
-        async def watch() -> None:
-            await self._agent.watch(self._keep_alive)
-            if relay:
-                relay.cancel()
-
-        return asyncio.create_task(watch())
+    async def _watch(self, relay: asyncio.Task[None]) -> None:
+        await self._agent.watch(self._keep_alive)
+        relay.cancel()
 
     def _keep_alive(self) -> bytes:
         """Only a stream that we write ourselves is kept alive. Others stay as they are."""
-        call = self._call
-        is_ours = call.is_translated or (call.first_byte_at is None and self._always_translates())
-        return (
-            call.translation.keep_alive()
-            if call.translation and is_ours and not call.is_recorded
-            else b""
-        )
-
-    def _always_translates(self) -> bool:
-        return all(map(self._dispatcher.translates_for, self._dispatcher.pool.active))
+        translation = self._attempt.translation
+        if translation is None and self._progress.first_byte_at is None:
+            upstreams = self._dispatcher.pool.active
+            if all(map(self._dispatcher.translates_for, upstreams)):
+                translation = self._call.translation
+        return translation.keep_alive() if translation and not self._is_recorded else b""

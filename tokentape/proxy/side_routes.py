@@ -1,19 +1,19 @@
 """The routes beside the model calls. None of them is a turn, so none is captured."""
 
 import asyncio
+from dataclasses import replace
 
 from starlette.types import Send
 
 from tokentape.model import jsonio
-from tokentape.model.exchange import Protocol
-from tokentape.model.jsonio import JsonObject, objects
-from tokentape.protocols.base import Wire
+from tokentape.model.jsonio import objects
+from tokentape.protocols.chat import CHAT
 from tokentape.protocols.choices import error_message
 from tokentape.proxy import asgi
-from tokentape.proxy.admission.incoming import Incoming, as_chat
 from tokentape.proxy.admission.previous import Responses
 from tokentape.proxy.asgi import RefusalError
-from tokentape.proxy.dispatch import Dispatcher
+from tokentape.proxy.attempt import Dispatcher
+from tokentape.proxy.call import Call, with_translation
 from tokentape.proxy.upstreams.connections import UpstreamError
 from tokentape.proxy.upstreams.upstream import Upstream
 
@@ -25,56 +25,58 @@ class SideRoutes:
         self._dispatcher = dispatcher
         self._responses = responses
 
-    async def count_tokens(self, wire: Wire, incoming: Incoming, send: Send) -> None:
+    async def count_tokens(self, call: Call, send: Send) -> None:
         """Count the prompt that the same request would really get."""
-        incoming.request |= self._pinned_model(incoming)
-        upstream = await self._choose(incoming)
+        pins = self._dispatcher.controls.pins(call.identity.trajectory or "", CHAT, {})
+        if "model" in pins and call.request:
+            call = replace(call, request=call.request | {"model": pins["model"]})
+        upstream = await self._choose(call)
         if not self._dispatcher.translates_for(upstream):
-            await self.pass_through(incoming, send)
+            await self.pass_through(call, send)
             return
-        chat = await as_chat(wire, incoming, self._responses, needed=True)
-        if chat.refusal or not chat.translation:
-            raise chat.refusal or RefusalError(404, "unknown_route", "Nothing to count.")
-        body = jsonio.dumps(upstream.engine.tokenize_request(chat.translation.chat_request))
+        call = await with_translation(call, self._responses, needed=True)
+        if not call.translation:
+            raise call.untranslatable or RefusalError(404, "unknown_route", "Nothing to count.")
+        body = jsonio.dumps(upstream.engine.tokenize_request(call.translation.chat_request))
         path = upstream.engine.tokenize_path
-        with await upstream.request("POST", path, b"", incoming.headers, body) as reply:
+        with await upstream.request("POST", path, b"", call.headers, body) as reply:
             answer = jsonio.load_object(await upstream.read(reply)) or {}
         if not isinstance(answer.get("tokens"), list):
             message = error_message(answer) or f"The engine's {path} gave HTTP {reply.status}."
             raise RefusalError(502 if reply.ok else reply.status, "upstream_error", message)
-        kind = {"object": "response.input_tokens"} if wire.protocol is Protocol.RESPONSES else {}
+        kind = {"object": call.wire.count_object} if call.wire.count_object else {}
         await asgi.respond_json(send, 200, kind | {"input_tokens": len(answer["tokens"])})
 
-    async def get_response(self, response_id: str, incoming: Incoming, send: Send) -> None:
-        if b"stream=true" in incoming.query.split(b"&"):
-            await self.native_only(incoming, send)
+    async def get_response(self, response_id: str, call: Call, send: Send) -> None:
+        if b"stream=true" in call.query.split(b"&"):
+            await self.native_only(call, send)
             return
-        exchange = await self._responses.find(response_id, incoming.identity.caller)
+        exchange = await self._responses.find(response_id, call.identity.caller)
         stored = exchange.response_body.raw if exchange else b""
         # Of a background response, only the upstream knows how far it has come.
         if stored and (jsonio.load_object(stored) or {}).get("status") not in _UNDER_WAY:
             await asgi.respond(send, 200, asgi.JSON_HEADERS, stored)
-        elif self._dispatcher.translates_for(await self._choose(incoming)):
+        elif self._dispatcher.translates_for(await self._choose(call)):
             raise RefusalError(404, "not_found", f"Response with id {response_id!r} not found.")
         else:
-            await self.pass_through(incoming, send)
+            await self.pass_through(call, send)
 
-    async def native_only(self, incoming: Incoming, send: Send) -> None:
+    async def native_only(self, call: Call, send: Send) -> None:
         """Serve what only an upstream's own store of responses can answer."""
-        if self._dispatcher.translates_for(await self._choose(incoming)):
+        if self._dispatcher.translates_for(await self._choose(call)):
             message = (
                 "Responses are translated to Chat here. They can be fetched whole and continued, "
                 "but not streamed again, cancelled, compacted, deleted or listed by input item."
             )
             raise RefusalError(400, "untranslatable", message)
-        await self.pass_through(incoming, send)
+        await self.pass_through(call, send)
 
-    async def pass_through(self, incoming: Incoming, send: Send) -> None:
-        if incoming.path == "/v1/models" and len(self._dispatcher.pool.active) > 1:
-            await self._list_all_models(incoming, send)
+    async def pass_through(self, call: Call, send: Send) -> None:
+        if call.path == "/v1/models" and len(self._dispatcher.pool.active) > 1:
+            await self._list_all_models(call, send)
             return
-        upstream = await self._choose(incoming)
-        sent = (incoming.method, incoming.path, incoming.query, incoming.headers, incoming.body)
+        upstream = await self._choose(call)
+        sent = (call.method, call.path, call.query, call.headers, call.body)
         with await upstream.request(*sent) as reply:
             headers = asgi.end_to_end(reply.headers)
             if not reply.ok:
@@ -88,8 +90,8 @@ class SideRoutes:
                 return
             await asgi.write(send, b"", last=True)
 
-    async def _list_all_models(self, incoming: Incoming, send: Send) -> None:
-        asked = (u.fetch(incoming.headers, "/v1/models") for u in self._dispatcher.pool.active)
+    async def _list_all_models(self, call: Call, send: Send) -> None:
+        asked = (u.fetch(call.headers, "/v1/models") for u in self._dispatcher.pool.active)
         answers = await asyncio.gather(*asked, return_exceptions=True)
         lists = [answer for answer in answers if isinstance(answer, dict)]
         if not lists:
@@ -99,12 +101,7 @@ class SideRoutes:
         }
         await asgi.respond_json(send, 200, {"object": "list", "data": list(cards.values())})
 
-    def _pinned_model(self, incoming: Incoming) -> JsonObject:
-        trajectory_id = incoming.identity.trajectory or ""
-        pins = self._dispatcher.steering.pins(trajectory_id, Protocol.CHAT, {})
-        return {"model": pins["model"]} if "model" in pins and incoming.request else {}
-
-    async def _choose(self, incoming: Incoming) -> Upstream:
-        affinity = incoming.identity.trajectory or ""
-        model = incoming.request.get("model")
-        return (await self._dispatcher.pool.route(model, affinity, incoming.headers))[0]
+    async def _choose(self, call: Call) -> Upstream:
+        affinity = call.identity.trajectory or ""
+        model = call.request.get("model")
+        return (await self._dispatcher.pool.route(model, affinity, call.headers))[0]

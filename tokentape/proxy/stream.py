@@ -14,24 +14,25 @@ from tokentape.model.jsonio import JsonObject
 from tokentape.protocols import sse
 from tokentape.protocols.base import Translation
 from tokentape.protocols.chunk_patterns import ChunkPattern, PatternReader
-from tokentape.proxy.call import Call, failure_of
+from tokentape.proxy.attempt import Attempt
 
 logger = logging.getLogger(__name__)
 
 
 class Stream:
-    def __init__(self, call: Call, http_status: int) -> None:
+    def __init__(self, attempt: Attempt, http_status: int) -> None:
         self.is_done = False
         """Whether the upstream has said that nothing more will come."""
         self._is_over = False
-        self._call = call
-        self._translation = call.translating
+        self._has_ended = False
+        self._evidence = attempt.evidence
+        self._translation = attempt.translation
         self._http_status = http_status
         self._parser = sse.Parser()
-        self._assembler = call.upstream_wire.assembler(call.upstream_request)
+        self._assembler = attempt.wire.assembler(attempt.request)
         self._held: list[tuple[sse.Event, JsonObject | None]] = []
         self._fault: str | None = None
-        self._repeats = Repeats(call.ask, call.translating)
+        self._repeats = Repeats(attempt.evidence, attempt.translation)
 
     def feed(self, data: bytes) -> bytes:
         """Take bytes from the upstream, or none at its end. Return what the agent gets now."""
@@ -42,12 +43,13 @@ class Stream:
 
     @property
     def is_holding(self) -> bool:
-        return self._is_over and not self._call.is_recorded
+        return self._is_over and not self._has_ended
 
     def ending(self, outcome: Outcome) -> bytes:
-        """Return the events that end the reply."""
+        """Return the events that end the reply. Nothing is held after that."""
+        self._has_ended = True
         if self._translation:
-            return self._translation.last_events(outcome.response or {}, failure_of(outcome))
+            return self._translation.last_events(outcome.response or {}, outcome.failure)
         return b"".join(self._encode(event, chunk) for event, chunk in self._held)
 
     def outcome(self, *, broken_by: str | None = None, disconnected: bool = False) -> Outcome:
@@ -76,7 +78,7 @@ class Stream:
                     self._repeats.expect(chunk)
             if self._translation is None:
                 return self._pass(event, chunk)
-            return self._translation.events(chunk) if chunk and not self._call.is_recorded else b""
+            return self._translation.events(chunk) if chunk and not self._has_ended else b""
         except Exception as error:
             self._note(error)
             return b"" if self._translation else self._pass(event, None)
@@ -94,7 +96,7 @@ class Stream:
         self._fault = f"The stream held a malformed chunk: {type(error).__name__}: {error}"
 
     def _pass(self, event: sse.Event, chunk: JsonObject | None) -> bytes:
-        if chunk is not None and not self._call.ask.hide(chunk):
+        if chunk is not None and not self._evidence.hide(chunk):
             return b""
         if self._is_over and self.is_holding:
             self._held.append((event, chunk))
@@ -102,7 +104,7 @@ class Stream:
         return self._encode(event, chunk)
 
     def _encode(self, event: sse.Event, chunk: JsonObject | None) -> bytes:
-        if chunk is None or not self._call.ask.switches:
+        if chunk is None or not self._evidence.switches:
             return event.raw
         return sse.encode(jsonio.dumps(chunk), event.name)
 
@@ -114,38 +116,38 @@ class Repeats:
     So such events are passed on as bytes, and are parsed and assembled later, together.
     """
 
-    def __init__(self, ask: EvidenceRequest, translation: Translation | None) -> None:
-        self._ask = ask
+    def __init__(self, evidence: EvidenceRequest, translation: Translation | None) -> None:
+        self._evidence = evidence
         self._translation = translation
-        self._stencil: ChunkPattern | None = None
-        self._cutter: PatternReader | None = None
+        self._pattern: ChunkPattern | None = None
+        self._reader: PatternReader | None = None
 
     def expect(self, chunk: JsonObject) -> None:
         """Get ready for more chunks like this one, if the one before was like it too."""
         # A translation reads the logprobs that its caller has asked for.
-        if self._translation and "logprobs" not in self._ask.switches:
+        if self._translation and "logprobs" not in self._evidence.switches:
             return
-        last, stencil = self._stencil, ChunkPattern.of(chunk)
-        self._stencil = stencil
-        if last is None or stencil is None or last.event != stencil.event:
+        last, pattern = self._pattern, ChunkPattern.of(chunk)
+        self._pattern = pattern
+        if last is None or pattern is None or last.event != pattern.event:
             return
         with suppress(ValueError):
             if self._translation:
-                self._cutter = PatternReader(stencil.event)
-            elif self._ask.hide(hidden := stencil.chunk_with()):
-                self._cutter = PatternReader(stencil.event, sse.encode(jsonio.dumps(hidden)))
+                self._reader = PatternReader(pattern.event)
+            elif self._evidence.hide(hidden := pattern.chunk_with()):
+                self._reader = PatternReader(pattern.event, sse.encode(jsonio.dumps(hidden)))
 
     def take(self, event: bytes) -> bytes | None:
         """Return what the agent gets for an event, or None if the event has to be parsed."""
-        ready = self._cutter.take(event) if self._cutter else None
-        if ready and self._translation and self._stencil:
-            return self._translation.events(self._stencil.chunk_with(_text_in(ready)))
+        ready = self._reader.take(event) if self._reader else None
+        if ready and self._translation and self._pattern:
+            return self._translation.events(self._pattern.chunk_with(_text_in(ready)))
         return ready
 
     def end(self) -> JsonObject | None:
         """Stop taking events, and return those taken as one chunk, or raise ValueError."""
-        cutter, self._cutter = self._cutter, None
-        return cutter.merged() if cutter and cutter.cut else None
+        reader, self._reader = self._reader, None
+        return reader.merged() if reader and reader.taken else None
 
 
 def _text_in(string: bytes) -> str:

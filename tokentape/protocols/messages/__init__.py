@@ -16,4 +16,5 @@ MESSAGES = Wire(
     error_body,
     lambda request, _previous: MessagesTranslation(request),
     outline,
+    count_path="/messages/count_tokens",
 )

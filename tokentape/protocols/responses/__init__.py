@@ -11,5 +11,13 @@ from tokentape.protocols.responses.translation import ResponsesTranslation
 __all__ = ["RESPONSES", "chat_messages", "convertible", "reply_message", "to_chat"]
 
 RESPONSES = Wire(
-    Protocol.RESPONSES, "/responses", ResponsesAssembler, error_body, ResponsesTranslation, outline
+    Protocol.RESPONSES,
+    "/responses",
+    ResponsesAssembler,
+    error_body,
+    ResponsesTranslation,
+    outline,
+    output_limit="max_output_tokens",
+    count_path="/responses/input_tokens",
+    count_object="response.input_tokens",
 )

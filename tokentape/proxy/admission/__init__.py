@@ -1,1 +1,1 @@
-"""Who may call, what a call says of itself, and its request as Chat."""
+"""Who may call, what a call says of itself, and the response that it continues."""

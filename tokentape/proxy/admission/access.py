@@ -29,9 +29,10 @@ class Access:
                 return keys.verify(key, self._admin_key)
             except ValueError as error:
                 raise RefusalError(401, "invalid_api_key", str(error)) from error
+        sent = (key, headers.get(b"x-api-key", b""))  # Anthropic clients may send both at once.
         if not self._api_key:
             refuse_other_sites(headers, any_host=self._any_host)
-        elif not any(hmac.compare_digest(k, self._api_key) for k in (key, _second_key(headers))):
+        elif not any(hmac.compare_digest(k, self._api_key) for k in sent):
             message = "Send this server's --api-key, or a trajectory key, as the API key."
             raise RefusalError(401, "invalid_api_key", message)
         return None
@@ -65,8 +66,3 @@ def _is_private_name(host: str) -> bool:
         )
     except ValueError:
         return False
-
-
-def _second_key(headers: dict[bytes, bytes]) -> bytes:
-    """Anthropic clients may send a token and a key at once."""
-    return headers.get(b"x-api-key", b"")

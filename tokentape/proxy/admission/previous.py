@@ -1,15 +1,15 @@
 """Finding a response by the id that an agent was given."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
 
 from cachetools import FIFOCache
 
+from tokentape.capture_store.database import StoreError
+from tokentape.capture_store.queries import find_response
+from tokentape.cluster.membership import Cluster
 from tokentape.model.exchange import Exchange, Protocol, Status
-
-Lookup = Callable[[str, str], Exchange | None]
-"""Takes a response id and a caller, and asks the store. It may block, or raise RefusalError."""
+from tokentape.proxy.asgi import RefusalError
 
 _MAX_BYTES = 32 << 20
 
@@ -17,8 +17,8 @@ _MAX_BYTES = 32 << 20
 class Responses:
     """Keeps the newest in memory, so that a conversation goes on while the database is away."""
 
-    def __init__(self, lookup: Lookup) -> None:
-        self._lookup = lookup
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
         self._recent: FIFOCache[tuple[str, str], Exchange] = FIFOCache(_MAX_BYTES, _size)
 
     def remember(self, exchange: Exchange, caller: str) -> None:
@@ -30,6 +30,20 @@ class Responses:
     async def find(self, response_id: str, caller: str) -> Exchange | None:
         recent = self._recent.get((response_id, caller))
         return recent or await asyncio.to_thread(self._lookup, response_id, caller)
+
+    def _lookup(self, response_id: str, caller: str) -> Exchange | None:
+        def stored() -> Exchange | None:
+            with self._cluster.database.reading() as connection:
+                return find_response(connection, response_id, caller)
+
+        try:
+            if exchange := stored():
+                return exchange
+            self._cluster.sync()  # It may still be in a journal.
+            return stored()
+        except StoreError as error:
+            message = f"The response {response_id!r} cannot be looked up: the store is unavailable."
+            raise RefusalError(503, "store_unavailable", message) from error
 
 
 def _size(exchange: Exchange) -> int:

@@ -3,56 +3,68 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
-from tokentape.capture_store.cluster import Cluster, Membership, Peers, changed_controls
-from tokentape.capture_store.database import StoreError
+from tokentape.capture_store.controls import changed_controls
+from tokentape.capture_store.database import Database, StoreError
 from tokentape.capture_store.ingest.recorder import Recorder
-from tokentape.model import controls
-from tokentape.proxy.steering import Steering
-from tokentape.proxy.upstreams.pool import Pool
+from tokentape.cluster.controls import UPSTREAMS, Controls
+from tokentape.cluster.membership import Cluster
 
 logger = logging.getLogger(__name__)
 
-# Other processes' admin calls wait for this poll, and so do reads on other machines.
-_POLL_SECONDS = {Peers.NONE: 1.0, Peers.ON_THIS_MACHINE: 0.1, Peers.ON_OTHER_MACHINES: 0.025}
 _RETRY_SECONDS = 1.0
+_MAX_HEARTBEAT_SECONDS = 5.0
 
 
 class Replica:
     def __init__(
-        self, cluster: Cluster, recorder: Recorder, steering: Steering, pool: Pool, heartbeat: float
+        self,
+        database: Database,
+        recorder: Recorder,
+        controls: Controls,
+        set_upstreams: Callable[[dict[str, str]], None],
+        timeout_seconds: float,
     ) -> None:
-        self._cluster = cluster
-        self._membership = Membership(cluster)
+        self.cluster = Cluster(database, recorder, timeout_seconds, while_waiting=self._wake)
         self._recorder = recorder
-        self._steering = steering
-        self._pool = pool
-        self._heartbeat_seconds = heartbeat
+        self._controls = controls
+        self._set_upstreams = set_upstreams
+        self._heartbeat_seconds = min(timeout_seconds / 4, _MAX_HEARTBEAT_SECONDS)
         self._applied = 0
         self._reported: tuple[int, int] | None = None
         self._reported_at = 0.0
-        self._peers = Peers.NONE
         self._is_stopping = False
         self._woken = asyncio.Event()
+        self._following: asyncio.Task[None] | None = None
 
-    async def join(self) -> None:
+    async def start(self) -> None:
         """Register, then take on the controls, so that no pause can fall between the two."""
         with suppress(StoreError):
-            await asyncio.to_thread(self._membership.report, 0, 0)
+            await asyncio.to_thread(self.cluster.report, 0, 0)
             await self._apply_changes()
+        self._following = asyncio.create_task(self._follow())
 
-    async def run(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._cluster.wake_own_replica = partial(loop.call_soon_threadsafe, self._woken.set)
+    async def stop(self) -> None:
+        self._is_stopping = True
+        self._woken.set()
+        if self._following:
+            await self._following
+
+    def _wake(self) -> None:
+        """A thread that waits for all replicas is not to wait for this one's next poll."""
+        if self._following:
+            self._following.get_loop().call_soon_threadsafe(self._woken.set)
+
+    async def _follow(self) -> None:
         while not self._is_stopping:
             self._woken.clear()
             try:
                 await self._apply_changes()
                 await self._report()
-                pause = min(_POLL_SECONDS[self._peers], self._heartbeat_seconds)
+                pause = min(self.cluster.poll_seconds, self._heartbeat_seconds)
             except Exception as error:
                 if not isinstance(error, StoreError):
                     logger.exception("The controls could not be read.")
@@ -61,35 +73,26 @@ class Replica:
                 async with asyncio.timeout(pause):
                     await self._woken.wait()
 
-    def stop(self) -> None:
-        self._is_stopping = True
-        self._woken.set()
-
-    def leave(self) -> None:
-        """Stop being waited for, once the journal is drained."""
-        with suppress(StoreError, OSError):
-            self._membership.leave()
-
     async def _apply_changes(self) -> None:
         changes, self._applied = await asyncio.to_thread(self._read_changes)
         for name, value in changes.items():
-            if name == controls.UPSTREAMS:
-                self._pool.configure(value)
+            if name == UPSTREAMS:
+                self._set_upstreams(value)
             else:
-                self._steering.apply(name, value)
+                self._controls.apply(name, value)
 
     def _read_changes(self) -> tuple[dict[str, Any], int]:
-        with self._cluster.database.reading() as connection:
+        with self.cluster.database.reading() as connection:
             return changed_controls(connection, self._applied)
 
     async def _report(self) -> None:
         # Only a pause waits on the count, and otherwise it would change with every poll.
-        state = (self._applied, self._steering.in_flight if self._steering.is_paused else 0)
+        state = (self._applied, self._controls.in_flight if self._controls.is_paused else 0)
         if state != self._reported:
             await self._drain()
         elif time.monotonic() - self._reported_at < self._heartbeat_seconds:
             return
-        self._peers = await asyncio.to_thread(self._membership.report, *state)
+        await asyncio.to_thread(self.cluster.report, *state)
         self._reported, self._reported_at = state, time.monotonic()
 
     async def _drain(self) -> None:
@@ -97,5 +100,5 @@ class Replica:
         draining = asyncio.create_task(asyncio.to_thread(self._recorder.sync))
         while not (await asyncio.wait([draining], timeout=self._heartbeat_seconds))[0]:
             with suppress(StoreError):
-                await asyncio.to_thread(self._membership.report, *self._reported or (0, 0))
+                await asyncio.to_thread(self.cluster.report, *self._reported or (0, 0))
         draining.result()

@@ -1,0 +1,53 @@
+"""The rows of the controls, which deleting and pruning change too. `cluster/` acts on them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from tokentape.capture_store.database import Write
+from tokentape.capture_store.schema import controls, replicas
+from tokentape.model import jsonio
+
+SYNC = "sync"
+_UNSET = jsonio.dumps(None)
+
+
+def pins_of(trajectory_id: str) -> str:
+    return f"pins/{trajectory_id}"
+
+
+def set_controls(write: Write, values: Mapping[str, Any]) -> int:
+    """Store controls, None for one that is unset, and return the revision to wait for."""
+    for name, value in values.items():
+        row = {"value": jsonio.dumps(value), "revision": write.revision}
+        change = controls.update().where(controls.c.name == name).values(row)
+        if not write.connection.execute(change).rowcount:
+            write.connection.execute(controls.insert(), row | {"name": name})
+    return write.revision
+
+
+def unset_controls(write: Write, names: Sequence[str]) -> None:
+    """Unset those that exist. Their rows stay, since that is how replicas learn of it."""
+    change = controls.update().where(controls.c.name.in_(names))
+    write.connection.execute(change.values(value=_UNSET, revision=write.revision))
+
+
+def forget_unset_controls(write: Write) -> None:
+    """Delete the rows of unset controls that every replica has seen."""
+    is_awaited = sa.exists().where(replicas.c.acknowledged < controls.c.revision)
+    unset = controls.delete().where(controls.c.value == _UNSET, controls.c.name != SYNC)
+    write.connection.execute(unset.where(~is_awaited))
+
+
+def get_control(connection: Connection, name: str) -> Any:
+    value = connection.scalar(sa.select(controls.c.value).where(controls.c.name == name))
+    return value and jsonio.loads(value)
+
+
+def changed_controls(connection: Connection, after: int) -> tuple[dict[str, Any], int]:
+    """Return the controls set after a revision, and the revision that they reach."""
+    rows = connection.execute(controls.select().where(controls.c.revision > after)).all()
+    values = {row.name: jsonio.loads(row.value) for row in rows if row.name != SYNC}
+    return values, max((row.revision for row in rows), default=after)

@@ -1,0 +1,176 @@
+"""What goes up for a call: to which engine, in which protocol, and with what added."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from tokentape.cluster.controls import Controls
+from tokentape.engines.base import NO_EXTRAS, Engine, EvidenceRequest, Extras
+from tokentape.engines.exchanges import Outcome
+from tokentape.model import jsonio
+from tokentape.model.jsonio import JsonObject
+from tokentape.preserve import OutgoingCall
+from tokentape.preserve.notes import Miss
+from tokentape.preserve.preserver import Preserver, Prompt
+from tokentape.protocols.base import OUTPUT_LIMITS, Translation, Wire
+from tokentape.protocols.chat import CHAT
+from tokentape.protocols.choices import error_message
+from tokentape.proxy.admission.routes import KEY_HEADERS
+from tokentape.proxy.asgi import JSON_HEADERS, Headers, RefusalError, redact
+from tokentape.proxy.call import Call
+from tokentape.proxy.upstreams.pool import Pool
+from tokentape.proxy.upstreams.upstream import Upstream
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """One way to put a call to an engine. A retry or a failover makes a new one."""
+
+    call: Call
+    engine: Engine = field(default_factory=Engine)
+    translation: Translation | None = None
+    """Set if the call goes up as Chat in place of its own protocol."""
+    pins: JsonObject = field(default_factory=dict)
+    evidence: EvidenceRequest = field(default_factory=EvidenceRequest)
+    extras: Extras = NO_EXTRAS
+    base_model: str | None = None
+    weight_version: str | None = None
+    preserved: Prompt | None = None
+    refused: tuple[str, str] | None = None
+    """Which switches were taken out again, as the name of a note, and the engine's reason."""
+
+    @property
+    def wire(self) -> Wire:
+        return CHAT if self.translation else self.call.wire
+
+    @property
+    def request(self) -> JsonObject:
+        """The request in the upstream's protocol, pinned, but without the evidence switches."""
+        request = self.translation.chat_request if self.translation else self.call.request
+        return request | self.pins if self.pins else request
+
+    @property
+    def has_additions(self) -> bool:
+        return bool(self.evidence.switches or (self.preserved and self.preserved.fields))
+
+    def http_request(self) -> tuple[str, bytes, Headers, bytes]:
+        """Return the path, the query, the headers and the body to POST."""
+        # A query such as `?beta=true` belongs to the agent's own protocol.
+        query = b"" if self.translation else self.call.query
+        return f"/v1{self.wire.path}", query, self.call.headers, self._body()
+
+    def with_less(self, status: int, refusal: bytes) -> "Attempt":
+        """Return the next attempt after a refusal, without the least needed of our additions."""
+        message = error_message(jsonio.load_object(refusal) or {}) or f"HTTP {status}"
+        if self.preserved and self.preserved.fields:
+            detail = f"The preserved prompt got HTTP {status}."
+            return replace(self, preserved=self.preserved.as_sent(Miss.REFUSED, detail))
+        if self.wire is CHAT and "max_tokens" in self.pins and self.engine.lacks_room(message):
+            # The context ends before the cap does, so it holds without being sent.
+            pins = {name: value for name, value in self.pins.items() if name not in OUTPUT_LIMITS}
+            return replace(self, pins=pins)
+        plain = self.engine.request_evidence(self.wire.protocol, self.request)
+        if plain.switches != self.evidence.switches:
+            return replace(
+                self, evidence=plain, extras=NO_EXTRAS, refused=("extras_refused", message)
+            )
+        return replace(self, evidence=EvidenceRequest(), refused=("switches_refused", message))
+
+    def answer(self, outcome: Outcome) -> JsonObject | None:
+        """Return the whole response as the agent is to see it, or None if it is no JSON object."""
+        response = outcome.response
+        if self.translation and not outcome.is_ours:
+            if outcome.succeeded:
+                return self.translation.response(response or {}, outcome.failure)
+            if outcome.http_status:
+                message = error_message(response or {}) or outcome.raw.decode(errors="replace")
+                return self.call.wire.error_body(outcome.http_status, "upstream_error", message)
+        if not (response and self.evidence.switches and isinstance(response.get("choices"), list)):
+            return response
+        copy = response | {"choices": [dict(c) for c in jsonio.objects(response["choices"])]}
+        whole = self.request | {"stream": False}
+        self.engine.request_evidence(self.call.wire.protocol, whole, self.extras).hide(copy)
+        return copy
+
+    def _body(self) -> bytes:
+        """The agent's own bytes are kept wherever they can be."""
+        call, added = self.call, self.pins | self.evidence.switches
+        if self.preserved:
+            added |= self.preserved.fields
+        if self.translation:
+            return jsonio.dumps(self.translation.chat_request | added)
+        if not added:
+            return call.body
+        body = call.body.rstrip()
+        if body.startswith(b"{") and body.endswith(b"}") and call.request.keys().isdisjoint(added):
+            return b"%b,%b" % (body[:-1], jsonio.dumps(added)[1:])
+        return jsonio.dumps(jsonio.loads_exact(call.body) | added)
+
+
+@dataclass(frozen=True, slots=True)
+class Dispatcher:
+    pool: Pool
+    controls: Controls
+    extras: Extras
+    preserver: Preserver | None
+    native: bool
+
+    def translates_for(self, upstream: Upstream) -> bool:
+        return upstream.engine.gives_evidence and not self.native
+
+    def may_translate(self) -> bool:
+        """Whether a call may have to be translated, as far as is known before it is routed."""
+        return not self.native and any(
+            self.translates_for(upstream) or not upstream.is_discovered
+            for upstream in self.pool.active
+        )
+
+    async def route(self, call: Call, trajectory_id: str) -> list[Upstream]:
+        pinned = call.request | self.controls.pins(trajectory_id, call.wire, {})
+        return await self.pool.route(pinned.get("model"), trajectory_id, call.headers)
+
+    def plan(self, call: Call, trajectory_id: str, upstream: Upstream) -> Attempt:
+        engine = upstream.engine
+        if not call.request:
+            return Attempt(call, engine, extras=self.extras)
+        translation = call.translation if self.translates_for(upstream) else None
+        wire = CHAT if translation else call.wire
+        request = translation.chat_request if translation else call.request
+        pins = self.controls.pins(trajectory_id, wire, request)
+        request = request | pins
+        evidence = EvidenceRequest()
+        if wire.translate is None:
+            evidence = engine.request_evidence(wire.protocol, request, self.extras)
+        base_model = upstream.base_model(request.get("model"))
+        version = self.controls.weight_version
+        return Attempt(call, engine, translation, pins, evidence, self.extras, base_model, version)
+
+    async def with_history(self, attempt: Attempt, upstream: Upstream) -> Attempt:
+        """Add the prompt that `--preserve-history` finds, if that is on."""
+        if self.preserver is None:
+            return attempt
+        call, request = attempt.call, attempt.request
+        outgoing = OutgoingCall(
+            attempt.wire.protocol,
+            request,
+            call.identity.caller,
+            call.identity.trajectory,
+            upstream.name,
+            attempt.engine,
+            attempt.base_model,
+            upstream.context_length(request.get("model")),
+            partial(_send_trial, upstream, call),
+        )
+        return replace(attempt, preserved=await self.preserver.prepare(outgoing))
+
+
+async def _send_trial(
+    upstream: Upstream, call: Call, request: JsonObject
+) -> tuple[int, JsonObject]:
+    headers = [header for header in call.headers if header[0] in KEY_HEADERS] + JSON_HEADERS
+    body = jsonio.dumps(request)
+    try:
+        with await upstream.request("POST", f"/v1{CHAT.path}", b"", headers, body) as reply:
+            raw = await upstream.read(reply)
+    except RefusalError as refusal:
+        raise ConnectionError(refusal.message) from refusal
+    return reply.status, jsonio.load_object(raw if reply.ok else redact(raw, call.secret)) or {}
