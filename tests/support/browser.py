@@ -30,11 +30,33 @@ def chromium():
 
 @contextmanager
 def watched_page(browser, url, **options):
+    """A watched page in a window of its own."""
+    with browser.new_context(base_url=url, **options) as context, _watched(context, url) as page:
+        yield page
+
+
+@contextmanager
+def shared_window(browser, url):
+    """Yield a function that gives a watched page with nothing stored, since a window costs 1 s."""
+
+    @contextmanager
+    def new_tab():
+        context.set_offline(False)
+        tools.send("Storage.clearDataForOrigin", {"origin": url, "storageTypes": "all"})
+        with _watched(context, url) as page:
+            yield page
+
+    with browser.new_context(base_url=url) as context:
+        tools = context.new_cdp_session(context.new_page())  # This tab keeps the window open.
+        yield new_tab
+
+
+@contextmanager
+def _watched(context, url):
     """A page that fails its test on a script error, a dialog or a request to another host."""
     faults = []
-    with browser.new_context(base_url=url, **options) as context:
-        context.set_default_timeout(_PATIENCE_MS)
-        page = context.new_page()
+    context.set_default_timeout(_PATIENCE_MS)
+    with context.new_page() as page:
         page.on("pageerror", faults.append)
         page.on("dialog", lambda dialog: (faults.append(dialog), dialog.dismiss()))
         page.on("request", lambda request: request.url.startswith(url) or faults.append(request))

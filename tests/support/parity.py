@@ -1,13 +1,16 @@
 """Our ids and content mask beside those of the `renderers` package."""
 
 import functools
+import hashlib
 import json
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.support import ROOT
 from tests.support.conversations import CONVERSATIONS
-from tests.support.lab import lab
+from tests.support.lab import FOLDER, lab
 from tests.support.vocabularies import STOCK, chat_model, folder
 from tokentape import TokenFlag
 from tokentape.tokenization.composer import tokenize_messages
@@ -36,10 +39,21 @@ class Parity(NamedTuple):
 
 @functools.cache
 def theirs():
+    """Their answer takes 15 s, so it is kept for as long as all that it depends on is the same."""
     folders = [(name, str(folder(name.replace("3.6", "3.5")))) for name in ARGUMENTS]
-    command = [lab("renderers"), "-P", Path(__file__).with_name("renderers_reference.py")]
+    script = Path(__file__).with_name("renderers_reference.py")
     given = json.dumps([folders, list(CONVERSATIONS.values())])
-    return json.loads(subprocess.check_output(command, input=given, text=True))
+    files = [file for _, path in folders for file in sorted(Path(path).iterdir()) if file.is_file()]
+    digest = hashlib.sha256(given.encode())
+    for file in (script, FOLDER / "pins" / "renderers.txt", *files):
+        digest.update(file.read_bytes())
+    kept = ROOT / "build" / "renderers" / f"{digest.hexdigest()}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(kept.read_text())
+    answer = subprocess.check_output([lab("renderers"), "-P", script], input=given, text=True)
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    kept.write_text(answer)
+    return json.loads(answer)
 
 
 @functools.cache

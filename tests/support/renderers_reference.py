@@ -1,6 +1,8 @@
 """Renders conversations with the `renderers` package, in an environment of its own."""
 
 import base64
+import functools
+import gc
 import json
 import os
 import sys
@@ -17,6 +19,7 @@ CONFIGS = {
     "qwen3.6": configs.Qwen36RendererConfig(enable_thinking=True),
     "gpt-oss": configs.GptOssRendererConfig(auto_drop_analysis=False),
 }
+_tokenizer = functools.cache(AutoTokenizer.from_pretrained)
 
 
 def write_harmony_vocabulary(folder, path):
@@ -31,13 +34,14 @@ def write_harmony_vocabulary(folder, path):
 
 
 def rendered(family, folder, requests):
-    renderer = create_renderer(AutoTokenizer.from_pretrained(folder), CONFIGS[family])
+    renderer = create_renderer(_tokenizer(folder), CONFIGS[family])
     for request in requests:
         tokens = renderer.render(request["messages"], tools=request.get("tools"))
         yield tokens.token_ids, tokens.is_content
 
 
 if __name__ == "__main__":
+    gc.disable()  # It would walk the vocabularies again and again.
     folders, requests = json.load(sys.stdin)
     with tempfile.TemporaryDirectory() as encodings:
         os.environ["TIKTOKEN_ENCODINGS_BASE"] = encodings

@@ -6,6 +6,7 @@ a test hands over as a dict loses the rest on its way out. Bytes go out as they 
 
 import json
 import select
+import socket
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
@@ -165,7 +166,24 @@ class Reply(BaseHTTPRequestHandler):
 
 
 class _Server(ThreadingHTTPServer):
+    """`serve_forever` would have to poll, to learn when to stop."""
+
     request_queue_size = 1024
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.accepting = threading.Thread(target=self._accept, daemon=True)
+        self._is_stopping = False
+
+    def stop(self):
+        self._is_stopping = True
+        with socket.create_connection(self.server_address):
+            self.accepting.join()
+        self.server_close()
+
+    def _accept(self):
+        while not self._is_stopping:
+            self.handle_request()
 
 
 class Upstream:
@@ -187,10 +205,9 @@ class Upstream:
         self.url = f"http://127.0.0.1:{self._server.server_port}"
 
     def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        self._server.accepting.start()
         return self
 
     def __exit__(self, *_):
         self.models_ready.set()
-        self._server.shutdown()
-        self._server.server_close()
+        self._server.stop()

@@ -4,7 +4,7 @@ import pytest
 from jinja2 import Template
 
 from tests.support import toy, toy_tokenizer
-from tests.support.browser import chromium, watched_page
+from tests.support.browser import chromium, shared_window
 from tests.support.servers import in_thread
 from tests.support.upstream import Upstream
 from tokentape.model.jsonio import load_object
@@ -69,7 +69,13 @@ def browser():
         yield started
 
 
+@pytest.fixture(scope="module")
+def new_tab(browser, tape):
+    with shared_window(browser, tape.url) as opener:
+        yield opener
+
+
 @pytest.fixture
-def page(browser, tape):
-    with watched_page(browser, tape.url) as opened:
+def page(new_tab):
+    with new_tab() as opened:
         yield opened
