@@ -2,8 +2,10 @@ import pytest
 
 from tests.support.draws import A, B, draw
 from tests.support.toy import tool_call, user
+from tests.support.toy_tokenizer import a, b, chat_model
 from tokentape.model.exchange import Protocol
 from tokentape.tokenization.records import build_records
+from tokentape.tokenization.templates.catalog import Tokenizers
 
 RESPELLED = [1, 10, 3, 20, 29, 2, 1, 11, 3]
 EARLY = [1, 13, 3, 20, 21, 2, 1, 11, 3]
@@ -115,3 +117,11 @@ def test_a_raw_prompt_that_keeps_later_replies_was_edited(rest, kind):
     records = build_records([draw(*call, protocol=Protocol.COMPLETIONS) for call in calls])
 
     assert records[1].split_reason.kind == kind
+
+
+def test_ids_that_follow_a_call_without_any_say_so():
+    unproved = a(generation={"prompt_token_ids": None, "token_ids": None})
+
+    records = build_records([unproved, b()], Tokenizers(chat_model()))
+
+    assert records[1].split_reason.kind == "token_ids_missing"

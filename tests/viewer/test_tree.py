@@ -166,3 +166,16 @@ def test_the_task_is_the_users_own_words_and_not_a_side_calls():
 
     assert task_of([title, call([SYSTEM, user("<environment/>"), user(parts)], "OK")]) == "Fix it"
     assert (task_of([title]), task_of([])) == ("Name this", "")
+
+
+def test_a_sliding_window_of_short_replies_changes_none_of_them():
+    turns = [user("Go"), says("A"), user("a"), says("B"), user("b"), says("C"), user("c")]
+    calls = [call(turns[:at], turns[at]) for at in (1, 3, 5)]
+
+    *_, slid = main_conversation([*calls, call([turns[0], *turns[3:]], "D")]).walk()
+
+    assert [(step.text, step.origin) for step in slid.conversation if step.role == "assistant"] == [
+        ("B", "sampled under an earlier context"),
+        ("C", "sampled under an earlier context"),
+        ("D", ""),
+    ]

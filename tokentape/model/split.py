@@ -22,6 +22,7 @@ class SplitKind(StrEnum):
     STOP_STRING = "stop_string"
     REPLY_RETOKENIZED = "reply_retokenized"
     PROMPT_RERENDERED = "prompt_rerendered"
+    TOKEN_IDS_MISSING = "token_ids_missing"
 
 
 class Remedy(StrEnum):
@@ -68,6 +69,8 @@ ADVICE = {
     "spelled it with other ids than were sampled.",
     SplitKind.PROMPT_RERENDERED: "The messages only grew, but the template wrote earlier ones "
     "differently. Use a template whose output only grows.",
+    SplitKind.TOKEN_IDS_MISSING: "The call before has no ids, so nothing proves that this one "
+    "extends it. Run tokentape doctor.",
 }
 
 

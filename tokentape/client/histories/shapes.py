@@ -10,7 +10,7 @@ from tokentape.client.histories.source import Source, generation_of, pick, requi
 from tokentape.engines.native_responses import output_indices
 from tokentape.model.exchange import Exchange, Generation, Protocol
 from tokentape.model.jsonio import JsonObject, as_object, objects
-from tokentape.model.messages import Strictness, is_copy
+from tokentape.model.messages import Strictness, is_copy, message_key
 from tokentape.protocols.responses.items import input_items
 
 Placed = tuple[JsonObject, Source]
@@ -34,6 +34,10 @@ class Shape(ABC):
     def is_faithful(self, item: JsonObject, original: JsonObject) -> bool:
         """Whether an item is its original, with or without the reasoning."""
         return is_copy(self.as_message(item), self.as_message(original), Strictness.VERBATIM)
+
+    def has_same_answer(self, item: JsonObject, other: JsonObject) -> bool:
+        ours, theirs = (message_key(self.as_message(i), Strictness.ANSWER) for i in (item, other))
+        return ours == theirs
 
     def original(self, source: Source) -> JsonObject:
         """Return the item that a source names, or raise."""

@@ -32,7 +32,7 @@ class Tracer:
         self.traced: dict[Sample, Traced] = {}
         """The conversation up to the end of each reply."""
         for sample, turn in tree.turns.items():
-            senders = (node.sample for node in tree.nodes[sample].ancestors())
+            senders = (node.first.sample for node in tree.nodes[sample].ancestors())
             closest = next((sender for sender in senders if sender != sample), None)
             self.traced[sample] = self._trace(turn, closest)
 
@@ -99,6 +99,8 @@ class Tracer:
             if item is first[0] or shape.is_faithful(item, first[0]):
                 if source.request_index is not None and source is not first[1]:
                     items[at] = (item, first[1])
+                at += 1
+            elif shape.has_same_answer(item, first[0]):
                 at += 1
             elif first[0].get("type") != "reasoning":  # That may be dropped.
                 return

@@ -5,7 +5,7 @@ back to where its text first appeared, and a reply that was changed leads to the
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -149,7 +149,7 @@ class Linker:
     def _file(self, node: Node) -> None:
         self._children[node.parent, node.key].append(node)
         is_own = node.copies is None and not (node.is_sampled and node.has_failed)
-        for trait in _traits(node) if node.key.role == "assistant" and is_own else ():
+        for trait in (node.key, *_traits(node)) if node.key.role == "assistant" and is_own else ():
             self._by_trait[trait].append(node)
 
     def _trace(self, node: Node) -> None:
@@ -158,9 +158,18 @@ class Linker:
         def related() -> Iterator[Node]:
             return (n for trait in _traits(node) for n in reversed(self._by_trait.get(trait, ())))
 
-        copied = (n for n in related() if is_copy(node.message, n.message, Strictness.CONTENT))
-        node.copies = next(copied, None)
-        if found := node.copies or next((other for other in related() if other.reply), None):
+        def copied(nodes: Iterable[Node]) -> Node | None:
+            return next(
+                (n for n in nodes if is_copy(node.message, n.message, Strictness.CONTENT)), None
+            )
+
+        node.copies = copied(related())
+        found = node.copies or next((other for other in related() if other.reply), None)
+        if found and found.reply and not node.copies:
+            # A sliding window moves a later reply into the place of one that it has dropped.
+            equal = reversed(self._by_trait.get(node.key, ()))
+            node.copies = copied(n for n in equal if found.reply in _earlier_replies(n))
+        if found := node.copies or found:
             node.reply = found.reply
             # What led up to it there may have come along.
             for ours, theirs in zip(node.ancestors(), found.ancestors(), strict=False):
@@ -187,6 +196,11 @@ def _traits(node: Node) -> Iterator[Hashable]:
         yield "reasoning", reasoning
     if any(ids) or len(key.text) >= _DISTINCTIVE_LENGTH:
         yield "text", key, ids
+
+
+def _earlier_replies(node: Node) -> Iterator[Node]:
+    while node.previous:
+        yield (node := node.previous)
 
 
 def _stands_for_its_message(extended: Sample, messages: list[Any]) -> bool:

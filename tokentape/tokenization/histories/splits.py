@@ -194,7 +194,7 @@ def _grown_cause(before: Turn, echo: JsonObject, token: int) -> SplitKind:
     # Clients send blank text beside a tool call back as null.
     if sampled.calls != sent.calls or (sampled.text != sent.text and sampled.text.strip()):
         return SplitKind.REPLY_EDITED
-    return _unchanged_cause(before)
+    return SplitKind.TOKEN_IDS_MISSING if token >= before.length else _unchanged_cause(before)
 
 
 def _unchanged_cause(before: Turn) -> SplitKind:
