@@ -2,6 +2,9 @@
 
 It builds on request, over its standard input and output, and in the background unless told not
 to. It ends when its input closes, which also happens if the server is killed.
+
+No process pool would do. The standard library's runs a user's script again in the child. loky's
+imports from the working folder, and its child outlives a server that is killed.
 """
 
 import functools
@@ -14,7 +17,8 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from subprocess import PIPE
+from typing import IO, Any, TypeVar, cast
 
 from tokentape.app import logs
 from tokentape.app.building import make_builder, work
@@ -28,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _RESTART_SECONDS = 1.0
+# -P keeps files in the user's working folder from shadowing modules.
+_COMMAND = [sys.executable, "-P", "-m", __name__]
 
 
 class WorkerProcess:
@@ -49,19 +55,14 @@ class WorkerProcess:
     def stop(self) -> None:
         self._stopping.set()
         with self._spawning:
-            if self._process:
-                # A build is one transaction, so there is nothing to wait for.
-                self._process.kill()
-                self._reap(self._process)
+            self._end()  # A build is one transaction, so there is nothing to wait for.
 
     def build(self, trajectory_id: str) -> Built | None:
-        built: Built | None = self._answer(trajectory_id)
-        return built
+        return cast(Built | None, self._answer(trajectory_id))
 
     def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Run a top-level `function(settings, *arguments)` in the child."""
-        result: _T = self._answer((function, *arguments))
-        return result
+        return cast(_T, self._answer((function, *arguments)))
 
     def _answer(self, request: Any) -> Any:
         with self._asking:
@@ -75,9 +76,9 @@ class WorkerProcess:
 
     def _ask(self, request: Any) -> Any:
         process = self._running()
-        assert process.stdout is not None
+        assert process.stdin and process.stdout
         try:
-            _send(process, request)
+            _send(process.stdin, request)
             return pickle.load(process.stdout)
         except (OSError, EOFError, ValueError, pickle.UnpicklingError) as error:
             process.kill()
@@ -97,28 +98,24 @@ class WorkerProcess:
             if self._stopping.is_set():
                 raise StoreUnavailableError("The server is shutting down.")
             if self._process is None or self._process.poll() is not None:
-                if self._process:
-                    self._reap(self._process)
+                self._end()
                 try:
-                    # -P keeps files in the user's working folder from shadowing modules.
-                    command = [sys.executable, "-P", "-m", __name__]
-                    pipe = subprocess.PIPE
-                    self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe)
-                    _send(self._process, (self._settings, self._background, self._niceness))
+                    self._process = subprocess.Popen(_COMMAND, stdin=PIPE, stdout=PIPE)
+                    assert self._process.stdin
+                    _send(self._process.stdin, (self._settings, self._background, self._niceness))
                 except OSError as error:
                     raise StoreUnavailableError(f"The worker cannot start: {error}") from error
             return self._process
 
-    @staticmethod
-    def _reap(process: subprocess.Popen[bytes]) -> None:
-        with suppress(OSError), process:
-            pass
+    def _end(self) -> None:
+        if self._process:
+            with suppress(OSError), self._process:
+                self._process.kill()
 
 
-def _send(process: subprocess.Popen[bytes], message: Any) -> None:
-    assert process.stdin is not None
-    pickle.dump(message, process.stdin)
-    process.stdin.flush()
+def _send(pipe: IO[bytes], message: Any) -> None:
+    pickle.dump(message, pipe)
+    pipe.flush()
 
 
 class Answers:
@@ -164,8 +161,7 @@ def _main() -> None:
         threading.Thread(target=work_or_exit, args=[answers.builder], daemon=True).start()
     with suppress(EOFError, BrokenPipeError):
         while request := pickle.load(sys.stdin.buffer):
-            pickle.dump(answers.to(request), output)
-            output.flush()
+            _send(output, answers.to(request))
     os._exit(0)
 
 
