@@ -29,9 +29,9 @@ if TYPE_CHECKING:
     from tokentape.client.record import Record as Record
     from tokentape.client.record import first_occurrence_masks as first_occurrence_masks
     from tokentape.client.rest.clients import AsyncClient as AsyncClient
+    from tokentape.client.rest.clients import AsyncRollout as AsyncRollout
     from tokentape.client.rest.clients import Client as Client
-    from tokentape.client.rest.rollout import AsyncRollout as AsyncRollout
-    from tokentape.client.rest.rollout import Rollout as Rollout
+    from tokentape.client.rest.clients import Rollout as Rollout
     from tokentape.client.rest.routes import GroupInfo as GroupInfo
     from tokentape.client.trajectory import Trajectory as Trajectory
     from tokentape.model.exchange import Exchange as Exchange
@@ -44,7 +44,7 @@ else:
     _NAMES = {
         "app.embedding": ["create_app"],
         "client.capturing.capture": ["capture", "no_capture"],
-        "client.rest.clients": ["AsyncClient", "Client"],
+        "client.rest.clients": ["AsyncClient", "AsyncRollout", "Client", "Rollout"],
         "client.errors": [
             "ApiError",
             "AttributionError",
@@ -64,7 +64,6 @@ else:
         "client.histories.selecting": ["History"],
         "client.histories.source": ["Source"],
         "client.record": ["Record", "first_occurrence_masks"],
-        "client.rest.rollout": ["AsyncRollout", "Rollout"],
         "client.rest.routes": ["GroupInfo"],
         "client.trajectory": ["Trajectory"],
         "model.exchange": ["Exchange", "Generation"],

@@ -11,10 +11,8 @@ from openai.types.chat import ChatCompletion
 from tests.support.draws import A, B, draw
 from tests.support.toy import user
 from tokentape.formats.advantages import Baseline
-from tokentape.formats.options import FormatError, Include
-from tokentape.formats.registry import Format, FormatOptions
-from tokentape.formats.rows import Shaper
-from tokentape.formats.selection import TrajectoryData
+from tokentape.formats.registry import Format, FormatOptions, Shaper
+from tokentape.formats.selection import FormatError, Include, TrajectoryData
 from tokentape.model import jsonio
 from tokentape.model.exchange import EvidenceProblem, Protocol
 from tokentape.model.trajectory import TrajectoryInfo

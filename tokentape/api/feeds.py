@@ -24,10 +24,8 @@ from tokentape.api.responses import Json, api_router, invalid, not_found, page
 from tokentape.capture_store import queries
 from tokentape.capture_store.overview import collect_stats
 from tokentape.capture_store.records import stale_ids
-from tokentape.formats.options import FormatError, Include, LeftOut
-from tokentape.formats.registry import Format, FormatOptions
-from tokentape.formats.rows import Shaper
-from tokentape.formats.selection import TrajectoryData
+from tokentape.formats.registry import Format, FormatOptions, Shaper
+from tokentape.formats.selection import FormatError, Include, LeftOut, TrajectoryData
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.trajectory import TrajectoryInfo
 

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
-from tokentape.api.responses import invalid, written_page
+from tokentape.api.responses import Json, invalid
 from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.trajectory import Filters
@@ -108,7 +108,9 @@ def paged(
             break
     has_more = len(items) > len(written)
     cursor = encode_cursor(*position(items[len(written) - 1])) if has_more else None
-    return written_page(written, cursor)
+    rest = jsonio.dumps({"next_cursor": cursor, "has_more": has_more})
+    body = b'{"data":[%b],%b' % (b",".join(written), rest[1:])
+    return Response(body, media_type=Json.media_type)
 
 
 def _fits(part: int | str) -> bool:

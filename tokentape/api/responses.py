@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from http import HTTPStatus
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
@@ -33,12 +33,6 @@ def api_router(**options: Any) -> APIRouter:
 
 def page(items: Iterable[JsonObject], next_cursor: str | None, *, has_more: bool) -> Json:
     return Json({"data": list(items), "next_cursor": next_cursor, "has_more": has_more})
-
-
-def written_page(items: Iterable[bytes], next_cursor: str | None) -> Response:
-    """Return a page whose items are JSON already."""
-    rest = jsonio.dumps({"next_cursor": next_cursor, "has_more": next_cursor is not None})
-    return Response(b'{"data":[%b],%b' % (b",".join(items), rest[1:]), media_type=Json.media_type)
 
 
 def invalid(message: str) -> HTTPException:

@@ -1,5 +1,8 @@
 """Routes for trajectories and what is in them."""
 
+import tempfile
+from collections.abc import AsyncIterator
+from dataclasses import asdict
 from typing import Annotated, Any
 
 from fastapi import Depends, Request, Response
@@ -13,6 +16,7 @@ from tokentape.api.parameters import (
     Cursor,
     Filtered,
     Limit,
+    body_parts,
     decode_cursor,
     only,
     paged,
@@ -22,6 +26,7 @@ from tokentape.api.responses import Json, api_router, invalid, not_found
 from tokentape.capture_store import queries
 from tokentape.capture_store.controls import changed_controls
 from tokentape.capture_store.database import StoreUnavailableError
+from tokentape.capture_store.ingest.imports import Imported, check_trajectories, import_trajectories
 from tokentape.capture_store.records import Built
 from tokentape.capture_store.trajectories import (
     MAX_LABEL_BYTES,
@@ -29,6 +34,8 @@ from tokentape.capture_store.trajectories import (
     delete_trajectory,
     set_labels,
 )
+from tokentape.formats.imports import read_trajectories
+from tokentape.formats.textfiles import InputError, decoded
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
 from tokentape.model.names import MAX_NAME_LENGTH, check_name
@@ -194,3 +201,32 @@ def _built(store: Backend, name: str) -> Built:
     if built := store.records.read(name):
         return built
     raise not_found("trajectory", name)
+
+
+_MAX_IMPORT_BYTES = 1 << 30
+_IMPORT_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/jsonl": {"schema": {"type": "string"}}},
+    }
+}
+
+
+async def _spooled(request: Request) -> AsyncIterator[Any]:
+    with tempfile.TemporaryFile() as file:
+        too_large = "The body is larger than 1 GiB. Send it in parts."
+        async for part in body_parts(request, _MAX_IMPORT_BYTES, too_large):
+            file.write(part)
+        file.seek(0)
+        yield file
+
+
+@router.post("/import", dependencies=[only()], response_model=Imported, openapi_extra=_IMPORT_BODY)
+def import_lines(store: Store, body: Annotated[Any, Depends(_spooled)]) -> Json:
+    """Store lines of the format `exchanges` or `openai`. A call that is stored is skipped."""
+    try:
+        text = decoded(body)
+        check_trajectories(read_trajectories(text, {}))
+        return Json(asdict(import_trajectories(store.database, read_trajectories(text, {}))))
+    except InputError as error:
+        raise invalid(f"The body cannot be imported: {str(error).removesuffix('.')}.") from error

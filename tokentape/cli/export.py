@@ -25,8 +25,8 @@ from tokentape.export.request import (
     ExportRequest,
     FileType,
 )
-from tokentape.formats.options import FormatError, Include, LeftOut
 from tokentape.formats.registry import Format, FormatOptions
+from tokentape.formats.selection import FormatError, Include, LeftOut
 from tokentape.model.names import check_name, counted, printable
 from tokentape.model.trajectory import Filters
 

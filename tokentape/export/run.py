@@ -23,11 +23,9 @@ from tokentape.capture_store.export_cursors import Cursor, ExportMark, scan
 from tokentape.capture_store.locks import Mode
 from tokentape.capture_store.pruning import PRUNING_LOCK
 from tokentape.export import files
-from tokentape.export.files import CheckedFile
-from tokentape.export.folder import MANIFEST, open_folder
+from tokentape.export.files import MANIFEST, CheckedFile, open_folder
 from tokentape.export.request import ExportError, ExportRequest
-from tokentape.formats.registry import Format
-from tokentape.formats.rows import Shaper
+from tokentape.formats.registry import Format, Shaper
 from tokentape.formats.selection import TrajectoryData
 from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tokentape.engines.samples import Sample
-from tokentape.formats.options import LeftOut, Wanted
 from tokentape.formats.selection import (
+    LeftOut,
     TrajectoryData,
+    Wanted,
     is_other_model,
     unwanted_purpose,
 )

@@ -7,16 +7,70 @@ passes its shared turns on to the next one, and never trains a turn twice.
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, StrEnum, auto
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentape.formats.options import Include, LeftOut, Takes, Wanted
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import objects
 from tokentape.model.names import column_text
 from tokentape.model.record import REPLACED_RETRY, Record, TokenFlag
 from tokentape.model.trajectory import TrajectoryInfo
+
+
+class Takes(Enum):
+    """Which records a format's rows are made from."""
+
+    ALL = auto()
+    TRAINABLE = auto()
+    """Those with a loss, and without what `Include` names."""
+    ON_POLICY = auto()
+    """Of those, the exact, sampled and unedited ones, all of one model."""
+    CALLS = auto()
+    """None: it reads the exchanges."""
+
+
+class Include(StrEnum):
+    """What the trainers' formats leave out unless it is asked for."""
+
+    SIDE_CALLS = "side-calls"
+    RETRIES = "retries"
+    IMAGES = "images"
+
+
+class LeftOut(StrEnum):
+    """Why a record, or a whole trajectory, has no row."""
+
+    GAP = "gap"
+    BUILD_ERROR = "build_error"
+    NO_RECORDS = "no_records"
+    NO_ADVANTAGE = "no_advantage"
+    OTHER_MODEL = "other_model"
+    SIDE_CALL = "side_call"
+    REPLACED_RETRY = "replaced_retry"
+    IMAGES = "images"
+    NO_CHAT_FORM = "no_chat_form"
+    TOO_LONG = "too_long"
+    LENGTH_UNKNOWN = "length_unknown"
+    EDITED = "edited"
+    INEXACT = "inexact"
+    LOGPROBS_MISSING = "logprobs_missing"
+    NO_LOSS = "no_loss"
+
+
+class FormatError(ValueError):
+    """The rows cannot be made as they were asked for. The message says what to do."""
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    takes: Takes
+    model: str | None
+    max_tokens: int | None
+    """A longer record is left out whole."""
+    include: frozenset[Include]
+
 
 GenerationKey = tuple[str, int]
 """An exchange's id, and a generation's index in it."""

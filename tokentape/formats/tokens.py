@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from tokentape.formats.options import Takes
-from tokentape.formats.selection import Material, TrajectoryData, imitation_mask
+from tokentape.formats.selection import Material, Takes, TrajectoryData, imitation_mask
 from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.record import Record, TokenFlag

@@ -8,7 +8,7 @@ from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.protocols.base import Previous, Translation, UntranslatableError, Wire
-from tokentape.protocols.responses.references import referenced_responses, resolved
+from tokentape.protocols.responses.items import referenced_responses, resolved
 from tokentape.proxy.admission.previous import Responses
 from tokentape.proxy.admission.routes import Identity
 from tokentape.proxy.asgi import Headers, RefusalError

@@ -1,7 +1,10 @@
 """Exchange bodies in SQL, each stored as patches against an earlier exchange."""
 
+import json
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,7 +14,6 @@ from sqlalchemy import Connection
 
 from tokentape.capture_store.database import batches
 from tokentape.capture_store.encoding import codec
-from tokentape.capture_store.encoding.growing import ParsedRequest
 from tokentape.capture_store.encoding.sections import (
     Sections,
     apply_patch,
@@ -25,6 +27,7 @@ from tokentape.capture_store.encoding.sections import (
     unpack,
 )
 from tokentape.capture_store.schema import exchange_bodies as bodies
+from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import Document, JsonObject
 
@@ -189,3 +192,58 @@ def _with_bases(exchange_ids: Sequence[str]) -> sa.Select[Any]:
 
 def _size(sections: Sections) -> int:
     return sum(map(len, sections.values()))
+
+
+_MESSAGES = re.compile(rb'"messages"\s*:\s*\[')
+_FIND_END = json.JSONDecoder().raw_decode
+
+
+@dataclass(frozen=True, slots=True)
+class ParsedRequest:
+    """A parsed body, and where its list of messages closes.
+
+    A request that only adds messages is parsed from there, without reading the earlier ones again.
+    The two values share those, so comparing them is cheap as well.
+    """
+
+    value: JsonObject
+    before: JsonObject
+    """The fields that precede the list."""
+    closes_at: int
+    rest: bytes
+    """The body from there on."""
+
+    @classmethod
+    def of(cls, raw: bytes) -> "ParsedRequest | None":
+        """Return None for a body of any other shape."""
+        found = _MESSAGES.search(raw)
+        # This parses only if the match is a key of the outermost object.
+        before = found and jsonio.load_object(raw[: found.end()] + b"]}")
+        if not (found and before and before.get("messages") == []):
+            return None
+        request = cls({}, before, found.end(), b"")._parsed(b"[", raw[found.end() :])
+        return request if request and request.value["messages"] else None
+
+    def edited(self, head: int, added: bytes, tail: int) -> "ParsedRequest | None":
+        """Put `added` between the first `head` and the last `tail` bytes.
+
+        Return None if that touches an earlier message.
+        """
+        if head < self.closes_at:
+            return None
+        kept = self.rest[len(self.rest) - tail :]
+        return self._parsed(b"[{}", self.rest[: head - self.closes_at] + added + kept)
+
+    def _parsed(self, stand_in: bytes, rest: bytes) -> "ParsedRequest | None":
+        """Parse what follows the known messages, for which `stand_in` opens the list."""
+        try:
+            text = (stand_in + rest).decode()
+            size = len(text[: _FIND_END(text)[1]].encode()) - len(stand_in)
+            added = jsonio.loads(stand_in + rest[:size])[stand_in.count(b"{") :]
+            after = jsonio.loads(b'{"messages":0' + rest[size:])
+        except (ValueError, RecursionError):
+            return None
+        if after["messages"] != 0:
+            return None  # The key is there twice.
+        value = self.before | after | {"messages": self.value.get("messages", []) + added}
+        return ParsedRequest(value, self.before, self.closes_at + size - 1, rest[size - 1 :])

@@ -6,9 +6,7 @@ entry adds the section `capture`.
 """
 
 import math
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -74,10 +72,6 @@ def from_sections(sections: Mapping[str, Buffer], documents: Mapping[str, Docume
     return Exchange(**_EXCHANGE.load(head | dict(documents)))
 
 
-def lazy_documents(names: Mapping[str, Any], load: Callable[[str], bytes]) -> dict[str, Document]:
-    return {name: Document(partial(load, name)) for name in DOCUMENTS if name in names}
-
-
 def encode_capture(capture: Capture) -> bytes:
     envelope = _CAPTURE.dump(capture) | {
         "offers": capture.links.offers,
@@ -91,7 +85,8 @@ def decode_capture(entry: bytes) -> Capture:
     envelope = jsonio.loads(sections["capture"])
     seeks = [Seek(key=s[0], conclusive=s[1], must_be_unique=s[2]) for s in envelope["seeks"]]
     links = Links(seeks=seeks, offers=envelope["offers"])
-    exchange = from_sections(sections, lazy_documents(sections, sections.__getitem__))
+    documents = {name: Document(sections[name]) for name in DOCUMENTS if name in sections}
+    exchange = from_sections(sections, documents)
     return Capture(exchange, links=links, **_CAPTURE.load(envelope))
 
 

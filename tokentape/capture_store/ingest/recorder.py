@@ -5,9 +5,8 @@ import threading
 
 from tokentape.capture_store.database import Database, StoreError
 from tokentape.capture_store.encoding.codec import decode_capture, encode_capture
-from tokentape.capture_store.ingest.gaps import Gaps
 from tokentape.capture_store.ingest.ingester import Ingester
-from tokentape.capture_store.ingest.journal import Journal, Segment, open_segment
+from tokentape.capture_store.ingest.journal import Gaps, Journal, Segment, open_segment
 from tokentape.model.capture import Capture
 
 logger = logging.getLogger(__name__)

@@ -1,22 +1,17 @@
-"""`capture` and `no_capture`."""
+"""`capture` and `no_capture`, and their hooks in the HTTP libraries."""
 
+import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
-from tokentape.client.capturing import hook_aiohttp, hook_httpx, hook_requests
-from tokentape.client.capturing.scope import Scope, entered
+from tokentape.client.capturing.tap import Scope, Tap, current, entered, sending, start_tap
 from tokentape.client.trajectory import Trajectory
 
 _installing = threading.Lock()
-_uninstalled = {
-    "httpx": hook_httpx.install,
-    "httpx2": hook_httpx.install,
-    "aiohttp": hook_aiohttp.install,
-    "requests": hook_requests.install,
-}
 
 
 @contextmanager
@@ -41,3 +36,211 @@ def capture(trajectory: Trajectory | None = None) -> Iterator[Trajectory]:
 def no_capture() -> AbstractContextManager[None]:
     """Keep the calls inside, such as a judge's, from every enclosing `capture`."""
     return entered(None)
+
+
+class _TappedStream:
+    """An httpx response's stream, which shows the tap each chunk on its way to the caller."""
+
+    def __init__(self, stream: Any, tap: Tap) -> None:
+        self._stream, self._tap = stream, tap
+
+    def __iter__(self) -> Iterator[bytes]:
+        with self._tap.watching():
+            for chunk in self._stream:
+                self._tap.feed(chunk, is_decoded=False)
+                yield chunk
+        self._tap.end()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        with self._tap.watching():
+            async for chunk in self._stream:
+                self._tap.feed(chunk, is_decoded=False)
+                yield chunk
+        self._tap.end()
+
+    def close(self) -> None:
+        self._tap.close()
+        self._stream.close()
+
+    async def aclose(self) -> None:
+        self._tap.close()
+        await self._stream.aclose()
+
+
+def _hook_httpx(httpx: Any) -> None:
+    """It fits httpx2 as well, which has the same shape."""
+    send, send_async = httpx.Client.send, httpx.AsyncClient.send
+    tapped_sync = type("TappedStream", (_TappedStream, httpx.SyncByteStream), {})
+    tapped_async = type("TappedAsyncStream", (_TappedStream, httpx.AsyncByteStream), {})
+
+    @functools.wraps(send)
+    def tapped_send(client: Any, request: Any, **options: Any) -> Any:
+        if not (tap := _start_httpx(request)):
+            return send(client, request, **options)
+        with sending(tap):
+            return _follow_httpx(send(client, request, **options), tap, tapped_sync)
+
+    @functools.wraps(send_async)
+    async def tapped_send_async(client: Any, request: Any, **options: Any) -> Any:
+        if not (tap := _start_httpx(request)):
+            return await send_async(client, request, **options)
+        with sending(tap):
+            return _follow_httpx(await send_async(client, request, **options), tap, tapped_async)
+
+    httpx.Client.send, httpx.AsyncClient.send = tapped_send, tapped_send_async
+
+
+def _start_httpx(request: Any) -> Tap | None:
+    encoding = request.headers.get("content-encoding", "")
+    return start_tap(request.method, request.url, encoding, lambda: vars(request).get("_content"))
+
+
+def _follow_httpx(response: Any, tap: Tap, tapped: type) -> Any:
+    tap.begin(response.status_code, response.headers)
+    if response.is_stream_consumed:
+        tap.feed(vars(response).get("_content", b""), is_decoded=True)
+        tap.end()
+    else:
+        response.stream = tapped(response.stream, tap)
+    return response
+
+
+def _hook_requests(requests: Any) -> None:
+    """A stream is tapped at urllib3, where every way to read it meets."""
+    send = requests.Session.send
+
+    @functools.wraps(send)
+    def tapped_send(session: Any, request: Any, **options: Any) -> Any:
+        encoding = request.headers.get("content-encoding", "")
+        if not (tap := start_tap(request.method, request.url, encoding, lambda: request.body)):
+            return send(session, request, **options)
+        with sending(tap):
+            response = send(session, request, **options)
+        tap.begin(response.status_code, response.headers)
+        if response._content is False and hasattr(response.raw, "read_chunked"):
+            _follow_urllib3(response, tap)
+        else:
+            tap.feed(response._content or b"", is_decoded=True)
+            tap.end()
+        return response
+
+    requests.Session.send = tapped_send
+
+
+def _follow_urllib3(response: Any, tap: Tap) -> None:
+    """Replace methods of this one response. Its other readers are built on these."""
+    raw = response.raw
+    read_chunked, close = raw.read_chunked, response.close
+
+    def tapped(read: Callable[..., bytes]) -> Callable[..., bytes]:
+        def tapped_read(amt: int | None = None, decode_content: Any = None, **more: Any) -> bytes:
+            with tap.watching():
+                data = read(amt, decode_content, **more)
+            is_decoded = raw.decode_content if decode_content is None else decode_content
+            tap.feed(data or b"", is_decoded=is_decoded)
+            # The socket may be done while decoded bytes still wait for the caller.
+            if raw.isclosed() and not len(getattr(raw, "_decoded_buffer", b"")):
+                tap.end()
+            return data
+
+        return tapped_read
+
+    def tapped_chunks(amt: int | None = None, decode_content: Any = None) -> Iterator[bytes]:
+        with tap.watching():
+            for chunk in read_chunked(amt, decode_content):
+                tap.feed(chunk, is_decoded=bool(decode_content))
+                yield chunk
+        tap.end()
+
+    def tapped_close() -> None:
+        tap.close()
+        close()
+
+    for name in ("read", "read1"):
+        if hasattr(raw, name):
+            setattr(raw, name, tapped(getattr(raw, name)))
+    raw.read_chunked, response.close = tapped_chunks, tapped_close
+
+
+_AWAITED_READS = ("read", "readany", "readchunk", "readexactly", "readline", "readuntil")
+_ITERATORS = ("iter_any", "iter_chunked", "iter_chunks")
+
+
+class _TappedReader:
+    """Stands in for an aiohttp response's `content`, and shows the tap what the caller reads."""
+
+    def __init__(self, reader: Any, tap: Tap, *, is_decoded: bool) -> None:
+        self._reader, self._tap, self._is_decoded = reader, tap, is_decoded
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # aiohttp checks the class of a reader that is passed on.
+        return type(self._reader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _ITERATORS:
+            return functools.partial(getattr(type(self._reader), name), self)
+        found = getattr(self._reader, name)
+        return functools.partial(self._read, found) if name in _AWAITED_READS else found
+
+    def __aiter__(self) -> Any:
+        return type(self._reader).__aiter__(self)
+
+    def read_nowait(self, n: int = -1) -> Any:
+        with self._tap.watching():
+            return self._seen(self._reader.read_nowait(n))
+
+    def set_exception(self, *arguments: Any) -> None:
+        """A response that is closed or released tells its reader in this way."""
+        self._tap.close()
+        self._reader.set_exception(*arguments)
+
+    async def _read(self, read: Any, *arguments: Any, **options: Any) -> Any:
+        with self._tap.watching():
+            return self._seen(await read(*arguments, **options))
+
+    def _seen(self, result: Any) -> Any:
+        data = result[0] if isinstance(result, tuple) else result
+        self._tap.feed(data, is_decoded=self._is_decoded)
+        if self._reader.at_eof():
+            self._tap.end()
+        return result
+
+
+def _hook_aiohttp(aiohttp: Any) -> None:
+    """Add a client middleware to each request that is made inside a scope."""
+    request = aiohttp.ClientSession._request
+
+    async def middleware(sent: Any, handler: Any, *, is_decoded: bool) -> Any:
+        def body() -> object:
+            if isinstance(sent.body, aiohttp.BytesPayload):
+                return sent.body.decode("latin-1").encode("latin-1")
+            return sent.body
+
+        # With `compress=`, the body is compressed only as it is written.
+        encoding = "" if sent.compress else sent.headers.get("content-encoding", "")
+        if not (tap := start_tap(sent.method, sent.url, encoding, body)):
+            return await handler(sent)
+        with sending(tap):
+            response = await handler(sent)
+        tap.begin(response.status, response.headers)
+        response.content = _TappedReader(response.content, tap, is_decoded=is_decoded)
+        return response
+
+    @functools.wraps(request)
+    async def tapped_request(session: Any, *arguments: Any, **options: Any) -> Any:
+        if current.get() is not None:
+            theirs, decodes = options.get("middlewares"), options.get("auto_decompress")
+            is_decoded = session.auto_decompress if decodes is None else decodes
+            ours = functools.partial(middleware, is_decoded=is_decoded)
+            options["middlewares"] = (*(session._middlewares if theirs is None else theirs), ours)
+        return await request(session, *arguments, **options)
+
+    aiohttp.ClientSession._request = tapped_request
+
+
+_uninstalled = {
+    "httpx": _hook_httpx,
+    "httpx2": _hook_httpx,
+    "aiohttp": _hook_aiohttp,
+    "requests": _hook_requests,
+}

@@ -14,10 +14,9 @@ from tokentape.model.exchange import Exchange, Generation, Protocol
 from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.protocols import messages, responses
 from tokentape.protocols.base import UntranslatableError
-from tokentape.protocols.fields import Node
-from tokentape.protocols.messages.conversation import chat_messages
+from tokentape.protocols.messages.request import chat_messages
 from tokentape.protocols.responses.items import REASONING_PREFIX
-from tokentape.protocols.translating import arranged
+from tokentape.protocols.translating import Node, arranged
 
 _Converted = Iterator[tuple[JsonObject, Source | None]]
 _SOURCE = "_source"

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
 import httpx
 
 from tokentape.client.errors import UnreachableError
-from tokentape.client.rest.operations import Listing, Request, Steps, answer
+from tokentape.client.rest.operations import Listing, Steps, resume
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -76,16 +76,14 @@ class Connection(_Connection[httpx.Client]):
         self.close()
 
     def _run(self, steps: Steps[T]) -> T:
-        resume: Callable[[], Request] = steps.__next__
-        while True:
-            try:
-                request = resume()
-            except StopIteration as stop:
-                result: T = stop.value
-                return result
-            with self._reaching():
-                response = self._http.request(**request.arguments(self._http.timeout))
-            resume = answer(steps, request, response)
+        try:
+            request = next(steps)
+            while True:
+                with self._reaching():
+                    response = self._http.request(**request.arguments(self._http.timeout))
+                request = resume(steps, request, response)
+        except StopIteration as stop:
+            return cast(T, stop.value)
 
 
 class AsyncConnection(_Connection[httpx.AsyncClient]):
@@ -101,16 +99,14 @@ class AsyncConnection(_Connection[httpx.AsyncClient]):
         await self.close()
 
     async def _run(self, steps: Steps[T]) -> T:
-        resume: Callable[[], Request] = steps.__next__
-        while True:
-            try:
-                request = resume()
-            except StopIteration as stop:
-                result: T = stop.value
-                return result
-            with self._reaching():
-                response = await self._http.request(**request.arguments(self._http.timeout))
-            resume = answer(steps, request, response)
+        try:
+            request = next(steps)
+            while True:
+                with self._reaching():
+                    response = await self._http.request(**request.arguments(self._http.timeout))
+                request = resume(steps, request, response)
+        except StopIteration as stop:
+            return cast(T, stop.value)
 
 
 class _Pages(Generic[T]):

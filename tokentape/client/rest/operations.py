@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from datetime import date
-from functools import partial
 from typing import Any, Generic, TypeVar
 
 import httpx
@@ -65,12 +64,13 @@ class Request:
 Steps = Generator[Request, Any, T]
 
 
-def answer(steps: Steps[T], request: Request, response: httpx.Response) -> Callable[[], Request]:
-    """Return what resumes an operation: with the answer's body, or with its error raised inside."""
+def resume(steps: Steps[T], request: Request, response: httpx.Response) -> Request:
+    """Go on with an operation: with the answer's body, or with its error raised inside."""
     try:
-        return partial(steps.send, request.read(response))
+        body = request.read(response)
     except ApiError as error:
-        return partial(steps.throw, error)
+        return steps.throw(error)
+    return steps.send(body)
 
 
 @dataclass(slots=True)

@@ -3,8 +3,7 @@
 from tokentape.model.exchange import Protocol
 from tokentape.protocols.base import Wire
 from tokentape.protocols.messages.assembler import MessagesAssembler
-from tokentape.protocols.messages.conversation import outline
-from tokentape.protocols.messages.request import to_chat
+from tokentape.protocols.messages.request import outline, to_chat
 from tokentape.protocols.messages.translation import MessagesTranslation, error_body
 
 __all__ = ["MESSAGES", "to_chat"]

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.messages import text_of
 from tokentape.protocols.base import Previous, UntranslatableError
-from tokentape.protocols.fields import Node
 from tokentape.protocols.responses.items import (
     chat_messages,
     convertible,
@@ -14,7 +13,7 @@ from tokentape.protocols.responses.items import (
     reply_message,
 )
 from tokentape.protocols.responses.tools import Toolbox
-from tokentape.protocols.translating import arranged
+from tokentape.protocols.translating import Node, arranged
 
 _REFUSED = {
     "background": "Wait for the reply, or stream it.",

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from tokentape.model.jsonio import JsonObject
 from tokentape.protocols.base import UntranslatableError
-from tokentape.protocols.fields import Node
-from tokentape.protocols.translating import chat_tool
+from tokentape.protocols.translating import Node, chat_tool
 
 _TOOL_SEARCH = "tool_search"
 CUSTOM_ARGUMENT = "input"

@@ -13,8 +13,7 @@ from tokentape.model.names import new_id
 from tokentape.protocols import sse
 from tokentape.protocols.base import Previous
 from tokentape.protocols.replies import Kind, Part, Reply, Usage, error_status, first_choice
-from tokentape.protocols.responses.logprobs import Scores
-from tokentape.protocols.responses.output import Event, Item, item_for
+from tokentape.protocols.responses.output import Event, Item, Scores, item_for
 from tokentape.protocols.responses.request import convert, wants_logprobs
 
 _INCOMPLETE_REASONS = {
