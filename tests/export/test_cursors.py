@@ -12,7 +12,7 @@ from tokentape.capture_store.schema import trajectories
 from tokentape.capture_store.trajectories import delete_trajectory
 from tokentape.cli.output import CommandError
 from tokentape.export import run
-from tokentape.export.request import ExportRequest
+from tokentape.export.run import ExportRequest
 from tokentape.model import clock
 from tokentape.proxy.grouping.grouper import Grouper
 from tokentape.tokenization.records import build_outlines

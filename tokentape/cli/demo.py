@@ -102,6 +102,3 @@ def _show(client: "httpx.Client") -> None:
     out.print(f"\nThe first reply, as the agent saw it: {reply}")
     out.print(f"  sampled ids: {generation['token_ids']}")
     out.print(f"  logprobs:    {[round(value, 2) for value in generation['logprobs']]}\n")
-
-
-COMMANDS = {"demo": demo}

@@ -33,6 +33,3 @@ def doctor(settings: DoctorOptions) -> None:
                 out.print(printable(f"{'':8}Fix: {finding.fix}"))
     if failures:
         raise CommandError(f"{counted(failures, 'check')} failed.")
-
-
-COMMANDS = {"doctor": doctor}

@@ -18,13 +18,8 @@ from tokentape.capture_store.export_cursors import CursorBusyError
 from tokentape.cli.options import FilterOptions
 from tokentape.cli.output import CommandError, err, out
 from tokentape.export import run
-from tokentape.export.request import (
-    DEFAULT_IDLE_SECONDS,
-    DEFAULT_SHARD_MB,
-    ExportError,
-    ExportRequest,
-    FileType,
-)
+from tokentape.export.files import ExportError, FileType
+from tokentape.export.run import DEFAULT_IDLE_SECONDS, DEFAULT_SHARD_MB, ExportRequest
 from tokentape.formats.registry import Format, FormatOptions
 from tokentape.formats.selection import FormatError, Include, LeftOut
 from tokentape.model.names import check_name, counted, printable
@@ -189,6 +184,3 @@ def _report(result: run.Exported, request: ExportRequest) -> None:
 
 def _listed(counts: Counter[str]) -> str:
     return ", ".join(f"{count:,} {printable(name)}" for name, count in counts.most_common())
-
-
-COMMANDS = {"export": export}

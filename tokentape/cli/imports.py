@@ -34,7 +34,7 @@ class RewardOptions(StoreSettings):
     finish: bool = Field(default=False, description="Also mark the trajectories as finished.")
 
 
-def import_files(
+def import_(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="JSONL files.")],
     settings: ImportOptions,
 ) -> None:
@@ -72,6 +72,3 @@ def _reading(path: Path) -> Iterator[TextIO]:
             yield decoded(file if file.seekable() else io.BytesIO(file.read()))
     except InputError as error:
         raise CommandError(f"{path}: {str(error).removesuffix('.')}.", 2) from error
-
-
-COMMANDS = {"import": import_files, "reward": reward}

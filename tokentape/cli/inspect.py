@@ -112,6 +112,3 @@ def _record_json(record: Record, speller: Speller | None) -> JsonObject:
 def _print_json(value: Any) -> None:
     # Written again as ASCII, since some characters beyond it are commands to a terminal.
     print(json.dumps(json.loads(jsonio.dumps_strict(value))))
-
-
-COMMANDS = {"list": list_, "show": show}

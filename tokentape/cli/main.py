@@ -1,25 +1,34 @@
 """The `tokentape` command."""
 
-import pkgutil
 import sys
-from importlib import import_module
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from tokentape import cli
 from tokentape.app import logs
 from tokentape.capture_store.database import StoreError
+from tokentape.cli import demo, doctor, export, imports, inspect, maintenance, serve
 from tokentape.cli.options import with_settings
 from tokentape.cli.output import CommandError, err, out
 from tokentape.model.names import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-# A module of this package adds commands by naming them in its `COMMANDS`.
-for _module in pkgutil.iter_modules(cli.__path__, f"{cli.__name__}."):
-    for _name, _command in getattr(import_module(_module.name), "COMMANDS", {}).items():
-        app.command(_name)(with_settings(_command))
+for _command in (
+    demo.demo,
+    doctor.doctor,
+    export.export,
+    imports.import_,
+    imports.reward,
+    inspect.list_,
+    inspect.show,
+    maintenance.worker,
+    maintenance.rebuild,
+    maintenance.prune,
+    maintenance.migrate,
+    serve.serve,
+):
+    app.command(_command.__name__.removesuffix("_"))(with_settings(_command))
 
 
 def _print_version(is_asked: bool) -> None:

@@ -112,6 +112,3 @@ def _catch_up(settings: BuildSettings, database: Database, filters: Filters) -> 
     out.print(f"Built {counted(records, 'record')} from {built_from}.")
     if failed:
         raise CommandError(f"{len(failed):,} could not be built, among them {failed[0]!r}.")
-
-
-COMMANDS = {"worker": worker, "rebuild": rebuild, "prune": prune, "migrate": migrate}

@@ -52,6 +52,3 @@ def _allow_many_connections() -> None:
     if 0 <= soft < wanted:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-COMMANDS = {"serve": serve}

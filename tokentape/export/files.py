@@ -10,11 +10,12 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import StrEnum
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tokentape.export.request import ExportError, ExportRequest, FileType
+from tokentape.formats.registry import Format
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 
@@ -22,6 +23,19 @@ MANIFEST = "manifest.json"
 _PARTIAL = ".partial"
 # Seconds. The SDK gives up after 3 of silence, and a server that copies a shard is silent longer.
 _S3_PATIENCE = {"connect_timeout": 10, "request_timeout": 600}
+
+
+class ExportError(ValueError):
+    """The export cannot be made as it was asked for. The message says what to do."""
+
+
+class FileType(StrEnum):
+    PARQUET = "parquet"
+    JSONL = "jsonl"
+
+    @classmethod
+    def default_for(cls, format: Format) -> "FileType":
+        return cls.PARQUET if format.shape.columns else cls.JSONL
 
 
 class _LocalFolder:
@@ -93,10 +107,10 @@ class _S3Folder:
         return [info.base_name for info in found]
 
     def clean_up(self) -> None:
-        from pyarrow.fs import FileType
+        from pyarrow import fs
 
         for path in (self._staging,) if self.is_published() else (self._path, self._staging):
-            if self._s3.get_file_info(path).type == FileType.Directory:
+            if self._s3.get_file_info(path).type == fs.FileType.Directory:
                 self._s3.delete_dir(path)
 
 
@@ -150,23 +164,23 @@ def create(folder: Folder, name: str) -> Iterator[CheckedFile]:
 
 
 def write_shards(
-    folder: Folder, request: ExportRequest, rows: Iterable[JsonObject]
+    folder: Folder, rows: Iterable[JsonObject], format: Format, file_type: FileType, size: int
 ) -> list[JsonObject]:
     """Write the rows, beginning a new file whenever one is full, and describe the files."""
     shards: list[JsonObject] = []
     rest = iter(rows)
     for first in rest:
-        with create(folder, f"part-{len(shards):05}.{request.file_type}") as file:
-            share = _until_full(file, chain([first], rest), request.shard_bytes)
-            if request.file_type is FileType.JSONL:
+        with create(folder, f"part-{len(shards):05}.{file_type}") as file:
+            share = _until_full(file, chain([first], rest), size)
+            if file_type is FileType.JSONL:
                 for row in share:
                     file.write_line(row)
             else:
                 from tokentape.export.parquet import write_parquet  # pyarrow is slow to import.
 
-                columns = request.options.format.shape.columns
+                columns = format.shape.columns
                 assert columns is not None
-                file.rows = write_parquet(file, columns, share, request.shard_bytes)
+                file.rows = write_parquet(file, columns, share, size)
         shards.append(file.describe())
     return shards
 

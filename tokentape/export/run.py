@@ -1,4 +1,4 @@
-"""One run of an export.
+"""One run of an export, and what it is asked to write.
 
 With a cursor, the order is: note the run in the cursor, write, publish, move the cursor. Publishing
 is the one step that decides. If the process dies, the next run looks whether that step was taken,
@@ -23,13 +23,54 @@ from tokentape.capture_store.export_cursors import Cursor, ExportMark, scan
 from tokentape.capture_store.locks import Mode
 from tokentape.capture_store.pruning import PRUNING_LOCK
 from tokentape.export import files
-from tokentape.export.files import MANIFEST, CheckedFile, open_folder
-from tokentape.export.request import ExportError, ExportRequest
-from tokentape.formats.registry import Format, Shaper
+from tokentape.export.files import MANIFEST, CheckedFile, ExportError, FileType, open_folder
+from tokentape.formats.registry import Format, FormatOptions, Shaper
 from tokentape.formats.selection import TrajectoryData
 from tokentape.model import clock, jsonio
+from tokentape.model.fields import Fields
 from tokentape.model.jsonio import JsonObject
+from tokentape.model.trajectory import Filters
 from tokentape.worker.reader import Baselines, RecordReader
+
+DEFAULT_IDLE_SECONDS = 900
+DEFAULT_SHARD_MB = 256
+
+_FILTERS = Fields("model run group since until min_reward max_reward finished metadata")
+
+
+@dataclass(frozen=True, slots=True)
+class ExportRequest:
+    destination: str
+    """A folder or an s3:// address, in which the run makes a folder of its own."""
+    file_type: FileType = FileType.PARQUET
+    options: FormatOptions = field(default_factory=FormatOptions)
+    filters: Filters = field(default_factory=Filters)
+    cursor: str | None = None
+    idle_seconds: float = 0
+    """How long an unfinished trajectory must have been left alone."""
+    shard_bytes: int = DEFAULT_SHARD_MB << 20
+
+    def __post_init__(self) -> None:
+        if self.file_type is FileType.PARQUET and not self.options.format.shape.columns:
+            raise ExportError(f"The format {self.options.format} has no fixed columns. Use jsonl.")
+
+    def settings(self) -> JsonObject:
+        """Return all that decides which rows there are and how they are read, as plain JSON."""
+        filters = _FILTERS.dump(self.filters)
+        filters["metadata"] = (
+            sorted(f"{key}={value}" for key, value in self.filters.metadata) or None
+        )
+        filters = {name: value for name, value in filters.items() if value is not None}
+        filters |= {name: clock.to_iso(filters[name]) for name in {"since", "until"} & {*filters}}
+        return {
+            "format": self.options.format.value,
+            "file_type": self.file_type.value,
+            "filters": filters,
+            "max_tokens": self.options.max_tokens,
+            "include": sorted(kind.value for kind in self.options.include),
+            "scale_advantages": self.options.scale_advantages,
+        }
+
 
 SCHEMA_VERSION = 1
 INDEX = "trajectories.ndjson"
@@ -122,10 +163,12 @@ class _Run:
             self._cursor.end_run(published=self._folder.is_published())
 
     def _write(self) -> None:
-        fresh_revision = self._save()
+        request, fresh_revision = self._request, self._save()
         with files.create(self._folder, INDEX) as index:
             rows = self._rows(self._due(), index, fresh_revision)
-            shards = files.write_shards(self._folder, self._request, rows)
+            shards = files.write_shards(
+                self._folder, rows, request.options.format, request.file_type, request.shard_bytes
+            )
             self._withdraw(index)
         if self._cursor and not index.rows:
             return
