@@ -1,6 +1,5 @@
 """Which replicas are alive, and waiting until they have applied a control or drained a journal."""
 
-import fcntl
 import os
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import sqlalchemy as sa
 from tokentape.capture_store.controls import SYNC, set_controls
 from tokentape.capture_store.database import Database, StoreError, StoreUnavailableError
 from tokentape.capture_store.ingest.recorder import Recorder
+from tokentape.capture_store.locks import Mode, lock
 from tokentape.capture_store.schema import replicas
 from tokentape.model import clock
 from tokentape.model.names import new_id
@@ -149,9 +149,10 @@ class Cluster:
         path = self._journal.folder / f"{replica_id}.lock"
         try:
             with path.open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
+                if not lock(file.fileno(), Mode.TRY_SHARED):
+                    return True
+        except OSError:
+            return False
         path.unlink(missing_ok=True)
         return False
 
@@ -162,7 +163,7 @@ class Cluster:
         self._journal.create_folder()
         path = folder / f"{self.id}.lock"
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:  # noqa: PTH123
-            fcntl.flock(file, fcntl.LOCK_EX)
+            lock(file.fileno(), Mode.EXCLUSIVE)
             file.write(self.id)
             file.flush()
             # The first replica in a folder names its journal. A link appears whole or not at all.
