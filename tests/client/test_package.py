@@ -42,9 +42,9 @@ def test_a_public_name_is_added_on_purpose_and_never_removed():
 
 
 def test_type_checkers_see_the_names_that_exist():
-    tree = ast.parse((files("tokentape") / "__init__.py").read_text())
+    tree = ast.parse((files("tokentape") / "__init__.pyi").read_text())
     imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
-    typed = {name.asname: node.module for node in imports for name in node.names if name.asname}
+    typed = {name.asname: f"tokentape.{node.module}" for node in imports for name in node.names}
 
     assert sorted(typed) == tokentape.__all__
     assert all(getattr(tokentape, name) is vars(sys.modules[typed[name]])[name] for name in typed)
