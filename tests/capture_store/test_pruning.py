@@ -9,7 +9,7 @@ from tokentape.capture_store.database import Database
 from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.capture_store.trajectories import set_labels
 from tokentape.model import clock
-from tokentape.model.capture import Capture, Links, Seek
+from tokentape.model.capture import Capture, Links, Lookup
 from tokentape.model.trajectory import Filters
 
 DAY = 24 * 3600 * clock.SECOND
@@ -50,7 +50,7 @@ def test_tombstones_and_sought_keys_go_once_no_journal_can_need_them(database):
     ages = {1: now - 8 * DAY, 2: now - 6 * DAY}
     for key, then in ages.items():
         waiting = draw(*A, trajectory_id=f"t{key}", ended_at=then)
-        Ingester(database).ingest([Capture(waiting, links=Links([Seek(key, True, False)]))])
+        Ingester(database).ingest([Capture(waiting, links=Links([Lookup(key, True, False)]))])
         grave = {"trajectory_id": str(key), "deleted_at": then}
         change(database, schema.tombstones.insert().values(grave))
 

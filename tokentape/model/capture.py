@@ -12,15 +12,17 @@ from tokentape.model.exchange import Exchange
 
 
 @dataclass(frozen=True, slots=True)
-class Seek:
+class Lookup:
+    """A key that a request asks for. The earlier reply that has it may be the request's parent."""
+
     key: int
     conclusive: bool
     """Whether it identifies the request's last reply, and not just some related one."""
     must_be_unique: bool
-    """Whether it proves too little to choose among several replies that offer it."""
+    """Whether it proves too little to choose among several replies that have it."""
 
     @property
-    def is_stand_in(self) -> bool:
+    def is_provisional(self) -> bool:
         """Whether it finds the last reply but for its tool-call ids.
 
         Either the agent rewrote them, or that is another rollout's and the true one is yet to come.
@@ -30,9 +32,10 @@ class Seek:
 
 @dataclass(slots=True)
 class Links:
-    seeks: list[Seek] = field(default_factory=list)
+    lookups: list[Lookup] = field(default_factory=list)
     """The strongest proof first."""
-    offers: list[int] = field(default_factory=list)
+    reply_keys: list[int] = field(default_factory=list)
+    """The keys under which later requests find this call's replies."""
 
 
 class Candidate(Protocol):
@@ -52,22 +55,24 @@ class Match(Generic[C]):
     tie: bool
     firm: bool
     """Whether the request is the parent's first successor."""
-    is_stand_in: bool
-    still_sought: Sequence[Seek]
+    is_provisional: bool
+    pending: Sequence[Lookup]
     """The keys by which a better parent may yet turn up."""
 
 
-def choose_parent(seeks: Sequence[Seek], offering: Callable[[int], Sequence[C]]) -> Match[C] | None:
-    """Find the reply that a request continues. `offering` lists a key's replies, best first."""
-    for rank, seek in enumerate(seeks):
-        candidates = offering(seek.key)
+def choose_parent(
+    lookups: Sequence[Lookup], replies_with: Callable[[int], Sequence[C]]
+) -> Match[C] | None:
+    """Find the reply that a request continues. A key's replies are listed best first."""
+    for rank, lookup in enumerate(lookups):
+        candidates = replies_with(lookup.key)
         tie = len({candidate.trajectory_id for candidate in candidates}) > 1
-        if not candidates or (tie and seek.must_be_unique):
+        if not candidates or (tie and lookup.must_be_unique):
             continue
         parent = next((c for c in candidates if not c.has_successor), candidates[0])
-        firm = (seek.conclusive or seek.is_stand_in) and not parent.has_successor
-        stronger = seeks[:rank] if seek.is_stand_in else []
-        return Match(parent, tie, firm, seek.is_stand_in, stronger if firm else seeks)
+        firm = (lookup.conclusive or lookup.is_provisional) and not parent.has_successor
+        stronger = lookups[:rank] if lookup.is_provisional else []
+        return Match(parent, tie, firm, lookup.is_provisional, stronger if firm else lookups)
     return None
 
 

@@ -106,7 +106,7 @@ class CallRecorder:
                 self._controls.stamp(generation, attempt.weight_version)
         self.grouper.settle(placement, exchange)
         if self._preserver and attempt.preserved:
-            links.offers += self._preserver.settle(attempt.preserved, exchange)
+            links.reply_keys += self._preserver.settle(attempt.preserved, exchange)
         self.responses.remember(exchange, identity.caller)
         if attempt.engine.gives_evidence and exchange.status is Status.COMPLETE:
             if attempt.refused:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tokentape.capture_store.encoding.sections import Sections, pack, unpack
 from tokentape.model import jsonio
-from tokentape.model.capture import Capture, Links, Seek
+from tokentape.model.capture import Capture, Links, Lookup
 from tokentape.model.exchange import (
     ARRAY_TYPES,
     GENERATION_FIELDS,
@@ -74,8 +74,8 @@ def from_sections(sections: Mapping[str, Buffer], documents: Mapping[str, Docume
 
 def encode_capture(capture: Capture) -> bytes:
     envelope = _CAPTURE.dump(capture) | {
-        "offers": capture.links.offers,
-        "seeks": [[s.key, s.conclusive, s.must_be_unique] for s in capture.links.seeks],
+        "offers": capture.links.reply_keys,
+        "seeks": [[s.key, s.conclusive, s.must_be_unique] for s in capture.links.lookups],
     }
     return pack(to_sections(capture.exchange) | {"capture": jsonio.dumps(envelope)})
 
@@ -83,8 +83,8 @@ def encode_capture(capture: Capture) -> bytes:
 def decode_capture(entry: bytes) -> Capture:
     sections = unpack(entry)
     envelope = jsonio.loads(sections["capture"])
-    seeks = [Seek(key=s[0], conclusive=s[1], must_be_unique=s[2]) for s in envelope["seeks"]]
-    links = Links(seeks=seeks, offers=envelope["offers"])
+    lookups = [Lookup(key=s[0], conclusive=s[1], must_be_unique=s[2]) for s in envelope["seeks"]]
+    links = Links(lookups=lookups, reply_keys=envelope["offers"])
     documents = {name: Document(sections[name]) for name in DOCUMENTS if name in sections}
     exchange = from_sections(sections, documents)
     return Capture(exchange, links=links, **_CAPTURE.load(envelope))

@@ -51,13 +51,13 @@ class Ingester:
         named = resolve_aliases(connection, {c.exchange.trajectory_id for c in captures})
         created = _upsert_trajectories(write, captures, named)
         connection.execute(exchanges.insert(), [_exchange_row(c, named) for c in captures])
-        offers = [
+        keys = [
             {"key": key, "exchange_id": c.exchange.id}
             for c in captures
-            for key in set(c.links.offers)
+            for key in set(c.links.reply_keys)
         ]
-        if offers:
-            connection.execute(offered_keys.insert(), offers)
+        if keys:
+            connection.execute(offered_keys.insert(), keys)
         parents = linking.link(write, captures)
 
         based = []

@@ -20,11 +20,11 @@ from tokentape.capture_store.schema import (
     trajectory_aliases,
 )
 from tokentape.capture_store.trajectories import merge_labels, touched
-from tokentape.model.capture import Capture, Seek, choose_parent
+from tokentape.model.capture import Capture, Lookup, choose_parent
 from tokentape.model.exchange import GroupedBy, Status
 from tokentape.model.fields import Fields
 
-_SEEK = Fields("key conclusive must_be_unique")
+_LOOKUP = Fields("key conclusive must_be_unique")
 _MAX_CANDIDATES = 256
 
 _child = exchanges.alias("child")
@@ -55,7 +55,7 @@ _UPDATE = exchanges.update().where(exchanges.c.id == sa.bindparam("key"))
 
 def is_inferred(capture: Capture) -> bool:
     inferred = (GroupedBy.REPLY, GroupedBy.NEW)
-    return capture.exchange.grouped_by in inferred and bool(capture.links.seeks)
+    return capture.exchange.grouped_by in inferred and bool(capture.links.lookups)
 
 
 def link(write: Write, captures: Sequence[Capture]) -> dict[str, str]:
@@ -64,31 +64,33 @@ def link(write: Write, captures: Sequence[Capture]) -> dict[str, str]:
     awaited = _waiting_for(connection, captures)
     parents = {}
     for capture in filter(is_inferred, captures):
-        key, seeks = capture.exchange.id, capture.links.seeks
-        parent_id, still_sought = _link_one(write, key, seeks, capture.exchange.parent_id)
+        key, lookups = capture.exchange.id, capture.links.lookups
+        parent_id, pending = _link_one(write, key, lookups, capture.exchange.parent_id)
         if parent_id:
             parents[key] = parent_id
-        _wait(connection, key, still_sought)
+        _wait(connection, key, pending)
     for key in awaited:
         is_its = sought_keys.c.exchange_id == key
         stored = connection.execute(sought_keys.select().where(is_its).order_by("rank"))
-        seeks = [Seek(**_SEEK.load(row._asdict())) for row in stored]
-        if (still_sought := _link_one(write, key, seeks, hint=None)[1]) != seeks:
+        lookups = [Lookup(**_LOOKUP.load(row._asdict())) for row in stored]
+        if (pending := _link_one(write, key, lookups, hint=None)[1]) != lookups:
             connection.execute(sought_keys.delete().where(is_its))
-            _wait(connection, key, still_sought)
+            _wait(connection, key, pending)
     return parents
 
 
-def _wait(connection: Connection, exchange_id: str, seeks: Sequence[Seek]) -> None:
-    rows = [_SEEK.dump(s) | {"exchange_id": exchange_id, "rank": n} for n, s in enumerate(seeks)]
+def _wait(connection: Connection, exchange_id: str, lookups: Sequence[Lookup]) -> None:
+    rows = [
+        _LOOKUP.dump(s) | {"exchange_id": exchange_id, "rank": n} for n, s in enumerate(lookups)
+    ]
     if rows:
         connection.execute(sought_keys.insert(), rows)
 
 
 def _waiting_for(connection: Connection, captures: Sequence[Capture]) -> list[str]:
-    keys = [key for capture in captures for key in capture.links.offers]
+    keys = [key for capture in captures for key in capture.links.reply_keys]
     # A call cannot continue a later one. Without this, a common reply would wake all who ever
-    # sought it, each time that it is given.
+    # asked for it, each time that it is given.
     is_later = exchanges.c.started_at > min(capture.exchange.started_at for capture in captures)
     query = sa.select(exchanges.c.started_at, exchanges.c.id).join(sought_keys).where(is_later)
     found = {
@@ -104,23 +106,23 @@ def _waiting_for(connection: Connection, captures: Sequence[Capture]) -> list[st
 
 
 def _link_one(
-    write: Write, exchange_id: str, seeks: list[Seek], hint: str | None
-) -> tuple[str | None, Sequence[Seek]]:
+    write: Write, exchange_id: str, lookups: list[Lookup], hint: str | None
+) -> tuple[str | None, Sequence[Lookup]]:
     """Return the parent that was found, and the keys by which a better one may come."""
     connection = write.connection
     child = connection.execute(_EXCHANGE, {"key": exchange_id}).one()
     hint = hint or child.parent_id
 
-    def offering(key: int) -> list[Any]:
+    def replies_with(key: int) -> list[Any]:
         values = {"key": key, "started_at": child.started_at, "origin": child.origin}
         rows = list(connection.execute(_NEWEST, values))
         if hint and len(rows) == _MAX_CANDIDATES:
             rows += connection.execute(_HINTED, values | {"hint": hint})
         return sorted(rows, key=lambda row: row.id != hint)
 
-    match = choose_parent(seeks, offering)
+    match = choose_parent(lookups, replies_with)
     if match is None:
-        return None, seeks
+        return None, lookups
     parent = match.parent
     if parent.trajectory_id != child.trajectory_id:
         _move(write, child, parent.trajectory_id)
@@ -131,7 +133,7 @@ def _link_one(
         "grouping_tie": match.tie or child.grouping_tie,
     }
     connection.execute(_UPDATE, change | {"key": exchange_id})
-    return parent.id, match.still_sought
+    return parent.id, match.pending
 
 
 def _move(write: Write, child: Any, target: str) -> None:

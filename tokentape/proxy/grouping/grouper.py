@@ -1,20 +1,16 @@
 """Giving each call a trajectory at once, from memory. Ingest corrects what memory cannot know."""
 
 import logging
-from collections import OrderedDict
 from dataclasses import dataclass, field
+
+from cachetools import LRUCache
 
 from tokentape.model.capture import Links, choose_parent
 from tokentape.model.exchange import Exchange, GroupedBy, Protocol, Status
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import new_id
 from tokentape.proxy.admission.routes import Identity
-from tokentape.proxy.grouping.keys import (
-    ChatFingerprints,
-    CompletionsFingerprints,
-    Fingerprints,
-    Stems,
-)
+from tokentape.proxy.grouping.keys import ChatKeys, CompletionsKeys, PrefixIndex
 
 logger = logging.getLogger(__name__)
 
@@ -42,14 +38,16 @@ class Placement:
     tie: bool = False
     parent: _Reply | None = None
     claims_parent: bool = False
-    fingerprints: Fingerprints | None = None
+    keys: ChatKeys | CompletionsKeys | None = None
     links: Links = field(default_factory=Links)
 
 
 class Grouper:
+    """A fault in here leaves a call ungrouped, and never fails it or keeps it from the journal."""
+
     def __init__(self) -> None:
-        self._replies: OrderedDict[int, list[_Reply]] = OrderedDict()
-        self._stems = Stems()
+        self._replies: LRUCache[int, list[_Reply]] = LRUCache(_MAX_KEYS)
+        self._prefixes = PrefixIndex()
 
     def place(
         self, identity: Identity, protocol: Protocol, request: JsonObject, client: object
@@ -58,24 +56,30 @@ class Grouper:
         placement = Placement(
             identity.trajectory or new_id("traj"), identity.grouped_by or GroupedBy.NEW, client
         )
+        scope = ascii((identity.caller, identity.run, identity.group)).encode()
         try:
-            placement.fingerprints = self._fingerprints(identity, protocol, request)
+            placement.keys = (
+                CompletionsKeys(scope, request, self._prefixes, self._replies)
+                if protocol is Protocol.COMPLETIONS
+                else ChatKeys(scope, request)
+            )
         except Exception:
             logger.exception("A request could not be matched with earlier replies.")
             return placement
-        placement.links.seeks = placement.fingerprints.seeks
+        placement.links.lookups = placement.keys.lookups
 
-        def offering(key: int) -> list[_Reply]:
+        def replies_with(key: int) -> list[_Reply]:
             replies = reversed(self._replies.get(key, ()))
             allowed = (r for r in replies if identity.trajectory in (None, r.trajectory_id))
             return sorted(allowed, key=lambda reply: reply.client != client)
 
-        if match := choose_parent(placement.links.seeks, offering):
+        if match := choose_parent(placement.links.lookups, replies_with):
             # Claimed now, or equal rollouts in flight together would all take the same parent.
             match.parent.successors += match.firm
             placement.parent, placement.claims_parent = match.parent, match.firm
-            # A reward sent to a stand-in's id could reach another rollout. A new id follows ours.
-            if identity.trajectory is None and not match.is_stand_in:
+            # A provisional parent may be another rollout's, which must not get this one's reward.
+            # So the call keeps its own id, which leads to wherever the store puts the call.
+            if identity.trajectory is None and not match.is_provisional:
                 placement.trajectory_id, placement.tie = match.parent.trajectory_id, match.tie
                 placement.grouped_by = GroupedBy.REPLY
         return placement
@@ -85,29 +89,17 @@ class Grouper:
         is_complete = exchange.status is Status.COMPLETE
         if placement.parent and placement.claims_parent and not is_complete:
             placement.parent.successors -= 1
-        if placement.fingerprints is None:
-            return
         for generation in exchange.generations:
             # An agent may keep a reply that was cut short, if there was anything in it.
-            if (
-                is_complete
-                or generation.message.get("content")
-                or "tool_calls" in generation.message
-            ):
-                reply = _Reply(exchange.id, exchange.trajectory_id, placement.client)
-                for key in placement.fingerprints.offers(generation):
-                    placement.links.offers.append(key)
-                    self._remember(key, reply)
-
-    def _remember(self, key: int, reply: _Reply) -> None:
-        self._replies[key] = [*self._replies.pop(key, ())[-_MAX_EQUAL_REPLIES:], reply]
-        if len(self._replies) > _MAX_KEYS:
-            self._replies.popitem(last=False)
-
-    def _fingerprints(
-        self, identity: Identity, protocol: Protocol, request: JsonObject
-    ) -> Fingerprints:
-        scope = ascii((identity.caller, identity.run, identity.group)).encode()
-        if protocol is Protocol.COMPLETIONS:
-            return CompletionsFingerprints(scope, request, self._stems, self._replies)
-        return ChatFingerprints(scope, request)
+            has_content = generation.message.get("content") or "tool_calls" in generation.message
+            if placement.keys is None or not (is_complete or has_content):
+                continue
+            try:
+                keys = placement.keys.reply_keys(generation)
+            except Exception:
+                logger.exception("Later requests cannot be matched with this reply.")
+                continue
+            placement.links.reply_keys += keys
+            reply = _Reply(exchange.id, exchange.trajectory_id, placement.client)
+            for key in keys:
+                self._replies[key] = [*self._replies.get(key, ())[-_MAX_EQUAL_REPLIES:], reply]

@@ -1,13 +1,13 @@
 """The keys by which a request is recognized as holding an earlier reply."""
 
 import hashlib
-from collections import OrderedDict
 from collections.abc import Container
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 
-from tokentape.model.capture import Seek
+from tokentape.model.capture import Lookup
 from tokentape.model.exchange import Generation
 from tokentape.model.jsonio import JsonObject, as_object, objects, text_bytes
 from tokentape.model.messages import (
@@ -20,35 +20,29 @@ from tokentape.model.messages import (
 )
 from tokentape.protocols.completions import prompts_of
 
-_REPLIES_SOUGHT = 4
+_MAX_REPLIES = _MAX_CALLS = 4
 
 
-class Fingerprints(Protocol):
-    seeks: list[Seek]
-
-    def offers(self, generation: Generation) -> list[int]: ...
-
-
-class ChatFingerprints:
+class ChatKeys:
     """A reply is known by its conversation and content, or else by a tool-call id alone."""
 
     def __init__(self, scope: bytes, request: JsonObject) -> None:
         self._scope = scope
         self._said, self._thought = hashlib.sha256(scope), hashlib.sha256()
-        self.seeks: list[Seek] = []
+        self.lookups: list[Lookup] = []
         messages = objects(request.get("messages"))
         replies = [n for n, message in enumerate(messages) if message.get("role") == "assistant"]
-        sought = replies[-_REPLIES_SOUGHT:]
+        recent = replies[-_MAX_REPLIES:]
         for position, message in enumerate(messages):
-            if position in sought:
-                seeks = self._keys(message)
-                if position != sought[-1]:
-                    seeks = [Seek(s.key, False, True) for s in seeks if not s.is_stand_in]
-                self.seeks[:0] = seeks
+            if position in recent:
+                lookups = self._keys(message)
+                if position != recent[-1]:
+                    lookups = [Lookup(s.key, False, True) for s in lookups if not s.is_provisional]
+                self.lookups[:0] = lookups
             self._append(message)
 
-    def offers(self, generation: Generation) -> list[int]:
-        return [seek.key for seek in self._keys(generation.message)]
+    def reply_keys(self, generation: Generation) -> list[int]:
+        return [lookup.key for lookup in self._keys(generation.message)]
 
     def _append(self, message: JsonObject) -> None:
         text = text_of(message)
@@ -60,7 +54,7 @@ class ChatFingerprints:
             self._said.update(text_bytes(f"{call.get('id')} {arguments}"))
         self._thought.update(text_bytes(reasoning_of(message)))
 
-    def _keys(self, reply: JsonObject) -> list[Seek]:
+    def _keys(self, reply: JsonObject) -> list[Lookup]:
         """Return the keys of a reply that comes next in this conversation, strongest first."""
         said = self._said.digest()
         whole = message_key(reply | {"role": "assistant"}, Strictness.RESPELLED)
@@ -71,24 +65,24 @@ class ChatFingerprints:
         in_context = [_key(said, "whole", thought, calls)]
         if ids:
             in_context += [_key(said, "calls", answer, calls), _key(said, "ids", ids)]
-        stand_ins = []
+        provisional = []
         if answer or not ids:
             key = _key(said, "text", answer, [signature for _, signature in calls])
             if any(map(looks_random, ids)):
-                stand_ins.append(Seek(key, conclusive=False, must_be_unique=False))
+                provisional.append(Lookup(key, conclusive=False, must_be_unique=False))
             else:
                 in_context.append(key)
-        seeks = [Seek(key, conclusive=True, must_be_unique=False) for key in in_context]
-        for call_id, signature in calls[:_REPLIES_SOUGHT]:
+        lookups = [Lookup(key, conclusive=True, must_be_unique=False) for key in in_context]
+        for call_id, signature in calls[:_MAX_CALLS]:
             if looks_random(call_id):
-                seeks.append(Seek(_key(self._scope, call_id), True, must_be_unique=True))
+                lookups.append(Lookup(_key(self._scope, call_id), True, must_be_unique=True))
             elif call_id:
                 # Some servers number their calls, and such an id alone would join strangers.
-                seeks.append(Seek(_key(self._scope, call_id, signature), False, True))
-        return seeks + stand_ins
+                lookups.append(Lookup(_key(self._scope, call_id, signature), False, True))
+        return lookups + provisional
 
 
-class Stems:
+class PrefixIndex:
     """Remembers how long earlier prompts with their completions were.
 
     A raw prompt has no message boundaries, so this says where in it to look for one. Lengths are
@@ -96,21 +90,18 @@ class Stems:
     """
 
     BLOCK = 256
-    _MAX_BLOCKS = 100_000
 
     def __init__(self) -> None:
-        self._lengths: OrderedDict[bytes, set[int]] = OrderedDict()
+        self._lengths: LRUCache[bytes, set[int]] = LRUCache(100_000)
 
-    def add(self, scope: bytes, stem: bytes) -> int:
-        whole = len(stem) - len(stem) % self.BLOCK
-        digest = hashlib.sha256(scope + stem[:whole])
-        self._lengths.setdefault(digest.digest(), set()).add(len(stem) - whole)
-        if len(self._lengths) > self._MAX_BLOCKS:
-            self._lengths.popitem(last=False)
-        return _key(digest.digest(), stem[whole:])
+    def add(self, scope: bytes, prefix: bytes) -> int:
+        whole = len(prefix) - len(prefix) % self.BLOCK
+        digest = hashlib.sha256(scope + prefix[:whole])
+        self._lengths.setdefault(digest.digest(), set()).add(len(prefix) - whole)
+        return _key(digest.digest(), prefix[whole:])
 
     def keys_in(self, scope: bytes, prompt: bytes) -> list[int]:
-        """Return the keys of the beginnings of `prompt` that may be stems, longest first."""
+        """Return the keys of the prefixes of `prompt` that may be known, longest first."""
         digest = hashlib.sha256(scope)
         keys = []
         for start in range(0, len(prompt) + 1, self.BLOCK):
@@ -121,21 +112,21 @@ class Stems:
         return keys[::-1]
 
 
-class CompletionsFingerprints:
+class CompletionsKeys:
     def __init__(
-        self, scope: bytes, request: JsonObject, stems: Stems, known: Container[int]
+        self, scope: bytes, request: JsonObject, prefixes: PrefixIndex, known: Container[int]
     ) -> None:
-        self._scope, self._stems = scope, stems
+        self._scope, self._prefixes = scope, prefixes
         self._prompts = prompts_of(request)
-        keys = [key for key in stems.keys_in(scope, _as_bytes(self._prompts[0])) if key in known]
-        self.seeks = [Seek(key, conclusive=True, must_be_unique=False) for key in keys[:1]]
+        keys = [key for key in prefixes.keys_in(scope, _as_bytes(self._prompts[0])) if key in known]
+        self.lookups = [Lookup(key, conclusive=True, must_be_unique=False) for key in keys[:1]]
 
-    def offers(self, generation: Generation) -> list[int]:
+    def reply_keys(self, generation: Generation) -> list[int]:
         prompt = self._prompts[generation.prompt_index]
         reply = text_of(generation.message) if isinstance(prompt, str) else generation.token_ids
         if reply is None or not len(reply):
             return []
-        return [self._stems.add(self._scope, _as_bytes(prompt) + _as_bytes(reply))]
+        return [self._prefixes.add(self._scope, _as_bytes(prompt) + _as_bytes(reply))]
 
 
 def _as_bytes(prompt: Any) -> bytes:

@@ -1,9 +1,10 @@
 """The conversation ids that coding agents send by themselves, and what they say of side calls."""
 
 import re
-from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass
+
+from cachetools import LRUCache
 
 from tokentape.model import jsonio
 from tokentape.model.exchange import GroupedBy
@@ -33,7 +34,7 @@ class _Headers:
 
 class Clients:
     def __init__(self) -> None:
-        self._roots: OrderedDict[str, str] = OrderedDict()
+        self._roots: LRUCache[str, str] = LRUCache(_MAX_SUB_AGENTS)
 
     def recognize(
         self, identity: Identity, headers: dict[bytes, bytes], request: JsonObject
@@ -62,8 +63,6 @@ class Clients:
         if not parent:
             return _Session(own, purpose=_opencode_purpose(request))
         root = self._roots[own] = self._roots.get(parent, parent)
-        if len(self._roots) > _MAX_SUB_AGENTS:
-            self._roots.popitem(last=False)
         return _Session(root, own, _opencode_purpose(request))
 
 
