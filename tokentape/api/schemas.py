@@ -168,6 +168,8 @@ class Stats(BaseModel):
     trajectories_pending: int
     trajectories_failed: int
     trajectories_with_gap: int
+    trajectories_single_call: int
+    grouping_advice: str | None
     exchanges: int
     exchanges_by_status: dict[str, int]
     evidence_problems: dict[str, int]

@@ -12,7 +12,7 @@ from tokentape.capture_store.database import batches
 from tokentape.capture_store.queries import Position, as_row, conditions, describe
 from tokentape.capture_store.schema import exchanges, records, trajectories
 from tokentape.model import clock
-from tokentape.model.exchange import Status
+from tokentape.model.exchange import GroupedBy, Status
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import column_text
 from tokentape.model.trajectory import Filters, TrajectoryInfo
@@ -20,6 +20,12 @@ from tokentape.model.trajectory import Filters, TrajectoryInfo
 _STEP_SECONDS = (1, 5, 15, 60, 300, 900, 3600, 3 * 3600, 6 * 3600, 86400, 7 * 86400, 365 * 86400)
 _MAX_STEPS = 90
 _MAX_NAMES = 200
+_SINGLE_CALLS = (
+    "Many trajectories have a single call and no name. That is right if each task takes one call. "
+    "If your agent makes several, they could not be joined, so a reward reaches only one of them "
+    "and no splits are counted. Then name each rollout: put /t/NAME before /v1 in the base URL, "
+    "or send the header X-Trajectory-Id."
+)
 
 
 class Topic(StrEnum):
@@ -230,16 +236,26 @@ def collect_stats(connection: Connection, filters: Filters) -> JsonObject:
         query = select(column.table, column, measure).where(column.is_not(None), *where)
         return {name: int(n) for name, n in connection.execute(query.group_by(column))}
 
-    statuses = tally(exchanges.c.status)
+    statuses, trajectory_count = tally(exchanges.c.status), count()
+    other = exchanges.alias()
+    single_calls = tally(
+        exchanges.c.status,
+        exchanges.c.grouped_by == GroupedBy.NEW.value,
+        ~sa.exists().where(
+            other.c.trajectory_id == exchanges.c.trajectory_id, other.c.id != exchanges.c.id
+        ),
+    ).get(Status.COMPLETE, 0)
     record_count, with_records = (
         total(trajectories.c.record_count),
         count(trajectories.c.record_count > 0),
     )
     return {
-        "trajectories": count(),
+        "trajectories": trajectory_count,
         "trajectories_pending": count(trajectories.c.stale),
         "trajectories_failed": count(trajectories.c.build_error.is_not(None)),
         "trajectories_with_gap": count(trajectories.c.has_gap),
+        "trajectories_single_call": single_calls,
+        "grouping_advice": _SINGLE_CALLS if single_calls > max(1, trajectory_count / 4) else None,
         "exchanges": sum(statuses.values()),
         "exchanges_by_status": statuses,
         "evidence_problems": tally(

@@ -23,9 +23,9 @@ class Lookup:
 
     @property
     def is_provisional(self) -> bool:
-        """Whether it finds the last reply but for its tool-call ids.
+        """Whether it finds the last reply but for its tool-call ids, or but for a suffix.
 
-        Either the agent rewrote them, or that is another rollout's and the true one is yet to come.
+        Either the agent changed it, or that is another rollout's and the true one is yet to come.
         """
         return not (self.conclusive or self.must_be_unique)
 
@@ -70,6 +70,8 @@ def choose_parent(
         if not candidates or (tie and lookup.must_be_unique):
             continue
         parent = next((c for c in candidates if not c.has_successor), candidates[0])
+        if tie and parent.has_successor and lookup.is_provisional:
+            return None  # It would be a second branch of any one of these rollouts.
         firm = (lookup.conclusive or lookup.is_provisional) and not parent.has_successor
         stronger = lookups[:rank] if lookup.is_provisional else []
         return Match(parent, tie, firm, lookup.is_provisional, stronger if firm else lookups)

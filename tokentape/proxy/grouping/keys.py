@@ -1,7 +1,9 @@
 """The keys by which a request is recognized as holding an earlier reply."""
 
 import hashlib
+import re
 from collections.abc import Container
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,8 @@ from tokentape.model.messages import (
 from tokentape.protocols.completions import prompts_of
 
 _MAX_REPLIES = _MAX_CALLS = 4
+_MAX_STOPS = _MAX_QUOTES = 16
+_QUOTED_ID = re.compile(r"id\W{1,6}(?=[A-Za-z_-]{0,64}+\d)([\w-]{9,128})")
 
 
 class ChatKeys:
@@ -35,7 +39,7 @@ class ChatKeys:
         recent = replies[-_MAX_REPLIES:]
         for position, message in enumerate(messages):
             if position in recent:
-                lookups = self._keys(message)
+                lookups = self._lookups(message, request)
                 if position != recent[-1]:
                     lookups = [Lookup(s.key, False, True) for s in lookups if not s.is_provisional]
                 self.lookups[:0] = lookups
@@ -43,6 +47,24 @@ class ChatKeys:
 
     def reply_keys(self, generation: Generation) -> list[int]:
         return [lookup.key for lookup in self._keys(generation.message)]
+
+    def _lookups(self, sent: JsonObject, request: JsonObject) -> list[Lookup]:
+        """Return the keys of the reply that the agent may have made this message of."""
+        if calls_of(sent):
+            return self._keys(sent)
+        text, has_tools = text_of(sent), bool(request.get("tools"))
+        # An agent that drops tool calls leaves this of any reply, whichever rollout it was in.
+        if has_tools and not (text.strip() or reasoning_of(sent)):
+            return []
+        lookups = self._keys(sent)
+        # Never conclusive, since a reply of another conversation can quote an id too.
+        quotes = islice(_QUOTED_ID.finditer(text), _MAX_QUOTES)
+        quoted = [quote[1] for quote in quotes if looks_random(quote[1])]
+        lookups += [Lookup(_key(self._scope, found), False, True) for found in quoted[:_MAX_CALLS]]
+        # With tools, the suffix may stand for calls, and the text alone be another rollout's.
+        if not has_tools and (reply := _before_stop(text, request.get("stop"))):
+            lookups += [Lookup(k.key, False, False) for k in self._keys(sent | {"content": reply})]
+        return lookups
 
     def _append(self, message: JsonObject) -> None:
         text = text_of(message)
@@ -127,6 +149,17 @@ class CompletionsKeys:
         if reply is None or not len(reply):
             return []
         return [self._prefixes.add(self._scope, _as_bytes(prompt) + _as_bytes(reply))]
+
+
+def _before_stop(text: str, stop: object) -> str:
+    """Return what precedes the first stop sequence, or nothing if there is none.
+
+    No reply holds a stop sequence, so the agent added the rest. Any other cut would be a guess,
+    and would mistake a rollout for one whose reply is a prefix of its own.
+    """
+    stops = stop[:_MAX_STOPS] if isinstance(stop, list) else [stop]
+    starts = (text.find(one) for one in stops if one and isinstance(one, str))
+    return text[: min((start for start in starts if start >= 0), default=0)].strip()
 
 
 def _as_bytes(prompt: Any) -> bytes:
