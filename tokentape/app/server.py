@@ -51,9 +51,8 @@ class App:
         connect = partial(Upstream, engine=settings.engine, key=settings.upstream_key)
         self._pool = pool = Pool(settings.upstream, connect)
         controls = Controls(parse_pins(settings.pin))
-        self._replica = Replica(
-            database, recorder, controls, pool.configure, settings.replica_timeout
-        )
+        timeout = settings.replica_timeout
+        self._replica = Replica(database, recorder, controls, pool.configure, timeout)
         cluster = self._replica.cluster
         metrics = CollectorRegistry()
         metrics.register(StateCollector(database, recorder, pool))

@@ -70,9 +70,8 @@ class Attempt:
             return replace(self, pins=pins)
         plain = self.engine.request_evidence(self.wire.protocol, self.request)
         if plain.switches != self.evidence.switches:
-            return replace(
-                self, evidence=plain, extras=NO_EXTRAS, refused=("extras_refused", message)
-            )
+            refused = ("extras_refused", message)
+            return replace(self, evidence=plain, extras=NO_EXTRAS, refused=refused)
         return replace(self, evidence=EvidenceRequest(), refused=("switches_refused", message))
 
     def answer(self, outcome: Outcome) -> JsonObject | None:

@@ -43,10 +43,9 @@ class Call:
         """A native call may hold what Chat cannot, and must find its trajectory all the same."""
         if self.translation:
             return self.translation.chat_request
+        outline = self.wire.outline
         try:
-            return (
-                {"messages": self.wire.outline(self.request)} if self.wire.outline else self.request
-            )
+            return {"messages": outline(self.request)} if outline else self.request
         except UntranslatableError:
             return {}
 
@@ -77,7 +76,8 @@ async def with_translation(call: Call, responses: Responses, *, needed: bool) ->
             call = replace(call, previous_trajectory=exchange.trajectory_id if exchange else None)
             previous = _continuable(exchange, response_id)
         if needed and (named := referenced_responses(request)):
-            request = resolved(request, [await _stored(responses, name, caller) for name in named])
+            bodies = [await responses.body(name, caller) for name in named]
+            request = resolved(request, [jsonio.load_object(body) or {} for body in bodies])
         return replace(call, translation=translate(request, previous))
     except RefusalError as error:
         refusal = error
@@ -89,11 +89,6 @@ async def with_translation(call: Call, responses: Responses, *, needed: bool) ->
         logger.exception("A request could not be translated.")
         refusal = RefusalError(400, "untranslatable", f"The request is malformed: {error!r}")
     return replace(call, untranslatable=refusal)
-
-
-async def _stored(responses: Responses, response_id: str, caller: str) -> JsonObject:
-    exchange = await responses.find(response_id, caller)
-    return (jsonio.load_object(exchange.response_body.raw) if exchange else None) or {}
 
 
 def _continuable(exchange: Exchange | None, response_id: object) -> Previous:

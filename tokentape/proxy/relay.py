@@ -190,18 +190,17 @@ class Relay:
         return self._recorder.record(self._attempt, self._placement, self._progress, outcome)
 
     async def _refuse(self, refusal: RefusalError) -> None:
-        call = self._call
-        error = call.wire.error_body(refusal.status, refusal.code, refusal.message)
+        wire, translation = self._call.wire, self._call.translation
+        error = wire.error_body(refusal.status, refusal.code, refusal.message)
         if not self._is_recorded:
             self._record(Outcome(refusal.status, error, is_ours=True))
         if not self._agent.has_started:
             await self._agent.respond(refusal.status, asgi.JSON_HEADERS, jsonio.dumps(error))
-        elif call.translation and (self._attempt.translation or not self._progress.streamed):
-            await self._agent.write(
-                call.translation.last_events({"code": refusal.status}, refusal.message), last=True
-            )
+        elif translation and (self._attempt.translation or not self._progress.streamed):
+            events = translation.last_events({"code": refusal.status}, refusal.message)
+            await self._agent.write(events, last=True)
         else:
-            name = b"error" if call.wire.translate else None
+            name = b"error" if wire.translate else None
             await self._agent.write(sse.encode(jsonio.dumps(error), name), last=True)
 
     async def _watch(self, relay: asyncio.Task[None]) -> None:

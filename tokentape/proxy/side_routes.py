@@ -51,8 +51,7 @@ class SideRoutes:
         if b"stream=true" in call.query.split(b"&"):
             await self.native_only(call, send)
             return
-        exchange = await self._responses.find(response_id, call.identity.caller)
-        stored = exchange.response_body.raw if exchange else b""
+        stored = await self._responses.body(response_id, call.identity.caller)
         # Of a background response, only the upstream knows how far it has come.
         if stored and (jsonio.load_object(stored) or {}).get("status") not in _UNDER_WAY:
             await asgi.respond(send, 200, asgi.JSON_HEADERS, stored)

@@ -31,6 +31,10 @@ class Responses:
         recent = self._recent.get((response_id, caller))
         return recent or await asyncio.to_thread(self._lookup, response_id, caller)
 
+    async def body(self, response_id: str, caller: str) -> bytes:
+        exchange = await self.find(response_id, caller)
+        return exchange.response_body.raw if exchange else b""
+
     def _lookup(self, response_id: str, caller: str) -> Exchange | None:
         def stored() -> Exchange | None:
             with self._cluster.database.reading() as connection:
