@@ -26,7 +26,7 @@ def download(bucket, prefix, folder):
         if info.is_file:
             path = folder / info.path.removeprefix(f"{prefix}/")
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(bucket.open_input_stream(info.path).read())
+            path.write_bytes(bucket.open_input_file(info.path).read())
     return folder
 
 

@@ -26,6 +26,12 @@ def pytest_configure(config):
         os.environ["TMPDIR"] = tempfile.tempdir = _MEMORY
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since some tests mostly wait for a server."""
+    return (yield) + 1
+
+
 def pytest_collection_modifyitems(items):
     """Keep tests that share servers or vocabularies in one process, and begin with the slowest."""
     for item in items:
