@@ -70,6 +70,8 @@ def message_key(message: JsonObject, strictness: Strictness) -> MessageKey:
 
 def is_copy(sent: JsonObject, original: JsonObject, strictness: Strictness) -> bool:
     """Whether a message is the original at this level, with its reasoning or with none."""
+    if sent == original:
+        return True
     one, other = (message_key(m, strictness)._replace(reasoning="") for m in (sent, original))
     read = reasoning_of if strictness is Strictness.VERBATIM else _thought
     return one == other and read(sent) in ("", read(original))

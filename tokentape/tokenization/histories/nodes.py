@@ -132,7 +132,8 @@ class Linker:
         same = [child for parent in parents for child in self._children.get((parent, node.key), ())]
         if node.key.role == "assistant":
             same = [child for child in same if is_copy(message, child.message, Strictness.CONTENT)]
-            same = [c for c in same if is_copy(message, c.message, Strictness.ANSWER)] or same
+            if len(same) > 1:
+                same = [c for c in same if is_copy(message, c.message, Strictness.ANSWER)] or same
             linked = sample.exchange.parent_id
             same.sort(
                 key=lambda c: (not c.has_failed, c.is_sampled, c.exchange.id == linked, _began(c)),

@@ -75,6 +75,13 @@ class _GenerationTag(Extension):
 
 class _Environment(ImmutableSandboxedEnvironment):
     concat = staticmethod(concat)
+    _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # The sandbox judges by type and name alone, and took a fifth of a long rendering for it.
+        if (key := (type(obj), attr)) not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         # The template's own strings are plain, and these two methods take marked ones in.
