@@ -15,7 +15,7 @@ import tokentape
 from tests.support import toy, toy_tokenizer
 from tests.support.servers import wait_until
 from tests.support.wired import turns
-from tokentape.app.listening import bind, url_of
+from tokentape.app.serving import bind, url_of
 
 
 @contextmanager

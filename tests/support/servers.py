@@ -11,8 +11,8 @@ from tempfile import TemporaryFile
 import httpx
 
 from tests.support.launcher import Process
-from tokentape.app.listening import bind, serving
 from tokentape.app.server import App
+from tokentape.app.serving import bind, serving
 from tokentape.app.settings import ServerSettings
 
 COMMAND = [sys.executable, "-m", "tokentape"]

@@ -9,8 +9,8 @@ from typing import Any
 
 import httpx
 
-from tokentape.app.listening import bind, serving
 from tokentape.app.server import App
+from tokentape.app.serving import bind, serving
 from tokentape.app.settings import ServerSettings
 from tokentape.engines.registry import engine_named
 from tokentape.model import jsonio

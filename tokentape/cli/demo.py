@@ -39,9 +39,9 @@ def demo(options: DemoOptions) -> None:
     """Run the proxy, store, worker and export on recorded vLLM traffic. Needs no GPU."""
     import httpx  # Other commands need no server.
 
-    from tokentape.app.listening import serving
     from tokentape.app.replay import Replay, load_recording
     from tokentape.app.server import App
+    from tokentape.app.serving import serving
 
     logs.configure(logging.WARNING)
     recording = load_recording()

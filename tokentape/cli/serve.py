@@ -18,8 +18,8 @@ _OPEN_FILES = 65_536
 
 def serve(settings: ServerSettings) -> None:
     """Relay and record agents' calls, and serve the REST API and the viewer."""
-    from tokentape.app import processes  # Other commands need no server.
-    from tokentape.app.listening import url_of
+    from tokentape.app import serving
+    from tokentape.app.serving import url_of
 
     logs.use_format(settings.log_format)
     _allow_many_connections()
@@ -31,11 +31,11 @@ def serve(settings: ServerSettings) -> None:
         logger.warning("Without --admin-key, an agent on this machine can set its own reward.")
     url = url_of(listener)
     logger.info("Tokentape is listening on %s. For agents: OPENAI_BASE_URL=%s/v1", url, url)
-    processes.run(settings, listener)
+    serving.run(settings, listener)
 
 
 def listen(host: str, port: int) -> socket.socket:
-    from tokentape.app.listening import bind
+    from tokentape.app.serving import bind
 
     try:
         return bind(host, port)

@@ -83,7 +83,7 @@ def first_occurrence_masks(
 ) -> list[NDArray[np.uint8]]:
     """For each record, mark the tokens with `where` that no earlier one has after the same ids.
 
-    `loss_mask` trains every draw in full. This trains what several draws share only once.
+    `loss_mask` trains every generation in full. This trains what several share only once.
     """
     masks: list[NDArray[np.uint8]] = []
     earlier: list[Record] = []

@@ -13,7 +13,7 @@ _FINISHES = {"cancelled": "abort", "failed": "error"}
 
 
 def read_responses(engine: Engine, request: JsonObject, response: JsonObject) -> list[Generation]:
-    """Return the generations in the order in which they were drawn, each judged."""
+    """Return the generations in the order in which they were sampled, each judged."""
     if not isinstance(response.get("output"), list):
         return []
     output = [as_object(item) for item in response["output"]]
@@ -58,9 +58,9 @@ def turns_before(exchange: Exchange, generation: Generation) -> list[JsonObject]
     output = objects(response.get("output"))
     starts = [span[0] if span else len(output) for span in output_indices(response)]
     earlier, turns = exchange.generations[: generation.index], []
-    for drawn, (start, end) in zip(earlier, pairwise(starts), strict=False):
+    for before, (start, end) in zip(earlier, pairwise(starts), strict=False):
         said = chat_messages(convertible(output[start:end]))
-        turns += [drawn.message, *(message for message, _ in said if message["role"] == "tool")]
+        turns += [before.message, *(message for message, _ in said if message["role"] == "tool")]
     return turns
 
 

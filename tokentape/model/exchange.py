@@ -93,7 +93,7 @@ class EvidenceProblem(StrEnum):
 
 @dataclass(slots=True, eq=False)
 class Generation:
-    """One draw from the model, as the engine reported it. None means that it reported nothing."""
+    """One output of the model, as the engine reported it. None means that it reported nothing."""
 
     index: int = 0
     prompt_token_ids: TokenIds | None = None

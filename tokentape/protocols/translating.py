@@ -18,7 +18,7 @@ _NAMES = {str: "a string", dict: "an object", list: "a list", bool: "true or fal
 
 
 @dataclass(slots=True)
-class Node:
+class Field:
     """An object in a request. It knows its place, so that an error can name it."""
 
     value: JsonObject
@@ -34,21 +34,21 @@ class Node:
         """Return a field, or the empty value of its kind if it is absent."""
         return kind() if self.value.get(key) is None else self.need(key, kind)
 
-    def child(self, key: str) -> "Node":
-        return Node(self.get(key, dict), f"{self.path}{key}.")
+    def child(self, key: str) -> "Field":
+        return Field(self.get(key, dict), f"{self.path}{key}.")
 
-    def children(self, key: str) -> Iterator["Node"]:
+    def children(self, key: str) -> Iterator["Field"]:
         items: list[Any] = self.get(key, list)
         for index, item in enumerate(items):
             if not isinstance(item, dict):
                 raise UntranslatableError(f"{self.path}{key}.{index} must be an object.")
-            yield Node(item, f"{self.path}{key}.{index}.")
+            yield Field(item, f"{self.path}{key}.{index}.")
 
-    def blocks(self, key: str) -> list["Node"]:
+    def blocks(self, key: str) -> list["Field"]:
         """Return content blocks. A string is short for one text block."""
         content = self.value.get(key)
         if isinstance(content, str):
-            return [Node({"type": "text", "text": content}, f"{self.path}{key}.")]
+            return [Field({"type": "text", "text": content}, f"{self.path}{key}.")]
         return list(self.children(key))
 
     @property

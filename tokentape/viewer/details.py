@@ -95,7 +95,7 @@ def show_record(request: Request) -> Response:
         raise HTTPException(404, f"This trajectory has no record {name!r}.")
     speller = Speller(source.token_bytes, exchanges)
     texts = speller.texts(record)
-    tape = {
+    tokens = {
         "ids": record.token_ids,
         "texts": texts and list(map(visible, texts)),
         "logprobs": record.logprobs,
@@ -112,7 +112,7 @@ def show_record(request: Request) -> Response:
         info=built.trajectory,
         records=built.records,
         record=record,
-        tape=tape,
+        tokens=tokens,
         parting=speller.parting(record, built.records),
     )
 

@@ -52,7 +52,7 @@ _TOPICS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class Tally:
     problem: Problem
     count: int
     unit: str
@@ -68,7 +68,7 @@ def advice(problem: Problem) -> str:
     return _ADVICE.get((problem.topic, problem.reason)) or _TOPICS[problem.topic][1]
 
 
-def findings(stats: JsonObject) -> list[Finding]:
+def findings(stats: JsonObject) -> list[Tally]:
     """List the problems in `collect_stats`, the gravest first. Splits are not among them."""
     failed = {s: n for s, n in stats["exchanges_by_status"].items() if s != Status.COMPLETE}
     tallies = (
@@ -79,7 +79,7 @@ def findings(stats: JsonObject) -> list[Finding]:
         (Topic.ATTRIBUTION, stats["attribution_failures"], "record"),
     )
     return [
-        Finding(Problem(topic, reason), count, unit)
+        Tally(Problem(topic, reason), count, unit)
         for topic, tally, unit in tallies
         for reason, count in sorted(tally.items(), key=lambda item: -item[1])
         if count

@@ -16,7 +16,7 @@ from tokentape.protocols import messages, responses
 from tokentape.protocols.base import UntranslatableError
 from tokentape.protocols.messages.request import chat_messages
 from tokentape.protocols.responses.items import REASONING_PREFIX
-from tokentape.protocols.translating import Node, arranged
+from tokentape.protocols.translating import Field, arranged
 
 _Converted = Iterator[tuple[JsonObject, Source | None]]
 _SOURCE = "_source"
@@ -81,10 +81,10 @@ class MessagesHistory(_Converting):
         return messages.to_chat(self._request() | {"messages": self.messages})
 
     def _convert(self) -> _Converted:
-        for system in chat_messages(Node({"system": self.system, "messages": []})):
+        for system in chat_messages(Field({"system": self.system, "messages": []})):
             yield system, Source(self.system_source) if self.system_source else None
         for item, source in zip(self.messages, self.sources, strict=True):
-            for message in chat_messages(Node({"messages": [item]})):
+            for message in chat_messages(Field({"messages": [item]})):
                 yield message, source
 
 

@@ -6,7 +6,7 @@ from itertools import groupby
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.protocols.base import UntranslatableError
 from tokentape.protocols.translating import (
-    Node,
+    Field,
     arranged,
     assistant_message,
     chat_call,
@@ -37,7 +37,7 @@ def convert(body: JsonObject) -> tuple[JsonObject, JsonObject]:
     """Return the Chat request, and notes on what it does not carry."""
     if body.get("n") not in (None, 1):
         raise UntranslatableError("n must be 1: a message holds one reply.")
-    request = Node(body)
+    request = Field(body)
     messages = chat_messages(request)
     tools, hosted = chat_tools(request)
     chat = {k: v for k, v in body.items() if k not in _NOT_PASSED_ON and v is not None}
@@ -58,7 +58,7 @@ def _prefilled(messages: list[JsonObject]) -> JsonObject:
     return {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
 
 
-def _thinking(request: Node) -> JsonObject:
+def _thinking(request: Field) -> JsonObject:
     """Where the request is silent, the engine's own default holds, as it does on Chat."""
     fields: JsonObject = {}
     thinking = request.child("thinking")
@@ -73,7 +73,7 @@ def _thinking(request: Node) -> JsonObject:
     return fields
 
 
-def _format(request: Node) -> JsonObject:
+def _format(request: Field) -> JsonObject:
     wanted = request.child("output_config").child("format")
     wanted = wanted if wanted.value else request.child("output_format")
     if not wanted.value:
@@ -100,7 +100,7 @@ _HOSTED = ("web_search", "web_fetch", "code_execution", "mcp_toolset", "advisor"
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
-def chat_tools(request: Node) -> tuple[JsonObject, list[str]]:
+def chat_tools(request: Field) -> tuple[JsonObject, list[str]]:
     """Return the fields, and the types of the hosted tools that are left out of them."""
     own, hosted = [], []
     for tool in request.children("tools"):
@@ -119,7 +119,7 @@ def chat_tools(request: Node) -> tuple[JsonObject, list[str]]:
     return ({"tools": [_function(tool) for tool in own]} | fields if own else {}), hosted
 
 
-def _loaded(tools: list[Node], request: Node, choice: Node) -> list[Node]:
+def _loaded(tools: list[Field], request: Field, choice: Field) -> list[Field]:
     """Leave out the deferred tools that the conversation has not named yet."""
     if not any(tool.get("defer_loading", bool) for tool in tools):
         return tools
@@ -130,7 +130,7 @@ def _loaded(tools: list[Node], request: Node, choice: Node) -> list[Node]:
     return [t for t in tools if not t.get("defer_loading", bool) or t.need("name", str) in named]
 
 
-def _function(tool: Node) -> JsonObject:
+def _function(tool: Field) -> JsonObject:
     description = tool.value.get("description")
     if examples := tool.get("input_examples", list):
         listed = json.dumps(examples, ensure_ascii=False)
@@ -139,7 +139,7 @@ def _function(tool: Node) -> JsonObject:
     return chat_tool(name, description, schema, strict=tool.get("strict", bool))
 
 
-def _choice(choice: Node, names: list[str]) -> JsonObject:
+def _choice(choice: Field, names: list[str]) -> JsonObject:
     fields: JsonObject = {}
     if choice.get("disable_parallel_tool_use", bool):
         fields["parallel_tool_calls"] = False
@@ -158,7 +158,7 @@ def _choice(choice: Node, names: list[str]) -> JsonObject:
 _BILLING_LINE = "x-anthropic-billing-header:"
 
 
-def chat_messages(request: Node) -> list[JsonObject]:
+def chat_messages(request: Field) -> list[JsonObject]:
     request.need("messages", list)
     messages = _system(request.blocks("system"))
     for role, run in groupby(request.children("messages"), lambda turn: turn.need("role", str)):
@@ -176,14 +176,14 @@ def chat_messages(request: Node) -> list[JsonObject]:
 
 def outline(request: JsonObject) -> list[JsonObject]:
     turns = []
-    for turn in Node(request).children("messages"):
+    for turn in Field(request).children("messages"):
         alone = (turn.value | {"content": [block.value]} for block in _content(turn))
-        kept = [t for t in alone if converts(chat_messages, Node({"messages": [t]}))]
+        kept = [t for t in alone if converts(chat_messages, Field({"messages": [t]}))]
         turns.append(turn.value | {"content": [t["content"][0] for t in kept]})
-    return chat_messages(Node(request | {"messages": turns}))
+    return chat_messages(Field(request | {"messages": turns}))
 
 
-def _assistant(blocks: list[Node]) -> JsonObject:
+def _assistant(blocks: list[Field]) -> JsonObject:
     reasoning, text, calls = [], [], []
     for block in blocks:
         match block.tag:
@@ -199,13 +199,13 @@ def _assistant(blocks: list[Node]) -> JsonObject:
     return assistant_message("".join(reasoning), "".join(text), calls)
 
 
-def _content(turn: Node) -> list[Node]:
+def _content(turn: Field) -> list[Field]:
     if not isinstance(turn.value.get("content"), str):
         turn.need("content", list)
     return turn.blocks("content")
 
 
-def _system(blocks: list[Node]) -> list[JsonObject]:
+def _system(blocks: list[Field]) -> list[JsonObject]:
     parts = []
     for block in blocks:
         if block.tag != "text":
@@ -216,7 +216,7 @@ def _system(blocks: list[Node]) -> list[JsonObject]:
     return [{"role": "system", "content": content}] if content else []
 
 
-def _user(blocks: list[Node]) -> list[JsonObject]:
+def _user(blocks: list[Field]) -> list[JsonObject]:
     results = [
         {
             "role": "tool",
@@ -230,7 +230,7 @@ def _user(blocks: list[Node]) -> list[JsonObject]:
     return [*results, {"role": "user", "content": content}] if content or not results else results
 
 
-def _parts(blocks: list[Node]) -> list[JsonObject]:
+def _parts(blocks: list[Field]) -> list[JsonObject]:
     parts = []
     for block in blocks:
         match block.tag:
@@ -250,11 +250,11 @@ def _parts(blocks: list[Node]) -> list[JsonObject]:
     return parts
 
 
-def _headings(block: Node, *keys: str) -> list[JsonObject]:
+def _headings(block: Field, *keys: str) -> list[JsonObject]:
     return [text_part(text) for key in keys if (text := block.get(key, str))]
 
 
-def _image_url(source: Node) -> str:
+def _image_url(source: Field) -> str:
     if source.tag == "base64":
         return f"data:{source.need('media_type', str)};base64,{source.need('data', str)}"
     if source.tag == "url":
@@ -262,7 +262,7 @@ def _image_url(source: Node) -> str:
     raise source.refusal(f"an image from a {source.tag!r} source")
 
 
-def _document(source: Node) -> list[JsonObject]:
+def _document(source: Field) -> list[JsonObject]:
     if source.tag == "text":
         return [text_part(source.need("data", str))]
     if source.tag == "content":

@@ -12,7 +12,7 @@ from tokentape.protocols.base import UntranslatableError
 from tokentape.protocols.responses.tools import CUSTOM_ARGUMENT, Callee, Toolbox
 from tokentape.protocols.translating import (
     Content,
-    Node,
+    Field,
     assistant_message,
     chat_call,
     content_of,
@@ -47,7 +47,7 @@ class _Reply:
             return bool(self._texts or self._calls)
         return kind == "message" and bool(self._texts) and not self._calls
 
-    def add(self, kind: str, item: Node) -> None:
+    def add(self, kind: str, item: Field) -> None:
         if kind == "reasoning":
             self._reasoning.append(_reasoning(item))
         elif kind == "message":
@@ -68,7 +68,7 @@ def chat_messages(
     UntranslatableError for an item that has no Chat form, calling the list `name`.
     """
     made: list[_Reply | tuple[JsonObject, tuple[int, ...]]] = []
-    for index, item in enumerate(Node({name: items}).children(name)):
+    for index, item in enumerate(Field({name: items}).children(name)):
         kind = _kind(item)
         if _is_the_models(kind, item):
             reply = made[-1] if made else None
@@ -95,24 +95,24 @@ def convertible(items: list[JsonObject]) -> list[JsonObject]:
 def reply_message(output: list[JsonObject]) -> JsonObject:
     """Return what one generation said as a Chat message, less the items that have no Chat form."""
     reply = _Reply()
-    for item in map(Node, output):
+    for item in map(Field, output):
         with suppress(UntranslatableError):
             if _is_the_models(kind := _kind(item), item):
                 reply.add(kind, item)
     return reply.message()
 
 
-def _kind(item: Node) -> str:
+def _kind(item: Field) -> str:
     return item.get("type", str) or ("item_reference" if is_reference(item.value) else "message")
 
 
-def _is_the_models(kind: str, item: Node) -> bool:
+def _is_the_models(kind: str, item: Field) -> bool:
     if kind == "message":
         return item.need("role", str) == "assistant"
     return kind == "reasoning" or kind in _CALLS
 
 
-def _message(kind: str, item: Node) -> JsonObject:
+def _message(kind: str, item: Field) -> JsonObject:
     match kind, item.value.get("role"):
         case "message", "system" | "developer":
             return {"role": "system", "content": _text(item, "\n")}
@@ -134,25 +134,25 @@ def _message(kind: str, item: Node) -> JsonObject:
     raise item.refusal(f"an item of type {kind!r}", _ADVICE.get(kind, ""))
 
 
-def _result(item: Node, content: Content) -> JsonObject:
+def _result(item: Field, content: Content) -> JsonObject:
     return {"role": "tool", "tool_call_id": item.need("call_id", str), "content": content}
 
 
-def _text(item: Node, separator: str) -> str:
+def _text(item: Field, separator: str) -> str:
     content = content_of(_parts(item, "content"), separator)
     if not isinstance(content, str):
         raise item.refusal(f"an image under the role {item.value['role']!r}")
     return content
 
 
-def _parts(item: Node, key: str, text_keys: dict[str, str] = _TEXT_KEYS) -> list[JsonObject]:
+def _parts(item: Field, key: str, text_keys: dict[str, str] = _TEXT_KEYS) -> list[JsonObject]:
     return [
         text_part(part.need(text_keys[part.tag], str)) if part.tag in text_keys else _image(part)
         for part in item.blocks(key)
     ]
 
 
-def _image(part: Node) -> JsonObject:
+def _image(part: Field) -> JsonObject:
     if part.tag != "input_image":
         raise part.refusal(f"a part of type {part.tag!r}")
     if part.get("file_id", str) and not part.get("image_url", str):
@@ -163,7 +163,7 @@ def _image(part: Node) -> JsonObject:
     return {"type": "image_url", "image_url": image}
 
 
-def _reasoning(item: Node) -> str:
+def _reasoning(item: Field) -> str:
     """Take the text from whichever of its three places the client kept."""
     content = "".join(part.need("text", str) for part in item.children("content"))
     sealed = item.get("encrypted_content", str)
@@ -175,7 +175,7 @@ def _reasoning(item: Node) -> str:
     return text
 
 
-def _call(kind: str, item: Node) -> JsonObject:
+def _call(kind: str, item: Field) -> JsonObject:
     if kind == "custom_tool_call":
         arguments = _spelled({CUSTOM_ARGUMENT: item.need("input", str)})
     elif kind == "tool_search_call":

@@ -13,7 +13,7 @@ from tokentape.protocols.responses.items import (
     reply_message,
 )
 from tokentape.protocols.responses.tools import Toolbox
-from tokentape.protocols.translating import Node, arranged
+from tokentape.protocols.translating import Field, arranged
 
 _REFUSED = {
     "background": "Wait for the reply, or stream it.",
@@ -59,7 +59,7 @@ def convert(request: JsonObject, previous: Previous | None) -> Converted:
         raise UntranslatableError("previous_response_id names a response that is not stored.")
     if isinstance(request.get("input"), str):
         request = request | {"input": input_items(request)}
-    root = Node(request)
+    root = Field(request)
     chat = {k: v for k, v in request.items() if k not in _NOT_PASSED_ON and v is not None}
     chat["messages"] = _messages(root, previous)
     tools, toolbox = list(_tools(root, previous)), Toolbox()
@@ -72,14 +72,14 @@ def convert(request: JsonObject, previous: Previous | None) -> Converted:
 
 
 def outline(request: JsonObject) -> list[JsonObject]:
-    return _messages(Node(request | {"input": convertible(input_items(request))}), None)
+    return _messages(Field(request | {"input": convertible(input_items(request))}), None)
 
 
 def wants_logprobs(request: JsonObject) -> bool:
-    return "message.output_text.logprobs" in Node(request).get("include", list)
+    return "message.output_text.logprobs" in Field(request).get("include", list)
 
 
-def _messages(request: Node, previous: Previous | None) -> list[JsonObject]:
+def _messages(request: Field, previous: Previous | None) -> list[JsonObject]:
     instructions = request.get("instructions", str)
     messages = [{"role": "system", "content": instructions}] if instructions else []
     messages += _conversation(previous) if previous else []
@@ -100,18 +100,18 @@ def _conversation(previous: Previous) -> list[JsonObject]:
     return messages + ([message for message, _ in output] or [reply_message([])])
 
 
-def _tools(request: Node, previous: Previous | None) -> Iterator[Node]:
+def _tools(request: Field, previous: Previous | None) -> Iterator[Field]:
     yield from request.children("tools")
     if previous:
         # A request's own tools are not inherited, but those that its items added are.
         own = len(objects(previous.request.get("tools")))
-        yield from list(Node(previous.response, "previous response.").children("tools"))[own:]
+        yield from list(Field(previous.response, "previous response.").children("tools"))[own:]
     for item in request.children("input"):
         if item.value.get("type") in ("additional_tools", "tool_search_output"):
             yield from item.children("tools")
 
 
-def _settings(request: Node, has_tools: bool) -> JsonObject:
+def _settings(request: Field, has_tools: bool) -> JsonObject:
     fields = request.value
     settings = {
         "max_tokens": fields.get("max_output_tokens"),
@@ -124,7 +124,7 @@ def _settings(request: Node, has_tools: bool) -> JsonObject:
     return settings
 
 
-def _response_format(shape: Node) -> JsonObject | None:
+def _response_format(shape: Field) -> JsonObject | None:
     match shape.get("type", str):
         case "" | "text":
             return None
@@ -143,7 +143,7 @@ def _response_format(shape: Node) -> JsonObject | None:
             raise shape.refusal(f"the format {other!r}")
 
 
-def _ignored(request: Node) -> list[str]:
+def _ignored(request: Field) -> list[str]:
     """Name the settings that would have had an effect on OpenAI's own server."""
     names = [name for name in _IGNORED if request.value.get(name)]
     if request.get("truncation", str) == "auto":

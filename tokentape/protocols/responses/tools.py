@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tokentape.model.jsonio import JsonObject
 from tokentape.protocols.base import UntranslatableError
-from tokentape.protocols.translating import Node, chat_tool
+from tokentape.protocols.translating import Field, chat_tool
 
 _TOOL_SEARCH = "tool_search"
 CUSTOM_ARGUMENT = "input"
@@ -35,7 +35,7 @@ class Callee:
     namespace: str = ""
 
     @classmethod
-    def of(cls, call_type: str, holder: Node) -> "Callee":
+    def of(cls, call_type: str, holder: Field) -> "Callee":
         if call_type == _CALL_TYPES[_TOOL_SEARCH]:
             return cls(call_type, _TOOL_SEARCH)
         return cls(call_type, holder.need("name", str), holder.get("namespace", str))
@@ -53,7 +53,7 @@ class Toolbox:
         self._callees: dict[str, Callee] = {}
         self._functions: dict[str, JsonObject] = {}
 
-    def add(self, tools: Iterable[Node]) -> None:
+    def add(self, tools: Iterable[Field]) -> None:
         for tool in tools:
             if tool.tag == "namespace":
                 self._add_namespace(tool)
@@ -70,7 +70,7 @@ class Toolbox:
     def chat_names(self) -> list[str]:
         return list(self._functions)
 
-    def chat_fields(self, request: Node) -> JsonObject:
+    def chat_fields(self, request: Field) -> JsonObject:
         """Return Chat's `tools` and `tool_choice`."""
         functions, choice = self._functions, request.value.get("tool_choice")
         if isinstance(choice, dict):
@@ -89,15 +89,15 @@ class Toolbox:
             raise UntranslatableError("tool_choice is 'required', but no tool is left to call.")
         return {}
 
-    def _add_namespace(self, namespace: Node) -> None:
+    def _add_namespace(self, namespace: Field) -> None:
         name = namespace.need("name", str)
         # Said once, since a namespace may have a long description and many tools.
         preface = namespace.get("description", str)
         for tool in namespace.children("tools"):
-            self._add(Node(tool.value | {"namespace": name}, tool.path), preface)
+            self._add(Field(tool.value | {"namespace": name}, tool.path), preface)
             preface = ""
 
-    def _add(self, tool: Node, preface: str = "") -> None:
+    def _add(self, tool: Field, preface: str = "") -> None:
         callee = _callee(tool)
         name = callee.chat_name
         if self._callees.setdefault(name, callee) != callee:
@@ -112,7 +112,7 @@ class Toolbox:
         strict = tool.get("strict", bool)
         self._functions[name] = chat_tool(name, description, parameters, strict=strict)
 
-    def _named(self, choice: Node) -> str:
+    def _named(self, choice: Field) -> str:
         callee = _callee(choice)
         if callee.chat_name in self._callees:
             return callee.chat_name
@@ -122,17 +122,17 @@ class Toolbox:
         return namesakes[0]
 
 
-def _is_hosted(tool: Node) -> bool:
+def _is_hosted(tool: Field) -> bool:
     return tool.tag.startswith(_HOSTED) and tool.get("execution", str) != "client"
 
 
-def _callee(tool: Node) -> Callee:
+def _callee(tool: Field) -> Callee:
     if tool.tag not in _CALL_TYPES:
         raise tool.refusal(f"a tool of type {tool.tag!r}", "Declare it as a function.")
     return Callee.of(_CALL_TYPES[tool.tag], tool)
 
 
-def _grammar(shape: Node) -> str:
+def _grammar(shape: Field) -> str:
     """The model is told the grammar. Engines cannot enforce one inside a JSON string."""
     if shape.get("type", str) != "grammar":
         return ""

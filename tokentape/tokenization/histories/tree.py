@@ -132,9 +132,9 @@ class Tree:
             self._attach(turn, best)
 
     def _link_by_text(self) -> None:
-        earlier: dict[Turn, _Text] = {}
+        earlier: dict[Turn, _Transcript] = {}
         for turn in self.turns.values():
-            text = _Text.of(turn.sample)
+            text = _Transcript.of(turn.sample)
             if turn not in self._homes:
                 parents = (other for other, its in earlier.items() if text.extends(its))
                 ranks = {p: (len(earlier[p].whole), not p.is_continued) for p in parents}
@@ -175,7 +175,7 @@ def template_of(sample: Sample) -> list[Any]:
     return [sample.exchange.chat_request.get(name) or None for name in TEMPLATE_FIELDS]
 
 
-class _Text(NamedTuple):
+class _Transcript(NamedTuple):
     """What stands in for a turn's ids where it has none."""
 
     sample: Sample
@@ -184,7 +184,7 @@ class _Text(NamedTuple):
     whole: Sequence[Any]
 
     @classmethod
-    def of(cls, sample: Sample) -> "_Text":
+    def of(cls, sample: Sample) -> "_Transcript":
         model = sample.exchange.model
         if not sample.is_raw:
             messages = map(as_object, [*sample.messages, sample.reply])
@@ -194,7 +194,7 @@ class _Text(NamedTuple):
             return cls(sample, model, prompt, prompt + text_of(sample.reply))
         return cls(sample, object(), "", "")
 
-    def extends(self, other: "_Text") -> bool:
+    def extends(self, other: "_Transcript") -> bool:
         if self.settings != other.settings or self.asked[: len(other.whole)] != other.whole:
             return False
         served, before = self.sample.generation.prompt_token_ids, other.sample.generation
