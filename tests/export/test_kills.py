@@ -9,7 +9,7 @@ from tests.support.draws import A, draw
 from tests.support.exports import index_of, latest, rows_of, runs_in
 from tests.support.servers import as_process
 
-EXPORT_CODE = ("export/run.py", "export/folder.py", "export/files.py", "export_cursors.py")
+EXPORT_CODE = ("export/run.py", "export/files.py", "capture_store/export_cursors.py")
 
 
 @pytest.mark.long
@@ -21,7 +21,7 @@ def test_a_kill_at_any_step_of_publishing_leaves_all_or_nothing(sqlite_store):
     for lines in itertools.count():
         out = store.out / str(lines)
         arguments = ["export", out, f"--cursor={lines}", *store.options]
-        if not killing.was_killed(killing.start(arguments, lines=lines, of="export/folder.py")):
+        if not killing.was_killed(killing.start(arguments, lines=lines, of="export/files.py")):
             break
         published = runs_in(out)
         assert [path.parent for path in out.glob("*/*.parquet")] == published

@@ -76,7 +76,7 @@ def test_a_kill_while_publishing_is_repaired_by_the_next_run(sqlite_store, bucke
 
     for lines in itertools.count(0, 2):
         nightly = ["export", f"s3://{s3.BUCKET}/killed/{lines}", f"--cursor={lines}"]
-        child = killing.start([*nightly, *sqlite_store.options], lines=lines, of="export/folder.py")
+        child = killing.start([*nightly, *sqlite_store.options], lines=lines, of="export/files.py")
         if not killing.was_killed(child):
             break
         left = download(bucket, f"killed/{lines}", tmp_path / f"left-{lines}")

@@ -5,12 +5,15 @@ import os
 import signal
 import sys
 
+from tests.support import ROOT
 from tests.support.launcher import Process
 
 
 def start(arguments, *, lines, of):
     """Start a command that is killed once it has run so many lines of the files `of`."""
     files = [of] if isinstance(of, str) else of
+    for file in files:  # Or a file that has moved would silently get no kills.
+        assert (ROOT / "tokentape" / file).exists(), file
     with open(os.devnull, "w") as nowhere:  # noqa: PTH123
         return Process(__name__, lines, json.dumps(files), *arguments, stdout=nowhere)
 
