@@ -5,7 +5,6 @@ import pytest
 from hypothesis import settings
 
 from tests.support import sharing, toy
-from tests.support.inline_worker import InlineWorker
 from tests.support.postgres import Postgres
 from tests.support.servers import in_thread
 from tests.support.upstream import Upstream
@@ -77,13 +76,12 @@ def upstream():
 
 
 @pytest.fixture
-def start_tape(tmp_path, request, monkeypatch):
+def start_tape(tmp_path, request):
     """Starts servers that last until the end of the test. It takes their settings."""
-    if not any(map(request.node.get_closest_marker, ("live", "agents", "worker_process"))):
-        monkeypatch.setattr("tokentape.app.server.WorkerProcess", InlineWorker)
+    inline = not any(map(request.node.get_closest_marker, ("live", "agents", "worker_process")))
     with ExitStack() as stack:
         yield lambda **settings: stack.enter_context(
-            in_thread(**{"data_dir": tmp_path / "data"} | settings)
+            in_thread(inline=inline, **{"data_dir": tmp_path / "data"} | settings)
         )
 
 

@@ -121,7 +121,7 @@ def test_rollouts_are_whole_and_apart_in_whatever_order_two_replicas_store_them(
 def test_rollouts_are_whole_and_apart_across_a_restart(upstream, tmp_path, kind):
     agents = [kind() for _ in range(3)]
     for _ in range(2):
-        with in_thread(upstream=upstream.url, data_dir=tmp_path) as tape:
+        with in_thread(inline=True, upstream=upstream.url, data_dir=tmp_path) as tape:
             for number, agent in enumerate(agents):
                 agent.step(tape, REPLIES["prefixes"](number))
 

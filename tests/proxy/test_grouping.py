@@ -127,9 +127,9 @@ def test_a_retry_after_a_failure_stays_with_its_rollout(tape, upstream):
 
 def test_a_conversation_stays_whole_across_a_restart(upstream, tmp_path, db_url):
     settings = {"upstream": upstream.url, "data_dir": tmp_path, "db": db_url}
-    with in_thread(**settings) as tape:
+    with in_thread(inline=True, **settings) as tape:
         first = tape.chat(FIRST)
-    with in_thread(**settings) as tape:
+    with in_thread(inline=True, **settings) as tape:
         second = tape.chat(SECOND)
 
         assert tape.label(second, reward=1)["id"] == trajectory_of(first)

@@ -19,7 +19,7 @@ def native(tmp_path_factory):
     folder = tmp_path_factory.mktemp("native")
     with (
         Upstream() as upstream,
-        in_thread(upstream=upstream.url, native=True, data_dir=folder) as tape,
+        in_thread(inline=True, upstream=upstream.url, native=True, data_dir=folder) as tape,
     ):
 
         def send(body, answer, path="/v1/messages"):

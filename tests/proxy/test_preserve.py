@@ -111,6 +111,7 @@ class Agent:
 def agent(shared, monkeypatch):
     for name in ("takes_ids", "refuses_ids", "opening"):  # Put back after the test.
         monkeypatch.setattr(shared[0], name, getattr(shared[0], name))
+    shared[0].seen.clear()
     return Agent(*shared)
 
 
@@ -365,7 +366,8 @@ def test_an_engine_that_fails_the_probe_gets_no_ids(agent, caplog, quirk, value,
     assert [r.levelname for r in caplog.records if "NOT preserved" in r.message] == ["ERROR"]
 
 
-def test_ids_that_are_ignored_later_are_reported_and_the_served_ones_recorded(agent, caplog):
+def test_ids_that_are_ignored_later_are_reported_and_the_served_ones_recorded(start_agent, caplog):
+    agent = start_agent()  # A server of its own, since other tests add to the shared one's count.
     agent.ask().ask(said("hello"), user("r"))
     agent.engine.takes_ids = lambda request: False
 

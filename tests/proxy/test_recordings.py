@@ -44,8 +44,12 @@ def replay(tmp_path_factory):
     with (
         Upstream("vllm") as vllm,
         Upstream("sglang") as sglang,
-        in_thread(upstream=vllm.url, data_dir=tmp_path_factory.mktemp("vllm")) as on_vllm,
-        in_thread(upstream=sglang.url, data_dir=tmp_path_factory.mktemp("sglang")) as on_sglang,
+        in_thread(
+            inline=True, upstream=vllm.url, data_dir=tmp_path_factory.mktemp("vllm")
+        ) as on_vllm,
+        in_thread(
+            inline=True, upstream=sglang.url, data_dir=tmp_path_factory.mktemp("sglang")
+        ) as on_sglang,
     ):
 
         def send(asked, answered):

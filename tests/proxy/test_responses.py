@@ -60,7 +60,7 @@ def test_a_response_is_continued_and_fetched_after_a_restart(upstream, tmp_path,
     upstream.answer = toy.answering(lambda _: replies.pop(0))
     responses = []
     for new in ("Hi", [result("a")], "Thanks"):
-        with in_thread(upstream=upstream.url, data_dir=tmp_path) as tape:
+        with in_thread(inline=True, upstream=upstream.url, data_dir=tmp_path) as tape:
             earlier = responses[-1]["id"] if responses else None
             answer = respond(tape, input=new, previous_response_id=earlier, stream=stream)
             responses.append(
@@ -87,11 +87,11 @@ def test_a_response_is_continued_and_fetched_after_a_restart(upstream, tmp_path,
 def test_items_are_found_by_reference_after_a_restart_and_only_by_their_caller(upstream, tmp_path):
     reply = {"reasoning": "Hm.", "content": "Looking.", "tool_calls": [toy.tool_call("a")]}
     upstream.answer = toy.answering(lambda _: reply)
-    with in_thread(upstream=upstream.url, data_dir=tmp_path) as tape:
+    with in_thread(inline=True, upstream=upstream.url, data_dir=tmp_path) as tape:
         output = respond(tape).json()["output"]
     named = [{"type": "item_reference", "id": item["id"]} for item in output]
 
-    with in_thread(upstream=upstream.url, data_dir=tmp_path) as tape:
+    with in_thread(inline=True, upstream=upstream.url, data_dir=tmp_path) as tape:
         for items in (named, output):
             respond(tape, input=[toy.user("Hi"), *items, result("a")]).raise_for_status()
         assert len(tape.trajectories()) == 1
@@ -176,7 +176,7 @@ def native(tmp_path_factory):
     with (
         Upstream() as upstream,
         in_thread(
-            upstream=upstream.url, native=True, data_dir=tmp_path_factory.mktemp("n")
+            inline=True, upstream=upstream.url, native=True, data_dir=tmp_path_factory.mktemp("n")
         ) as tape,
     ):
         yield upstream, tape

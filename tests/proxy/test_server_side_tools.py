@@ -28,7 +28,10 @@ WHOLE = DRAWS[-1][0] + "z<e>"
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     settings = {"data_dir": folder, "tokenizer": [str(toy_tokenizer.save(folder / "tokenizer"))]}
-    with Upstream() as upstream, in_thread(upstream=upstream.url, native=True, **settings) as tape:
+    with (
+        Upstream() as upstream,
+        in_thread(inline=True, upstream=upstream.url, native=True, **settings) as tape,
+    ):
         yield upstream, tape
 
 

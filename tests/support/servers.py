@@ -1,15 +1,18 @@
 """Tokentape on a real socket: in a thread of the test, or as the real command."""
 
 import json
+import os
 import re
 import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager
 from tempfile import TemporaryFile
+from unittest import mock
 
 import httpx
 
+from tests.support.inline_worker import InlineWorker
 from tests.support.launcher import Process
 from tokentape.app.server import App
 from tokentape.app.serving import bind, serving
@@ -64,8 +67,10 @@ def _id_of(trajectory):
 
 
 @contextmanager
-def in_thread(**settings):
-    app = App(ServerSettings(**{"no_worker": True} | settings))
+def in_thread(*, inline=False, **settings):
+    """With `inline`, records are built in this process too, and not in a child."""
+    with mock.patch("tokentape.app.server.WorkerProcess", InlineWorker) if inline else ExitStack():
+        app = App(ServerSettings(**{"no_worker": True} | settings))
     with serving(app, bind("127.0.0.1", 0)) as url, Tape(url) as tape:
         yield tape
 
@@ -90,6 +95,8 @@ def as_process(log, *arguments, **options):
 
 def start(*arguments, **options):
     """Start a command in a process of its own."""
+    if "PYTEST_VERSION" not in os.environ:  # A fork would distort a benchmark's time and memory.
+        return subprocess.Popen([*COMMAND, *map(str, arguments)], **options)
     return Process("tokentape", *arguments, **options)
 
 
