@@ -15,7 +15,7 @@ from tests.support.conversations import system
 from tests.support.lab import WEATHER, engine_url, lab
 from tests.support.toy import tool_call, user
 from tests.support.toy_engine import ToyEngine
-from tokentape import TokenFlag
+from tokentape import Record, TokenFlag
 
 CITIES = ("Paris", "Oslo", "Rome", "Bern")
 PRESERVE, RESTORE = "--preserve-history", "--restore-tool-calls"
@@ -198,6 +198,8 @@ def test_advice_names_each_option_until_the_loop_is_one_record(start):
     assert plain.splits == {("arguments_rewritten", PRESERVE, RESTORE)}
     assert preserved.splits == {("arguments_rewritten", RESTORE)}
     assert len(restored.records) == 1
+    for row in plain.records + preserved.records:
+        assert Record.from_json(row).to_json()["split_reason"] == row["split_reason"]
     assert RESTORE in preserved.page("/")
     assert PRESERVE not in preserved.page("/")
     # The pages show what the model read.

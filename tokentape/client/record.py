@@ -21,7 +21,7 @@ from tokentape.model.record import (
     SpanKind,
     TokenFlag,
 )
-from tokentape.model.split import SplitKind, SplitReason
+from tokentape.model.split import SplitReason
 
 _ARRAY_TYPES = ARRAY_TYPES | {"flags": "u1"}
 _LABELS = ("reward", "metrics", "metadata")
@@ -69,8 +69,7 @@ class Record(record.Record):
             spans: Any = map(SPAN_FIELDS.load, given.get("spans", ()))
             values["spans"] = [Span(**span | {"kind": SpanKind(span["kind"])}) for span in spans]
             if split := given.get("split_reason"):
-                kind = SplitKind(split["kind"])
-                values["split_reason"] = SplitReason(kind, split["token"], split["record_id"])
+                values["split_reason"] = SplitReason.from_json(split)
             return cls(**values | load_labels(given, *_LABELS))
 
     def __repr__(self) -> str:

@@ -43,7 +43,7 @@ _REMEDIES = {
     Remedy.READ_THE_NOTE: " The call's notes say why its history could not be preserved.",
 }
 ADVICE = {
-    SplitKind.CHOICE: "One call asked for several choices. Each is a record; nothing needs to change.",
+    SplitKind.CHOICE: "One call had several choices. Each is a record; nothing needs to change.",
     SplitKind.RETRY: "The same prompt was sent again. If the agent timed out, raise its timeout.",
     SplitKind.BRANCH: "The agent went on from an earlier turn in a second way. The shared turns "
     "are trained once.",
@@ -86,6 +86,13 @@ class SplitReason:
     @property
     def advice(self) -> str:
         return ADVICE[self.kind] + _REMEDIES[self.remedy]
+
+    @classmethod
+    def from_json(cls, dumped: JsonObject) -> "SplitReason":
+        named = (r for r in Remedy if str(dumped.get("advice")).endswith(_REMEDIES[r]))
+        return cls(
+            SplitKind(dumped["kind"]), dumped["token"], dumped["record_id"], next(named, None)
+        )
 
     def to_json(self) -> JsonObject:
         return {
