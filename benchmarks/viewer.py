@@ -39,7 +39,7 @@ def main() -> None:
         assert record["spans"], record["attribution_failure"]
         began = time.perf_counter()
         page.goto(f"/ui/trajectories/long/records/{record['id']}")
-        page.wait_for_selector("#tape .token")
+        page.wait_for_selector("#token-list .token")
         print(f"{len(record['token_ids']):,} tokens open in {time.perf_counter() - began:.2f} s")
         devtools = page.context.new_cdp_session(page)
         devtools.send("Performance.enable", {"timeDomain": "threadTicks"})

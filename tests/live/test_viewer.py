@@ -29,9 +29,9 @@ def test_a_messages_tool_conversation_shows_as_messages_and_as_its_exact_tokens(
             ["Paris? 🦩", "I need the weather.", "21 C", "It is 21 C in Paris."]
         )
         page.locator("article.message").last.get_by_role("link", name="tokens").click()
-        expect(page.locator("#tape .selected")).to_have_text("<think>")
-        expect(page.locator("#tape .tool_result")).to_contain_text("21 C")
-        shown = page.locator("#tape").text_content()
+        expect(page.locator("#token-list .selected")).to_have_text("<think>")
+        expect(page.locator("#token-list .tool_result")).to_contain_text("21 C")
+        shown = page.locator("#token-list").text_content()
 
     ids = tape.records("seen")[-1]["token_ids"]
     assert shown.replace("↵", "").replace("◌", "") == tokenizer.decode(ids, False)

@@ -26,7 +26,7 @@ def inspected(page, field):
 
 
 def token(page, position):
-    return page.locator(f'#tape [data-position="{position}"]')
+    return page.locator(f'#token-list [data-position="{position}"]')
 
 
 def style(locator, name):
@@ -199,7 +199,7 @@ def test_a_token_tells_its_id_flags_and_source_to_mouse_and_keyboard(page, tape)
     expect(inspected(page, "flags")).to_have_text("EXACT SAMPLED ASSISTANT OUTPUT")
     expect(inspected(page, "source")).to_have_text("call 1, reply")
 
-    page.locator("#tape").press("Home")
+    page.locator("#token-list").press("Home")
     expect(inspected(page, "logprob")).to_have_text("unknown")
     for key, position in (
         ("n", first),
@@ -221,7 +221,7 @@ def test_each_colouring_can_also_be_read_without_colour(page, tape):
     repeated, trained = (token(page, placed["start"]) for placed in record["generations"])
     context, stop = token(page, 0), token(page, len(record["token_ids"]) - 1)
 
-    labels = page.locator("#tape .stretch").evaluate_all(
+    labels = page.locator("#token-list .stretch").evaluate_all(
         "all => all.map(node => getComputedStyle(node, '::before').content)"
     )
     assert labels == ['"prompt"', '"reply"'] * 2
@@ -242,7 +242,7 @@ def test_with_a_tokenizer_tokens_are_text_in_labelled_spans(page, tape):
     tape.chat([user(text), says("é\n"), user("q")], "/t/worded", model=WORDED)
     record = open_record(page, tape, "worded")
 
-    spans = page.locator("#tape [data-label]").evaluate_all(
+    spans = page.locator("#token-list [data-label]").evaluate_all(
         "all => all.map(node => [node.dataset.label, node.textContent])"
     )
     assert spans == [
@@ -255,7 +255,7 @@ def test_with_a_tokenizer_tokens_are_text_in_labelled_spans(page, tape):
     expect(inspected(page, "source")).to_have_text("call 1, messages[0]")
     expect(inspected(page, "flags")).to_have_text("EXACT CONTENT")
     page.get_by_label("Ids").check()
-    expect(page.locator("#tape")).to_have_text(" ".join(map(str, record["token_ids"])))
+    expect(page.locator("#token-list")).to_have_text(" ".join(map(str, record["token_ids"])))
     page.get_by_role("link", name="Next").click()
     expect(page.locator("#split .parts span")).to_have_text(["<think>", r"\xc3"])
 
@@ -274,7 +274,7 @@ def test_a_split_shows_both_sequences_where_they_part_and_why(page, tape):
     parting = [str(record["token_ids"][place]) for record in (before, after)]
     expect(page.locator("#split .parts small")).to_have_text(parting)
     page.get_by_role("link", name=f"token {place}").click()
-    expect(page.locator("#tape .selected.parts")).to_have_text(parting[1])
+    expect(page.locator("#token-list .selected.parts")).to_have_text(parting[1])
     for key, position in (("Home", 0), ("s", place)):
         page.keyboard.press(key)
         expect(inspected(page, "position")).to_have_text(str(position))
@@ -289,11 +289,11 @@ def test_a_record_of_100000_tokens_keeps_only_what_is_near_the_screen_in_detail(
     page.evaluate("scrollTo(0, document.body.scrollHeight / 2)")
     expect(token(page, last // 2)).to_be_attached()
     expect(token(page, 0)).not_to_be_attached()
-    assert page.locator("#tape .token").count() < 5000
+    assert page.locator("#token-list .token").count() < 5000
     assert page.evaluate("document.body.scrollHeight") == height  # So nothing jumps.
     expect(page.locator("#map .trained")).to_have_count(1)  # Four tokens do not vanish in the map.
 
-    page.locator("#tape").press("End")
+    page.locator("#token-list").press("End")
     expect(token(page, last)).to_be_in_viewport()
 
 
@@ -313,7 +313,8 @@ def test_hostile_text_stays_text_on_every_page(page, tape):
     def check(expected):
         expect(page.locator("main")).to_contain_text(expected)
         assert (
-            page.locator("main :is(img, script:not(#tape-data), [href^=javascript])").count() == 0
+            page.locator("main :is(img, script:not(#token-list-data), [href^=javascript])").count()
+            == 0
         )
 
     page.goto(f"/ui/?run={quote(HOSTILE)}")

@@ -41,7 +41,7 @@ def test_a_reply_that_the_agent_changed_is_followed_by_the_changed_one():
     tree = main_conversation([call(turns[:1], "Long"), call(turns[:3], "OK"), call(turns, "Bye")])
 
     assert [step.text for step in tree.steps] == ["Go", "Long", "Short", "On", "OK", "End", "Bye"]
-    assert [step.text for step in tree.steps if step.is_edit] == ["Short"]
+    assert [step.text for step in tree.steps if step.node.is_edit] == ["Short"]
 
 
 def test_when_the_system_text_changes_the_fullest_conversation_is_the_main_one():

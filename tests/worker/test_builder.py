@@ -7,12 +7,13 @@ from tests.support.draws import A, B, draw
 from tests.support.rollouts import WITH_TOOLS, rollout
 from tests.support.toy import user
 from tests.support.vocabularies import chat_model
-from tokentape.capture_store import records, schema
+from tokentape.capture_store import schema
 from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.model import clock, jsonio
 from tokentape.model.capture import Capture
 from tokentape.tokenization.records import build_outlines
 from tokentape.tokenization.templates.catalog import Tokenizers
+from tokentape.worker import scheduler
 from tokentape.worker.builder import Builder
 from tokentape.worker.reader import RecordReader
 
@@ -49,7 +50,7 @@ def test_a_bad_trajectory_leaves_the_queue_with_its_error(database):
     assert (bad.records, len(good.records)) == ([], 1)
     assert "Zstd" in bad.trajectory.build_error
     with database.reading() as connection:
-        assert records.due(connection, clock.now(), limit=10) == []
+        assert scheduler.due(connection, clock.now(), limit=10) == []
 
 
 def test_a_turn_that_arrives_during_a_build_leaves_the_records_behind(database):
@@ -87,7 +88,7 @@ def test_a_leased_trajectory_is_taken_over_only_when_the_lease_is_over(database)
 
     with database.writing() as write:
         now = clock.now()
-        taken = [records.lease(write, now, until, 10) for until in (now - 1, now + 10**9, now)]
+        taken = [scheduler.lease(write, now, until, 10) for until in (now - 1, now + 10**9, now)]
 
     assert taken == [["t"], ["t"], []]
 

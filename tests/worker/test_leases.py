@@ -1,10 +1,11 @@
 from tests.support.draws import A, draw
-from tokentape.capture_store import queries, records
+from tokentape.capture_store import queries
 from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.model import clock
 from tokentape.model.capture import Capture
 from tokentape.model.trajectory import Filters
 from tokentape.tokenization.records import build_outlines
+from tokentape.worker import scheduler
 from tokentape.worker.builder import Builder
 
 
@@ -14,7 +15,7 @@ def test_a_trajectory_that_kills_its_worker_does_not_block_those_leased_with_it(
 
     for _ in range(8):
         with database.writing() as write:
-            taken = records.lease(write, clock.now(), until=1, limit=16)
+            taken = scheduler.lease(write, clock.now(), until=1, limit=16)
         for name in taken:
             if name == "deadly":
                 break

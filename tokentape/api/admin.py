@@ -73,9 +73,7 @@ def get_state(store: UnsyncedStore) -> Json:
 @router.post("/pause")
 def pause(store: UnsyncedStore, body: Pause | None = None) -> Json:
     """Make new calls wait, and return once the running ones are over. A 503 leaves it paused."""
-    with store.database.writing() as write:
-        revision = set_controls(write, {controls.PAUSED: True})
-    store.cluster.wait_for(revision, (body or Pause()).timeout, idle=True)
+    _set(store, {controls.PAUSED: True}, seconds=(body or Pause()).timeout, idle=True)
     return get_state(store)
 
 
@@ -148,7 +146,7 @@ def _set_upstream(store: Backend, url: str, state: str) -> Json:
     return list_upstreams(store)
 
 
-def _set(store: Backend, values: Mapping[str, Any]) -> None:
+def _set(store: Backend, values: Mapping[str, Any], **waiting: Any) -> None:
     with store.database.writing() as write:
         revision = set_controls(write, values)
-    store.cluster.wait_for(revision)
+    store.cluster.wait_for(revision, **waiting)

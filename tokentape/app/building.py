@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from tokentape.app.settings import BuildSettings, WorkerSettings, split_tokenizer
 from tokentape.capture_store.database import Database
@@ -29,17 +28,12 @@ def make_tokenizers(settings: BuildSettings) -> Tokenizers:
     )
 
 
-def with_tokenizers(settings: BuildSettings, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Lets a child process run code that knows nothing of settings."""
-    return function(make_tokenizers(settings), *arguments)
-
-
 def token_bytes(
-    settings: BuildSettings, model: str | None, base_model: str | None, ids: list[int]
+    tokenizers: Tokenizers, model: str | None, base_model: str | None, ids: list[int]
 ) -> list[bytes] | None:
     """Spell tokens with the tokenizer that built the records. A server runs this in its worker."""
     try:
-        return make_tokenizers(settings).find(model, base_model).vocabulary.pieces(ids)
+        return tokenizers.find(model, base_model).vocabulary.pieces(ids)
     except AttributionError:
         return None
 
@@ -62,7 +56,7 @@ def work(
     stop: threading.Event,
     beat: Callable[[], None] = lambda: None,
 ) -> None:
-    completion = Requeuer(builder.database, make_tokenizers(settings))
+    requeuer = Requeuer(builder.database, make_tokenizers(settings))
     # In a thread of its own, since the hub can take long to answer.
-    threading.Thread(target=completion.run, args=[stop], name="completion", daemon=True).start()
+    threading.Thread(target=requeuer.run, args=[stop], name="requeuer", daemon=True).start()
     scheduler.run(builder, settings.build_after, stop, beat)

@@ -12,7 +12,7 @@ import httpx
 from tokentape.app.server import App
 from tokentape.app.serving import bind, serving
 from tokentape.app.settings import ServerSettings
-from tokentape.engines.registry import engine_named
+from tokentape.engines.registry import engine_named, is_listed
 from tokentape.model import jsonio
 from tokentape.model.exchange import EvidenceProblem
 from tokentape.model.jsonio import JsonObject, objects
@@ -110,7 +110,7 @@ class _Examination:
             )
             return Finding("Engine", Verdict.FAILED, cause, fix)
         self._model = self._model or models[0]
-        if models and not {self._model, self._model.partition(":")[0]} & set(models):
+        if models and not is_listed(self._model, models):
             fix = f"Pass one of these as --model: {', '.join(models)}."
             return Finding("Engine", Verdict.FAILED, f"It has no model {self._model!r}.", fix)
         return Finding("Engine", Verdict.OK, f"It serves {self._model!r}.")

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokentape.api.app import create_api
 from tokentape.api.backend import Backend
-from tokentape.app.building import make_tokenizers, token_bytes, with_tokenizers
+from tokentape.app.building import make_tokenizers, token_bytes
 from tokentape.app.guard import Guard
 from tokentape.app.metrics import StateCollector, registry_for_calls
 from tokentape.app.settings import ServerSettings, parse_pins
@@ -63,7 +63,7 @@ class App:
         if settings.preserve_history:
             self._preserver = Preserver(
                 Finder(cluster, settings.history_cache_mb << 20),
-                SeamProcess(partial(self._renderer.call, with_tokenizers)),
+                SeamProcess(self._renderer.call),
                 make_tokenizers(settings),
                 restores_calls=settings.restore_tool_calls,
             )

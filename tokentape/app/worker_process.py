@@ -21,7 +21,7 @@ from subprocess import PIPE
 from typing import IO, Any, TypeVar, cast
 
 from tokentape.app import logs
-from tokentape.app.building import make_builder, work
+from tokentape.app.building import make_builder, make_tokenizers, work
 from tokentape.app.settings import WorkerSettings
 from tokentape.app.store import open_database
 from tokentape.capture_store.database import StoreError, StoreUnavailableError
@@ -61,7 +61,7 @@ class WorkerProcess:
         return cast(Built | None, self._answer(trajectory_id))
 
     def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """Run a top-level `function(settings, *arguments)` in the child."""
+        """Run a top-level `function(tokenizers, *arguments)` in the child."""
         return cast(_T, self._answer((function, *arguments)))
 
     def _answer(self, request: Any) -> Any:
@@ -133,7 +133,7 @@ class Answers:
         try:
             if isinstance(request, str):
                 return self.builder.build(request)
-            return request[0](self.settings, *request[1:])
+            return request[0](make_tokenizers(self.settings), *request[1:])
         except StoreError as error:
             return error
         except Exception as error:

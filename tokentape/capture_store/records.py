@@ -1,4 +1,4 @@
-"""Stored records, and the queue of trajectories whose records are behind."""
+"""Stored records, and marking them as behind their exchanges."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,20 +17,17 @@ from tokentape.capture_store.encoding.sections import (
     pack,
     unpack,
 )
-from tokentape.capture_store.queries import conditions, fetch_exchanges, get_exchange
-from tokentape.capture_store.schema import exchanges, records, trajectories
-from tokentape.model import clock, jsonio
-from tokentape.model.exchange import EvidenceProblem, Exchange
+from tokentape.capture_store.queries import conditions, fetch_exchanges
+from tokentape.capture_store.schema import records, trajectories
+from tokentape.model import jsonio
+from tokentape.model.exchange import Exchange
 from tokentape.model.names import column_text
 from tokentape.model.record import Record
 from tokentape.model.split import SplitReason
 from tokentape.model.trajectory import Filters, TrajectoryInfo
-from tokentape.tokenization.failures import AttributionFailure
 from tokentape.tokenization.outlines import Outline
 
 RecordRow = dict[str, Any]
-
-_MAX_LEASES = 4
 
 
 @dataclass(slots=True)
@@ -125,34 +122,6 @@ def save_records(
     return revision
 
 
-def due(connection: Connection, idle_since: int, limit: int) -> list[str]:
-    """Return trajectories that are behind, finished or idle, and that no worker has taken."""
-    column = trajectories.c
-    query = sa.select(column.id).where(
-        column.stale,
-        column.leased_until < clock.now(),
-        sa.or_(column.finished, column.updated_at <= idle_since),
-    )
-    return list(connection.scalars(query.order_by(column.updated_at).limit(limit)))
-
-
-def lease(write: Write, idle_since: int, until: int, limit: int) -> list[str]:
-    """Take due trajectories. If this worker dies, another takes them once the lease is over."""
-    connection, column = write.connection, trajectories.c
-    ids = due(connection, idle_since, limit)
-    abandoned = trajectories.select().where(column.id.in_(ids), column.leases > 0)
-    # It may be what killed its last worker, so it must not take others with it again.
-    if suspect := connection.execute(abandoned).first():
-        if suspect.leases >= _MAX_LEASES:
-            error = f"{suspect.leases} workers died while building it, perhaps for lack of memory."
-            save_records(write, suspect, [], error)
-            return []
-        ids = [suspect.id]
-    taken = trajectories.update().where(column.id.in_(ids))
-    connection.execute(taken.values(leased_until=until, leases=column.leases + 1))
-    return ids
-
-
 def stale_ids(connection: Connection, filters: Filters, limit: int | None = None) -> list[str]:
     query = sa.select(trajectories.c.id).where(trajectories.c.stale, *conditions(filters))
     return list(connection.scalars(query.order_by(trajectories.c.updated_at).limit(limit)))
@@ -179,44 +148,3 @@ def _unpatched(layouts: list[bytes]) -> Iterator[Sections]:
             apply_patch(buffer, patch)
             sections[name] = bytes(buffer)
         yield sections
-
-
-_MISSING = [EvidenceProblem.TOKEN_IDS_MISSING.value, EvidenceProblem.PROMPT_IDS_MISSING.value]
-
-
-def _has_record(*failures: AttributionFailure) -> sa.Exists:
-    return sa.exists().where(
-        records.c.trajectory_id == exchanges.c.trajectory_id,
-        records.c.model.is_not_distinct_from(exchanges.c.model),
-        records.c.attribution_failure.in_([failure.value for failure in failures]),
-    )
-
-
-# Without a tokenizer, a call that has no ids gave no record at all.
-_HAS_NO_RECORD = exchanges.c.evidence_problem.in_(_MISSING) & ~_has_record(
-    AttributionFailure.TOKEN_IDS_MISSING, AttributionFailure.RAW_COMPLETIONS
-)
-_IS_UNATTRIBUTED = records.c.attribution_failure == AttributionFailure.NO_TOKENIZER.value
-
-
-def waiting_calls(connection: Connection) -> list[Exchange]:
-    """Return a call or two for each model, from which to tell its tokenizer."""
-    newest = sa.select(sa.func.max(exchanges.c.id)).group_by(exchanges.c.model)
-    # One trajectory for each model first: every worker asks this each minute, of the whole store.
-    samples = sa.select(sa.func.max(records.c.trajectory_id)).where(_IS_UNATTRIBUTED)
-    is_sample = exchanges.c.trajectory_id.in_(samples.group_by(records.c.model))
-    query = sa.union(
-        newest.where(is_sample, _has_record(AttributionFailure.NO_TOKENIZER)),
-        newest.where(_HAS_NO_RECORD),
-    )
-    found = (get_exchange(connection, name) for name in connection.scalars(query).all())
-    return [exchange for exchange in found if exchange is not None]
-
-
-def requeue(write: Write, model: str | None) -> None:
-    name = column_text(model)
-    waiting = sa.union_all(
-        sa.select(records.c.trajectory_id).where(records.c.model == name, _IS_UNATTRIBUTED),
-        sa.select(exchanges.c.trajectory_id).where(exchanges.c.model == name, _HAS_NO_RECORD),
-    )
-    mark_stale(write, trajectories.c.id.in_(waiting))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from pydantic import Field
 
-from tokentape.app.building import make_reader, token_bytes
+from tokentape.app.building import make_reader, make_tokenizers, token_bytes
 from tokentape.app.settings import ENV_PREFIX, BuildSettings
 from tokentape.app.store import synced_database
 from tokentape.capture_store import overview, queries
@@ -74,7 +74,7 @@ def show(
         with database.reading() as connection:
             exchanges = queries.list_exchanges(connection, built.trajectory.id)
     tree = main_conversation(exchanges)
-    speller = Speller(partial(token_bytes, settings), exchanges)
+    speller = Speller(partial(token_bytes, make_tokenizers(settings)), exchanges)
     if as_json:
         branches = [_branch_json(branch) for branch in (tree.walk() if tree else ())]
         records = [_record_json(r, speller if settings.tokens else None) for r in built.records]
@@ -96,7 +96,7 @@ def _branch_json(branch: Branch) -> JsonObject:
         "parent": branch.parent and branch.parent.number,
         "shared_messages": branch.shared,
         "messages": [step.message for step in branch.steps],
-        "exchange_ids": [step.exchange.id for step in branch.steps if step.is_reply],
+        "exchange_ids": [step.exchange.id for step in branch.steps if step.node.is_sampled],
     }
 
 

@@ -1,5 +1,7 @@
 """The known engines, by the name that each gives as `owned_by` in `/v1/models`."""
 
+from collections.abc import Container
+
 from tokentape.engines.base import Engine
 from tokentape.engines.sglang import Sglang
 from tokentape.engines.vllm import Vllm
@@ -19,3 +21,8 @@ def engine_named(name: str | None) -> Engine:
 
 def author_of(response: JsonObject) -> Engine:
     return next((engine for engine in ENGINES.values() if engine.wrote(response)), Engine)()
+
+
+def is_listed(model: object, names: Container[object]) -> bool:
+    """Every adapter is asked, since a router can hide which engine this is."""
+    return any(engine.listed_name(model) in names for engine in ENGINES.values())

@@ -9,6 +9,7 @@ import numpy as np
 from tokentape.model import clock, jsonio
 from tokentape.model.exchange import (
     ARRAY_TYPES,
+    EXCHANGE_FIELDS,
     GENERATION_FIELDS,
     EvidenceProblem,
     Exchange,
@@ -48,7 +49,7 @@ def load_exchange(dumped: Any) -> Exchange:
     if not isinstance(dumped, dict):
         raise ValueError("an exchange must be a JSON object")
     try:
-        values = {f.name: dumped[f.name] for f in fields(Exchange) if f.name in dumped}
+        values = EXCHANGE_FIELDS.load(dumped)
         values |= {name: clock.from_iso(dumped[name]) for name in _TIMES if dumped.get(name)}
         raw = dumped.get("raw") or {}
         for name, attribute in _BODIES.items():

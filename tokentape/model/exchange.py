@@ -26,6 +26,12 @@ ARRAY_TYPES = {
 }
 """The fields of a generation that are arrays."""
 
+EXCHANGE_FIELDS = Fields(
+    "id trajectory_id protocol model status http_status started_at ended_at first_byte_at streamed "
+    "response_id error grouped_by grouping_tie parent_id thread purpose translated overrides "
+    "sampling engine base_model logprobs_mode notes generations"
+)
+"""All but the bodies."""
 GENERATION_FIELDS = Fields(
     "index prompt_token_ids token_ids logprobs prompt_logprobs finish_reason stop_reason "
     "stop_tokens evidence_problem message prompt_index weight_versions pieces top_token_ids "
@@ -89,6 +95,10 @@ class EvidenceProblem(StrEnum):
     def spares_ids(self) -> bool:
         """Whether the ids are exact all the same, and so still good for SFT."""
         return self.startswith("logprob")
+
+
+NO_IDS = (EvidenceProblem.TOKEN_IDS_MISSING, EvidenceProblem.PROMPT_IDS_MISSING)
+"""Only such ids are rendered. Those that are malformed or in conflict are not guessed."""
 
 
 @dataclass(slots=True, eq=False)
@@ -195,33 +205,12 @@ class Exchange:
 
     def to_json(self) -> JsonObject:
         first_byte = self.first_byte_at
-        return {
-            "id": self.id,
-            "trajectory_id": self.trajectory_id,
-            "protocol": self.protocol,
-            "model": self.model,
-            "status": self.status,
-            "http_status": self.http_status,
-            "error": self.error,
-            "streamed": self.streamed,
-            "response_id": self.response_id,
+        return EXCHANGE_FIELDS.dump(self) | {
             "started_at": clock.to_iso(self.started_at),
             "first_byte_at": None if first_byte is None else clock.to_iso(first_byte),
             "ended_at": clock.to_iso(self.ended_at),
-            "grouped_by": self.grouped_by,
-            "grouping_tie": self.grouping_tie,
-            "parent_id": self.parent_id,
-            "thread": self.thread,
-            "purpose": self.purpose,
-            "engine": self.engine,
-            "base_model": self.base_model,
-            "sampling": self.sampling,
-            "logprobs_mode": self.logprobs_mode,
-            "notes": self.notes,
             "request": self.request,
             "response": self.response,
             "chat_request": self.chat_body and self.chat_body.value,
-            "translated": self.translated,
-            "overrides": self.overrides,
             "generations": [generation.to_json() for generation in self.generations],
         }

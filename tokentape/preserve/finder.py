@@ -1,11 +1,6 @@
-"""Filing each reply under keys, by which a later request finds it: in memory, or in the store.
-
-A key covers the conversation up to a reply, less what agents change without meaning to: reasoning
-that they drop, the spelling of arguments, and whitespace around an answer. Nothing is rendered.
-"""
+"""Finding the generations that a request goes on from: in memory, or else in the store."""
 
 import asyncio
-import hashlib
 import logging
 from collections.abc import AsyncIterator, Callable, Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,13 +16,13 @@ from tokentape.capture_store.queries import get_exchange
 from tokentape.capture_store.schema import exchanges, offered_keys
 from tokentape.capture_store.trajectories import resolve_aliases
 from tokentape.cluster.membership import Cluster
-from tokentape.engines.continuation import holds_media, is_finished
-from tokentape.model import jsonio
+from tokentape.engines.continuation import is_finished
 from tokentape.model.exchange import Exchange, Status, TokenIds
-from tokentape.model.jsonio import JsonObject, objects, text_bytes
-from tokentape.model.messages import Strictness, calls_of, message_key, reasoning_in
+from tokentape.model.jsonio import JsonObject
+from tokentape.model.messages import reasoning_in
 from tokentape.preserve import OutgoingCall
-from tokentape.preserve.notes import Miss, MissError
+from tokentape.preserve.keys import ConversationKeys, ReturnedReply, reasoning_digests
+from tokentape.preserve.notes import Miss
 
 logger = logging.getLogger(__name__)
 
@@ -38,96 +33,6 @@ _MAX_RIVALS = 8
 _STORE_THREADS = 4
 _GENERATION_BYTES = 2048
 _DIGEST_BYTES = 56
-
-
-class ReturnedReply(NamedTuple):
-    """An assistant message of a request."""
-
-    message: int
-    context: bytes
-    """A digest of the conversation before it."""
-    keys: list[int]
-    """The first finds it unchanged. A second finds its reasoning, whatever became of the answer."""
-
-    @property
-    def is_bare(self) -> bool:
-        """Whether it has neither reasoning nor a call id to tell its generation from another."""
-        return len(self.keys) == 1
-
-
-class ConversationKeys:
-    def __init__(self, scope: bytes, request: JsonObject, *, restores_calls: bool) -> None:
-        """Raise MissError if the request holds more than text."""
-        self._restores_calls = restores_calls
-        self._reasoning = _reasoning_digests(request)
-        self.replies: list[ReturnedReply] = []
-        """The newest first."""
-        chain = hashlib.sha256(ascii((scope, restores_calls)).encode())
-        for position, message in enumerate(objects(request.get("messages"))):
-            texts = _texts(message)
-            if message.get("role") == "assistant":
-                context, answer = chain.digest(), self._answer(message)
-                digest = self._reasoning[len(self.replies)]
-                keys = [_key(context, digest, answer), *_reasoning_keys(context, digest, message)]
-                self.replies.append(ReturnedReply(position, context, keys[:2]))
-                chain.update(answer)
-            else:
-                names = [message.get(name) for name in ("role", "name", "tool_call_id")]
-                chain.update(jsonio.dumps([names, texts]))
-        self.replies.reverse()
-        self.context = chain.digest()
-
-    def reply_keys(self, context: bytes, reply: JsonObject) -> list[int]:
-        """Return the keys of a reply that was sampled after `context`."""
-        answer, digest = self._answer(reply), _reasoning_digest(reply)
-        returned_as = {digest, _reasoning_digest({"content": reply.get("content")}), b""}
-        whole = [_key(context, kept, answer) for kept in returned_as]
-        return whole + (_reasoning_keys(context, digest, reply) if digest else [])
-
-    def keeps(self, earlier: Sequence[bytes]) -> bool:
-        """Whether the reasoning that an earlier request held is unchanged here, or dropped."""
-        return all(ours in (b"", its) for ours, its in zip(self._reasoning, earlier, strict=False))
-
-    def _answer(self, reply: JsonObject) -> bytes:
-        key = message_key(reply | {"role": "assistant"}, Strictness.ANSWER)
-        calls = [
-            [call.get("id"), "" if self._restores_calls and call_id else signature]
-            for call, (call_id, signature) in zip(calls_of(reply), key.calls, strict=True)
-        ]
-        return jsonio.dumps([key.text, calls])
-
-
-def _reasoning_digests(request: JsonObject) -> tuple[bytes, ...]:
-    """Return a digest of each assistant message's reasoning, empty where there is none."""
-    messages = objects(request.get("messages"))
-    return tuple(
-        _reasoning_digest(message) for message in messages if message.get("role") == "assistant"
-    )
-
-
-def _reasoning_digest(reply: JsonObject) -> bytes:
-    reasoning = reasoning_in(reply)
-    return hashlib.sha256(text_bytes(reasoning)).digest()[:8] if reasoning else b""
-
-
-def _reasoning_keys(context: bytes, digest: bytes, reply: JsonObject) -> list[int]:
-    ids = [call["id"] for call in calls_of(reply) if call.get("id")]
-    proofs = (digest, ids and jsonio.dumps(ids))
-    return [_key(context, b"reasoning", proof) for proof in proofs if proof]
-
-
-def _texts(message: JsonObject) -> list[Any]:
-    content = message.get("content")
-    if not isinstance(content, list):
-        return [content or ""]
-    if holds_media(message):
-        raise MissError(Miss.MEDIA)
-    return [part.get("text") for part in content] or [""]
-
-
-def _key(context: bytes, kind: bytes, proof: bytes) -> int:
-    digest = hashlib.sha256(b"%b%d %b%b" % (context, len(kind), kind, proof)).digest()
-    return int.from_bytes(digest[:8], "little", signed=True)
 
 
 @dataclass(slots=True, eq=False)
@@ -172,7 +77,7 @@ def generations_of(
                 output,
                 reasoning_in(generation.message),
                 is_finished(generation, request),
-                _reasoning_digests(request),
+                reasoning_digests(request),
             )
 
 

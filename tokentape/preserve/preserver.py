@@ -10,7 +10,8 @@ from tokentape.model import jsonio
 from tokentape.model.exchange import PRESERVE_NOTE, Exchange, Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject
 from tokentape.preserve import OutgoingCall
-from tokentape.preserve.finder import ConversationKeys, Finder, generations_of
+from tokentape.preserve.finder import Finder, generations_of
+from tokentape.preserve.keys import ConversationKeys
 from tokentape.preserve.notes import Miss, MissError, served_prompts
 from tokentape.preserve.probes import Probes
 from tokentape.preserve.seams import SeamProcess, Seams

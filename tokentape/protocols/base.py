@@ -76,7 +76,7 @@ class Wire:
     """Shapes an HTTP status, a code and a message as this protocol's error."""
     translate: Callable[[JsonObject, Previous | None], Translation] | None = None
     """Starts a translation, or raises UntranslatableError. None where engines give evidence."""
-    outline: Callable[[JsonObject], list[JsonObject]] | None = None
+    groupable_messages: Callable[[JsonObject], list[JsonObject]] | None = None
     """Gives a request's Chat messages less what has no Chat form. That is enough to group it."""
     output_limit: str = "max_tokens"
     default_output_limit: int | None = None

@@ -4,12 +4,12 @@ import asyncio
 import re
 import time
 from collections.abc import Coroutine
+from dataclasses import replace
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
 from tokentape.model import clock
-from tokentape.model.exchange import GroupedBy
 from tokentape.protocols.base import Wire
 from tokentape.protocols.chat import CHAT
 from tokentape.protocols.registry import WIRES
@@ -70,8 +70,7 @@ class Proxy:
         headers = dict(scope["headers"])
         if headers.get(b"upgrade", b"").lower() == b"websocket":
             raise RefusalError(426, "websocket_unsupported", "Use HTTP, not a WebSocket.")
-        identity = routes.identify(names, headers, self._access.admit(headers))
-        identity.run = identity.run or self._run
+        identity = routes.identify(names, headers, self._access.admit(headers), self._run)
         body = await asgi.read_body(receive, headers)
         secret, forwarded = routes.credential(headers), scope["headers"]
         if self._access.is_ours(secret):
@@ -102,14 +101,12 @@ class Proxy:
     async def _relay(self, call: Call, scope: Scope, send: Send) -> None:
         self._recorder.check_ready()
         began, started_at = time.perf_counter(), clock.now()
-        identity, needed = call.identity, self._dispatcher.may_translate()
-        self._clients.recognize(identity, dict(scope["headers"]), call.request)
+        identity = self._clients.recognize(call.identity, dict(scope["headers"]), call.request)
+        call = call if identity is call.identity else replace(call, identity=identity)
+        needed = self._dispatcher.may_translate()
         call = await with_translation(call, self._recorder.responses, needed=needed)
-        if call.previous_trajectory and identity.trajectory is None:
-            identity.trajectory = call.previous_trajectory
-            identity.grouped_by = GroupedBy.PREVIOUS_RESPONSE
         placement = self._recorder.grouper.place(
-            identity, call.wire.protocol, call.for_grouping(), scope.get("client")
+            call.identity, call.wire.protocol, call.for_grouping(), scope.get("client")
         )
         progress = Progress(started_at, own_seconds=time.perf_counter() - began)
         await Relay(call, placement, progress, self._dispatcher, self._recorder, send).run()

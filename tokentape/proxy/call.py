@@ -5,7 +5,7 @@ import logging
 from dataclasses import dataclass, field, replace
 
 from tokentape.model import jsonio
-from tokentape.model.exchange import Exchange
+from tokentape.model.exchange import Exchange, GroupedBy
 from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.protocols.base import Previous, Translation, UntranslatableError, Wire
 from tokentape.protocols.responses.items import referenced_responses, resolved
@@ -36,16 +36,14 @@ class Call:
     """The call as Chat. It is also made for a native call, whose exchange needs that form."""
     untranslatable: RefusalError | None = None
     """Why there is none. It ends the call only if the call has to be translated."""
-    previous_trajectory: str | None = None
-    """That of the response which the request names as its previous one."""
 
     def for_grouping(self) -> JsonObject:
         """A native call may hold what Chat cannot, and must find its trajectory all the same."""
         if self.translation:
             return self.translation.chat_request
-        outline = self.wire.outline
+        read = self.wire.groupable_messages
         try:
-            return {"messages": outline(self.request)} if outline else self.request
+            return {"messages": read(self.request)} if read else self.request
         except UntranslatableError:
             return {}
 
@@ -73,7 +71,9 @@ async def with_translation(call: Call, responses: Responses, *, needed: bool) ->
         if (response_id := request.get("previous_response_id")) is not None:
             async with asyncio.timeout(None if needed else _NATIVE_LOOKUP_SECONDS):
                 exchange = await responses.find(str(response_id), caller)
-            call = replace(call, previous_trajectory=exchange.trajectory_id if exchange else None)
+            if exchange:
+                identity = call.identity.or_in(exchange.trajectory_id, GroupedBy.PREVIOUS_RESPONSE)
+                call = replace(call, identity=identity)
             previous = _continuable(exchange, response_id)
         if needed and (named := referenced_responses(request)):
             bodies = [await responses.body(name, caller) for name in named]

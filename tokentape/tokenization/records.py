@@ -45,7 +45,7 @@ def build_outlines(
     tree = Tree(by_id.values())
     replaced, attributor = tree.replaced_turns(), Attributor(tree, tokenizers)
     built: list[tuple[Sample, Outline]] = []
-    homes: dict[Turn, str] = {}
+    record_ids: dict[Turn, str] = {}
     for history in reversed(tree.histories):
         exact, outline = history.exact_part, None
         record = None if exact is history else _composed(history, tokenizers)
@@ -64,9 +64,9 @@ def build_outlines(
         turns = (
             _own_turns(history, record) if record else (exact or history).turns[history.first_own :]
         )
-        homes |= dict.fromkeys(turns, outline.id)
+        record_ids |= dict.fromkeys(turns, outline.id)
         built.append((turns[0].sample, outline))
-    splits = Splits(tree, homes)
+    splits = Splits(tree, record_ids)
     for first_own, outline in built:
         outline.split_reason = splits.reason(first_own)
     return [outline for _, outline in reversed(built)]

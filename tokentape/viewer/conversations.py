@@ -7,7 +7,7 @@ from itertools import chain, takewhile
 
 from tokentape.engines.samples import samples_of
 from tokentape.model import jsonio
-from tokentape.model.exchange import Exchange, Generation, Status
+from tokentape.model.exchange import Exchange, Status
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import (
     calls_of,
@@ -53,18 +53,6 @@ class Step:
         return self.node.exchange
 
     @property
-    def is_reply(self) -> bool:
-        return self.node.is_sampled
-
-    @property
-    def is_edit(self) -> bool:
-        return self.node.is_edit
-
-    @property
-    def generation(self) -> Generation | None:
-        return self.node.sample.generation if self.is_reply else None
-
-    @property
     def role(self) -> str:
         return str(self.message.get("role") or "no role")
 
@@ -90,7 +78,7 @@ class Step:
 
     @property
     def has_failed(self) -> bool:
-        return self.is_reply and self.exchange.status is not Status.COMPLETE
+        return self.node.is_sampled and self.exchange.status is not Status.COMPLETE
 
     @property
     def origin(self) -> str:
@@ -173,7 +161,7 @@ class Branch:
 
     @property
     def calls(self) -> int:
-        return sum(step.is_reply for step in self.steps)
+        return sum(step.node.is_sampled for step in self.steps)
 
     @property
     def opening(self) -> str:
@@ -251,7 +239,7 @@ def _began(step: Step) -> int:
 def _weight(step: Step) -> tuple[bool, bool, int, int]:
     """Of equals, a later reply replaced an earlier one, but an earlier conversation comes first."""
     exchange = step.exchange
-    order = exchange.started_at if step.is_reply else -exchange.started_at
+    order = exchange.started_at if step.node.is_sampled else -exchange.started_at
     return not exchange.purpose, not exchange.thread, step.turns, order
 
 
@@ -274,7 +262,7 @@ def _label(step: Step, kept: Step) -> str:
         return f"{_SIDE_CALL}: {words(exchange.purpose)}"
     if exchange.thread and exchange.thread != kept.exchange.thread:
         return _SUB_AGENT
-    if step.is_reply and kept.is_reply:
+    if step.node.is_sampled and kept.node.is_sampled:
         if exchange is kept.exchange:
             return "Other choice"
         return "Retry" if exchange.started_at > kept.exchange.started_at else "Earlier attempt"

@@ -65,7 +65,9 @@ def show_trajectory(request: Request) -> Response:
         raise HTTPException(404, f"This trajectory has no branch {number}.")
     branch = branches[number - 1] if branches else None
     if wanted := request.path_params.get("exchange"):
-        holding = (b for b in branches for s in b.steps if s.is_reply and s.exchange.id == wanted)
+        holding = (
+            b for b in branches for s in b.steps if s.node.is_sampled and s.exchange.id == wanted
+        )
         branch = next(holding, branch)
     tools = objects(branch.steps[-1].exchange.chat_request.get("tools")) if branch else []
     return render(
@@ -136,7 +138,7 @@ def _shared_opening(conversations: list[list[Step]]) -> list[Step]:
     """Return the task: the messages with which all rollouts begin, before any reply."""
     shared = []
     for steps in zip(*filter(None, conversations), strict=False):
-        if any(step.is_reply or step.node.key != steps[0].node.key for step in steps):
+        if any(step.node.is_sampled or step.node.key != steps[0].node.key for step in steps):
             break
         shared.append(steps[0])
     return shared

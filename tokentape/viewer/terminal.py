@@ -152,18 +152,18 @@ def _record_facts(record: Record) -> str:
 def _message(step: Step, full: bool) -> list[Text]:
     exchange, colour = step.exchange, _COLOURS.get(step.role, "")
     heading = _line("tool result" if step.role == "tool" else step.role, f"bold {colour}")
-    if step.is_reply:
+    if step.node.is_sampled:
         heading += _line(
             f"  {duration(exchange.ended_at - exchange.started_at)}  {exchange.id}", "dim"
         )
     elif step.node.reply:
         heading += _line(f"  {step.node.reply.exchange.id}", "dim")
     if step.origin:
-        heading += _line(f"  {step.origin}", "yellow" if step.is_edit else "dim")
+        heading += _line(f"  {step.origin}", "yellow" if step.node.is_edit else "dim")
     if step.has_failed:
         heading += _line(f"  {step.outcome}", "red")
-    elif step.generation and step.generation.evidence_problem:
-        heading += _line(f"  {words(step.generation.evidence_problem)}", "yellow")
+    elif step.node.is_sampled and (problem := step.node.sample.generation.evidence_problem):
+        heading += _line(f"  {words(problem)}", "yellow")
     parts = [
         ("reasoning", step.reasoning, _COLOURS["reasoning"]),
         ("", step.text.strip("\n"), colour),

@@ -15,6 +15,7 @@ from tokentape.model import jsonio
 from tokentape.model.capture import Capture, Links, Lookup
 from tokentape.model.exchange import (
     ARRAY_TYPES,
+    EXCHANGE_FIELDS,
     GENERATION_FIELDS,
     EvidenceProblem,
     Exchange,
@@ -33,19 +34,14 @@ RESENT_ARRAYS = ("prompt_token_ids", "prompt_logprobs", "routed_experts")
 RESENT = (*DOCUMENTS, *RESENT_ARRAYS)
 """The sections that repeat the conversation so far, and are therefore stored as patches."""
 
-_EXCHANGE = Fields(
-    "id trajectory_id protocol model status http_status started_at ended_at first_byte_at streamed "
-    "response_id error grouped_by grouping_tie parent_id thread purpose translated overrides "
-    "sampling engine base_model logprobs_mode notes generations request_body response_body "
-    "chat_body"
-)
+_BODIES = Fields(" ".join(DOCUMENTS))
 _CAPTURE = Fields("run group origin caller")
 
 
 def to_sections(exchange: Exchange) -> Sections:
-    head = _EXCHANGE.dump(exchange)
+    head = EXCHANGE_FIELDS.dump(exchange)
     head["generations"] = list(map(GENERATION_FIELDS.dump, exchange.generations))
-    sections = {name: body.raw for name in DOCUMENTS if (body := head.pop(name))}
+    sections = {name: body.raw for name, body in _BODIES.dump(exchange).items() if body}
     for name, dtype in ARRAY_TYPES.items():
         # The choices of one call share their prompt, which is then kept once.
         offsets: dict[bytes, int] = {}
@@ -69,7 +65,7 @@ def from_sections(sections: Mapping[str, Buffer], documents: Mapping[str, Docume
         "grouped_by": GroupedBy(head["grouped_by"]),
         "generations": [_generation(described, sections) for described in head["generations"]],
     }
-    return Exchange(**_EXCHANGE.load(head | dict(documents)))
+    return Exchange(**EXCHANGE_FIELDS.load(head), **_BODIES.load(documents))
 
 
 def encode_capture(capture: Capture) -> bytes:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import unquote, unquote_to_bytes
 
 from tokentape.model.exchange import GroupedBy
@@ -31,8 +31,7 @@ _PASSED_THROUGH = {
 }
 
 
-@dataclass(slots=True)
-class Identity:
+class Identity(NamedTuple):
     """What a call says about itself."""
 
     run: str | None = None
@@ -42,6 +41,12 @@ class Identity:
     thread: str | None = None
     purpose: str | None = None
     caller: str = ""
+
+    def or_in(self, trajectory: str | None, grouped_by: GroupedBy) -> "Identity":
+        """Take this trajectory, unless an earlier rule has named one."""
+        if self.trajectory is not None or trajectory is None:
+            return self
+        return self._replace(trajectory=trajectory, grouped_by=grouped_by)
 
 
 def split_path(raw_path: bytes) -> tuple[dict[str, bytes], str]:
@@ -57,37 +62,33 @@ def is_passed_through(method: str, path: str) -> bool:
 
 
 def identify(
-    in_url: dict[str, bytes], headers: dict[bytes, bytes], grant: Grant | None
+    in_url: dict[str, bytes], headers: dict[bytes, bytes], grant: Grant | None, run: str | None
 ) -> Identity:
-    identity = Identity()
-    for kind, header in NAME_HEADERS.items():
-        spelled = in_url.get(kind, headers.get(header) or None)
-        if spelled is not None:
-            setattr(identity, kind, _name(kind, spelled))
-    if identity.trajectory is not None:
-        identity.grouped_by = GroupedBy.URL if "trajectory" in in_url else GroupedBy.HEADER
+    """`run` is that of a call which names none."""
+    spelled = {kind: in_url.get(kind, headers.get(h) or None) for kind, h in NAME_HEADERS.items()}
+    names = {kind: _name(kind, text) for kind, text in spelled.items() if text is not None}
+    grouped_by = None
+    if "trajectory" in names:
+        grouped_by = GroupedBy.URL if "trajectory" in in_url else GroupedBy.HEADER
     if grant:
-        _confine(identity, grant)
+        for kind, named in names.items():
+            if named != getattr(grant, kind):
+                message = f"This key is not for the {kind} {named!r}."
+                raise RefusalError(403, "wrong_trajectory", message)
+        names = {kind: getattr(grant, kind) for kind in NAME_HEADERS}
+        grouped_by = grouped_by or GroupedBy.KEY
+    caller = ""
     # A trajectory may get a new key when the old one runs out.
     if secret := (grant.trajectory.encode() if grant else credential(headers)):
         person = b"grant" if grant else b"caller"
-        identity.caller = hashlib.blake2b(secret, digest_size=12, person=person).hexdigest()
-    return identity
+        caller = hashlib.blake2b(secret, digest_size=12, person=person).hexdigest()
+    run, group, trajectory = names.get("run") or run, names.get("group"), names.get("trajectory")
+    return Identity(run, group, trajectory, grouped_by, caller=caller)
 
 
 def credential(headers: dict[bytes, bytes]) -> bytes:
     bearer = headers.get(b"authorization", b"").rpartition(b" ")[2]
     return bearer or headers.get(b"x-api-key") or headers.get(b"api-key") or b""
-
-
-def _confine(identity: Identity, grant: Grant) -> None:
-    for kind in NAME_HEADERS:
-        named, granted = getattr(identity, kind), getattr(grant, kind)
-        if named not in (None, granted):
-            message = f"This key is not for the {kind} {named!r}."
-            raise RefusalError(403, "wrong_trajectory", message)
-        setattr(identity, kind, granted)
-    identity.grouped_by = identity.grouped_by or GroupedBy.KEY
 
 
 def _name(kind: str, spelled: bytes) -> str:

@@ -38,19 +38,20 @@ class Clients:
 
     def recognize(
         self, identity: Identity, headers: dict[bytes, bytes], request: JsonObject
-    ) -> None:
+    ) -> Identity:
         """Add what a known client says. An id in a form that we do not know is simply not used."""
         header = _Headers(headers)
         session = _claude_code(header, request) or _codex(header) or self._opencode(header, request)
         if session is None:
-            return
-        identity.thread = session.thread or None
-        if isinstance(session.purpose, str) and session.purpose not in _ORDINARY_WORK:
-            identity.purpose = session.purpose
-        if identity.trajectory is None and isinstance(session.id, str):
-            with suppress(ValueError):
-                identity.trajectory = check_name("trajectory", session.id)
-                identity.grouped_by = GroupedBy.CLIENT
+            return identity
+        purpose = session.purpose if isinstance(session.purpose, str) else ""
+        identity = identity._replace(
+            thread=session.thread or None, purpose=None if purpose in _ORDINARY_WORK else purpose
+        )
+        with suppress(ValueError):
+            if isinstance(session.id, str):
+                return identity.or_in(check_name("trajectory", session.id), GroupedBy.CLIENT)
+        return identity
 
     def _opencode(self, header: _Headers, request: JsonObject) -> _Session | None:
         own = header(b"x-opencode-session-id")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from cachetools import LRUCache
 
+from tokentape.engines.registry import is_listed
 from tokentape.model.jsonio import JsonObject
 from tokentape.proxy.asgi import Headers, RefusalError
 from tokentape.proxy.upstreams.upstream import Upstream
@@ -45,7 +46,7 @@ class Pool:
             return active
         await asyncio.gather(*(u.discover(headers) for u in active if u.is_healthy))
         # SGLang answers to any name, so an engine that lacks the model must never stand in.
-        serving = [upstream for upstream in active if upstream.serves(model)]
+        serving = [upstream for upstream in active if is_listed(model, upstream.models)]
         serving = serving or [upstream for upstream in active if not upstream.models] or active
         home = self._homes.get(affinity)
 

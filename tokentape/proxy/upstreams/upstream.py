@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 
-from tokentape.engines.registry import ENGINES, detect, engine_named
+from tokentape.engines.registry import detect, engine_named
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.names import upstream_name
@@ -73,10 +73,6 @@ class Upstream:
             "drained": self.is_drained,
             "in_flight": self._in_flight,
         }
-
-    def serves(self, model: object) -> bool:
-        """Every adapter is asked, since a router can hide which engine this is."""
-        return any(engine.listed_name(model) in self.models for engine in ENGINES.values())
 
     @contextmanager
     def serving(self) -> Iterator[None]:

@@ -79,7 +79,7 @@ class Attributor:
         request = self._tokenizers.applied_to(chat_request_of(last.sample))
         node = self._tree.nodes[last.sample]
         call = ProvedCall(model, request, history, node, self._tools_source(node))
-        if not any(proof.lend(outline, call) for proof in reversed(self._proofs)):
+        if not any(proof.apply_to(outline, call) for proof in reversed(self._proofs)):
             self._proofs.append(self._label(outline, call))
         outline.content_attribution_complete = True
 

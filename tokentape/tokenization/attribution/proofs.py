@@ -47,7 +47,7 @@ class Proof:
     nodes: list[Node]
     terminators: frozenset[str]
 
-    def lend(self, outline: Outline, call: ProvedCall) -> bool:
+    def apply_to(self, outline: Outline, call: ProvedCall) -> bool:
         """Set another history's flags and spans, and return True, if this proof covers it."""
         proved, last = self.call, call.history.turns[-1]
         message = len(last.sample.messages)

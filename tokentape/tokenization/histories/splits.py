@@ -30,12 +30,12 @@ _Cause = tuple[SplitKind, Remedy | None]
 
 
 class Splits:
-    """`homes` has each turn, with the ids that it has in its record, and that record's id."""
+    """Takes each turn, with the ids that it has in its record, and that record's id."""
 
-    def __init__(self, tree: Tree, homes: dict[Turn, str]) -> None:
+    def __init__(self, tree: Tree, record_ids: dict[Turn, str]) -> None:
         self._tree = tree
-        self._homes = homes
-        by_sample = {turn.sample: turn for turn in homes}
+        self._record_ids = record_ids
+        by_sample = {turn.sample: turn for turn in record_ids}
         self._turns = [by_sample[sample] for sample in tree.turns if sample in by_sample]
         self._positions = {turn.sample: at for at, turn in enumerate(self._turns)}
         self._longest = list(accumulate((turn.length for turn in self._turns), max))
@@ -46,7 +46,7 @@ class Splits:
             return None
         closest, token = _closest(self._turns, position, self._longest)
         kind, remedy = self._cause(closest, self._turns[position], token)
-        return SplitReason(kind, token, self._homes[closest], remedy)
+        return SplitReason(kind, token, self._record_ids[closest], remedy)
 
     def _cause(self, closest: Turn, turn: Turn, token: int) -> _Cause:
         if closest.exchange.model != turn.exchange.model:

@@ -15,15 +15,13 @@ import numpy as np
 from tokentape.engines.samples import Sample, samples_of
 from tokentape.model import jsonio
 from tokentape.model.arrays import starts_with
-from tokentape.model.exchange import EvidenceProblem, Exchange, Status, TokenIds
+from tokentape.model.exchange import NO_IDS, Exchange, Status, TokenIds
 from tokentape.model.jsonio import as_object
 from tokentape.model.messages import TEMPLATE_FIELDS, Strictness, message_key, text_of
 from tokentape.model.record import RecordGeneration
 from tokentape.tokenization.histories.nodes import Linker, Node
 
-_NO_IDS = np.empty(0, np.int32)
-# Ids that are malformed or in conflict are not replaced by a guess.
-_RENDERABLE = (EvidenceProblem.TOKEN_IDS_MISSING, EvidenceProblem.PROMPT_IDS_MISSING, None)
+_EMPTY = np.empty(0, np.int32)
 
 
 @dataclass(slots=True, eq=False)
@@ -31,8 +29,8 @@ class Turn:
     """A generation that an agent received. Its ids are empty unless they are exact."""
 
     sample: Sample
-    prompt: TokenIds = field(default_factory=_NO_IDS.view)
-    output: TokenIds = field(default_factory=_NO_IDS.view)
+    prompt: TokenIds = field(default_factory=_EMPTY.view)
+    output: TokenIds = field(default_factory=_EMPTY.view)
     parent: "Turn | None" = None
     """The turn that it extends."""
     is_continued: bool = False
@@ -82,14 +80,14 @@ class Tree:
         self.samples = [sample for exchange in in_order for sample in samples_of(exchange)]
         """Oldest first, those of failed calls too."""
         self.turns = {sample: turn for sample in self.samples if (turn := _turn_of(sample))}
-        self._homes: dict[Turn, History] = {}
+        self._history_of: dict[Turn, History] = {}
         self._link_by_ids([turn for turn in self.turns.values() if turn.length])
-        if len(self._homes) < len(self.turns):
+        if len(self._history_of) < len(self.turns):
             self._link_by_text()
         self.histories = [
             history
             for turn in self.turns.values()
-            if (history := self._homes[turn]).turns[history.first_own] is turn
+            if (history := self._history_of[turn]).turns[history.first_own] is turn
         ]
         """In the order in which they began."""
 
@@ -135,7 +133,7 @@ class Tree:
         earlier: dict[Turn, _Transcript] = {}
         for turn in self.turns.values():
             text = _Transcript.of(turn.sample)
-            if turn not in self._homes:
+            if turn not in self._history_of:
                 parents = (other for other, its in earlier.items() if text.extends(its))
                 ranks = {p: (len(earlier[p].whole), not p.is_continued) for p in parents}
                 self._attach(turn, max(ranks, key=ranks.__getitem__, default=None))
@@ -143,13 +141,13 @@ class Tree:
 
     def _attach(self, turn: Turn, parent: Turn | None) -> None:
         if parent and not parent.is_continued:
-            history, parent.is_continued = self._homes[parent], True
+            history, parent.is_continued = self._history_of[parent], True
         else:
-            turns = self._homes[parent].turns if parent else []
+            turns = self._history_of[parent].turns if parent else []
             shared = turns[: turns.index(parent) + 1] if parent else []
             history = History(shared, len(shared))
         history.turns.append(turn)
-        turn.parent, self._homes[turn] = parent, history
+        turn.parent, self._history_of[turn] = parent, history
 
 
 def extends(turn: Turn, earlier: Turn) -> bool:
@@ -211,7 +209,7 @@ def _turn_of(sample: Sample) -> Turn | None:
     prompt, output = generation.prompt_token_ids, generation.token_ids
     if generation.has_exact_ids and prompt is not None and output is not None:
         return Turn(sample, prompt, output)
-    return Turn(sample) if generation.evidence_problem in _RENDERABLE else None
+    return Turn(sample) if generation.evidence_problem in (*NO_IDS, None) else None
 
 
 def _repeats(later: Turn, turn: Turn) -> bool:

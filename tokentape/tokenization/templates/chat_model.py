@@ -1,13 +1,11 @@
 """All that rendering needs from a model's tokenizer."""
 
 import re
-import threading
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
-
-from cachetools import LRUCache, cachedmethod
 
 from tokentape.engines.registry import engine_named
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
@@ -38,7 +36,6 @@ def native_name(added_tokens: Container[str], has_template: bool, name: str) -> 
 
 
 _RENDERERS_KEPT = 64
-_renderers_lock = threading.Lock()
 _copies: WeakKeyDictionary[Any, Vocabulary] = WeakKeyDictionary()
 
 
@@ -54,7 +51,7 @@ class ChatModel:
     """Whether what no engine served is rendered with earlier reasoning, by default."""
 
     def __post_init__(self) -> None:
-        self._renderers: LRUCache[Any, Renderer] = LRUCache(_RENDERERS_KEPT)
+        self.renderer = lru_cache(_RENDERERS_KEPT)(self._renderer)
 
     @classmethod
     def of(cls, tokenizer: Any) -> "ChatModel":
@@ -73,8 +70,7 @@ class ChatModel:
         keeps_history = getattr(tokenizer.apply_chat_template, "keeps_history", True)
         return cls(vocabulary, special, templates, native, keeps_history)
 
-    @cachedmethod(lambda self: self._renderers, lock=lambda _: _renderers_lock)
-    def renderer(
+    def _renderer(
         self,
         engine: str | None,
         template: str | None = None,

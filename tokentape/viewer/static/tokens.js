@@ -7,8 +7,8 @@ const BLOCK_TOKENS = 300;
 const MAP_CELLS = 400;
 
 const $ = (selector) => document.querySelector(selector);
-const [panel, tape, map, view] = ["#tokens", "#tape", "#map", "#view"].map($);
-const data = JSON.parse($("#tape-data").textContent);
+const [panel, tokenList, map, view] = ["#tokens", "#token-list", "#map", "#view"].map($);
+const data = JSON.parse($("#token-list-data").textContent);
 const FLAGS = data.flag_bits;
 const count = data.ids.length;
 const stretches = data.stretches.map(([start, end, kind, exchange, message]) => ({
@@ -93,7 +93,7 @@ function layOut() {
     nearScreen.observe(block);
     blocks.push(block);
   }
-  tape.replaceChildren(...blocks);
+  tokenList.replaceChildren(...blocks);
 }
 
 // Of a cell's tokens, the map shows the one that a reader would look for, however few there are.
@@ -152,8 +152,8 @@ function inspect(position) {
 function select(position, scroll) {
   selected = Math.max(0, Math.min(position, count - 1));
   draw(blocks.find((block) => selected < block.end), true);
-  tape.querySelector(".selected")?.classList.remove("selected");
-  const token = tape.querySelector(`[data-position="${selected}"]`);
+  tokenList.querySelector(".selected")?.classList.remove("selected");
+  const token = tokenList.querySelector(`[data-position="${selected}"]`);
   token.classList.add("selected");
   if (scroll) token.scrollIntoView({ block: scroll });
   $("#map .here").style.left = `${(100 * selected) / count}%`;
@@ -195,12 +195,12 @@ function readAddress() {
   if (Number.isNaN(position)) select(data.loss.indexOf(1));
   else {
     select(position, "center");
-    tape.focus({ preventScroll: true });
+    tokenList.focus({ preventScroll: true });
   }
 }
 
 function onToken(type, act) {
-  tape.addEventListener(type, ({ target }) => {
+  tokenList.addEventListener(type, ({ target }) => {
     if (target.dataset.position) act(Number(target.dataset.position));
   });
 }
@@ -210,8 +210,8 @@ onToken("click", (position) => {
   select(position);
   writeAddress();
 });
-tape.addEventListener("mouseleave", () => inspect(selected));
-tape.addEventListener("keydown", (event) => {
+tokenList.addEventListener("mouseleave", () => inspect(selected));
+tokenList.addEventListener("keydown", (event) => {
   if (event.altKey || event.ctrlKey || event.metaKey) return;
   if (event.key === "Enter") $("#inspector a")?.click();
   if (Object.hasOwn(MOVES, event.key)) {
@@ -220,7 +220,7 @@ tape.addEventListener("keydown", (event) => {
   }
 });
 // Not on keydown: browsers refuse to change the address as fast as a held key repeats.
-tape.addEventListener("keyup", ({ key }) => Object.hasOwn(MOVES, key) && writeAddress());
+tokenList.addEventListener("keyup", ({ key }) => Object.hasOwn(MOVES, key) && writeAddress());
 map.addEventListener("click", ({ clientX }) => {
   const { left, width } = map.getBoundingClientRect();
   select(Math.floor((count * (clientX - left)) / width), "center");
