@@ -1,9 +1,11 @@
 import ast
+import shutil
 import subprocess
 import sys
 from importlib.resources import files
 
 import tokentape
+from tests.support import ROOT
 
 HEAVY = {
     "transformers",
@@ -49,3 +51,12 @@ def test_type_checkers_see_the_names_that_exist():
     assert sorted(typed) == tokentape.__all__
     assert all(getattr(tokentape, name) is vars(sys.modules[typed[name]])[name] for name in typed)
     assert (files("tokentape") / "py.typed").is_file()
+
+
+def test_the_client_imports_from_a_zip_file(tmp_path):
+    archive = shutil.make_archive(tmp_path / "zipped", "zip", ROOT, "tokentape")
+    script = f"import sys; sys.path.insert(0, {archive!r}); import tokentape as t; t.Client"
+
+    printed = subprocess.check_output([sys.executable, "-c", f"{script}; print(t.__file__)"])
+
+    assert printed.decode().startswith(archive)

@@ -7,6 +7,7 @@ import sqlite3
 from contextlib import closing
 
 from tests.support.toy import tool_call, user
+from tests.support.toy_tokenizer import TEMPLATE
 from tests.versions.traffic import CALL, CHAT_FILE, THOUGHT, TOOLS, Session, result, said
 
 # Release 0.1.0 signed it with the admin key. It runs out in 2100.
@@ -24,6 +25,19 @@ _REPLIES = {
 }
 _SYSTEM = {"role": "system", "content": "s"}
 _METADATA = {"text": "é", "number": 1.5, "flag": True, "nested": {"b": [1], "a": None}}
+_SESSIONS = {
+    "Claude Code": {
+        "x-claude-code-session-id": "one",
+        "x-claude-code-agent-id": "sub",
+        "x-claude-code-request-class": "compaction",
+    },
+    "Codex": {
+        "session-id": "two",
+        "thread-id": "sub",
+        "x-codex-turn-metadata": '{"request_kind": "prewarm"}',
+    },
+    "opencode": {"x-opencode-session-id": "sub", "x-opencode-parent-session-id": "three"},
+}
 
 
 def stored(start, engine, folder):
@@ -35,6 +49,14 @@ def stored(start, engine, folder):
             yield from _keys(session, f"{mode}, {case}", response)
     for case, response in _other_calls(session):
         yield from _keys(session, case, response)
+
+    for agent, headers in _SESSIONS.items():
+        found = session.exchange(session.chat("", user("q"), headers=headers))
+        yield f"{agent}: in {found['trajectory_id']}, {found['thread']}, for {found['purpose']}"
+
+    configured = {"chat_template": TEMPLATE, "chat_template_kwargs": '{"b": 1, "a": "é"}'}
+    other = Session(start, engine, folder / "configured", **configured)
+    yield from _keys(other, "the server's template", other.chat("", user("q"), tools=TOOLS))
 
     for key, value in _METADATA.items():
         session.tape.label(key, metadata={key: value})

@@ -84,6 +84,7 @@ _REASONS = {
     "left out": "no_advantage",
     "preserve-history reason": "first_turn",
     "protocol": "completions",
+    "remedy": "preserve_and_restore",
     "span kind": "tool_schema",
     "split kind": "reply_retokenized",
     "status": "disconnected",

@@ -19,7 +19,6 @@ from tokentape.capture_store.encoding.sections import (
 )
 from tokentape.capture_store.queries import conditions, fetch_exchanges
 from tokentape.capture_store.schema import records, trajectories
-from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
 from tokentape.model.names import column_text
 from tokentape.model.record import Record
@@ -67,8 +66,7 @@ def newest_split(connection: Connection, filters: Filters, kind: str) -> SplitRe
     newest = query.order_by(trajectories.c.updated_at.desc(), records.c.ordinal.desc()).limit(1)
     for key, ordinal in connection.execute(newest):
         layouts = _unpatched(_stored_layouts(connection, [key])[key])
-        sections = next(islice(layouts, ordinal, None))
-        return decode_split(jsonio.loads(sections["head"]))
+        return decode_split(next(islice(layouts, ordinal, None)))
     return None
 
 

@@ -13,7 +13,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
-from itertools import tee
 from json import dumps
 from secrets import token_hex
 from typing import Any
@@ -193,11 +192,10 @@ class _Run:
                 due.write(jsonio.dumps([row.id, row.written_revision or 0]) + b"\n")
                 total += 1
             due.seek(0)
-            entries, ahead = tee(map(jsonio.loads, due))
-            names = (name for name, _ in ahead)
-            sources = self._reader.sources(names, request.options, self._baselines)
-            for done, (name, written_revision) in enumerate(entries, 1):
-                if (source := next(sources)) and source.trajectory.id == name:
+            for done, (name, written_revision) in enumerate(map(jsonio.loads, due), 1):
+                # One at a time, since a trajectory with images can be large.
+                (source,) = self._reader.sources([name], request.options, self._baselines)
+                if source and source.trajectory.id == name:
                     yield source, written_revision
                 if self._tell:
                     self._tell(done, total)

@@ -250,6 +250,7 @@ def settings_of(request: JsonObject) -> JsonObject:
     settings = {
         name: request[name] for name in ("model", *TEMPLATE_FIELDS) if request.get(name) is not None
     }
+    settings.pop("documents", None)  # They differ by call, and stand before any reply.
     if not request.get("tools"):
         return settings
     # An engine that was started without a tool parser refuses "auto".

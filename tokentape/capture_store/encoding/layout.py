@@ -12,7 +12,6 @@ from tokentape.engines.samples import Sample
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
 from tokentape.model.fields import Fields
-from tokentape.model.jsonio import JsonObject
 from tokentape.model.record import Record, Span, SpanKind
 from tokentape.model.split import Remedy, SplitKind, SplitReason
 from tokentape.tokenization.outlines import Outline, Runs, place
@@ -28,14 +27,14 @@ def encode_outlines(outlines: Iterable[Outline]) -> Iterator[Sections]:
     spans = _SpanWriter()
     for outline in outlines:
         head = _OUTLINE.dump(outline)
-        arrays = {
+        optional = {
             name: values.astype(dtype).tobytes()
             for name, dtype in _ARRAYS.items()
             if (values := head.pop(name)) is not None
         }
         if split := outline.split_reason:
             head["split_reason"] = [split.kind, split.token, split.record_id]
-            head["split_reason"] += [split.remedy] if split.remedy else []
+            optional |= {"remedy": split.remedy.encode()} if split.remedy else {}
         runs = np.stack([outline.runs.values, outline.runs.sizes], axis=1)
         placed = [(g.exchange_id, g.index, g.start, g.end, g.trained) for g in outline.generations]
         yield {
@@ -43,12 +42,12 @@ def encode_outlines(outlines: Iterable[Outline]) -> Iterator[Sections]:
             "generations": jsonio.dumps(placed),
             "flags": runs.astype("<i4").tobytes(),
             "spans": spans.write(outline.spans),
-        } | arrays
+        } | optional
 
 
 def decode_record(sections: Sections, exchanges: Mapping[str, Exchange]) -> Record:
     head = jsonio.loads(sections["head"])
-    head["split_reason"] = decode_split(head)
+    head["split_reason"] = decode_split(sections)
     for name in _ARRAYS.keys() & sections.keys():
         head[name] = np.frombuffer(sections[name], _ARRAYS[name])
     runs = np.frombuffer(sections["flags"], "<i4").reshape(-1, 2)
@@ -66,11 +65,12 @@ def decode_record(sections: Sections, exchanges: Mapping[str, Exchange]) -> Reco
     ).assemble(exchanges)
 
 
-def decode_split(head: JsonObject) -> SplitReason | None:
-    if not head["split_reason"]:
+def decode_split(sections: Sections) -> SplitReason | None:
+    if not (split := jsonio.loads(sections["head"])["split_reason"]):
         return None
-    kind, token, record_id, *remedy = head["split_reason"]
-    return SplitReason(SplitKind(kind), token, record_id, Remedy(remedy[0]) if remedy else None)
+    kind, token, record_id, *_ = split
+    remedy = next((known for known in Remedy if known.encode() == sections.get("remedy")), None)
+    return SplitReason(SplitKind(kind), token, record_id, remedy)
 
 
 class _SpanWriter:

@@ -3,7 +3,7 @@
 from tokentape.model.exchange import Protocol
 from tokentape.protocols.base import Wire
 from tokentape.protocols.messages.assembler import MessagesAssembler
-from tokentape.protocols.messages.request import outline, to_chat
+from tokentape.protocols.messages.request import groupable_messages, to_chat
 from tokentape.protocols.messages.translation import MessagesTranslation, error_body
 
 __all__ = ["MESSAGES", "to_chat"]
@@ -14,6 +14,6 @@ MESSAGES = Wire(
     lambda _request: MessagesAssembler(),
     error_body,
     lambda request, _previous: MessagesTranslation(request),
-    outline,
+    groupable_messages,
     count_path="/messages/count_tokens",
 )

@@ -174,7 +174,7 @@ def chat_messages(request: Field) -> list[JsonObject]:
     return arranged(messages)
 
 
-def outline(request: JsonObject) -> list[JsonObject]:
+def groupable_messages(request: JsonObject) -> list[JsonObject]:
     turns = []
     for turn in Field(request).children("messages"):
         alone = (turn.value | {"content": [block.value]} for block in _content(turn))

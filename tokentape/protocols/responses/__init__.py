@@ -5,7 +5,7 @@ from tokentape.protocols.base import Wire
 from tokentape.protocols.choices import error_body
 from tokentape.protocols.responses.assembler import ResponsesAssembler
 from tokentape.protocols.responses.items import chat_messages, convertible, reply_message
-from tokentape.protocols.responses.request import outline, to_chat
+from tokentape.protocols.responses.request import groupable_messages, to_chat
 from tokentape.protocols.responses.translation import ResponsesTranslation
 
 __all__ = ["RESPONSES", "chat_messages", "convertible", "reply_message", "to_chat"]
@@ -16,7 +16,7 @@ RESPONSES = Wire(
     ResponsesAssembler,
     error_body,
     ResponsesTranslation,
-    outline,
+    groupable_messages,
     output_limit="max_output_tokens",
     count_path="/responses/input_tokens",
     count_object="response.input_tokens",

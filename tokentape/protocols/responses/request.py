@@ -71,7 +71,7 @@ def convert(request: JsonObject, previous: Previous | None) -> Converted:
     return Converted(chat, notes, toolbox, [tool.value for tool in tools])
 
 
-def outline(request: JsonObject) -> list[JsonObject]:
+def groupable_messages(request: JsonObject) -> list[JsonObject]:
     return _messages(Field(request | {"input": convertible(input_items(request))}), None)
 
 
