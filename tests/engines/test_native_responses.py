@@ -3,7 +3,7 @@ import pytest
 from tests.support import recordings
 from tests.support.responses import call, result, said
 from tokentape.engines.base import Engine
-from tokentape.engines.native_responses import output_indices, read_responses
+from tokentape.engines.native import output_indices, read_responses
 from tokentape.model.exchange import EvidenceProblem
 
 

@@ -28,10 +28,6 @@ class Extras:
 NO_EXTRAS = Extras()
 
 
-TopRows = list[list[tuple[Any, Any]]]
-"""For each sampled position, pairs of an id and its logprob."""
-
-
 class OwnFields(NamedTuple):
     """What an engine says of one choice in fields that only it has. Nothing is checked yet."""
 
@@ -40,6 +36,10 @@ class OwnFields(NamedTuple):
     """Each place that may hold them."""
     stop: Any = None
     weight_versions: Any = None
+    top_logprobs: Any = None
+    """For each position, lists of a logprob and its id."""
+    routed_experts: Callable[[int, int], Experts] | None = None
+    """Decodes them, given how many positions there are and how many experts each has."""
 
 
 class EvidenceRequest:
@@ -104,17 +104,6 @@ class Engine:
     @staticmethod
     def own_fields(response: JsonObject, choice: JsonObject, index: int) -> OwnFields:
         return OwnFields()
-
-    @staticmethod
-    def top_logprobs(choice: JsonObject) -> TopRows:
-        """Return them if they stand elsewhere than in the protocol's own `logprobs`."""
-        return []
-
-    @staticmethod
-    def routed_experts(
-        response: JsonObject, choice: JsonObject, index: int, rows: int, per_token: int
-    ) -> Experts | None:
-        return None
 
     @staticmethod
     def listed_name(model: object) -> object:

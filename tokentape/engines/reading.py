@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tokentape.engines.base import NO_EXTRAS, Engine, Extras, TopRows
+from tokentape.engines.base import NO_EXTRAS, Engine, Extras, OwnFields
 from tokentape.engines.evidence import Report, check_counts, ids_in_pieces, read_logprobs, settle
-from tokentape.engines.native_messages import read_messages
-from tokentape.engines.native_responses import read_responses
+from tokentape.engines.native import read_messages, read_responses
 from tokentape.engines.registry import ENGINES
 from tokentape.model.exchange import EvidenceProblem, Generation, Protocol
 from tokentape.model.jsonio import JsonObject, as_object, objects
@@ -59,8 +58,7 @@ def _read_chat(engine: Engine, request: JsonObject, response: JsonObject) -> lis
             pieces,
             (entry.get("bytes") for entry in entries),
         )
-        for adapter in ENGINES.values():
-            own = adapter.own_fields(response, choice, generation.index)
+        for own in _own_fields(response, choice, generation.index):
             report.prompt_carriers.append(own.prompt_ids)
             report.output_carriers += own.output_ids
         if entries and all("token_id" in entry for entry in entries):
@@ -112,7 +110,7 @@ def _generations(response: JsonObject, expected: int) -> list[Generation]:
     for position, choice in enumerate(choices):
         index = indices[position] if is_numbered else position
         finish = choice.get("finish_reason")
-        own = [adapter.own_fields(response, choice, index) for adapter in ENGINES.values()]
+        own = _own_fields(response, choice, index)
         stops = (fields.stop for fields in own if isinstance(fields.stop, int | str))
         versions = (objects(fields.weight_versions) for fields in own)
         generations.append(
@@ -167,8 +165,10 @@ def _read_extras(
     prompt, output = generation.prompt_token_ids, generation.token_ids
     if prompt is None or output is None:
         return
-    own = filter(None, (adapter.top_logprobs(choice) for adapter in ENGINES.values()))
-    rows = (next(own, None) or _top_rows(request, choice))[-len(output) :]
+    own = _own_fields(response, choice, generation.index)
+    scored = next((fields.top_logprobs for fields in own if fields.top_logprobs), ())
+    rows = [[(token_id, logprob) for logprob, token_id, *_ in row] for row in scored]
+    rows = (rows or _top_rows(request, choice))[-len(output) :]
     if len(rows) == len(output):
         shape = (len(rows), max(map(len, rows)))
         ids, logprobs = np.full(shape, -1, np.int32), np.full(shape, np.nan)
@@ -176,15 +176,19 @@ def _read_extras(
             ids[position, : len(row)] = [token_id for token_id, _ in row]
             logprobs[position, : len(row)] = read_logprobs([logprob for _, logprob in row])
         generation.top_token_ids, generation.top_logprobs = ids, logprobs
-    for adapter in ENGINES.values() if experts_per_token else ():
-        if generation.routed_experts is None:
-            generation.routed_experts = adapter.routed_experts(
-                response, choice, generation.index, len(prompt) + len(output) - 1, experts_per_token
-            )
+    decode = next((fields.routed_experts for fields in own if fields.routed_experts), None)
+    if decode and experts_per_token:
+        experts = decode(positions := len(prompt) + len(output) - 1, experts_per_token)
+        if experts.ndim == 3 and len(experts) == positions:
+            generation.routed_experts = experts.astype(np.int16)
 
 
-def _top_rows(request: JsonObject, choice: JsonObject) -> TopRows:
-    """Return nothing if the tokens come without ids."""
+def _own_fields(response: JsonObject, choice: JsonObject, index: int) -> list[OwnFields]:
+    return [adapter.own_fields(response, choice, index) for adapter in ENGINES.values()]
+
+
+def _top_rows(request: JsonObject, choice: JsonObject) -> list[list[tuple[Any, Any]]]:
+    """Return each position's ids with their logprobs. Tokens that come without ids give none."""
     logprobs = as_object(choice.get("logprobs"))
     entries = logprobs.get("content")
     if entries and as_object(entries[0]).get("top_logprobs"):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tokentape.engines.base import Engine
-from tokentape.engines.native_responses import turns_before
+from tokentape.engines.native import turns_before
 from tokentape.engines.registry import engine_named
 from tokentape.model.exchange import Exchange, Generation, Protocol
 from tokentape.model.jsonio import JsonObject, as_object, objects

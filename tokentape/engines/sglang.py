@@ -1,6 +1,7 @@
 """SGLang."""
 
 import base64
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,6 @@ from tokentape.engines.base import (
     Extras,
     Fetch,
     OwnFields,
-    TopRows,
 )
 from tokentape.engines.preprocessing import (
     FUNCTION_FIELDS,
@@ -19,7 +19,7 @@ from tokentape.engines.preprocessing import (
     dumped_tool,
     with_reasoning_as,
 )
-from tokentape.model.exchange import Experts, Protocol, TokenIds
+from tokentape.model.exchange import Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.marked import relabelled
 from tokentape.model.record import SpanKind
@@ -89,31 +89,24 @@ class Sglang(Engine):
 
     @staticmethod
     def own_fields(response: JsonObject, choice: JsonObject, index: int) -> OwnFields:
-        extension = as_object(response.get("sglext"))
+        def experts(rows: int, per_token: int) -> Any:
+            return np.frombuffer(base64.b64decode(encoded), "<i4").reshape(rows, -1, per_token)
+
+        extension, meta = as_object(response.get("sglext")), as_object(choice.get("meta_info"))
         outputs = extension.get("output_ids")
         own = outputs[index : index + 1] if isinstance(outputs, list) else []
-        versions = None if index else as_object(response.get("metadata")).get("weight_versions")
-        output_ids = [choice.get("response_token_ids"), *own]
-        return OwnFields(
-            extension.get("input_ids"), output_ids, choice.get("matched_stop"), versions
+        # What stands beside the choices is the first one's.
+        encoded = (
+            meta.get("routed_experts") or (not index and extension.get("routed_experts")) or ""
         )
-
-    @staticmethod
-    def top_logprobs(choice: JsonObject) -> TopRows:
-        rows = as_object(choice.get("meta_info")).get("output_top_logprobs") or []
-        return [[(token_id, logprob) for logprob, token_id, _ in row] for row in rows]
-
-    @staticmethod
-    def routed_experts(
-        response: JsonObject, choice: JsonObject, index: int, rows: int, per_token: int
-    ) -> Experts | None:
-        encoded = as_object(choice.get("meta_info")).get("routed_experts")
-        if not encoded and index == 0:
-            encoded = as_object(response.get("sglext")).get("routed_experts")
-        if not encoded:
-            return None
-        flat = np.frombuffer(base64.b64decode(encoded), "<i4")
-        return flat.reshape(rows, -1, per_token).astype(np.int16)
+        return OwnFields(
+            extension.get("input_ids"),
+            [choice.get("response_token_ids"), *own],
+            choice.get("matched_stop"),
+            None if index else as_object(response.get("metadata")).get("weight_versions"),
+            meta.get("output_top_logprobs"),
+            experts if encoded else None,
+        )
 
     @staticmethod
     def listed_name(model: object) -> object:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from tokentape.engines.preprocessing import (
     texts_of,
     with_reasoning_as,
 )
-from tokentape.model.exchange import Experts, Protocol, TokenIds
+from tokentape.model.exchange import Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.marked import join
 from tokentape.model.messages import SYSTEM_ROLES, reasoning_of
@@ -87,18 +88,12 @@ class Vllm(Engine):
 
     @staticmethod
     def own_fields(response: JsonObject, choice: JsonObject, index: int) -> OwnFields:
-        return OwnFields(
-            stop=choice.get("stop_reason"), weight_versions=choice.get("weight_versions")
-        )
+        def experts(rows: int, per_token: int) -> Any:
+            return np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)
 
-    @staticmethod
-    def routed_experts(
-        response: JsonObject, choice: JsonObject, index: int, rows: int, per_token: int
-    ) -> Experts | None:
-        if not (encoded := choice.get("routed_experts")):
-            return None
-        experts = np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)
-        return experts.astype(np.int16) if experts.ndim == 3 and len(experts) == rows else None
+        encoded = choice.get("routed_experts") or ""
+        stop, versions = choice.get("stop_reason"), choice.get("weight_versions")
+        return OwnFields(None, (), stop, versions, None, experts if encoded else None)
 
     def tokenize_request(self, chat_request: JsonObject) -> JsonObject:
         # Unlike Chat, this route reads reasoning under one name only.

@@ -1,7 +1,7 @@
 """Text that remembers which of its characters came from which message.
 
 A template sees the real values and takes its real branches. An operation that is not covered here
-returns plain text, and the label check notices the loss.
+returns plain text, and `labels_hold` notices the loss.
 """
 
 import json

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokentape.client.errors import HistoryError
 from tokentape.client.histories.source import Source, generation_of, pick, require_indices
-from tokentape.engines.native_responses import output_indices
+from tokentape.engines.native import output_indices
 from tokentape.model.exchange import Exchange, Generation, Protocol
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import Strictness, is_copy, message_key

@@ -1,15 +1,28 @@
 """Rendering a Chat request the way one engine would."""
 
 import json
+import re
+import string
 import threading
 from dataclasses import dataclass, replace
 from datetime import datetime
+from typing import Any
 
 from cachetools import LRUCache, cachedmethod
 
 from tokentape.engines.preprocessing import Preprocessing
 from tokentape.model.jsonio import JsonObject
-from tokentape.model.marked import Mark, concat, mark_json, marks_of, plain
+from tokentape.model.marked import (
+    Mark,
+    Marked,
+    concat,
+    map_strings,
+    mark,
+    mark_json,
+    marks_of,
+    plain,
+)
+from tokentape.model.record import SpanKind
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.templates.conversation import (
     SCHEMA,
@@ -19,7 +32,6 @@ from tokentape.tokenization.templates.conversation import (
     with_parsed_arguments,
 )
 from tokentape.tokenization.templates.jinja import loops_over_content, writes_json_text
-from tokentape.tokenization.templates.label_check import labels_hold
 from tokentape.tokenization.templates.turns import AssistantTurn, TurnShape
 
 _SHAPES_KEPT = 64
@@ -138,3 +150,54 @@ class Renderer:
 
 def _rejected(error: Exception) -> AttributionError:
     return AttributionError(AttributionFailure.TEMPLATE_ERROR, f"{type(error).__name__}: {error}.")
+
+
+_GROUPS = (string.ascii_lowercase, string.ascii_uppercase, string.digits)
+_NEXT = str.maketrans("".join(_GROUPS), "".join(group[1:] + group[0] for group in _GROUPS))
+# Templates look for tags and switches in a body, and must take the same branches again.
+_STEERING = re.compile(r"(<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]|/(?:no_?)?think\b)")
+_NOT_ASCII = re.compile(r"[^\s\x00-\x7f]")
+
+
+def labels_hold(chat_format: ChatFormat, conversation: Conversation, text: str) -> bool:
+    """Whether no body reached the prompt without its marks.
+
+    Equal ids prove a rendering, but not its labels. So it is rendered again with every body
+    altered, and all the text outside the marks must stay as it was.
+    """
+    messages, tools = map_strings([conversation.messages, conversation.tools], _altered)
+    again = chat_format.render(replace(conversation, messages=messages, tools=tools))
+    return _unmarked(again) == _unmarked(text)
+
+
+def _altered(text: Marked, key: Any) -> str:
+    pieces, at, bare = [], 0, plain(text)
+    for start, end, label in marks_of(text):
+        # Names, and the keywords of a schema, steer templates too.
+        steers = label.is_name or (label.kind is SpanKind.TOOL_SCHEMA and key != "description")
+        body = bare[start:end]
+        pieces += [bare[at:start], mark(body if steers else _other(body), label)]
+        at = end
+    return concat([*pieces, bare[at:]])
+
+
+def _other(body: str) -> str:
+    parts = _STEERING.split(body)
+    parts[::2] = [
+        (part if part.isascii() else _NOT_ASCII.sub("x", part)).translate(_NEXT)
+        for part in parts[::2]
+    ]
+    other = "".join(parts)
+    if other != body or not body.strip():
+        return other
+    at = len(body) - len(body.lstrip())  # Templates look at the whitespace around a body.
+    return f"{body[:at]}x{body[at:]}"
+
+
+def _unmarked(text: str) -> list[str]:
+    gaps, at, bare = [], 0, plain(text)
+    for start, end, _ in marks_of(text):
+        if at < start < end:
+            gaps.append(bare[at:start])
+        at = end if start < end else at
+    return [*gaps, bare[at:]]
