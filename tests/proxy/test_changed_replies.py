@@ -185,6 +185,15 @@ def test_a_quoted_id_that_two_rollouts_were_given_joins_neither(tape):
     assert call_counts(tape) == [1, 1, 1]
 
 
+def test_rollouts_that_show_a_call_as_a_worked_example_stay_apart_from_it(tape):
+    call = tool_call("call_9fK2mQ7xL")
+    tape.chat([user("Go")], say={"tool_calls": [call]})
+    for task in "AB":
+        tape.chat([user("An example"), assistant(f"Calling tools:\n{[call]}"), user(task)])
+
+    assert call_counts(tape) == [1, 1, 1]
+
+
 def test_a_judge_that_quotes_a_call_stays_out_of_the_rollout(tape):
     call = tool_call("call_9fK2mQ7xL")
     verdict = assistant(f"This was wrong: {call}")
@@ -205,12 +214,13 @@ def test_a_stop_sequence_is_found_however_it_is_given(tape, stop):
     assert call_counts(tape) == [2]
 
 
-def test_a_reply_whose_keys_cannot_be_computed_is_stored(tape):
+def test_a_reply_with_deeply_nested_arguments_is_stored_and_shown(tape):
     nested = tool_call("call_0", "[" * 600 + "]" * 600)
 
     tape.chat([user("Go")], say={"tool_calls": [nested]})
 
     assert [(t["exchange_count"], t["has_gap"]) for t in tape.trajectories()] == [(1, False)]
+    assert tape.get(f"/ui/trajectories/{tape.trajectories()[0]['id']}").status_code == 200
 
 
 def test_calls_whose_earlier_prompt_was_rewritten_stay_apart_and_are_reported(tape_on_each_db):

@@ -84,7 +84,7 @@ def _continued_by(reply: Node) -> Node | None:
     for node in reply.ancestors():
         if (
             node.is_sampled
-            and not node.has_failed
+            and not (node.has_failed or node.sample.is_prefilled)
             and node.exchange.model == exchange.model
             and node.exchange.chat_request.get("tools") == exchange.chat_request.get("tools")
             # A preserved prompt can hold a reply that the request has edited.

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -72,9 +73,11 @@ def is_copy(sent: JsonObject, original: JsonObject, strictness: Strictness) -> b
     """Whether a message is the original at this level, with its reasoning or with none."""
     if sent == original:
         return True
-    one, other = (message_key(m, strictness)._replace(reasoning="") for m in (sent, original))
     read = reasoning_of if strictness is Strictness.VERBATIM else _thought
-    return one == other and read(sent) in ("", read(original))
+    if (thought := read(sent)) and thought != read(original):
+        return False
+    one, other = (message_key(m, strictness)._replace(reasoning="") for m in (sent, original))
+    return one == other
 
 
 def text_of(message: JsonObject) -> str:
@@ -102,6 +105,10 @@ def name_and_arguments(call: JsonObject) -> tuple[str, Any]:
     return str(function.get("name")), function.get("arguments", function.get("input"))
 
 
+def names_called(message: JsonObject) -> list[str]:
+    return [name_and_arguments(call)[0] for call in calls_of(message)]
+
+
 def looks_random(call_id: str) -> bool:
     """Some servers number their calls, and such an id tells no reply from another."""
     return bool(_LOOKS_RANDOM.search(call_id))
@@ -123,14 +130,12 @@ def _thought(reply: JsonObject) -> str:
 
 def _signature(call: JsonObject, *, respelled: bool) -> str:
     name, arguments = name_and_arguments(call)
-    if isinstance(arguments, str):
-        if not respelled:
-            return f"{name} {arguments}"
-        try:
-            arguments = jsonio.loads(arguments or "{}")
-        except ValueError:
-            return f"{name} {arguments}"
-    return f"{name} {json.dumps(_whole_numbers(arguments), sort_keys=respelled)}"
+    is_text = isinstance(arguments, str)
+    with suppress(ValueError, RecursionError):
+        if respelled or not is_text:
+            value = jsonio.loads(arguments or "{}") if is_text else arguments
+            arguments = json.dumps(_whole_numbers(value), sort_keys=respelled)
+    return f"{name} {arguments}"
 
 
 def _whole_numbers(value: Any) -> Any:

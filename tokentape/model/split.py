@@ -69,8 +69,8 @@ ADVICE = {
     "spelled it with other ids than were sampled.",
     SplitKind.PROMPT_RERENDERED: "The messages only grew, but the template wrote earlier ones "
     "differently. Use a template whose output only grows.",
-    SplitKind.TOKEN_IDS_MISSING: "The call before has no ids, so nothing proves that this one "
-    "extends it. Run tokentape doctor.",
+    SplitKind.TOKEN_IDS_MISSING: "A call has no ids, so nothing proves that it and its neighbour "
+    "are one sequence. Run tokentape doctor.",
 }
 
 

@@ -92,6 +92,9 @@ class Step:
         resent = node.resent or node.message
         if reasoning_in(reply.message) and not reasoning_in(resent):
             notes.append("sent back without its reasoning")
+        text, echo = text_of(reply.message), text_of(resent)
+        if text != echo and text.strip() == echo.strip() != "":
+            notes.append("sent back with other whitespace")
         sampled, sent = ([*map(name_and_arguments, calls_of(m))] for m in (reply.message, resent))
         return ", ".join(notes + ["sent back with its arguments respelled"] * (sampled != sent))
 

@@ -46,7 +46,13 @@ class ChatKeys:
             self._append(message)
 
     def reply_keys(self, generation: Generation) -> list[int]:
-        return [lookup.key for lookup in self._keys(generation.message)]
+        keys = [lookup.key for lookup in self._keys(generation.message)]
+        # Agents quote parallel calls in any order. The key of a single call is there already.
+        ids = [found for call in calls_of(generation.message) if (found := call.get("id"))]
+        return [*keys, self._id_key(min(map(str, ids)))] if len(ids) > 1 else keys
+
+    def _id_key(self, call_id: str) -> int:
+        return _key(self._said.digest(), "ids", [call_id])
 
     def _lookups(self, sent: JsonObject, request: JsonObject) -> list[Lookup]:
         """Return the keys of the reply that the agent may have made this message of."""
@@ -57,10 +63,9 @@ class ChatKeys:
         if has_tools and not (text.strip() or reasoning_of(sent)):
             return []
         lookups = self._keys(sent)
-        # Never conclusive, since a reply of another conversation can quote an id too.
+        # Only in the conversation that made the calls, since another can quote them as an example.
         quotes = islice(_QUOTED_ID.finditer(text), _MAX_QUOTES)
-        quoted = [quote[1] for quote in quotes if looks_random(quote[1])]
-        lookups += [Lookup(_key(self._scope, found), False, True) for found in quoted[:_MAX_CALLS]]
+        lookups += [Lookup(self._id_key(q[1]), False, True) for q in quotes if looks_random(q[1])]
         # With tools, the suffix may stand for calls, and the text alone be another rollout's.
         if not has_tools and (reply := _before_stop(text, request.get("stop"))):
             lookups += [Lookup(k.key, False, False) for k in self._keys(sent | {"content": reply})]

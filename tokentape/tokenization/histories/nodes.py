@@ -7,7 +7,8 @@ back to where its text first appeared, and a reply that was changed leads to the
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from functools import cache
+from itertools import islice, zip_longest
 from typing import Any
 
 from tokentape.engines.samples import Sample
@@ -20,12 +21,15 @@ from tokentape.model.messages import (
     is_copy,
     looks_random,
     message_key,
+    names_called,
     reasoning_in,
     text_of,
 )
 
 # A caller can write "OK." too, but not a text of this length by chance.
 _DISTINCTIVE_LENGTH = 40
+# A game repeats a few replies for thousands of turns, so only the newest are compared.
+_CANDIDATES = 32
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -155,21 +159,33 @@ class Linker:
 
     def _trace(self, node: Node) -> None:
         """Find what an assistant message that is new in its place copies or replaces."""
+        above = cache(lambda: {before.reply for before in node.ancestors()} - {None})
 
-        def related() -> Iterator[Node]:
-            return (n for trait in _traits(node) for n in reversed(self._by_trait.get(trait, ())))
+        def is_free(other: Node) -> bool:
+            """A reply stands once in a conversation, so the agent has written any repeat."""
+            reply, previous = other.reply, node.previous
+            is_later = not (reply and previous) or _began(reply) > _began(previous)
+            return (is_later or reply not in above()) and (not named or reply is named[-1].reply)
 
-        def copied(nodes: Iterable[Node]) -> Node | None:
-            return next(
-                (n for n in nodes if is_copy(node.message, n.message, Strictness.CONTENT)), None
-            )
+        def sharing(trait: Hashable) -> Iterator[Node]:
+            return islice(filter(is_free, reversed(self._by_trait.get(trait, ()))), _CANDIDATES)
 
-        node.copies = copied(related())
-        found = node.copies or next((other for other in related() if other.reply), None)
-        if found and found.reply and not node.copies:
+        def copies(nodes: Iterable[Node]) -> Iterator[Node]:
+            equal = (n for n in nodes if n.key == node.key)
+            return (n for n in equal if is_copy(node.message, n.message, Strictness.CONTENT))
+
+        def likeness(other: Node) -> tuple[bool, bool]:
+            return other.key == node.key, names_called(other.message) == names_called(node.message)
+
+        traits = list(_traits(node))
+        named = self._by_trait.get(("call ids", _call_ids(node)))
+        found = node.copies = next((n for trait in traits for n in copies(sharing(trait))), None)
+        for trait in traits:
+            found = found or max((n for n in sharing(trait) if n.reply), key=likeness, default=None)
+        if not node.copies and found and (dropped := found.reply):
             # A sliding window moves a later reply into the place of one that it has dropped.
-            equal = reversed(self._by_trait.get(node.key, ()))
-            node.copies = copied(n for n in equal if found.reply in _earlier_replies(n))
+            moved = (n for n in copies(sharing(node.key)) if dropped in _earlier_replies(n))
+            node.copies = next(moved, None)
         if found := node.copies or found:
             node.reply = found.reply
             # What led up to it there may have come along.
@@ -185,8 +201,7 @@ def _traits(node: Node) -> Iterator[Hashable]:
 
     Equal text proves nothing by itself, since a caller can write it too.
     """
-    key, before = node.key, node.parent and node.parent.key
-    ids = tuple(str(call.get("id") or "") for call in calls_of(node.message))
+    key, before, ids = node.key, node.parent and node.parent.key, _call_ids(node)
     if any(map(looks_random, ids)):
         yield "call ids", ids
     yield "place", node.previous, before
@@ -199,9 +214,13 @@ def _traits(node: Node) -> Iterator[Hashable]:
         yield "text", key, ids
 
 
+def _call_ids(node: Node) -> tuple[str, ...]:
+    return tuple(str(call.get("id") or "") for call in calls_of(node.message))
+
+
 def _earlier_replies(node: Node) -> Iterator[Node]:
-    while node.previous:
-        yield (node := node.previous)
+    while previous := node.previous:
+        yield (node := previous)
 
 
 def _stands_for_its_message(extended: Sample, messages: list[Any]) -> bool:

@@ -17,7 +17,7 @@ from tokentape.model.messages import (
     calls_of,
     is_copy,
     message_key,
-    name_and_arguments,
+    names_called,
     reasoning_in,
     text_of,
 )
@@ -68,8 +68,16 @@ class Splits:
             node.last_reply and self._tree.nodes[closest.sample].last_reply is node.last_reply
         )
         if (turn.parent and parted >= before.length) or (has_sibling and token > parted):
-            return SplitKind.BRANCH, None
+            return SplitKind.TOKEN_IDS_MISSING if self._is_skipped(node) else SplitKind.BRANCH, None
         return self._chat_cause(before, turn, parted)
+
+    def _is_skipped(self, reply: Node) -> bool:
+        """Whether a turn has no ids, and its parent's record goes on through it all the same."""
+        turn = self._tree.turns[reply.sample]
+        return not turn.length and any(
+            other.parent is turn.parent and reply in self._tree.nodes[sample].ancestors()
+            for sample, other in self._tree.turns.items()
+        )
 
     def _chat_cause(self, before: Turn, turn: Turn, token: int) -> _Cause:
         old, new = before.sample, turn.sample
@@ -84,9 +92,11 @@ class Splits:
             return SplitKind.TEMPLATE_CHANGED, None
         if ours is None or theirs is None:  # The messages only grew.
             echo = as_object(new.messages[old.message_index])
-            kind, is_known = (
-                _grown_cause(before, echo, token),
-                is_copy(echo, old.reply, Strictness.ANSWER),
+            kind, sent = _grown_cause(before, echo, token), new.messages[: old.message_index]
+            pairs = [] if sent == old.messages else zip(sent, old.messages, strict=False)
+            is_known = all(
+                is_copy(as_object(one), as_object(other), Strictness.ANSWER)
+                for one, other in [*pairs, (echo, old.reply)]
             )
             return kind, self._remedy(old, node, kind) if is_known else None
         if ours.reply is None or ours.reply is not theirs.reply:
@@ -203,9 +213,9 @@ def _unchanged_cause(before: Turn) -> SplitKind:
 
 
 def _differ_only_in_arguments(sent: JsonObject, original: JsonObject) -> bool:
-    ours, theirs = ([name_and_arguments(c)[0] for c in calls_of(m)] for m in (sent, original))
     restored = sent | {"tool_calls": calls_of(original)}
-    return ours == theirs and is_copy(restored, original, Strictness.CONTENT)
+    same_names = names_called(sent) == names_called(original)
+    return same_names and is_copy(restored, original, Strictness.CONTENT)
 
 
 def _is_restorable(sent: JsonObject, original: JsonObject) -> bool:

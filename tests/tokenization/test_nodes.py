@@ -1,0 +1,147 @@
+"""Which sampled reply a message stands for, when several look alike."""
+
+from collections import Counter
+
+import pytest
+
+from tests.support import toy_tokenizer
+from tests.support.draws import draw
+from tests.support.toy import tool_call, user
+from tests.support.toy_engine import ids_of, rendered
+from tokentape import TokenFlag
+from tokentape.formats.openai_chat import chat_rows
+from tokentape.formats.selection import Takes, TrajectoryData, Wanted
+from tokentape.model.exchange import EvidenceProblem, Status
+from tokentape.tokenization.records import build_records
+from tokentape.tokenization.templates.catalog import Tokenizers
+from tokentape.viewer.conversations import main_conversation
+
+GO, OK = user("Go"), user("ok")
+
+
+def says(text, reasoning=None, *calls):
+    fields = {"reasoning_content": reasoning, "tool_calls": list(calls)}
+    return {"role": "assistant", "content": text} | {k: v for k, v in fields.items() if v}
+
+
+def result(call):
+    return {"role": "tool", "tool_call_id": call["id"], "content": "1"}
+
+
+def sampled(reply):
+    thought = reply.get("reasoning_content")
+    calls = ("".join(call["function"].values()) for call in reply.get("tool_calls", []))
+    return f"<think>{thought}</think>" * bool(thought) + reply["content"] + "".join(calls) + "<e>"
+
+
+def call(messages, *replies, **request):
+    prompt = rendered(messages)
+    if request.get("continue_final_message"):
+        prompt = prompt.removesuffix("<e><a>")
+    outputs = [ids_of(sampled(reply)) for reply in replies]
+    request |= {"model": "policy", "messages": messages}
+    exchange = draw(ids_of(prompt), *outputs, request=request, engine="vllm")
+    for generation, reply in zip(exchange.generations, replies, strict=True):
+        generation.message = reply
+    return exchange
+
+
+def records_of(calls):
+    return build_records(calls, Tokenizers(toy_tokenizer.chat_model()))
+
+
+def sources(calls, kind):
+    """For each span of this kind in the last record: its call's number, and if it is an output."""
+    record, ids = records_of(calls)[-1], [exchange.id for exchange in calls]
+    return [
+        (ids.index(span.exchange_id), bool(record.flags[span.end - 1] & TokenFlag.OUTPUT))
+        for span in record.spans
+        if span.kind == kind
+    ]
+
+
+def last_split(calls):
+    reason = records_of(calls)[-1].split_reason
+    return reason.kind, reason.remedy
+
+
+def test_a_default_in_place_of_a_reply_is_no_output_though_the_model_said_it_before():
+    turns = [GO, *[says("wait"), OK] * 3]
+    calls = [
+        call(turns[: 2 * n + 1], says(text)) for n, text in enumerate(["wait", "wait", "jmup"])
+    ]
+    calls.append(call(turns, says("end")))
+
+    assert sources(calls, "text") == [(0, True), (1, True), (3, False), (3, True)]
+    assert last_split(calls) == ("reply_edited", None)
+
+
+def test_equal_calls_with_equally_shortened_reasoning_are_told_apart_by_their_ids():
+    polls = [tool_call(f"call_9fK2mQ7x{n}", "{}") for n in range(4)]
+    calls = []
+    for now, poll in enumerate(polls):
+        messages = [GO]
+        for n, old in enumerate(polls[:now]):
+            messages += [says("", f"Try {n}" if n == now - 1 else "short", old), result(old)]
+        calls.append(call(messages, says("", f"Try {now}", poll)))
+
+    assert sources(calls, "tool_call") == [(n, True) for n in range(4)]
+    assert sources(calls, "reasoning") == [(2, False), (3, False), (2, True), (3, True)]
+    assert last_split(calls) == ("reply_edited", None)
+
+
+def test_an_edit_is_of_the_attempt_with_the_same_answer():
+    calls = [call([GO], says("left", "Hm")), call([GO], says("right", "Ah"))]
+    calls.append(call([GO, says("left", "short"), OK], says("end")))
+
+    assert sources(calls, "text") == [(0, True), (2, True)]
+
+
+def test_rewritten_arguments_are_of_the_choice_that_called_the_same_tool():
+    kept, other = tool_call("call_0", '{"k": 1}', "f"), tool_call("call_0", '{"z": 2}', "g")
+    sent = tool_call("call_0", '{"k": 1, "unit": 0}', "f")
+    calls = [call([GO], says("", None, kept), says("", None, other))]
+    calls.append(call([GO, says("", None, sent), result(sent)], says("end")))
+
+    assert last_split(calls) == ("arguments_rewritten", "preserve_and_restore")
+
+
+def test_a_call_without_ids_between_two_others_is_no_branch():
+    turns = [GO, says("a"), OK, says("b"), OK, says("c")]
+    calls = [call(turns[:n], turns[n]) for n in (1, 3, 5)]
+    bare = calls[1].generations[0]
+    bare.token_ids = bare.prompt_token_ids = bare.logprobs = None
+    bare.stop_tokens, bare.evidence_problem = 0, EvidenceProblem.TOKEN_IDS_MISSING
+
+    assert last_split(calls) == ("token_ids_missing", None)
+
+
+@pytest.mark.parametrize(("first", "remedy"), [(GO, "preserve"), (GO | {"name": "Ann"}, None)])
+def test_preserving_is_advised_only_if_the_earlier_messages_are_the_same(first, remedy):
+    calls = [call([first], says("a", "Hm")), call([GO, says("a"), OK], says("b"))]
+
+    assert last_split(calls) == ("reasoning_dropped", remedy)
+
+
+def test_a_reply_that_came_back_trimmed_says_so():
+    calls = [call([GO], says("a \n")), call([GO, says("a"), OK], says("b"))]
+
+    assert main_conversation(calls).steps[1].origin == "sent back with other whitespace"
+
+
+def test_a_failed_call_with_deeply_nested_arguments_costs_no_record():
+    deep = says("", None, tool_call("c", "[" * 600 + "]" * 600))
+    failed = draw([1], request={"messages": [GO, deep, OK]}, status=Status.ERROR)
+
+    assert len(records_of([call([GO], says("a")), failed])) == 1
+
+
+def test_a_prefilled_reply_that_came_back_whole_is_trained_in_one_chat_row():
+    prefill = {"continue_final_message": True, "add_generation_prompt": False}
+    calls = [call([GO, says("")], says("one"), **prefill), call([GO, says("one"), OK], says("two"))]
+    source = TrajectoryData(None, (), {exchange.id: exchange for exchange in calls})
+
+    rows = chat_rows(source, Wanted(Takes.CALLS, None, None, frozenset()), Counter())
+
+    trained = [m["content"] for row in rows for m in row["messages"] if m.get("weight")]
+    assert trained == ["one", "two"]
