@@ -10,9 +10,8 @@ from openai.types.chat import ChatCompletion
 
 from tests.support.draws import A, B, draw
 from tests.support.toy import user
-from tokentape.formats.advantages import Baseline
 from tokentape.formats.registry import Format, FormatOptions, Shaper
-from tokentape.formats.selection import FormatError, Include, TrajectoryData
+from tokentape.formats.selection import Baseline, FormatError, Include, TrajectoryData
 from tokentape.model import jsonio
 from tokentape.model.exchange import EvidenceProblem, Protocol
 from tokentape.model.trajectory import TrajectoryInfo

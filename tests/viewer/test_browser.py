@@ -10,7 +10,7 @@ from tests.support.browser import watched_page
 from tests.support.conversations import says
 from tests.support.toy import prompt_ids, tool_call, user
 from tests.viewer.conftest import WORDED
-from tokentape.viewer.lists import PAGE_SIZE
+from tokentape.viewer.pages import PAGE_SIZE
 
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script>\"'{{7*7}}[a](javascript:alert(3))"
 

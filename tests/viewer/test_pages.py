@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.toy import user
 from tokentape.capture_store.overview import Timeline
-from tokentape.viewer.details import COLUMNS
+from tokentape.viewer.pages import COLUMNS
 from tokentape.viewer.plots import plot
 from tokentape.viewer.text import share, visible
 

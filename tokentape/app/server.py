@@ -33,7 +33,7 @@ from tokentape.proxy.recorder import CallRecorder
 from tokentape.proxy.upstreams.pool import Pool
 from tokentape.proxy.upstreams.upstream import Upstream
 from tokentape.viewer.app import create_viewer
-from tokentape.viewer.source import PageData
+from tokentape.viewer.pages import PageData
 from tokentape.worker.reader import RecordReader
 
 logger = logging.getLogger(__name__)

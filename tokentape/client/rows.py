@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import Any, SupportsFloat, TypeVar
 
 from tokentape.client.tokenizing import Options, built_records, one_model, tokenizers_for
-from tokentape.formats.advantages import Baseline
 from tokentape.formats.registry import Format, FormatOptions, Shaper
-from tokentape.formats.selection import Include, TrajectoryData
+from tokentape.formats.selection import Baseline, Include, TrajectoryData
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.record import Record

@@ -4,6 +4,7 @@ A generation is trained in the first record that is kept and holds it. So leavin
 passes its shared turns on to the next one, and never trains a turn twice.
 """
 
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -178,3 +179,24 @@ def _has_media(exchange: Exchange) -> bool:
         for part in objects(message.get("content"))
         for word in _MEDIA
     )
+
+
+_EPSILON = 1e-6
+
+
+@dataclass(frozen=True, slots=True)
+class Baseline:
+    mean: float
+    deviation: float
+
+    @classmethod
+    def of(cls, rewards: Sequence[float]) -> "Baseline | None":
+        """Take one reward for each rewarded trajectory, however many records it has."""
+        if not rewards:
+            return None
+        # These are exact, so neither the rewards' order nor rounding gives equals an advantage.
+        deviation = statistics.stdev(rewards) if len(rewards) > 1 else 0.0
+        return cls(statistics.mean(rewards), deviation)
+
+    def advantage(self, reward: float, *, scaled: bool = False) -> float:
+        return (reward - self.mean) / (self.deviation + _EPSILON if scaled else 1)

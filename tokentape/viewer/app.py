@@ -11,9 +11,9 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from tokentape.capture_store.database import StoreError
-from tokentape.viewer import details, lists
+from tokentape.viewer import pages
+from tokentape.viewer.pages import PageData
 from tokentape.viewer.rendering import render
-from tokentape.viewer.source import PageData
 
 
 class _Assets(StaticFiles):
@@ -25,14 +25,14 @@ class _Assets(StaticFiles):
 
 def create_viewer(source: PageData) -> Starlette:
     routes = [
-        Route("/", lists.show_overview),
-        Route("/trajectories", lists.show_trajectories),
-        Route("/groups", lists.show_groups),
-        Route("/group", details.show_group),
-        Route("/trajectories/{id}", details.show_trajectory),
-        Route("/trajectories/{id}/calls/{exchange}", details.show_trajectory),
-        Route("/trajectories/{id}/records/{record}", details.show_record),
-        Route("/exchanges/{id}", details.show_exchange),
+        Route("/", pages.show_overview),
+        Route("/trajectories", pages.show_trajectories),
+        Route("/groups", pages.show_groups),
+        Route("/group", pages.show_group),
+        Route("/trajectories/{id}", pages.show_trajectory),
+        Route("/trajectories/{id}/calls/{exchange}", pages.show_trajectory),
+        Route("/trajectories/{id}/records/{record}", pages.show_record),
+        Route("/exchanges/{id}", pages.show_exchange),
         Mount("/static", _Assets(packages=[(__package__, "static")])),
     ]
     app = Starlette(

@@ -12,9 +12,8 @@ from tokentape.capture_store.database import Database
 from tokentape.capture_store.queries import Position
 from tokentape.capture_store.records import Built, StoredRecords
 from tokentape.capture_store.schema import trajectories
-from tokentape.formats.advantages import Baseline
 from tokentape.formats.registry import Format, FormatOptions
-from tokentape.formats.selection import TrajectoryData
+from tokentape.formats.selection import Baseline, TrajectoryData
 from tokentape.model.trajectory import Filters
 
 _REMEMBERED_GROUPS = 4096
