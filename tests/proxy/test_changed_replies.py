@@ -194,6 +194,15 @@ def test_rollouts_that_show_a_call_as_a_worked_example_stay_apart_from_it(tape):
     assert call_counts(tape) == [1, 1, 1]
 
 
+@pytest.mark.parametrize("quoted", [0, 1])
+def test_quoting_either_of_two_calls_joins_their_reply(tape, quoted):
+    calls = [tool_call("call_9fK2mQ7xL"), tool_call("call_1aB2cD3eF")]
+    tape.chat([user("Go")], say={"tool_calls": calls})
+    tape.chat([user("Go"), assistant(str(calls[quoted])), user("On")])
+
+    assert call_counts(tape) == [2]
+
+
 def test_a_judge_that_quotes_a_call_stays_out_of_the_rollout(tape):
     call = tool_call("call_9fK2mQ7xL")
     verdict = assistant(f"This was wrong: {call}")

@@ -1,5 +1,6 @@
 """Which sampled reply a message stands for, when several look alike."""
 
+import random
 from collections import Counter
 
 import pytest
@@ -46,6 +47,12 @@ def call(messages, *replies, **request):
     return exchange
 
 
+def remove_ids(exchange):
+    bare = exchange.generations[0]
+    bare.token_ids = bare.prompt_token_ids = bare.logprobs = None
+    bare.stop_tokens, bare.evidence_problem = 0, EvidenceProblem.TOKEN_IDS_MISSING
+
+
 def records_of(calls):
     return build_records(calls, Tokenizers(toy_tokenizer.chat_model()))
 
@@ -90,6 +97,36 @@ def test_equal_calls_with_equally_shortened_reasoning_are_told_apart_by_their_id
     assert last_split(calls) == ("reply_edited", None)
 
 
+def test_calls_that_share_a_long_id_keep_their_sources_under_an_edited_task():
+    messages, calls = [GO], []
+    for n in range(3):
+        asked = tool_call("call_000000001", f'{{"k": {n}}}')
+        calls.append(call(messages[:], says("", None, asked)))
+        messages += [says("", None, asked), result(asked)]
+    calls.append(call([user("Go!"), *messages[1:]], says("end")))
+
+    assert sources(calls, "tool_call") == [(n, True) for n in range(3)]
+
+
+def test_equal_replies_keep_their_order_under_an_edited_task():
+    turns = [says("wait"), OK] * 4
+    calls = [call([GO, *turns[: 2 * n]], says("wait")) for n in range(4)]
+    calls.append(call([user("Go!"), *turns], says("end")))
+
+    # The first is short and follows a message that no reply has followed, so nothing proves it.
+    assert sources(calls, "text") == [(4, False), *((n, True) for n in range(1, 5))]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_sliding_window_over_a_game_keeps_each_moves_source(seed):
+    rng, turns, calls = random.Random(seed), [], []
+    for n in range(12):
+        turns += [user(rng.choice("abc")), says(rng.choice("LR"))]
+        calls.append(call([{"role": "system", "content": f"Move {n}"}, *turns[-10:-1]], turns[-1]))
+
+    assert sources(calls, "text") == [(n, True) for n in range(7, 12)]
+
+
 def test_an_edit_is_of_the_attempt_with_the_same_answer():
     calls = [call([GO], says("left", "Hm")), call([GO], says("right", "Ah"))]
     calls.append(call([GO, says("left", "short"), OK], says("end")))
@@ -109,11 +146,19 @@ def test_rewritten_arguments_are_of_the_choice_that_called_the_same_tool():
 def test_a_call_without_ids_between_two_others_is_no_branch():
     turns = [GO, says("a"), OK, says("b"), OK, says("c")]
     calls = [call(turns[:n], turns[n]) for n in (1, 3, 5)]
-    bare = calls[1].generations[0]
-    bare.token_ids = bare.prompt_token_ids = bare.logprobs = None
-    bare.stop_tokens, bare.evidence_problem = 0, EvidenceProblem.TOKEN_IDS_MISSING
+    remove_ids(calls[1])
 
     assert last_split(calls) == ("token_ids_missing", None)
+
+
+def test_a_branch_without_ids_stays_one_when_it_goes_on():
+    left, right = ([GO, says("a"), user(way)] for way in "xy")
+    calls = [call(m, says(text, "Hm")) for m, text in [([GO], "a"), (left, "b"), (right, "c")]]
+    calls.append(call([*right, says("c"), OK], says("d")))
+    for exchange in calls:
+        remove_ids(exchange)
+
+    assert records_of(calls)[2].split_reason.kind == "branch"
 
 
 @pytest.mark.parametrize(("first", "remedy"), [(GO, "preserve"), (GO | {"name": "Ann"}, None)])

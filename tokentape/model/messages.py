@@ -20,7 +20,7 @@ TEMPLATE_FIELDS = (
 ENDING_FIELDS = ("add_generation_prompt", "continue_final_message")
 """They say how a prompt ends."""
 PROMPT_FIELDS = ("tools", "tool_choice", "response_format", *TEMPLATE_FIELDS, *ENDING_FIELDS)
-"""Beside the model and the messages, all that can shape a prompt."""
+"""Beside the model and the messages, all that a prompt is rendered from."""
 
 _LOOKS_RANDOM = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{9}")
 

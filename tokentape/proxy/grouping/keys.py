@@ -47,9 +47,9 @@ class ChatKeys:
 
     def reply_keys(self, generation: Generation) -> list[int]:
         keys = [lookup.key for lookup in self._keys(generation.message)]
-        # Agents quote parallel calls in any order. The key of a single call is there already.
-        ids = [found for call in calls_of(generation.message) if (found := call.get("id"))]
-        return [*keys, self._id_key(min(map(str, ids)))] if len(ids) > 1 else keys
+        # An agent may quote any of several calls. The key of a single call is there already.
+        ids = [str(call.get("id")) for call in calls_of(generation.message)[:_MAX_QUOTES]]
+        return keys + [self._id_key(one) for one in ids if len(ids) > 1 and looks_random(one)]
 
     def _id_key(self, call_id: str) -> int:
         return _key(self._said.digest(), "ids", [call_id])

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 from tokentape.engines.samples import Sample
@@ -106,28 +106,35 @@ class Linker:
         # The last request that was followed from its start, and each message's possible nodes.
         self._sent: list[Any] = []
         self._places: list[list[Node]] = []
+        self._received: list[Node] = []
+        self._to_come = 0  # The request's assistant messages that are still to be followed.
 
     def add(self, sample: Sample, extended: Sample | None) -> None:
         messages = sample.messages
         if extended and _stands_for_its_message(extended, messages):
             # The model read the sampled turns, whatever the agent sent in their place.
-            places = [self.replies[extended]]
-            for message in messages[extended.message_index + 1 :]:
-                places = self._follow(places, as_object(message), sample)
+            places, rest = [self.replies[extended]], messages[extended.message_index + 1 :]
+            places = [places, *self._follow_all(places, rest, sample)][-1]
         else:
             del self._places[_shared_length(self._sent, messages) :]
             self._sent, places = messages, self._places[-1] if self._places else []
-            for message in messages[len(self._places) :]:
-                self._places.append(places := self._follow(places, as_object(message), sample))
+            self._places += self._follow_all(places, messages[len(self._places) :], sample)
+            places = self._places[-1] if self._places else []
         node = Node(sample.reply, sample, places[0] if places else None, is_sampled=True)
         self.replies[sample] = node.reply = node
         if not sample.is_prefilled:  # It would come back as one message with its beginning.
             self._file(node)
+            self._received += [] if node.has_failed else [node]
         # A message's source is not a call that failed, if another has sent it too.
         for before in () if node.has_failed else node.ancestors():
             if before.is_sampled or not (before.has_failed or before.sample == sample):
                 break
             before.sample = sample
+
+    def _follow_all(self, places: list[Node], rest: list[Any], sample: Sample) -> list[list[Node]]:
+        messages = [as_object(message) for message in rest]
+        self._to_come = sum(message.get("role") == "assistant" for message in messages)
+        return [places := self._follow(places, message, sample) for message in messages]
 
     def _follow(self, places: list[Node], message: JsonObject, sample: Sample) -> list[Node]:
         """Return the nodes that a message may be, best first. Equal replies make it several."""
@@ -147,6 +154,7 @@ class Linker:
                 same[0].resent = message
             else:
                 self._trace(node)
+            self._to_come -= 1
         if not same:
             self._file(node)
         return same or [node]
@@ -159,16 +167,20 @@ class Linker:
 
     def _trace(self, node: Node) -> None:
         """Find what an assistant message that is new in its place copies or replaces."""
+        # Of equal replies, the likeliest is as far from the newest as this one is from the end.
+        due = self._received[-self._to_come] if 0 < self._to_come <= len(self._received) else None
         above = cache(lambda: {before.reply for before in node.ancestors()} - {None})
 
         def is_free(other: Node) -> bool:
             """A reply stands once in a conversation, so the agent has written any repeat."""
             reply, previous = other.reply, node.previous
             is_later = not (reply and previous) or _began(reply) > _began(previous)
-            return (is_later or reply not in above()) and (not named or reply is named[-1].reply)
+            return (is_later or reply not in above()) and (not named or reply in named)
 
         def sharing(trait: Hashable) -> Iterator[Node]:
-            return islice(filter(is_free, reversed(self._by_trait.get(trait, ()))), _CANDIDATES)
+            first = [due] if due and trait in (due.key, *_traits(due)) else []
+            newest = reversed(self._by_trait.get(trait, ()))
+            return islice(filter(is_free, chain(first, newest)), _CANDIDATES)
 
         def copies(nodes: Iterable[Node]) -> Iterator[Node]:
             equal = (n for n in nodes if n.key == node.key)
@@ -178,7 +190,7 @@ class Linker:
             return other.key == node.key, names_called(other.message) == names_called(node.message)
 
         traits = list(_traits(node))
-        named = self._by_trait.get(("call ids", _call_ids(node)))
+        named = {n.reply for n in self._by_trait.get(("call ids", _call_ids(node)), ())} - {None}
         found = node.copies = next((n for trait in traits for n in copies(sharing(trait))), None)
         for trait in traits:
             found = found or max((n for n in sharing(trait) if n.reply), key=likeness, default=None)

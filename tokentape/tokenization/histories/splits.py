@@ -74,10 +74,9 @@ class Splits:
     def _is_skipped(self, reply: Node) -> bool:
         """Whether a turn has no ids, and its parent's record goes on through it all the same."""
         turn = self._tree.turns[reply.sample]
-        return not turn.length and any(
-            other.parent is turn.parent and reply in self._tree.nodes[sample].ancestors()
-            for sample, other in self._tree.turns.items()
-        )
+        exact = (t for t in self._tree.turns.values() if t.length and t.parent is turn.parent)
+        has_none = turn.parent is not None and not turn.length
+        return has_none and any(reply in self._tree.nodes[t.sample].ancestors() for t in exact)
 
     def _chat_cause(self, before: Turn, turn: Turn, token: int) -> _Cause:
         old, new = before.sample, turn.sample
