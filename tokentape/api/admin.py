@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from tokentape.api.backend import Backend, UnsyncedStore
-from tokentape.api.parameters import SmallJsonRoute
+from tokentape.api.parameters import Backend, SmallJsonRoute, UnsyncedStore
 from tokentape.api.responses import Json, api_router, invalid, not_found, page
 from tokentape.capture_store.controls import get_control, pins_of, set_controls
 from tokentape.cluster import controls

@@ -6,7 +6,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from tokentape.api import admin, feeds, trajectories
-from tokentape.api.backend import Backend, UnsyncedStore
+from tokentape.api.parameters import Backend, UnsyncedStore
 from tokentape.api.responses import Json, error_response, handle_errors
 
 

@@ -10,12 +10,12 @@ from pydantic import BaseModel
 from sqlalchemy import Connection
 
 from tokentape.api import schemas
-from tokentape.api.backend import Store
 from tokentape.api.parameters import (
     DEFAULT_LIMIT,
     Cursor,
     Filtered,
     Limit,
+    Store,
     decode_cursor,
     encode_cursor,
     only,

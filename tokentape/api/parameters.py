@@ -1,7 +1,8 @@
-"""Reading requests: JSON bodies, and the filters, limit and cursor that lists share."""
+"""What a route is given: the store, and its checked parameters."""
 
 import base64
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Query, Request, Response
@@ -11,9 +12,40 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
 from tokentape.api.responses import Json, invalid
+from tokentape.capture_store.database import Database
+from tokentape.capture_store.ingest.recorder import Recorder
+from tokentape.cluster.membership import Cluster
 from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.trajectory import Filters
+from tokentape.worker.reader import RecordReader
+
+
+@dataclass(frozen=True, slots=True)
+class Backend:
+    database: Database
+    recorder: Recorder
+    records: RecordReader
+    cluster: Cluster
+    upstreams: Callable[[], list[JsonObject]]
+    admin_key: str | None
+
+
+async def _as_it_is(request: Request) -> Backend:
+    backend: Backend = request.app.state.backend
+    return backend
+
+
+UnsyncedStore = Annotated[Backend, Depends(_as_it_is)]
+
+
+def _up_to_date(backend: UnsyncedStore) -> Backend:
+    backend.cluster.sync()
+    return backend
+
+
+Store = Annotated[Backend, Depends(_up_to_date)]
+
 
 _T = TypeVar("_T")
 

@@ -10,12 +10,13 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, 
 from sqlalchemy import Connection
 
 from tokentape.api import schemas
-from tokentape.api.backend import Backend, Store
 from tokentape.api.parameters import (
     DEFAULT_LIMIT,
+    Backend,
     Cursor,
     Filtered,
     Limit,
+    Store,
     body_parts,
     decode_cursor,
     only,

@@ -11,7 +11,7 @@ from starlette.responses import RedirectResponse
 from starlette.types import Receive, Scope, Send
 
 from tokentape.api.app import create_api
-from tokentape.api.backend import Backend
+from tokentape.api.parameters import Backend
 from tokentape.app.building import make_tokenizers, token_bytes
 from tokentape.app.guard import Guard
 from tokentape.app.metrics import StateCollector, registry_for_calls
