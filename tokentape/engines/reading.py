@@ -3,9 +3,8 @@
 A gateway can hide which engine is behind it, so every adapter's own fields are looked for.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,11 +17,18 @@ from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.protocols.choices import choice_count
 from tokentape.protocols.completions import prompts_of
 
+_NATIVE_READERS = {Protocol.MESSAGES: read_messages, Protocol.RESPONSES: read_responses}
 _SAMPLING_SETTINGS = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "n", "stop", "stop_token_ids"),
     *("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "ignore_eos"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias"),
 )
+
+
+class _Choice(NamedTuple):
+    generation: Generation
+    fields: JsonObject
+    own: list[OwnFields]
 
 
 def read_generations(
@@ -33,11 +39,22 @@ def read_generations(
     extras: Extras = NO_EXTRAS,
 ) -> list[Generation]:
     """Return the generations of a whole response, each with its evidence judged."""
-    generations = _READERS[protocol](engine, request, response)
-    for generation, choice in zip(generations, objects(response.get("choices")), strict=False):
+    if protocol in _NATIVE_READERS:
+        return _NATIVE_READERS[protocol](engine, request, response)
+    is_chat = protocol is Protocol.CHAT
+    prompts = 1 if is_chat else len(prompts_of(request))
+    choices = _choices(response, prompts * choice_count(request))
+    for choice in choices:
+        if is_chat:
+            _read_chat(engine, response, choice)
+        else:
+            _read_completion(engine, request, response, choice)
+    generations = [choice.generation for choice in choices]
+    check_counts(generations, as_object(response.get("usage")))
+    for choice in choices:
         # If they do not line up they stay unset, and the ids and logprobs are none the worse.
         with suppress(ValueError, TypeError, LookupError, EOFError, OverflowError):
-            _read_extras(generation, request, response, choice, extras.experts_per_token)
+            _read_extras(request, choice, extras.experts_per_token)
     return generations
 
 
@@ -45,84 +62,76 @@ def sampling_settings(request: JsonObject) -> JsonObject:
     return {name: request[name] for name in _SAMPLING_SETTINGS if request.get(name) is not None}
 
 
-def _read_chat(engine: Engine, request: JsonObject, response: JsonObject) -> list[Generation]:
-    generations = _generations(response, choice_count(request))
-    for generation, choice in zip(generations, objects(response.get("choices")), strict=True):
-        logprobs = as_object(choice.get("logprobs"))
-        entries = objects(logprobs.get("content")) + objects(logprobs.get("refusal"))
-        pieces = [entry.get("token") for entry in entries]
-        report = Report(
-            [choice.get("prompt_token_ids"), response.get("prompt_token_ids")],
-            [choice.get("token_ids"), ids_in_pieces(pieces)],
-            [entry.get("logprob") for entry in entries],
-            pieces,
-            (entry.get("bytes") for entry in entries),
-        )
-        for own in _own_fields(response, choice, generation.index):
-            report.prompt_carriers.append(own.prompt_ids)
-            report.output_carriers += own.output_ids
-        if entries and all("token_id" in entry for entry in entries):
-            report.output_carriers.append([entry["token_id"] for entry in entries])
-        generation.message = dict(as_object(choice.get("message")))
-        settle(generation, report, ends_on_eos=engine.ends_on_eos)
-    check_counts(generations, as_object(response.get("usage")))
-    return generations
+def _read_chat(engine: Engine, response: JsonObject, read: _Choice) -> None:
+    generation, choice, own_fields = read
+    logprobs = as_object(choice.get("logprobs"))
+    entries = objects(logprobs.get("content")) + objects(logprobs.get("refusal"))
+    pieces = [entry.get("token") for entry in entries]
+    report = Report(
+        [choice.get("prompt_token_ids"), response.get("prompt_token_ids")],
+        [choice.get("token_ids"), ids_in_pieces(pieces)],
+        [entry.get("logprob") for entry in entries],
+        pieces,
+        (entry.get("bytes") for entry in entries),
+    )
+    for own in own_fields:
+        report.prompt_carriers.append(own.prompt_ids)
+        report.output_carriers += own.output_ids
+    if entries and all("token_id" in entry for entry in entries):
+        report.output_carriers.append([entry["token_id"] for entry in entries])
+    generation.message = dict(as_object(choice.get("message")))
+    settle(generation, report, ends_on_eos=engine.ends_on_eos)
 
 
-def _read_completions(
-    engine: Engine, request: JsonObject, response: JsonObject
-) -> list[Generation]:
-    prompts = prompts_of(request)
-    generations = _generations(response, len(prompts) * choice_count(request))
-    for generation, choice in zip(generations, objects(response.get("choices")), strict=True):
-        generation.prompt_index = _prompt_index(generation, choice, prompts, choice_count(request))
-        prompt = prompts[generation.prompt_index]
-        logprobs = as_object(choice.get("logprobs"))
-        report = Report(
-            [choice.get("prompt_token_ids"), response.get("prompt_token_ids")],
-            [choice.get("token_ids")],
-            _as_list(logprobs.get("token_logprobs")),
-            _as_list(logprobs.get("tokens")),
-        )
-        if isinstance(prompt, list) and not request.get("truncate_prompt_tokens"):
-            report.prompt_carriers.append(prompt)
-        text = str(choice.get("text") or "")
-        if request.get("echo"):
-            _cut_echo(generation, report)
-            # Asked for ids, vLLM echoes nothing, and the reply may well begin like the prompt.
-            is_echoed = engine.echoes_with_ids or choice.get("token_ids") is None
-            text = text.removeprefix(prompt) if isinstance(prompt, str) and is_echoed else text
-        if request.get("suffix") or request.get("max_tokens") == 0:
-            generation.evidence_problem = EvidenceProblem.NOT_A_SAMPLE
-        report.output_carriers.append(ids_in_pieces(report.pieces))
-        generation.message = {"role": "assistant", "content": text}
-        settle(generation, report, ends_on_eos=engine.ends_on_eos)
-    check_counts(generations, as_object(response.get("usage")))
-    return generations
+def _read_completion(
+    engine: Engine, request: JsonObject, response: JsonObject, read: _Choice
+) -> None:
+    (generation, choice, _), prompts = read, prompts_of(request)
+    generation.prompt_index = _prompt_index(generation, choice, prompts, choice_count(request))
+    prompt = prompts[generation.prompt_index]
+    logprobs = as_object(choice.get("logprobs"))
+    report = Report(
+        [choice.get("prompt_token_ids"), response.get("prompt_token_ids")],
+        [choice.get("token_ids")],
+        _as_list(logprobs.get("token_logprobs")),
+        _as_list(logprobs.get("tokens")),
+    )
+    if isinstance(prompt, list) and not request.get("truncate_prompt_tokens"):
+        report.prompt_carriers.append(prompt)
+    text = str(choice.get("text") or "")
+    if request.get("echo"):
+        _cut_echo(generation, report)
+        # Asked for ids, vLLM echoes nothing, and the reply may well begin like the prompt.
+        is_echoed = engine.echoes_with_ids or choice.get("token_ids") is None
+        text = text.removeprefix(prompt) if isinstance(prompt, str) and is_echoed else text
+    if request.get("suffix") or request.get("max_tokens") == 0:
+        generation.evidence_problem = EvidenceProblem.NOT_A_SAMPLE
+    report.output_carriers.append(ids_in_pieces(report.pieces))
+    generation.message = {"role": "assistant", "content": text}
+    settle(generation, report, ends_on_eos=engine.ends_on_eos)
 
 
-def _generations(response: JsonObject, expected: int) -> list[Generation]:
+def _choices(response: JsonObject, expected: int) -> list[_Choice]:
     """Start a generation for each choice, with what both protocols say in the same way."""
     choices = objects(response.get("choices"))
     indices = [choice.get("index", 0) for choice in choices]
     is_numbered = all(type(i) is int for i in indices) and sorted(indices) == list(range(expected))
-    generations = []
+    started = []
     for position, choice in enumerate(choices):
         index = indices[position] if is_numbered else position
         finish = choice.get("finish_reason")
-        own = _own_fields(response, choice, index)
+        own = [adapter.own_fields(response, choice, index) for adapter in ENGINES.values()]
         stops = (fields.stop for fields in own if isinstance(fields.stop, int | str))
         versions = (objects(fields.weight_versions) for fields in own)
-        generations.append(
-            Generation(
-                index,
-                finish_reason=finish if isinstance(finish, str) else None,
-                stop_reason=next(stops, None),
-                weight_versions=next(filter(None, versions), None),
-                evidence_problem=None if is_numbered else EvidenceProblem.CHOICES_MALFORMED,
-            )
+        generation = Generation(
+            index,
+            finish_reason=finish if isinstance(finish, str) else None,
+            stop_reason=next(stops, None),
+            weight_versions=next(filter(None, versions), None),
+            evidence_problem=None if is_numbered else EvidenceProblem.CHOICES_MALFORMED,
         )
-    return generations
+        started.append(_Choice(generation, choice, own))
+    return started
 
 
 def _prompt_index(generation: Generation, choice: JsonObject, prompts: list[Any], n: int) -> int:
@@ -154,18 +163,12 @@ def _cut_echo(generation: Generation, report: Report) -> None:
         report.logprobs, report.pieces = scores[size:], report.pieces[size:]
 
 
-def _read_extras(
-    generation: Generation,
-    request: JsonObject,
-    response: JsonObject,
-    choice: JsonObject,
-    experts_per_token: int,
-) -> None:
+def _read_extras(request: JsonObject, read: _Choice, experts_per_token: int) -> None:
     """Add the evidence that is captured only on request."""
+    generation, choice, own = read
     prompt, output = generation.prompt_token_ids, generation.token_ids
     if prompt is None or output is None:
         return
-    own = _own_fields(response, choice, generation.index)
     scored = next((fields.top_logprobs for fields in own if fields.top_logprobs), ())
     rows = [[(token_id, logprob) for logprob, token_id, *_ in row] for row in scored]
     rows = (rows or _top_rows(request, choice))[-len(output) :]
@@ -181,10 +184,6 @@ def _read_extras(
         experts = decode(positions := len(prompt) + len(output) - 1, experts_per_token)
         if experts.ndim == 3 and len(experts) == positions:
             generation.routed_experts = experts.astype(np.int16)
-
-
-def _own_fields(response: JsonObject, choice: JsonObject, index: int) -> list[OwnFields]:
-    return [adapter.own_fields(response, choice, index) for adapter in ENGINES.values()]
 
 
 def _top_rows(request: JsonObject, choice: JsonObject) -> list[list[tuple[Any, Any]]]:
@@ -205,11 +204,3 @@ def _top_rows(request: JsonObject, choice: JsonObject) -> list[list[tuple[Any, A
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
-
-
-_READERS: dict[Protocol, Callable[[Engine, JsonObject, JsonObject], list[Generation]]] = {
-    Protocol.CHAT: _read_chat,
-    Protocol.COMPLETIONS: _read_completions,
-    Protocol.MESSAGES: read_messages,
-    Protocol.RESPONSES: read_responses,
-}
