@@ -42,13 +42,13 @@ def read_generations(
     if protocol in _NATIVE_READERS:
         return _NATIVE_READERS[protocol](engine, request, response)
     is_chat = protocol is Protocol.CHAT
-    prompts = 1 if is_chat else len(prompts_of(request))
-    choices = _choices(response, prompts * choice_count(request))
+    prompts = [] if is_chat else prompts_of(request)
+    choices = _choices(response, (1 if is_chat else len(prompts)) * choice_count(request))
     for choice in choices:
         if is_chat:
             _read_chat(engine, response, choice)
         else:
-            _read_completion(engine, request, response, choice)
+            _read_completion(engine, request, prompts, response, choice)
     generations = [choice.generation for choice in choices]
     check_counts(generations, as_object(response.get("usage")))
     for choice in choices:
@@ -84,9 +84,9 @@ def _read_chat(engine: Engine, response: JsonObject, read: _Choice) -> None:
 
 
 def _read_completion(
-    engine: Engine, request: JsonObject, response: JsonObject, read: _Choice
+    engine: Engine, request: JsonObject, prompts: list[Any], response: JsonObject, read: _Choice
 ) -> None:
-    (generation, choice, _), prompts = read, prompts_of(request)
+    generation, choice, _ = read
     generation.prompt_index = _prompt_index(generation, choice, prompts, choice_count(request))
     prompt = prompts[generation.prompt_index]
     logprobs = as_object(choice.get("logprobs"))
