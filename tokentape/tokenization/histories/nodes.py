@@ -5,9 +5,9 @@ back to where its text first appeared, and a reply that was changed leads to the
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cached_property
 from itertools import chain, islice, zip_longest
 from typing import Any
 
@@ -96,18 +96,20 @@ def fork(one: Node, other: Node) -> tuple[Node | None, Node | None]:
     return firsts[0], firsts[1]
 
 
+_ByTrait = dict[Hashable, list[Node]]
+
+
 class Linker:
     """Takes a trajectory's generations, oldest first."""
 
     def __init__(self) -> None:
         self.replies: dict[Sample, Node] = {}
         self._children: dict[tuple[Node | None, MessageKey], list[Node]] = defaultdict(list)
-        self._by_trait: dict[Hashable, list[Node]] = defaultdict(list)
+        self._by_trait: _ByTrait = defaultdict(list)
         # The last request that was followed from its start, and each message's possible nodes.
         self._sent: list[Any] = []
         self._places: list[list[Node]] = []
         self._received: list[Node] = []
-        self._to_come = 0  # The request's assistant messages that are still to be followed.
 
     def add(self, sample: Sample, extended: Sample | None) -> None:
         messages = sample.messages
@@ -133,10 +135,15 @@ class Linker:
 
     def _follow_all(self, places: list[Node], rest: list[Any], sample: Sample) -> list[list[Node]]:
         messages = [as_object(message) for message in rest]
-        self._to_come = sum(message.get("role") == "assistant" for message in messages)
-        return [places := self._follow(places, message, sample) for message in messages]
+        # Of equal replies, the likeliest is as far from the newest as this one is from the end.
+        count = sum(message.get("role") == "assistant" for message in messages)
+        newest = self._received[max(len(self._received) - count, 0) :]
+        due = chain([None] * (count - len(newest)), newest)
+        return [places := self._follow(places, message, sample, due) for message in messages]
 
-    def _follow(self, places: list[Node], message: JsonObject, sample: Sample) -> list[Node]:
+    def _follow(
+        self, places: list[Node], message: JsonObject, sample: Sample, due: Iterator[Node | None]
+    ) -> list[Node]:
         """Return the nodes that a message may be, best first. Equal replies make it several."""
         node = Node(message, sample, places[0] if places else None)
         parents: list[Node] | list[None] = places or [None]
@@ -150,11 +157,11 @@ class Linker:
                 key=lambda c: (not c.has_failed, c.is_sampled, c.exchange.id == linked, _began(c)),
                 reverse=True,
             )
+            likeliest = next(due, None)
             if same:
                 same[0].resent = message
             else:
-                self._trace(node)
-            self._to_come -= 1
+                _Search(node, self._by_trait, likeliest).link()
         if not same:
             self._file(node)
         return same or [node]
@@ -165,38 +172,25 @@ class Linker:
         for trait in (node.key, *_traits(node)) if node.key.role == "assistant" and is_own else ():
             self._by_trait[trait].append(node)
 
-    def _trace(self, node: Node) -> None:
-        """Find what an assistant message that is new in its place copies or replaces."""
-        # Of equal replies, the likeliest is as far from the newest as this one is from the end.
-        due = self._received[-self._to_come] if 0 < self._to_come <= len(self._received) else None
-        above = cache(lambda: {before.reply for before in node.ancestors()} - {None})
 
-        def is_free(other: Node) -> bool:
-            """A reply stands once in a conversation, so the agent has written any repeat."""
-            reply, previous = other.reply, node.previous
-            is_later = not (reply and previous) or _began(reply) > _began(previous)
-            return (is_later or reply not in above()) and (not named or reply in named)
+class _Search:
+    """Looks for what an assistant message that is new in its place copies or replaces."""
 
-        def sharing(trait: Hashable) -> Iterator[Node]:
-            first = [due] if due and trait in (due.key, *_traits(due)) else []
-            newest = reversed(self._by_trait.get(trait, ()))
-            return islice(filter(is_free, chain(first, newest)), _CANDIDATES)
+    def __init__(self, node: Node, by_trait: _ByTrait, due: Node | None) -> None:
+        """`due` is tried first, where it has the trait."""
+        self._node, self._by_trait = node, by_trait
+        self._due = {trait: [due] for trait in (due.key, *_traits(due))} if due else {}
+        self._named = {n.reply for n in by_trait.get(("call ids", _call_ids(node)), ())} - {None}
 
-        def copies(nodes: Iterable[Node]) -> Iterator[Node]:
-            equal = (n for n in nodes if n.key == node.key)
-            return (n for n in equal if is_copy(node.message, n.message, Strictness.CONTENT))
-
-        def likeness(other: Node) -> tuple[bool, bool]:
-            return other.key == node.key, names_called(other.message) == names_called(node.message)
-
-        traits = list(_traits(node))
-        named = {n.reply for n in self._by_trait.get(("call ids", _call_ids(node)), ())} - {None}
-        found = node.copies = next((n for trait in traits for n in copies(sharing(trait))), None)
+    def link(self) -> None:
+        node, traits = self._node, list(_traits(self._node))
+        found = node.copies = next((n for trait in traits for n in self._copies(trait)), None)
         for trait in traits:
-            found = found or max((n for n in sharing(trait) if n.reply), key=likeness, default=None)
+            replies = (n for n in self._sharing(trait) if n.reply)
+            found = found or max(replies, key=self._likeness, default=None)
         if not node.copies and found and (dropped := found.reply):
             # A sliding window moves a later reply into the place of one that it has dropped.
-            moved = (n for n in copies(sharing(node.key)) if dropped in _earlier_replies(n))
+            moved = (n for n in self._copies(node.key) if dropped in _earlier_replies(n))
             node.copies = next(moved, None)
         if found := node.copies or found:
             node.reply = found.reply
@@ -206,6 +200,28 @@ class Linker:
                     break
                 if ours.key == theirs.key:
                     ours.copies = theirs.first
+
+    def _sharing(self, trait: Hashable) -> Iterator[Node]:
+        nodes = chain(self._due.get(trait, ()), reversed(self._by_trait.get(trait, ())))
+        return islice(filter(self._is_free, nodes), _CANDIDATES)
+
+    def _copies(self, trait: Hashable) -> Iterator[Node]:
+        equal = (n for n in self._sharing(trait) if n.key == self._node.key)
+        return (n for n in equal if is_copy(self._node.message, n.message, Strictness.CONTENT))
+
+    def _likeness(self, other: Node) -> tuple[bool, bool]:
+        node = self._node
+        return other.key == node.key, names_called(other.message) == names_called(node.message)
+
+    def _is_free(self, other: Node) -> bool:
+        """A reply stands once in a conversation, so the agent has written any repeat."""
+        reply, previous = other.reply, self._node.previous
+        is_later = not (reply and previous) or _began(reply) > _began(previous)
+        return (is_later or reply not in self._above) and (not self._named or reply in self._named)
+
+    @cached_property
+    def _above(self) -> set[Node]:
+        return {before.reply for before in self._node.ancestors() if before.reply}
 
 
 def _traits(node: Node) -> Iterator[Hashable]:
