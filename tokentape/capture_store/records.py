@@ -21,7 +21,7 @@ from tokentape.capture_store.queries import conditions, fetch_exchanges
 from tokentape.capture_store.schema import records, trajectories
 from tokentape.model.exchange import Exchange
 from tokentape.model.names import column_text
-from tokentape.model.record import Record
+from tokentape.model.record import Record, labelled
 from tokentape.model.split import SplitReason
 from tokentape.model.trajectory import Filters, TrajectoryInfo
 from tokentape.tokenization.outlines import Outline
@@ -37,12 +37,8 @@ class Built:
     records: list[Record]
 
     def __post_init__(self) -> None:
-        info = self.trajectory
-        info.record_count = len(self.records)
-        for record in self.records:
-            record.trajectory_id, record.revision = info.id, info.revision
-            record.run, record.group, record.reward = info.run, info.group, info.reward
-            record.record_count = len(self.records)
+        self.trajectory.record_count = len(self.records)
+        self.records = labelled(self.records, self.trajectory)
 
 
 class StoredRecords:

@@ -19,7 +19,7 @@ from tokentape.capture_store.schema import (
     trajectory_tags,
 )
 from tokentape.model import clock, jsonio
-from tokentape.model.jsonio import JsonObject
+from tokentape.model.jsonio import JsonObject, without_nulls
 from tokentape.model.names import column_text
 
 MAX_LABEL_BYTES = 1 << 20
@@ -87,7 +87,7 @@ def _set_labels(
     values = {"group_name" if label == "group" else label: v for label, v in labels.items()}
     for column in values.keys() & _MERGED_BY_KEY:
         merged = {} if values[column] is None else load_labels(stored[column]) | values[column]
-        kept = {label: value for label, value in merged.items() if value is not None}
+        kept = without_nulls(merged)
         values[column] = encode(column, kept) if kept else None
     changed = {column: value for column, value in values.items() if value != stored[column]}
     if changed:

@@ -13,6 +13,7 @@ from pydantic.fields import FieldInfo
 from tokentape.app.settings import ENV_PREFIX, Settings
 from tokentape.cli.output import CommandError
 from tokentape.model import clock
+from tokentape.model.jsonio import fields_set
 from tokentape.model.trajectory import Filters
 
 
@@ -54,9 +55,7 @@ def _plain(annotation: Any) -> Any:
 
 def _validated(kind: type[Settings], values: dict[str, Any]) -> Settings:
     try:
-        return kind(
-            **{name: values[name] for name in kind.model_fields if values[name] is not None}
-        )
+        return kind(**fields_set(values, *kind.model_fields))
     except ValidationError as error:
         problem = error.errors()[0]
         place = f"{_flag(str(problem['loc'][0]))}: " if problem["loc"] else ""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tokentape.model import jsonio
-from tokentape.model.jsonio import JsonObject
+from tokentape.model.jsonio import JsonObject, without_nulls
 
 Path = list[str | int]
 _NON_FINITE = "non_finite"
@@ -50,7 +50,7 @@ def load_labels(dumped: JsonObject, *names: str) -> JsonObject:
     # ART writes a NaN as a string.
     for numbers, keys in ((labels, ["reward"]), (metrics := labels.get("metrics") or {}, metrics)):
         numbers.update({key: math.nan for key in keys if numbers.get(key) == "NaN"})
-    return {name: value for name, value in labels.items() if value is not None}
+    return without_nulls(labels)
 
 
 @contextmanager

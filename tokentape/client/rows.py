@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import Any, SupportsFloat, TypeVar
 
 from tokentape.client.tokenizing import Options, built_records, one_model, tokenizers_for
@@ -11,7 +10,7 @@ from tokentape.formats.registry import Format, FormatOptions, Shaper
 from tokentape.formats.selection import Baseline, Include, TrajectoryData
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
-from tokentape.model.record import Record
+from tokentape.model.record import Record, labelled
 from tokentape.model.trajectory import TrajectoryInfo
 
 _Name = TypeVar("_Name", Format, Include)
@@ -66,7 +65,7 @@ def to_rows(
             records = built_records(exchanges, tokenizers)
         else:
             records = [record for record in given or () if record.trajectory_id == info.id]
-        source = TrajectoryData(info, [_labelled(r, info, len(records)) for r in records])
+        source = TrajectoryData(info, labelled(records, info))
         source.exchanges = {exchange.id: exchange for exchange in exchanges}
         if baseline and info.reward is not None:
             source.advantage = baseline.advantage(
@@ -87,11 +86,6 @@ def check_reward(trajectory_id: str, reward: SupportsFloat) -> float:
     if not math.isfinite(number := float(reward)):
         raise ValueError(f"The reward of {trajectory_id!r} is {number}. It must be finite or None.")
     return number
-
-
-def _labelled(built: Record, info: TrajectoryInfo, count: int) -> Record:
-    labels = {name: getattr(info, name) for name in ("run", "group", "reward", "revision")}
-    return replace(built, trajectory_id=info.id, record_count=count, **labels)
 
 
 def _member(choices: type[_Name], name: str) -> _Name:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tokentape.capture_store.controls import pins_of
 from tokentape.model.exchange import Generation
-from tokentape.model.jsonio import JsonObject
+from tokentape.model.jsonio import JsonObject, fields_set
 from tokentape.protocols.base import OUTPUT_LIMITS, Wire
 
 PAUSED = "paused"
@@ -97,7 +97,7 @@ class Controls:
 def _capped(wire: Wire, request: JsonObject, cap: int) -> JsonObject:
     # The limit that the protocol reads is always set, so that naming another cannot lift the cap.
     own = wire.output_limit
-    asked = {name: request[name] for name in OUTPUT_LIMITS if request.get(name) is not None}
+    asked = fields_set(request, *OUTPUT_LIMITS)
     if wire.default_output_limit and own not in request:
         asked[own] = wire.default_output_limit
     return {

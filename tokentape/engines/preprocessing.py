@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects
 from tokentape.model.marked import join
 
 FUNCTION_FIELDS = ("name", "description", "parameters")
@@ -45,10 +45,6 @@ class Preprocessing:
     def _content(self, message: JsonObject, parts: bool) -> JsonObject:
         keeps = parts and message["role"] != "tool" and isinstance(message["content"], list)
         return {} if keeps else {"content": join(self.separator, texts_of(message))}
-
-
-def fields_set(values: JsonObject, *names: str) -> JsonObject:
-    return {name: values[name] for name in names if values.get(name) is not None}
 
 
 def with_reasoning_as(message: JsonObject, *names: str) -> JsonObject:

@@ -13,7 +13,7 @@ from tokentape.engines.evidence import Report, check_counts, ids_in_pieces, read
 from tokentape.engines.native import read_messages, read_responses
 from tokentape.engines.registry import ENGINES
 from tokentape.model.exchange import EvidenceProblem, Generation, Protocol
-from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects
 from tokentape.protocols.choices import choice_count
 from tokentape.protocols.completions import prompts_of
 
@@ -59,7 +59,7 @@ def read_generations(
 
 
 def sampling_settings(request: JsonObject) -> JsonObject:
-    return {name: request[name] for name in _SAMPLING_SETTINGS if request.get(name) is not None}
+    return fields_set(request, *_SAMPLING_SETTINGS)
 
 
 def _read_chat(engine: Engine, response: JsonObject, read: _Choice) -> None:

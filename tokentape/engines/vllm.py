@@ -18,12 +18,11 @@ from tokentape.engines.preprocessing import (
     FUNCTION_FIELDS,
     Preprocessing,
     dumped_tool,
-    fields_set,
     texts_of,
     with_reasoning_as,
 )
 from tokentape.model.exchange import Protocol, TokenIds
-from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects, without_nulls
 from tokentape.model.marked import join
 from tokentape.model.messages import SYSTEM_ROLES, reasoning_of
 from tokentape.protocols.choices import choice_count
@@ -58,11 +57,7 @@ class _Preprocessing(Preprocessing):
         effort = request.get("reasoning_effort")
         implied = {} if effort is None else {"enable_thinking": effort != "none"}
         given = as_object(request.get("chat_template_kwargs"))
-        return (
-            implied
-            | fields_set(given, *given)
-            | fields_set(request, "reasoning_effort", "documents")
-        )
+        return implied | without_nulls(given) | fields_set(request, "reasoning_effort", "documents")
 
 
 class Vllm(Engine):

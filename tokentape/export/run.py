@@ -27,7 +27,7 @@ from tokentape.formats.registry import Format, FormatOptions, Shaper
 from tokentape.formats.selection import TrajectoryData
 from tokentape.model import clock, jsonio
 from tokentape.model.fields import Fields
-from tokentape.model.jsonio import JsonObject
+from tokentape.model.jsonio import JsonObject, without_nulls
 from tokentape.model.trajectory import Filters
 from tokentape.worker.reader import Baselines, RecordReader
 
@@ -59,7 +59,7 @@ class ExportRequest:
         filters["metadata"] = (
             sorted(f"{key}={value}" for key, value in self.filters.metadata) or None
         )
-        filters = {name: value for name, value in filters.items() if value is not None}
+        filters = without_nulls(filters)
         filters |= {name: clock.to_iso(filters[name]) for name in {"since", "until"} & {*filters}}
         return {
             "format": self.options.format.value,

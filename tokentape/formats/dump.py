@@ -6,7 +6,7 @@ from typing import Any
 
 from tokentape.model.dump import dump_exchange, load_exchange
 from tokentape.model.exchange import Exchange
-from tokentape.model.jsonio import JsonObject
+from tokentape.model.jsonio import JsonObject, fields_set
 from tokentape.model.names import check_name
 from tokentape.model.trajectory import TrajectoryInfo
 
@@ -52,7 +52,7 @@ def load_trajectory(dumped: JsonObject) -> IncomingTrajectory:
 
 
 def load_labels(row: JsonObject) -> JsonObject:
-    labels = {name: row[name] for name in _LABELS if row.get(name) is not None}
+    labels = fields_set(row, *_LABELS)
     for name, value in labels.items():
         if name == "reward" and not _is_finite(value):
             raise ValueError(f"the reward {value!r} must be a finite number, without quotes")

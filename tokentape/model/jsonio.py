@@ -5,7 +5,7 @@ engines do send, so each function falls back to the standard library.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -97,6 +97,14 @@ def objects(value: Any) -> list[JsonObject]:
 def as_object(value: Any) -> JsonObject:
     """Return what should be an object, and an empty one for any other value."""
     return value if isinstance(value, dict) else {}
+
+
+def without_nulls(values: Mapping[str, Any]) -> JsonObject:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def fields_set(values: JsonObject, *names: str) -> JsonObject:
+    return {name: values[name] for name in names if values.get(name) is not None}
 
 
 class Document:

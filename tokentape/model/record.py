@@ -1,6 +1,7 @@
 """A record: one tokenized history, which is what a trainer reads."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from enum import IntFlag, StrEnum
 
 import numpy as np
@@ -10,6 +11,7 @@ from tokentape.model.exchange import Experts, Logprobs, TokenIds
 from tokentape.model.fields import Fields
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.split import SplitReason
+from tokentape.model.trajectory import TrajectoryInfo
 
 Flags = NDArray[np.uint8]
 
@@ -138,3 +140,9 @@ class Record:
             "routed_experts": self.routed_experts,
             "split_reason": self.split_reason and self.split_reason.to_json(),
         }
+
+
+def labelled(records: Sequence[Record], info: TrajectoryInfo) -> list[Record]:
+    """Return all the records of a trajectory with its labels."""
+    labels = {name: getattr(info, name) for name in ("run", "group", "reward", "revision")}
+    return [replace(r, trajectory_id=info.id, record_count=len(records), **labels) for r in records]

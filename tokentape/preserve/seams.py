@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tokentape.model.exchange import TokenIds
-from tokentape.model.jsonio import JsonObject, as_object, objects, text_bytes
+from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects, text_bytes
 from tokentape.model.messages import SYSTEM_ROLES, TEMPLATE_FIELDS, THINK_END, calls_of, text_of
 from tokentape.preserve import OutgoingCall
 from tokentape.preserve.notes import Miss, MissError
@@ -247,9 +247,7 @@ def _seams(model: ChatModel, engine: str, defaults: str) -> Seams:
 
 def settings_of(request: JsonObject) -> JsonObject:
     """Return what shapes a request's seams, with one tool standing for any."""
-    settings = {
-        name: request[name] for name in ("model", *TEMPLATE_FIELDS) if request.get(name) is not None
-    }
+    settings = fields_set(request, "model", *TEMPLATE_FIELDS)
     settings.pop("documents", None)  # They differ by call, and stand before any reply.
     if not request.get("tools"):
         return settings

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, TypeVar
 
-from tokentape.model.jsonio import JsonObject
+from tokentape.model.jsonio import JsonObject, without_nulls
 from tokentape.model.messages import calls_of
 from tokentape.protocols.base import UntranslatableError
 
@@ -88,7 +88,7 @@ def chat_tool(name: str, description: Any, parameters: Any, *, strict: bool = Fa
     """Return a function tool. Templates print it, so the order of its keys is part of a prompt."""
     function = {"name": name, "description": description, "parameters": parameters}
     function["strict"] = strict or None
-    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
+    return {"type": "function", "function": without_nulls(function)}
 
 
 def chat_call(call_id: str, name: str, arguments: str) -> JsonObject:

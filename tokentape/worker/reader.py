@@ -14,6 +14,7 @@ from tokentape.capture_store.records import Built, StoredRecords
 from tokentape.capture_store.schema import trajectories
 from tokentape.formats.registry import Format, FormatOptions
 from tokentape.formats.selection import Baseline, TrajectoryData
+from tokentape.model.record import labelled
 from tokentape.model.trajectory import Filters
 
 _REMEMBERED_GROUPS = 4096
@@ -113,7 +114,7 @@ class RecordReader:
         for name in ids:
             if info := fresh.get(name):
                 records, exchanges = stored.of(name)
-                yield TrajectoryData(info, Built(info, records).records, exchanges)
+                yield TrajectoryData(info, labelled(records, info), exchanges)
             else:
                 yield self._behind(name, options)
 

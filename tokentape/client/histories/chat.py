@@ -14,7 +14,7 @@ from tokentape.client.histories.tracing import Traced
 from tokentape.engines.samples import Sample
 from tokentape.model import jsonio, record
 from tokentape.model.exchange import Exchange, Protocol
-from tokentape.model.jsonio import JsonObject, as_object
+from tokentape.model.jsonio import JsonObject, as_object, without_nulls
 from tokentape.model.messages import ENDING_FIELDS, Strictness, continued, message_key, reasoning_of
 from tokentape.tokenization import composer
 from tokentape.tokenization.templates.catalog import Tokenizers
@@ -89,7 +89,7 @@ class ItemHistory(BaseHistory):
     def _request(self) -> JsonObject:
         """Return the request's fields apart from the items."""
         named = {name: getattr(self, name) for name in (*_NAMED_SETTINGS, *self._own_fields)}
-        return self.settings | {name: value for name, value in named.items() if value is not None}
+        return self.settings | without_nulls(named)
 
     def _sources(self) -> list[Source]:
         return [source for source in self.sources if source]

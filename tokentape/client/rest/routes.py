@@ -15,7 +15,7 @@ from tokentape.client.trajectory import Trajectory
 from tokentape.model import clock, jsonio
 from tokentape.model.dump import dump_exchange, load_exchange
 from tokentape.model.exchange import Exchange
-from tokentape.model.jsonio import JsonObject
+from tokentape.model.jsonio import JsonObject, without_nulls
 from tokentape.model.names import check_name
 from tokentape.model.trajectory import TrajectoryInfo
 
@@ -301,4 +301,4 @@ def _version(version: str | int | None) -> bytes:
 
 
 def _body(**values: Any) -> bytes:
-    return jsonio.dumps(plain({name: value for name, value in values.items() if value is not None}))
+    return jsonio.dumps(plain(without_nulls(values)))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from tokentape.model.jsonio import JsonObject, as_object
+from tokentape.model.jsonio import JsonObject, as_object, without_nulls
 from tokentape.protocols.choices import error_message
 from tokentape.protocols.messages.translation import tool_input
 
@@ -51,7 +51,7 @@ class MessagesAssembler:
             if value is None or key == "type":
                 continue
             if key == "usage":
-                counts = {name: count for name, count in value.items() if count is not None}
+                counts = without_nulls(value)
                 message[key] = as_object(held) | counts
             elif key in _APPENDED and isinstance(held, list) and isinstance(value, list):
                 held += value

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tokentape.model.jsonio import JsonObject, objects
+from tokentape.model.jsonio import JsonObject, objects, without_nulls
 from tokentape.model.messages import text_of
 from tokentape.protocols.base import Previous, UntranslatableError
 from tokentape.protocols.responses.items import (
@@ -65,7 +65,7 @@ def convert(request: JsonObject, previous: Previous | None) -> Converted:
     tools, toolbox = list(_tools(root, previous)), Toolbox()
     toolbox.add(tools)
     chat |= toolbox.chat_fields(root)
-    chat |= {k: v for k, v in _settings(root, "tools" in chat).items() if v is not None}
+    chat |= without_nulls(_settings(root, "tools" in chat))
     notes = {"tools_left_out": toolbox.left_out, "settings_ignored": _ignored(root)}
     notes = {topic: names for topic, names in notes.items() if names}
     return Converted(chat, notes, toolbox, [tool.value for tool in tools])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from urllib.parse import unquote, unquote_to_bytes
 
 from tokentape.model.exchange import GroupedBy
+from tokentape.model.jsonio import without_nulls
 from tokentape.model.keys import Grant
 from tokentape.model.names import check_name
 from tokentape.proxy.asgi import RefusalError
@@ -53,7 +54,7 @@ def split_path(raw_path: bytes) -> tuple[dict[str, bytes], str]:
     """Return the names in the base URL, and the path that the engine would have been asked for."""
     found = _BASE_URL.fullmatch(raw_path)
     assert found is not None
-    names = {kind: name for kind, name in found.groupdict().items() if name is not None}
+    names = without_nulls(found.groupdict())
     return names, unquote(names.pop("rest").decode("latin-1"))
 
 
