@@ -127,6 +127,23 @@ def test_a_sliding_window_over_a_game_keeps_each_moves_source(seed):
     assert sources(calls, "text") == [(n, True) for n in range(7, 12)]
 
 
+def test_short_moves_keep_their_source_when_even_the_first_observation_is_cleared():
+    moves, calls = ["north", "open", "take", "read", "east", "climb"], []
+    for now, move in enumerate(moves):
+        seen = [user(f"Room {n}" if n >= now - 1 else "[cleared]") for n in range(now + 1)]
+        turns = [message for n, m in enumerate(seen) for message in (m, says(moves[n]))]
+        calls.append(call([{"role": "system", "content": "Play"}, *turns[:-1]], says(move)))
+
+    assert sources(calls, "text") == [(n, True) for n in range(6)]
+
+
+def test_a_reply_of_the_agents_own_does_not_tie_an_edit_to_the_discarded_attempt():
+    calls = [call([GO], says("bad json")), call([GO], says("good json"))]
+    calls.append(call([GO, says("good json, tidied"), OK, says("Noted."), OK], says("end")))
+
+    assert main_conversation(calls).steps[1].text == "good json"
+
+
 def test_an_edit_is_of_the_attempt_with_the_same_answer():
     calls = [call([GO], says("left", "Hm")), call([GO], says("right", "Ah"))]
     calls.append(call([GO, says("left", "short"), OK], says("end")))

@@ -177,9 +177,11 @@ class _Search:
     """Looks for what an assistant message that is new in its place copies or replaces."""
 
     def __init__(self, node: Node, by_trait: _ByTrait, due: Node | None) -> None:
-        """`due` is tried first, where it has the trait."""
+        """`due` is tried first, if it has the same text."""
         self._node, self._by_trait = node, by_trait
-        self._due = {trait: [due] for trait in (due.key, *_traits(due))} if due else {}
+        self._due = (
+            {t: [due] for t in (due.key, *_traits(due))} if due and due.key == node.key else {}
+        )
         self._named = {n.reply for n in by_trait.get(("call ids", _call_ids(node)), ())} - {None}
 
     def link(self) -> None:
@@ -236,6 +238,8 @@ def _traits(node: Node) -> Iterator[Hashable]:
     if node.previous:
         yield "text after the same reply", key, node.previous
     yield "text after the same message", key, before
+    if above := node.parent and node.parent.parent:
+        yield "text after an edited message", key, above
     if reasoning := reasoning_in(node.message):
         yield "reasoning", reasoning
     if any(ids) or len(key.text) >= _DISTINCTIVE_LENGTH:
