@@ -11,6 +11,7 @@ from tokentape.capture_store.database import StoreError
 from tokentape.cli import demo, doctor, export, imports, inspect, maintenance, serve
 from tokentape.cli.options import with_settings
 from tokentape.cli.output import CommandError, err, out
+from tokentape.model.libraries import LibraryVersionError
 from tokentape.model.names import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -50,6 +51,6 @@ def main() -> None:
     logs.configure()
     try:
         app(prog_name="tokentape")
-    except (CommandError, StoreError, OSError) as error:
+    except (CommandError, LibraryVersionError, StoreError, OSError) as error:
         err.print(f"Error: {printable(str(error))}", style="red")
         sys.exit(error.status if isinstance(error, CommandError) else 1)
