@@ -29,7 +29,7 @@ def lab(*arguments):
 
 
 def engine_url(name):
-    """Start `vllm`, `sglang` or `smollm2` (on vLLM) unless it is up, and return its address."""
+    """Start a server of lab/README.md, or `smollm2` (on vLLM), unless it is up. Return its URL."""
     if name == "smollm2":
         return lab("up", "vllm", "--model", "smollm2", "--port", "18101")
     return lab("up", name)
