@@ -1,6 +1,9 @@
 import asyncio
 import gzip
+import io
 import json
+import subprocess
+import sys
 import threading
 import zlib
 
@@ -283,9 +286,14 @@ def test_aiohttp_keeps_its_middlewares_and_every_way_to_read(upstream):
         request.headers["signed"] = "yes"
         return await handler(request)
 
+    if hasattr(aiohttp, "ClientMiddlewareType"):
+        base, path, signing = f"{upstream.url}/v1/", "chat/completions", {"middlewares": [sign]}
+    else:  # Older releases have no middlewares, and the oldest no path in a base URL.
+        base, path, signing = upstream.url, "/v1/chat/completions", {"headers": {"signed": "yes"}}
+
     async def read():
-        async with aiohttp.ClientSession(f"{upstream.url}/v1/", middlewares=[sign]) as session:
-            content = (await session.post("chat/completions", json=STREAM.request)).content
+        async with aiohttp.ClientSession(base, **signing) as session:
+            content = (await session.post(path, json=STREAM.request)).content
             assert isinstance(content, aiohttp.StreamReader)
             start = await content.readexactly(5) + await content.readline()
             return start + b"".join([line async for line in content])
@@ -296,3 +304,93 @@ def test_aiohttp_keeps_its_middlewares_and_every_way_to_read(upstream):
 
     assert upstream.seen[0].headers["signed"] == "yes"
     assert sampled_ids(trajectory) == [recorded_ids(STREAM)]
+
+
+def with_aiohttp(url, session=None, method="POST", **options):
+    async def call():
+        async with aiohttp.ClientSession(**session or {}) as opened:
+            return await (await opened.request(method, url, **options)).read()
+
+    return asyncio.run(call())
+
+
+def test_aiohttp_may_send_its_body_in_any_form(upstream):
+    url, body = replay(upstream, STREAM), STREAM.request_bytes
+
+    with tokentape.capture() as trajectory:
+        with_aiohttp(url, method="post", data=body.decode())
+        with_aiohttp(url, data=aiohttp.BytesPayload(body))
+        with_aiohttp(url, data=gzip.compress(body), headers=[("Content-Encoding", "gzip")])
+        with_aiohttp(url, {"json_serialize": lambda _: body.decode()}, json={})
+        with_aiohttp(url, data={"model": "a form is no model call"})
+        with_aiohttp(url)
+
+    assert not trajectory.has_gap
+    assert [exchange.request_body.raw for exchange in trajectory.exchanges] == [body] * 4
+    assert sampled_ids(trajectory) == [recorded_ids(STREAM)] * 4
+
+
+def test_aiohttp_may_check_or_read_a_reply_before_its_caller_has_it(upstream):
+    async def read_first(_session, _context, ended):
+        await ended.response.read()
+
+    tracing = aiohttp.TraceConfig()
+    tracing.on_request_end.append(read_first)
+
+    with tokentape.capture() as trajectory:
+        url = replay(upstream, STREAM)
+        assert with_aiohttp(url, {"trace_configs": [tracing]}, json=STREAM.request) == STREAM.body
+        upstream.answer = lambda _, reply: reply.send({}, 503)
+        with pytest.raises(aiohttp.ClientResponseError):
+            with_aiohttp(url, json=STREAM.request, raise_for_status=True)
+
+    ends = [(exchange.status, exchange.http_status) for exchange in trajectory.exchanges]
+    assert ends == [("complete", 200), ("error", 503)]
+    assert sampled_ids(trajectory) == [recorded_ids(STREAM)]
+
+
+def test_urllib3_gets_every_argument_of_a_read(upstream):
+    with tokentape.capture() as trajectory:
+        raw = requests.post(replay(upstream, STREAM), json=STREAM.request, stream=True).raw
+        assert raw.read(None, True, True) == raw.data == STREAM.body
+
+    assert sampled_ids(trajectory) == [recorded_ids(STREAM)]
+
+
+def test_a_reply_with_unknown_insides_marks_a_gap_and_spares_the_call():
+    class Body(io.BytesIO):
+        """It looks like urllib3's, but lacks the rest of its methods."""
+
+        read_chunked = None
+
+    class Adapter(requests.adapters.BaseAdapter):
+        def send(self, request, **_):
+            response = requests.Response()
+            response.status_code, response.raw = 200, Body(b"{}")
+            return response
+
+    session = requests.Session()
+    session.mount("fake://", Adapter())
+    with tokentape.capture() as trajectory:
+        assert session.post("fake://x/v1/completions", data=ask(), stream=True).content == b"{}"
+
+    assert (trajectory.exchanges, trajectory.has_gap) == ([], True)
+
+
+def test_a_library_that_cannot_be_hooked_is_named_and_spares_the_others(upstream, tmp_path):
+    (tmp_path / "httpx2.py").write_text("raise ImportError('half installed')")
+    (tmp_path / "aiohttp.py").write_text("")
+    script = f"""
+import sys
+sys.path.insert(0, {str(tmp_path)!r})
+import requests, tokentape
+with tokentape.capture() as trajectory:
+    requests.post({chat_url(upstream)!r}, data={ask()!r})
+print(*(exchange.status for exchange in trajectory.exchanges))
+"""
+
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+
+    assert done.stdout == "complete\n"
+    assert "Calls through httpx2 cannot be captured: ImportError('half installed')" in done.stderr
+    assert "Calls through aiohttp cannot be captured" in done.stderr

@@ -68,6 +68,11 @@ class Tap:
         open_taps.add(self)
 
     @_while_open
+    def attempt(self, step: Callable[[], object]) -> None:
+        """Run a step that relies on an HTTP library's insides, which differ between releases."""
+        step()
+
+    @_while_open
     def begin(self, status: int, headers: Mapping[str, str]) -> None:
         self._status, self._first_byte_at = status, clock.now()
         self._decode = decoder(headers.get("content-encoding", ""))
@@ -184,18 +189,21 @@ def entered(scope: Scope | None) -> Iterator[None]:
 
 
 def start_tap(
-    method: str | None, url: object, content_encoding: str, body: Callable[[], object]
+    method: str | None, url: Callable[[], object], body: Callable[[], tuple[object, str]]
 ) -> Tap | None:
-    """Return a tap if a scope wants this request. `body` gives bytes or text, if it has them."""
+    """Return a tap if a scope wants this request. A fault in `url` or `body` spares the call.
+
+    `body` gives the bytes or text, if the request has them, and their Content-Encoding.
+    """
     scope = current.get()
     if scope is None or scope.is_over or method != "POST":
         return None
     try:
-        path = urlsplit(str(url)).path.rstrip("/")
+        path = urlsplit(str(url())).path.rstrip("/")
         wire = next((wire for wire in _LONGEST_PATH_FIRST if path.endswith(wire.path)), None)
         if wire is None:
             return None
-        sent = body()
+        sent, content_encoding = body()
         if not isinstance(sent, str | bytes | bytearray):
             raise ValueError("its body is a stream, which only the HTTP library may read")
         data = decoder(content_encoding)(sent.encode() if isinstance(sent, str) else bytes(sent))
