@@ -33,8 +33,8 @@ def _real_migrations(request):
 @pytest.fixture
 def patient_preserving(monkeypatch):
     """On a loaded machine, a tokenizer or the store can take longer than a call would wait."""
-    for module in ("finder", "probes", "seams"):
-        monkeypatch.setattr(f"tokentape.preserve.{module}._PATIENCE_SECONDS", 600)
+    for module in ("preserve.finder", "preserve.probes", "tokenization.templates.process"):
+        monkeypatch.setattr(f"tokentape.{module}._PATIENCE_SECONDS", 600)
 
 
 @pytest.fixture(scope="session")

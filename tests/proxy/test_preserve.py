@@ -17,7 +17,8 @@ from tests.support.servers import in_thread, run, wait_until
 from tests.support.toy import tool_call, user
 from tests.support.toy_engine import ToyEngine, ids_of, rendered, sent_ids, text_of
 from tokentape.capture_store.database import StoreUnavailableError
-from tokentape.preserve import finder, probes, seams
+from tokentape.preserve import finder, probes
+from tokentape.tokenization.templates import process
 
 pytestmark = pytest.mark.usefixtures("patient_preserving")
 
@@ -408,7 +409,7 @@ def test_a_missing_tokenizer_costs_only_a_split(start_agent, tmp_path):
 
 
 def test_a_call_does_not_wait_long_for_a_tokenizer(start_agent, monkeypatch):
-    monkeypatch.setattr(seams, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(process, "_PATIENCE_SECONDS", 0)
 
     start_agent().ask().ask(said("hello"), user("r")).went_as_sent("no_tokenizer")
 
@@ -429,10 +430,10 @@ def frozen_rendering():
 def test_calls_do_not_each_wait_for_a_rendering_that_hangs(agent, monkeypatch):
     agent.ask().ask(said("hello"), user("r"))
     with frozen_rendering():
-        monkeypatch.setattr(seams, "_PATIENCE_SECONDS", 0.5)
+        monkeypatch.setattr(process, "_PATIENCE_SECONDS", 0.5)
         agent.ask(said("hello"), user("s")).went_as_sent("no_tokenizer")
-        monkeypatch.setattr(seams, "_PATIENCE_SECONDS", HOUR)
-        monkeypatch.setattr(seams, "time", Mock(monotonic=lambda: time.monotonic() + HOUR))
+        monkeypatch.setattr(process, "_PATIENCE_SECONDS", HOUR)
+        monkeypatch.setattr(process, "time", Mock(monotonic=lambda: time.monotonic() + HOUR))
 
         agent.ask(said("hello"), user("t")).went_as_sent("no_tokenizer")
 

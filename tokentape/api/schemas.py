@@ -76,6 +76,7 @@ class Generation(BaseModel):
     top_token_ids: list[list[int]] | None
     top_logprobs: list[list[float | None]] | None
     routed_experts: list[list[list[int]]] | None
+    sampling_mask_ids: list[int] | None
     weight_versions: list[JsonObject] | None
     evidence_problem: EvidenceProblem | None
 
@@ -144,6 +145,7 @@ class Record(BaseModel):
     top_token_ids: list[list[int]] | None
     top_logprobs: list[list[float | None]] | None
     routed_experts: list[list[list[int]]] | None
+    sampling_mask: list[list[int]] | None
     split_reason: SplitReason | None
 
 

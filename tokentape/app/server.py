@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -32,6 +32,7 @@ from tokentape.proxy.attempt import Dispatcher
 from tokentape.proxy.recorder import CallRecorder
 from tokentape.proxy.upstreams.pool import Pool
 from tokentape.proxy.upstreams.upstream import Upstream
+from tokentape.tokenization.templates.process import RenderProcess
 from tokentape.viewer.app import create_viewer
 from tokentape.viewer.pages import PageData
 from tokentape.worker.reader import RecordReader
@@ -48,7 +49,11 @@ class App:
             logger.warning("%s. Calls will wait in the journal.", error)
         self._recorder = recorder = open_recorder(settings, database, settings.max_journal_mb << 20)
         self._worker = WorkerProcess(settings, background=not settings.no_worker)
-        connect = partial(Upstream, engine=settings.engine, key=settings.upstream_key)
+        # It starts on first use. Calls wait for it, so it has the relay's own priority.
+        self._renderer = WorkerProcess(settings, background=False, niceness=0)
+        self._rendering = RenderProcess(self._renderer.call)
+        kind = _token_upstream(settings, self._rendering) if settings.token_route else Upstream
+        connect = partial(kind, engine=settings.engine, key=settings.upstream_key)
         self._pool = pool = Pool(settings.upstream, connect)
         controls = Controls(parse_pins(settings.pin))
         timeout = settings.replica_timeout
@@ -57,17 +62,15 @@ class App:
         metrics = CollectorRegistry()
         metrics.register(StateCollector(database, recorder, pool))
 
-        # It starts on first use. Calls wait for it, so it has the relay's own priority.
-        self._renderer = WorkerProcess(settings, background=False, niceness=0)
         self._preserver = None
         if settings.preserve_history:
             self._preserver = Preserver(
                 Finder(cluster, settings.history_cache_mb << 20),
-                SeamProcess(self._renderer.call),
+                SeamProcess(self._rendering),
                 make_tokenizers(settings),
                 restores_calls=settings.restore_tool_calls,
             )
-        extras = Extras(settings.top_logprobs, settings.routed_experts)
+        extras = Extras(settings.top_logprobs, settings.routed_experts, settings.sampling_masks)
         self._proxy = Proxy(
             Access(settings.api_key, settings.admin_key, any_host=settings.insecure),
             Dispatcher(pool, controls, extras, self._preserver, native=settings.native),
@@ -117,6 +120,7 @@ class App:
             await self._replica.stop()
             if self._preserver:
                 await self._preserver.close()
+            self._rendering.close()
             await self._pool.close()
             await asyncio.to_thread(self._stop_storing)
 
@@ -126,3 +130,11 @@ class App:
         if self._recorder.stop():
             self._replica.cluster.leave()
         self._database.close()
+
+
+def _token_upstream(settings: ServerSettings, process: RenderProcess) -> Callable[..., Upstream]:
+    """These import transformers, which no other server needs in the relay's process."""
+    from tokentape.proxy.upstreams.token_upstream import TokenUpstream
+    from tokentape.token_route.route import TokenRoute
+
+    return partial(TokenUpstream, route=TokenRoute(process, settings.response_template))

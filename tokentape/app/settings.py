@@ -17,8 +17,10 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tokentape.cluster.controls import Pins
 from tokentape.engines.registry import ENGINES
+from tokentape.formats.textfiles import InputError, decoded, json_objects
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
+from tokentape.model.libraries import LibraryVersionError, require
 from tokentape.model.names import check_name, upstream_name
 
 ENV_PREFIX = "TOKENTAPE_"
@@ -167,6 +169,52 @@ class UpstreamSettings(Settings):
     engine: Literal["auto", *ENGINES] = Field(  # type: ignore[valid-type]
         default="auto", description="What the upstreams are. By default they are asked."
     )
+    token_route: bool = Field(
+        default=False,
+        description="Render prompts and parse replies here, and send the engine only token ids. "
+        "For older engines and routers.",
+    )
+    response_template: str | None = Field(
+        default=None,
+        description="With --token-route, how to parse the model's replies: a transformers "
+        "response template, as a JSON file or as text.",
+    )
+
+    @field_validator("response_template")
+    @classmethod
+    def _read_response_template(cls, given: str | None) -> str | None:
+        if given is None or given.lstrip().startswith("{"):
+            return given
+        try:
+            with Path(given).expanduser().open("rb") as file:
+                found = [template for _, template in json_objects(decoded(file))]
+        except (OSError, InputError) as error:
+            raise ValueError(f"cannot read {given}: {error}") from None
+        if len(found) != 1:
+            raise ValueError(f"{given} must hold one JSON object, and holds {len(found)}")
+        # A tokenizer's config has it under this name.
+        return jsonio.dumps(found[0].get("response_template", found[0])).decode()
+
+    @model_validator(mode="after")
+    def _check_token_route(self) -> Self:
+        if not self.token_route:
+            if self.response_template is not None:
+                raise ValueError("--response-template needs --token-route")
+            return self
+        if self.engine != "auto" and ENGINES[self.engine].token_call is None:
+            raise ValueError(f"--token-route needs a known engine, not --engine {self.engine}")
+        try:
+            require("transformers", "5.25", "--token-route")
+        except LibraryVersionError as error:
+            raise ValueError(str(error)) from None
+        if self.response_template is not None:
+            from tokentape.tokenization.templates.response_parser import ResponseTemplate
+
+            try:
+                ResponseTemplate(jsonio.loads(self.response_template))
+            except ValueError as error:
+                raise ValueError(f"--response-template is not valid: {error}") from None
+        return self
 
 
 class ProxySettings(UpstreamSettings):
@@ -208,6 +256,11 @@ class ProxySettings(UpstreamSettings):
         ge=0,
         description="Also capture routed experts, of a model that picks this many for a token.",
     )
+    sampling_masks: bool = Field(
+        default=False,
+        description="With --token-route, also capture the tokens that top_p and top_k left to "
+        "choose from.",
+    )
     require_capture: bool = Field(
         default=False, description="Refuse calls that cannot be captured, rather than serve them."
     )
@@ -216,7 +269,11 @@ class ProxySettings(UpstreamSettings):
     )
 
     @model_validator(mode="after")
-    def _check_preserving(self) -> Self:
+    def _check_combinations(self) -> Self:
+        if self.sampling_masks and not self.token_route:
+            raise ValueError("--sampling-masks needs --token-route")
+        if self.native and self.token_route:
+            raise ValueError("--native leaves rendering to the engine, and --token-route does not")
         if self.restore_tool_calls and not self.preserve_history:
             raise ValueError("--restore-tool-calls needs --preserve-history")
         if self.preserve_history and self.engine == "generic":

@@ -1,13 +1,14 @@
 """The engine adapter. This base is the one for any upstream that is neither vLLM nor SGLang."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from tokentape.engines.preprocessing import Preprocessing
+from tokentape.engines.token_calls import EVIDENCE, TokenCall, unpack_experts
 from tokentape.model import jsonio
 from tokentape.model.exchange import Experts, Generation, Protocol, TokenIds
-from tokentape.model.jsonio import JsonObject, as_object
+from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import PROMPT_FIELDS
 
 REFUSED = (400, 422)
@@ -23,6 +24,7 @@ class Extras:
 
     top_logprobs: int = 0
     experts_per_token: int = 0
+    sampling_masks: bool = False
 
 
 NO_EXTRAS = Extras()
@@ -40,6 +42,11 @@ class OwnFields(NamedTuple):
     """For each position, lists of a logprob and its id."""
     routed_experts: Callable[[int, int], Experts] | None = None
     """Decodes them, given how many positions there are and how many experts each has."""
+    first_routed: int = 0
+    """The position at which they begin."""
+    logprobs: Any = None
+    pieces: Any = None
+    sampling_mask: Any = None
 
 
 class EvidenceRequest:
@@ -77,6 +84,49 @@ class EvidenceRequest:
             self.switches["stream_options"] = as_object(options) | {"include_usage": True}
 
 
+class RouteRequest(EvidenceRequest):
+    """The token route's one switch, whatever the engine. Each choice's answer is in one field."""
+
+    def __init__(self, request: JsonObject, extras: Extras) -> None:
+        super().__init__()
+        self.switches[EVIDENCE] = asdict(extras)
+        self._ask_for_usage(request)
+
+    @staticmethod
+    def own_fields(choice: JsonObject) -> OwnFields:
+        given = as_object(choice.get(EVIDENCE))
+        experts = given.get("routed_experts")
+        return OwnFields(
+            given.get("prompt_ids"),
+            [given.get("ids"), given.get("scored_ids")],
+            None,
+            given.get("weight_versions"),
+            given.get("top_logprobs"),
+            (lambda *_: unpack_experts(experts)) if experts else None,
+            given.get("first_routed", 0),
+            given.get("logprobs"),
+            given.get("pieces"),
+            given.get("sampling_mask"),
+        )
+
+    def hide(self, body: JsonObject) -> bool:
+        choices = objects(body.get("choices"))
+        for choice in choices:
+            choice.pop(EVIDENCE, None)
+        return bool(choices) or not (body.get("usage") and "stream_options" in self.switches)
+
+
+class Description(NamedTuple):
+    """What an engine says of itself, beyond its list of models."""
+
+    base_models: dict[str, str]
+    """For each served name, the path or hub id of its tokenizer. `*` stands for any name."""
+    uses_model_defaults: bool = True
+    """Whether Chat fills in sampling settings from the model's generation config."""
+    dropped: tuple[str, ...] = ()
+    """The request fields that a router before it keeps from its token route."""
+
+
 class Engine:
     name = "generic"
     gives_evidence = False
@@ -87,14 +137,31 @@ class Engine:
     """Whether Completions still echoes the prompt when it is asked for ids."""
     preprocessing = Preprocessing()
     ids_advice = logprobs_advice = (
-        "Only vLLM and SGLang are asked for ids. For one behind a router, pass --engine."
+        "Only vLLM and SGLang are asked for ids. For one behind a router, pass --token-route."
     )
     """What `doctor` says if they are missing."""
+    token_call: type[TokenCall] | None = None
+
+    def __init__(self, *, by_tokens: bool = False) -> None:
+        self.by_tokens = by_tokens
+        """Whether Chat requests reach it over the token route."""
 
     def request_evidence(
         self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS
     ) -> EvidenceRequest:
+        if self.by_tokens and protocol is Protocol.CHAT:
+            return RouteRequest(request, extras)
+        return self._own_switches(protocol, request, extras)
+
+    def _own_switches(
+        self, protocol: Protocol, request: JsonObject, extras: Extras
+    ) -> EvidenceRequest:
         return EvidenceRequest()
+
+    @staticmethod
+    async def is_behind(fetch: Fetch) -> bool:
+        """Whether this engine answers behind a router that does not name it."""
+        return False
 
     @staticmethod
     def wrote(response: JsonObject) -> bool:
@@ -139,6 +206,5 @@ class Engine:
         """Return what makes `ids` the prompt of this Chat request, or None if nothing does."""
         return None
 
-    async def base_models(self, cards: list[JsonObject], fetch: Fetch) -> dict[str, str]:
-        """Map each served model name to the path or hub id of its tokenizer."""
-        return {}
+    async def describe(self, cards: list[JsonObject], fetch: Fetch) -> Description:
+        return Description({})

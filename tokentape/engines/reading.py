@@ -4,18 +4,28 @@ A gateway can hide which engine is behind it, so every adapter's own fields are 
 """
 
 from contextlib import suppress
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokentape.engines.base import NO_EXTRAS, Engine, Extras, OwnFields
-from tokentape.engines.evidence import Report, check_counts, ids_in_pieces, read_logprobs, settle
+from tokentape.engines.base import NO_EXTRAS, Engine, Extras, OwnFields, RouteRequest
+from tokentape.engines.evidence import (
+    Report,
+    check_counts,
+    ids_in_pieces,
+    read_ids,
+    read_logprobs,
+    settle,
+)
 from tokentape.engines.native import read_messages, read_responses
 from tokentape.engines.registry import ENGINES
-from tokentape.model.exchange import EvidenceProblem, Generation, Protocol
+from tokentape.engines.token_calls import EVIDENCE
+from tokentape.model.exchange import EvidenceProblem, Generation, Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects
 from tokentape.protocols.choices import choice_count
 from tokentape.protocols.completions import prompts_of
+from tokentape.protocols.replies import first_choice
 
 _NATIVE_READERS = {Protocol.MESSAGES: read_messages, Protocol.RESPONSES: read_responses}
 _SAMPLING_SETTINGS = (
@@ -23,6 +33,9 @@ _SAMPLING_SETTINGS = (
     *("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "ignore_eos"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias"),
 )
+
+MISREAD = (ValueError, TypeError, LookupError, AttributeError, EOFError, OverflowError)
+"""What reading raises where a response is not as its engine's should be."""
 
 
 class _Choice(NamedTuple):
@@ -52,14 +65,22 @@ def read_generations(
     generations = [choice.generation for choice in choices]
     check_counts(generations, as_object(response.get("usage")))
     for choice in choices:
+        if choice.generation.prompt_token_ids is None or choice.generation.token_ids is None:
+            continue
         # If they do not line up they stay unset, and the ids and logprobs are none the worse.
-        with suppress(ValueError, TypeError, LookupError, EOFError, OverflowError):
-            _read_extras(request, choice, extras.experts_per_token)
+        with suppress(*MISREAD):
+            _read_top(request, choice)
+        with suppress(*MISREAD):
+            _read_experts(choice, extras.experts_per_token)
+        with suppress(*MISREAD):
+            _read_sampling_mask(choice)
     return generations
 
 
-def sampling_settings(request: JsonObject) -> JsonObject:
-    return fields_set(request, *_SAMPLING_SETTINGS)
+def sampling_settings(request: JsonObject, response: JsonObject) -> JsonObject:
+    """Return the request's own, and the model's defaults where the token route has sent them."""
+    defaults = as_object(as_object(first_choice(response).get(EVIDENCE)).get("defaults"))
+    return defaults | fields_set(request, *_SAMPLING_SETTINGS)
 
 
 def _read_chat(engine: Engine, response: JsonObject, read: _Choice) -> None:
@@ -77,6 +98,8 @@ def _read_chat(engine: Engine, response: JsonObject, read: _Choice) -> None:
     for own in own_fields:
         report.prompt_carriers.append(own.prompt_ids)
         report.output_carriers += own.output_ids
+        if own.logprobs:
+            report.logprobs, report.pieces = _as_list(own.logprobs), _as_list(own.pieces)
     if entries and all("token_id" in entry for entry in entries):
         report.output_carriers.append([entry["token_id"] for entry in entries])
     generation.message = dict(as_object(choice.get("message")))
@@ -121,6 +144,7 @@ def _choices(response: JsonObject, expected: int) -> list[_Choice]:
         index = indices[position] if is_numbered else position
         finish = choice.get("finish_reason")
         own = [adapter.own_fields(response, choice, index) for adapter in ENGINES.values()]
+        own += [RouteRequest.own_fields(choice)] if EVIDENCE in choice else []
         stops = (fields.stop for fields in own if isinstance(fields.stop, int | str))
         versions = (objects(fields.weight_versions) for fields in own)
         generation = Generation(
@@ -163,12 +187,9 @@ def _cut_echo(generation: Generation, report: Report) -> None:
         report.logprobs, report.pieces = scores[size:], report.pieces[size:]
 
 
-def _read_extras(request: JsonObject, read: _Choice, experts_per_token: int) -> None:
-    """Add the evidence that is captured only on request."""
+def _read_top(request: JsonObject, read: _Choice) -> None:
     generation, choice, own = read
-    prompt, output = generation.prompt_token_ids, generation.token_ids
-    if prompt is None or output is None:
-        return
+    output = _ids(generation.token_ids)
     scored = next((fields.top_logprobs for fields in own if fields.top_logprobs), ())
     rows = [[(token_id, logprob) for logprob, token_id, *_ in row] for row in scored]
     rows = (rows or _top_rows(request, choice))[-len(output) :]
@@ -179,11 +200,32 @@ def _read_extras(request: JsonObject, read: _Choice, experts_per_token: int) -> 
             ids[position, : len(row)] = [token_id for token_id, _ in row]
             logprobs[position, : len(row)] = read_logprobs([logprob for _, logprob in row])
         generation.top_token_ids, generation.top_logprobs = ids, logprobs
-    decode = next((fields.routed_experts for fields in own if fields.routed_experts), None)
-    if decode and experts_per_token:
-        experts = decode(positions := len(prompt) + len(output) - 1, experts_per_token)
-        if experts.ndim == 3 and len(experts) == positions:
-            generation.routed_experts = experts.astype(np.int16)
+
+
+def _read_experts(read: _Choice, per_token: int) -> None:
+    generation = read.generation
+    for own in read.own if per_token else ():
+        if own.routed_experts:
+            length = len(_ids(generation.prompt_token_ids)) + len(_ids(generation.token_ids))
+            experts = own.routed_experts(positions := length - 1 - own.first_routed, per_token)
+            if experts.ndim == 3 and len(experts) == positions:
+                generation.routed_experts = experts.astype(np.int16)
+
+
+def _read_sampling_mask(read: _Choice) -> None:
+    rows = next((own.sampling_mask for own in read.own if own.sampling_mask), None)
+    if rows is None:
+        return
+    sampled = _ids(read.generation.token_ids).tolist()
+    if all(token in row for token, row in zip(sampled, rows, strict=True)):
+        ends = np.cumsum(list(map(len, rows)))
+        flat = read_ids(list(chain.from_iterable(rows)))
+        read.generation.sampling_mask_ids = np.insert(flat, ends, -1)
+
+
+def _ids(ids: TokenIds | None) -> TokenIds:
+    assert ids is not None
+    return ids
 
 
 def _top_rows(request: JsonObject, choice: JsonObject) -> list[list[tuple[Any, Any]]]:

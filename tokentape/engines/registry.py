@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from tokentape.engines.base import Engine
+from tokentape.engines.base import Engine, Fetch
 from tokentape.engines.sglang import Sglang
 from tokentape.engines.vllm import Vllm
 from tokentape.model.jsonio import JsonObject
@@ -15,8 +15,15 @@ def detect(cards: list[JsonObject]) -> type[Engine]:
     return next((ENGINES[owner] for owner in owners if owner in ENGINES), Engine)
 
 
-def engine_named(name: str | None) -> Engine:
-    return ENGINES.get(str(name), Engine)()
+async def detect_behind_router(fetch: Fetch) -> type[Engine]:
+    for engine in ENGINES.values():
+        if await engine.is_behind(fetch):
+            return engine
+    return Engine
+
+
+def engine_named(name: str | None, *, by_tokens: bool = False) -> Engine:
+    return ENGINES.get(str(name), Engine)(by_tokens=by_tokens)
 
 
 def author_of(response: JsonObject) -> Engine:

@@ -1,12 +1,9 @@
 """SGLang."""
 
-import base64
 from typing import Any
 
-import numpy as np
-
 from tokentape.engines.base import (
-    NO_EXTRAS,
+    Description,
     Engine,
     EvidenceRequest,
     Extras,
@@ -19,6 +16,7 @@ from tokentape.engines.preprocessing import (
     dumped_tool,
     with_reasoning_as,
 )
+from tokentape.engines.sglang_tokens import TOO_LONG, SglangTokenCall
 from tokentape.model.exchange import Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.marked import relabelled
@@ -76,21 +74,29 @@ class Sglang(Engine):
     gives_evidence = True
     tokenize_path = "/v1/tokenize"
     preprocessing = _Preprocessing()
-    ids_advice = "Ids in a Chat stream need SGLang 0.5.20 or later."
+    ids_advice = (
+        "Pass --token-route. Its own Chat streams have ids only from 0.5.20 on, and "
+        "sglang-router drops them."
+    )
     logprobs_advice = (
         "Start SGLang with --reasoning-parser or --tool-call-parser. With neither, a stream loses "
         "the logprobs of tokens that have no text."
     )
+    token_call = SglangTokenCall
 
-    def request_evidence(
-        self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS
+    def _own_switches(
+        self, protocol: Protocol, request: JsonObject, extras: Extras
     ) -> EvidenceRequest:
         return _SglangRequest(protocol, request, extras)
 
     @staticmethod
+    async def is_behind(fetch: Fetch) -> bool:
+        return "model_path" in await fetch("/get_model_info")
+
+    @staticmethod
     def own_fields(response: JsonObject, choice: JsonObject, index: int) -> OwnFields:
         def experts(rows: int, per_token: int) -> Any:
-            return np.frombuffer(base64.b64decode(encoded), "<i4").reshape(rows, -1, per_token)
+            return SglangTokenCall.decode_experts(encoded, (rows, -1, per_token))
 
         extension, meta = as_object(response.get("sglext")), as_object(choice.get("meta_info"))
         outputs = extension.get("output_ids")
@@ -114,7 +120,7 @@ class Sglang(Engine):
 
     def lacks_room(self, refusal: str) -> bool:
         # It has no code for this. vLLM shortens the reply instead.
-        return refusal.startswith("Requested token count exceeds")
+        return refusal.startswith(TOO_LONG)
 
     def tokenize_request(self, chat_request: JsonObject) -> JsonObject:
         body = super().tokenize_request(chat_request)
@@ -124,11 +130,17 @@ class Sglang(Engine):
     def prompt_fields(self, request: JsonObject, ids: TokenIds | list[int]) -> JsonObject | None:
         return {"input_ids": ids} if request.get("input_ids") is None else None
 
-    async def base_models(self, cards: list[JsonObject], fetch: Fetch) -> dict[str, str]:
-        info = await fetch("/model_info")
+    async def describe(self, cards: list[JsonObject], fetch: Fetch) -> Description:
+        # sglang-router passes on only the older names of these routes.
+        info = await fetch("/model_info") or await fetch("/get_model_info")
         path = info.get("tokenizer_path") or info.get("model_path")
-        # The one base model serves every name, known or not.
-        return {"*": path} if isinstance(path, str) else {}
+        server = await fetch("/get_server_info") if self.by_tokens else {}
+        return Description(
+            # The one base model serves every name, known or not.
+            {"*": path} if isinstance(path, str) else {},
+            server.get("sampling_defaults", "model") == "model",
+            ("logit_bias", "cache_salt") if server.get("router_manager") else (),
+        )
 
 
 class _SglangRequest(EvidenceRequest):

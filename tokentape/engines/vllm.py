@@ -1,13 +1,9 @@
 """vLLM."""
 
-import base64
-import io
 from typing import Any
 
-import numpy as np
-
 from tokentape.engines.base import (
-    NO_EXTRAS,
+    Description,
     Engine,
     EvidenceRequest,
     Extras,
@@ -21,6 +17,7 @@ from tokentape.engines.preprocessing import (
     texts_of,
     with_reasoning_as,
 )
+from tokentape.engines.vllm_tokens import VllmTokenCall
 from tokentape.model.exchange import Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects, without_nulls
 from tokentape.model.marked import join
@@ -66,14 +63,13 @@ class Vllm(Engine):
     ends_on_eos = True
     echoes_with_ids = False
     preprocessing = _Preprocessing()
-    ids_advice = "Upgrade vLLM: older ones omit ids, above all in streamed tool calls."
+    ids_advice = "Pass --token-route. Older releases omit ids, above all in streamed tool calls."
     logprobs_advice = "Check that --max-logprobs and speculative decoding allow logprobs."
+    token_call = VllmTokenCall
+    fingerprint: str | None = None
 
-    def __init__(self) -> None:
-        self.fingerprint: str | None = None
-
-    def request_evidence(
-        self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS
+    def _own_switches(
+        self, protocol: Protocol, request: JsonObject, extras: Extras
     ) -> EvidenceRequest:
         return _VllmRequest(self, protocol, request, extras)
 
@@ -84,7 +80,7 @@ class Vllm(Engine):
     @staticmethod
     def own_fields(response: JsonObject, choice: JsonObject, index: int) -> OwnFields:
         def experts(rows: int, per_token: int) -> Any:
-            return np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)
+            return VllmTokenCall.decode_experts(encoded, (rows, -1, per_token))
 
         encoded = choice.get("routed_experts") or ""
         stop, versions = choice.get("stop_reason"), choice.get("weight_versions")
@@ -109,11 +105,11 @@ class Vllm(Engine):
             return None
         return {"kv_transfer_params": transfer | {"prompt_token_ids": ids}}
 
-    async def base_models(self, cards: list[JsonObject], fetch: Fetch) -> dict[str, str]:
+    async def describe(self, cards: list[JsonObject], fetch: Fetch) -> Description:
         roots = {card.get("id"): card.get("root") for card in cards}
         # A LoRA's own root is the adapter, which need not hold a tokenizer.
         found = {card.get("id"): roots.get(card.get("parent") or card.get("id")) for card in cards}
-        return {str(model): root for model, root in found.items() if isinstance(root, str)}
+        return Description({str(m): root for m, root in found.items() if isinstance(root, str)})
 
 
 class _VllmRequest(EvidenceRequest):

@@ -95,6 +95,7 @@ class Format(StrEnum):
         "spans": [{**_EXTENT, "kind": "string", "message_index": "int64"}],
         "edited": "bool",
         "routed_experts": _EXPERTS,
+        "sampling_mask": [_IDS],
         "split_reason": {
             **dict.fromkeys(("kind", "record_id", "advice"), "string"), "token": "int64"
         },
@@ -110,6 +111,7 @@ class Format(StrEnum):
         "completion_ids": _IDS,
         "logprobs": _REALS,
         "env_mask": _MASK,
+        "sampling_mask": [_IDS],
     })
     VERL = "verl", Shape(Takes.ON_POLICY, tokens.each_record(tokens.verl), {
         **_RL_RECORD,
@@ -121,6 +123,7 @@ class Format(StrEnum):
         "num_turns": "int64",
         "metrics": {"generate_sequences": "float64"},
         "routed_experts": _EXPERTS,
+        "sampling_mask": [_IDS],
     })
     SLIME = "slime", Shape(Takes.ON_POLICY, tokens.each_record(tokens.slime), {
         **_RL_RECORD,
@@ -130,6 +133,7 @@ class Format(StrEnum):
         "status": "string",
         **dict.fromkeys(("response_length", "index", "rollout_id", "group_index"), "int64"),
         "rollout_routed_experts": _EXPERTS,
+        "sampling_mask": [_IDS],
     })
     TINKER = "tinker", Shape(Takes.ON_POLICY, tokens.each_record(tokens.tinker), {
         **_RL_RECORD,

@@ -21,6 +21,16 @@ class _Sequence:
         # Trainers multiply by the mask, and NaN times 0 would still be NaN.
         self.logprobs = np.where(self.mask, record.logprobs, 0.0)
         self.start = int(self.mask.argmax())
+        self._record = record
+
+    def sampling_mask(self) -> list[list[int]] | None:
+        """A token that was not sampled stands alone in its row, which makes its ratio 1."""
+        if (sampled := self._record.sampling_mask) is None:
+            return None
+        places = np.flatnonzero(self._record.flags & TokenFlag.SAMPLED.value).tolist()
+        rows = dict(zip(places, sampled, strict=True))
+        rest = enumerate(self.ids[self.start :].tolist(), self.start)
+        return [rows[at] if self.mask[at] else [token] for at, token in rest]
 
 
 def each_record(
@@ -70,6 +80,7 @@ def trl_grpo(record: Record, _: TrajectoryData) -> JsonObject:
         "completion_ids": whole.ids[whole.start :],
         "logprobs": whole.logprobs[whole.start :],
         "env_mask": whole.mask[whole.start :],
+        "sampling_mask": whole.sampling_mask(),
     }
 
 
@@ -86,6 +97,7 @@ def verl(record: Record, source: TrajectoryData) -> JsonObject:
         "num_turns": 2 * len(calls),
         "metrics": {"generate_sequences": seconds},
         "routed_experts": record.routed_experts,
+        "sampling_mask": whole.sampling_mask(),
     }
 
 
@@ -102,6 +114,7 @@ def slime(record: Record, source: TrajectoryData) -> JsonObject:
         "rollout_id": _number(info.id),
         "group_index": _number(info.run, info.group) if info.group else _number(info.id),
         "rollout_routed_experts": record.routed_experts,
+        "sampling_mask": whole.sampling_mask(),
     }
 
 

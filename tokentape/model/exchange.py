@@ -23,6 +23,7 @@ ARRAY_TYPES = {
     "top_token_ids": "<i4",
     "top_logprobs": "<f8",
     "routed_experts": "<i2",
+    "sampling_mask_ids": "<i4",
 }
 """The fields of a generation that are arrays."""
 
@@ -35,7 +36,7 @@ EXCHANGE_FIELDS = Fields(
 GENERATION_FIELDS = Fields(
     "index prompt_token_ids token_ids logprobs prompt_logprobs finish_reason stop_reason "
     "stop_tokens evidence_problem message prompt_index weight_versions pieces top_token_ids "
-    "top_logprobs routed_experts"
+    "top_logprobs routed_experts sampling_mask_ids"
 )
 
 _LOGPROB_CLAMP = -9999.0
@@ -126,7 +127,10 @@ class Generation:
     """The likeliest tokens at each sampled position, a row each. -1 pads a row."""
     top_logprobs: Logprobs | None = None
     routed_experts: Experts | None = None
-    """By position, layer and rank, for every token but the last."""
+    """By position, layer and rank, up to the last token but one. On the token route they begin
+    where those of an earlier generation end."""
+    sampling_mask_ids: TokenIds | None = None
+    """For each sampled token, the ids that it was drawn from and then -1."""
 
     @property
     def has_exact_ids(self) -> bool:

@@ -104,6 +104,8 @@ class Record:
     run: str | None = None
     group: str | None = None
     reward: float | None = None
+    sampling_mask: list[list[int]] | None = field(default=None, kw_only=True)
+    """For each SAMPLED token, the ids that it was drawn from. Only if they were captured."""
 
     @property
     def loss_mask(self) -> NDArray[np.uint8]:
@@ -138,6 +140,7 @@ class Record:
             "top_token_ids": self.top_token_ids,
             "top_logprobs": self.top_logprobs,
             "routed_experts": self.routed_experts,
+            "sampling_mask": self.sampling_mask,
             "split_reason": self.split_reason and self.split_reason.to_json(),
         }
 

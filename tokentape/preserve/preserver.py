@@ -85,7 +85,6 @@ class Preserver:
 
     async def close(self) -> None:
         await self._probes.close()
-        self._seams.close()
         self._finder.close()
 
     def _keys_of(self, call: OutgoingCall) -> ConversationKeys:

@@ -4,14 +4,10 @@ They are cut from a rendering of the reply and what follows it, so they are the 
 turns before it are left out, unless the template is seen to carry state from turn to turn.
 """
 
-import asyncio
 import functools
 import json
 import re
-import threading
-import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -25,12 +21,11 @@ from tokentape.tokenization.failures import AttributionError
 from tokentape.tokenization.templates.catalog import Tokenizers
 from tokentape.tokenization.templates.chat_model import ChatModel
 from tokentape.tokenization.templates.encoder import Encoder
+from tokentape.tokenization.templates.process import RenderProcess
 from tokentape.tokenization.templates.renderer import Rendering
 from tokentape.tokenization.templates.turns import AssistantTurn
 
 _T = TypeVar("_T")
-# Long enough to load a tokenizer that is on disk. A download goes on without the call.
-_PATIENCE_SECONDS = 60
 # Harmony ends the reasoning's message and begins another.
 _CLOSER = re.compile(rb"\s*((?:<[^<>\s]{1,40}>|\[/[A-Z_]{1,40}\])(?:<\|start\|>assistant)?)")
 _TOOL = {
@@ -177,67 +172,36 @@ class Seams:
 
 
 class SeamProcess:
-    """Runs `Seams` in a process of its own.
+    """Runs `Seams` in the process that renders."""
 
-    In the relay's, loading a tokenizer would stall every stream, and in the worker's, a call would
-    wait behind the building of records.
-    """
-
-    def __init__(self, call_child: Callable[..., Any]) -> None:
-        """`call_child(f, *arguments)` blocks, and returns `f(tokenizers, *arguments)`."""
-        self._call_child = call_child
-        # Its own thread, so that a queue here cannot use up those that reach the store.
-        self._thread = ThreadPoolExecutor(1, "render")
-        self._busy_since: float | None = None
+    def __init__(self, process: RenderProcess) -> None:
+        self._process = process
 
     async def run(self, method: Callable[..., _T], call: OutgoingCall, *arguments: Any) -> _T:
         """Call a method of `Seams` with this call's request, or raise MissError."""
-        job = (method, call.engine.name, call.base_model, call.request, *arguments)
-        # Counted from the job that holds the others up, or each call would wait for it anew.
-        now = time.monotonic()
-        patience = _PATIENCE_SECONDS - (now - (self._busy_since or now))
+        model, job = call.request.get("model"), (method, call.engine.name, call.request, *arguments)
         try:
-            async with asyncio.timeout(patience):
-                result: _T = await asyncio.wrap_future(self._thread.submit(self._hand_over, *job))
-        except TimeoutError:
-            detail = f"The tokenizer was not ready after {_PATIENCE_SECONDS} s."
-            raise MissError(Miss.NO_TOKENIZER, detail) from None
+            result: _T = await self._process.run(_run_in_child, model, call.base_model, *job)
+        except AttributionError as error:
+            raise MissError(Miss.NO_TOKENIZER, error.detail) from None
         if isinstance(result, MissError):
             raise result
         return result
 
-    def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
-
-    def _hand_over(self, *job: Any) -> Any:
-        self._busy_since = time.monotonic()
-        try:
-            return self._call_child(_run_in_child, *job)
-        finally:
-            self._busy_since = None
-
 
 def _run_in_child(
     tokenizers: Tokenizers,
+    model: ChatModel,
     method: Callable[..., Any],
     engine: str,
-    base_model: str | None,
     request: JsonObject,
     *arguments: Any,
 ) -> Any:
-    """Runs in the child, where an exception that is raised would be logged as a fault."""
-    name = request.get("model")
-    try:
-        model = tokenizers.find(name, base_model)
-    except AttributionError as error:
-        # The hub can take long to say no again, and no call is to wait for that.
-        threading.Thread(target=tokenizers.has, args=(name, base_model), daemon=True).start()
-        return MissError(Miss.NO_TOKENIZER, f"{error.detail} Pass --tokenizer.")
     seams = _seams(model, engine, json.dumps(tokenizers.chat_template_kwargs or {}))
     try:
         return method(seams, tokenizers.applied_to(request), *arguments)
     except MissError as error:
-        return error
+        return error  # Raised, it would be logged as a fault.
 
 
 @functools.lru_cache(64)

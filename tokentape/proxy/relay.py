@@ -109,7 +109,7 @@ class Relay:
             began = time.perf_counter()
             request = self._attempt.http_request()
             self._progress.own_seconds += time.perf_counter() - began
-            response = await upstream.request("POST", *request)
+            response = await upstream.request("POST", *request, self._placement.trajectory_id)
             if response.status not in REFUSED or not self._attempt.has_additions:
                 return response
             with response:

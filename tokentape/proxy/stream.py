@@ -14,6 +14,7 @@ from tokentape.model.jsonio import JsonObject
 from tokentape.protocols import sse
 from tokentape.protocols.base import Translation
 from tokentape.protocols.chunk_patterns import ChunkPattern, PatternReader
+from tokentape.protocols.replies import first_choice
 from tokentape.proxy.attempt import Attempt
 
 logger = logging.getLogger(__name__)
@@ -125,7 +126,8 @@ class Repeats:
     def expect(self, chunk: JsonObject) -> None:
         """Get ready for more chunks like this one, if the one before was like it too."""
         # A translation reads the logprobs that its caller has asked for.
-        if self._translation and "logprobs" not in self._evidence.switches:
+        is_own = "logprobs" not in self._evidence.switches and first_choice(chunk).get("logprobs")
+        if self._translation and is_own:
             return
         last, pattern = self._pattern, ChunkPattern.of(chunk)
         self._pattern = pattern

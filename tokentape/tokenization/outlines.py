@@ -6,13 +6,14 @@ repeat, so the worker can derive and store them without ever laying those tokens
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokentape.engines.samples import Sample
-from tokentape.model.exchange import Exchange, Generation, Logprobs, TokenIds, are_known
+from tokentape.model.exchange import Exchange, Experts, Generation, Logprobs, TokenIds, are_known
 from tokentape.model.record import Flags, Record, RecordGeneration, Span, TokenFlag
 from tokentape.model.split import SplitReason
 from tokentape.tokenization.histories.tree import History
@@ -138,19 +139,38 @@ class Outline:
 
 
 def add_extras(record: Record, placed: Sequence[tuple[int, Generation]]) -> None:
-    """Give a record the top logprobs and routed experts that all its generations have."""
+    """Give a record the extra evidence that all its generations have."""
     generations = [generation for _, generation in placed]
     ids = [g.top_token_ids for g in generations if g.top_token_ids is not None]
     logprobs = [g.top_logprobs for g in generations if g.top_logprobs is not None]
     if len(ids) == len(logprobs) == len(placed) > 0:
         record.top_token_ids, record.top_logprobs = _stacked(ids, -1), _stacked(logprobs, np.nan)
-    routed = [(start, g.routed_experts) for start, g in placed if g.routed_experts is not None]
-    if len(routed) == len(placed) > 0 and len(routed[-1][1]) == len(record.token_ids) - 1:
-        record.routed_experts = routed[-1][1].copy()
-        # A later prefill may route the same token otherwise than when it was sampled.
-        for start, experts in routed[:-1]:
-            if experts.shape[1:] == record.routed_experts.shape[1:]:
-                record.routed_experts[start - 1 : len(experts)] = experts[start - 1 :]
+    masks = [g.sampling_mask_ids for g in generations if g.sampling_mask_ids is not None]
+    if len(masks) == len(placed) > 0:
+        runs = groupby(np.concatenate(masks).tolist(), lambda token: token >= 0)
+        record.sampling_mask = [list(run) for is_row, run in runs if is_row]
+    record.routed_experts = _routed_experts(placed, len(record.token_ids) - 1)
+
+
+def _routed_experts(placed: Sequence[tuple[int, Generation]], length: int) -> Experts | None:
+    """A generation's rows end at its last token but one, and may leave out what came before."""
+    parts = [
+        (start - 1, start - 1 + len(g.token_ids), g.routed_experts)
+        for start, g in placed
+        if g.routed_experts is not None and g.token_ids is not None
+    ]
+    if not parts or len(parts) < len(placed) or parts[-1][1] != length:
+        return None
+    table = np.empty((length, *parts[-1][2].shape[1:]), np.int16)
+    parts = [part for part in parts if part[2].shape[1:] == table.shape[1:]]
+    missing = length
+    for _, end, rows in reversed(parts):
+        if 0 <= (first := end - len(rows)) < missing <= end:
+            table[first:missing], missing = rows[: missing - first], first
+    # A later prefill may route the same token otherwise than when it was sampled.
+    for start, end, rows in parts:
+        table[start:end] = rows[start - end :]
+    return None if missing else table
 
 
 def _stacked(tables: Sequence[np.ndarray], filler: float) -> np.ndarray:

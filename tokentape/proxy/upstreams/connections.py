@@ -30,9 +30,50 @@ class UpstreamError(Exception):
 class Response:
     """A response whose body may still be arriving. Closing it early hangs up on the server."""
 
+    def __init__(self, status: int, headers: Headers) -> None:
+        self.status, self.headers = status, headers
+
+    @property
+    def ok(self) -> bool:
+        return self.status < 400
+
+    @property
+    def is_event_stream(self) -> bool:
+        return self._header(b"content-type").startswith(b"text/event-stream")
+
+    async def read_some(self) -> bytes:
+        """Return what has arrived of the body, and nothing only at its end."""
+        raise NotImplementedError
+
+    async def peek_line(self) -> bytes:
+        """Return the body's first line, or the start of a long one, and leave it unread."""
+        raise NotImplementedError
+
+    async def read(self) -> bytes:
+        parts = []
+        while data := await self.read_some():
+            parts.append(data)
+        return b"".join(parts)
+
+    def close(self) -> None:
+        pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _header(self, name: bytes) -> bytes:
+        for key, value in self.headers:
+            if key == name:
+                return value.strip().lower()
+        return b""
+
+
+class _Received(Response):
     def __init__(self, connection: "_Connection") -> None:
-        self.status = 0
-        self.headers: Headers = []
+        super().__init__(0, [])
         self.is_whole = False
         self.parser = httptools.HttpResponseParser(self)
         self._connection = connection
@@ -45,20 +86,11 @@ class Response:
         self._ends_with_connection = False
         self._may_reuse = False
 
-    @property
-    def ok(self) -> bool:
-        return self.status < 400
-
-    @property
-    def is_event_stream(self) -> bool:
-        return self._header(b"content-type").startswith(b"text/event-stream")
-
     async def wait_for_head(self) -> None:
         while not self.status:
             await self._next_change()
 
     async def read_some(self) -> bytes:
-        """Return what has arrived of the body, and nothing only at its end."""
         while not (self._unread or self.is_whole):
             await self._next_change()
         data = b"".join(self._unread)
@@ -68,7 +100,6 @@ class Response:
         return data
 
     async def peek_line(self) -> bytes:
-        """Return the body's first line, or the start of a long one, and leave it unread."""
         while True:
             start = b"".join(self._unread)[:_PEEK_BYTES]
             is_all = self.is_whole or self._error or len(start) == _PEEK_BYTES
@@ -76,22 +107,10 @@ class Response:
                 return start.splitlines()[0] if start else b""
             await self._next_change()
 
-    async def read(self) -> bytes:
-        parts = []
-        while data := await self.read_some():
-            parts.append(data)
-        return b"".join(parts)
-
     def close(self) -> None:
         if self._connection.response is self:
             self._connection.release(reuse=self._may_reuse)
             del self.parser  # It refers back to us.
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def end(self, error: str | None = None) -> None:
         """Take note that nothing more will arrive."""
@@ -139,12 +158,6 @@ class Response:
             self.is_whole, self._may_reuse = True, self.parser.should_keep_alive()
             self._wake()
 
-    def _header(self, name: bytes) -> bytes:
-        for key, value in self.headers:
-            if key == name:
-                return value.strip().lower()
-        return b""
-
     def _next_change(self) -> asyncio.Future[None]:
         if self._error:
             raise UpstreamError(self._error)
@@ -161,7 +174,7 @@ class _Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self, idle: dict["_Connection", float]) -> None:
-        self.response: Response | None = None
+        self.response: _Received | None = None
         self._idle = idle
 
     def connection_made(self, transport: Any) -> None:
@@ -183,7 +196,7 @@ class _Connection(asyncio.Protocol):
             self.response.end(_described(error) if error else None)
 
     async def send(self, head: bytes, body: bytes) -> Response:
-        response = self.response = Response(self)
+        response = self.response = _Received(self)
         try:
             if self.transport.is_closing():
                 response.end()

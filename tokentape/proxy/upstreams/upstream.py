@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from functools import partial
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 
-from tokentape.engines.registry import detect, engine_named
+from tokentape.engines.base import Description, Engine
+from tokentape.engines.registry import detect, detect_behind_router, engine_named
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.names import upstream_name
@@ -37,10 +38,14 @@ class _NotNowError(UpstreamError):
 
 
 class Upstream:
+    by_tokens = False
+
     def __init__(self, url: str, engine: str = "auto", key: str | None = None) -> None:
         parsed = urlsplit(url)
         self.name = upstream_name(url)
-        self.engine = engine_named(engine)
+        self.engine = engine_named(engine, by_tokens=self.by_tokens)
+        self.description = Description({})
+        self.discovery_failure: RefusalError | None = None
         self.models: list[str] = []
         self.is_healthy = True
         self.is_drained = False
@@ -54,7 +59,6 @@ class Upstream:
             login = unquote_to_bytes(f"{parsed.username}:{parsed.password or ''}")
             self._login = b"Basic " + base64.b64encode(login)
         self._detects = engine == "auto"
-        self._base_models: dict[str, str] = {}
         self._context_lengths: dict[str, object] = {}
         self._discovered_at: float | None = None
         self._discovery: asyncio.Task[None] | None = None
@@ -94,7 +98,8 @@ class Upstream:
             await self.discover([])
 
     def base_model(self, model: object) -> str | None:
-        return self._base_models.get(str(model)) or self._base_models.get("*")
+        known = self.description.base_models
+        return known.get(str(model)) or known.get("*")
 
     def context_length(self, model: object) -> int | None:
         """An adapter, which states none, has that of the server's first model."""
@@ -120,7 +125,13 @@ class Upstream:
             await asyncio.shield(self._discovery)
 
     async def request(
-        self, method: str, path: str, query: bytes, headers: Headers, body: bytes
+        self,
+        method: str,
+        path: str,
+        query: bytes,
+        headers: Headers,
+        body: bytes,
+        trajectory_id: str = "",
     ) -> Response:
         """Send a request on, and return once its headers are in. The caller closes the response."""
         target = self._target(path) + (query and b"?" + query)
@@ -145,8 +156,9 @@ class Upstream:
             raise self.failure(error) from error
         return body if response.ok or not self._key else redact(body, self._key.encode())
 
-    def failure(self, error: UpstreamError) -> RefusalError:
-        message = f"Tokentape got no answer from its upstream {self.name}: {error}"
+    def failure(self, error: UpstreamError | TimeoutError) -> RefusalError:
+        cause = str(error) or "it took too long"
+        message = f"Tokentape got no answer from its upstream {self.name}: {cause}"
         return RefusalError(502, "upstream_unavailable", message)
 
     async def close(self) -> None:
@@ -158,15 +170,24 @@ class Upstream:
         fetch = partial(self.fetch, headers)
         try:
             cards = objects((await fetch("/v1/models")).get("data"))
-            if self._detects and type(self.engine) is not (found := detect(cards)):
-                self.engine = found()
+            if self._detects:
+                found = detect(cards)
+                # A router drops the ids on Chat, so only the token route has a use for this.
+                if found is Engine and self.by_tokens:
+                    found = await detect_behind_router(fetch)
+                if type(self.engine) is not found:
+                    self.engine = found(by_tokens=self.by_tokens)
             self.models = [str(card.get("id")) for card in cards]
             self._context_lengths = {str(c.get("id")): c.get("max_model_len") for c in cards}
-            self._base_models = await self.engine.base_models(cards, fetch)
+            self.description = await self.engine.describe(cards, fetch)
         except (UpstreamError, TimeoutError) as error:
+            self.discovery_failure = self.failure(error)
+            if (status := getattr(error, "status", None)) in (401, 403):
+                self.discovery_failure.status = status
             if isinstance(error, TimeoutError):  # Or every call would wait this long.
                 self._discovered_at = time.monotonic()
             return
+        self.discovery_failure = None
         if self._discovered_at is None:
             self._announce()
         self._discovered_at = time.monotonic()
@@ -177,8 +198,8 @@ class Upstream:
         else:
             logger.warning(
                 "The upstream %s is neither vLLM nor SGLang, so it is not asked for token ids. "
-                "If it is one of them behind a router, pass --engine.",
-                self.name,
+                "If it is one of them behind a router, pass %s.",
+                *(self.name, "--engine" if self.by_tokens else "--token-route or --engine"),
             )
 
     def _set_health(self, is_healthy: bool) -> None:

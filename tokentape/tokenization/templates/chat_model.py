@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from tokentape.engines.registry import engine_named
+from tokentape.model.jsonio import JsonObject
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.templates.conversation import ChatFormat
 from tokentape.tokenization.templates.deepseek import DSML, DeepSeekV4, DeepSeekV32
@@ -49,6 +50,9 @@ class ChatModel:
     """The encoder that vLLM uses for this family in place of a template."""
     keeps_history: bool = True
     """Whether what no engine served is rendered with earlier reasoning, by default."""
+    source: str = ""
+    """The folder or hub id that it was loaded from."""
+    response_template: JsonObject | None = None
 
     def __post_init__(self) -> None:
         self.renderer = lru_cache(_RENDERERS_KEPT)(self._renderer)
@@ -64,11 +68,13 @@ class ChatModel:
         named = given if isinstance(given, dict) else {"default": given}
         templates = {name: stock_template(template) for name, template in named.items()}
         special = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
-        native = native_name(vocabulary.added, bool(templates), str(tokenizer.name_or_path))
+        source = str(tokenizer.name_or_path)
+        native = native_name(vocabulary.added, bool(templates), source)
         # `get_tokenizer` knows whether the user has chosen a template instead, or removal.
         native = getattr(tokenizer.apply_chat_template, "native", native)
         keeps_history = getattr(tokenizer.apply_chat_template, "keeps_history", True)
-        return cls(vocabulary, special, templates, native, keeps_history)
+        parsing = getattr(tokenizer, "response_template", None)
+        return cls(vocabulary, special, templates, native, keeps_history, source, parsing)
 
     def _renderer(
         self,

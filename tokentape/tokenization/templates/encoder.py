@@ -4,13 +4,16 @@ Text is only ever cut after an added token, or where the engine itself cut it: a
 generation prompt. So the pieces have the ids that the whole would have.
 """
 
+import hashlib
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
+from collections.abc import MutableMapping
 from itertools import pairwise
 
 import numpy as np
 
 from tokentape.model.exchange import TokenIds
+from tokentape.model.jsonio import text_bytes
 from tokentape.model.record import SpanKind
 from tokentape.tokenization.templates.renderer import Rendering
 from tokentape.tokenization.templates.turns import AssistantTurn
@@ -49,6 +52,25 @@ class Encoder:
         while count and self.vocabulary.added_text(int(tokens.ids[count - 1])) is None:
             count -= 1
         return tokens.part(slice(count))
+
+    def whole(self, known: MutableMapping[bytes, TokenIds]) -> TokenIds:
+        """Encode all the text. `known` keeps each turn's ids, since the next prompt repeats it."""
+        text, added = self.rendering.text, self.vocabulary.added
+        stops = "|".join(re.escape(stop) for stop in self.rendering.terminators if stop in added)
+        found = re.finditer(stops, text) if stops else ()
+        escapes = self.rendering.escapes_bodies
+        cuts = [(m.end(), m[0]) for m in found if not (escapes and self._is_in_body(m.start()))]
+        parts = []
+        for (start, self._after), (end, _) in pairwise([(0, ""), *cuts, (len(text), "")]):
+            key = hashlib.blake2b(text_bytes(self._after + text[start:end]), digest_size=16)
+            if escapes:
+                first, last = (bisect_left(self._body_starts, at) for at in (start, end))
+                edges = [(m.start - start, m.end - start) for m in self._bodies[first:last]]
+                key.update(repr(edges).encode())
+            if (ids := known.get(key.digest())) is None:
+                ids = known[key.digest()] = self.peek(end, start).ids
+            parts.append(ids)
+        return np.concatenate(parts)
 
     def opening(self, turn: AssistantTurn) -> TokenIds:
         """Return the rest of the generation prompt under which this turn would be sampled."""

@@ -15,8 +15,8 @@ from tokentape.model.marked import Mark, marks_of, plain
 from tokentape.model.record import SpanKind
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 
-_TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]"
-_PIECE = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
+TAG = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]"
+_PIECE = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
 _BLANK_LINES = re.compile(r"\s*\n")
 # A text turn does not show the tokens with which these families end a tool call.
 _TOOL_TERMINATORS = ("<|call|>", "<|eom_id|>", "<|observation|>", "<|tool_response>")
@@ -185,4 +185,4 @@ def _shared(one: list[str], other: list[str]) -> list[str]:
 
 def _tags(pieces: list[str]) -> list[str]:
     """Return the tags with which the pieces begin, whitespace aside."""
-    return list(takewhile(re.compile(_TAG).fullmatch, (p for p in pieces if p.strip())))
+    return list(takewhile(re.compile(TAG).fullmatch, (p for p in pieces if p.strip())))

@@ -82,6 +82,14 @@ class Vocabulary:
         known = self._bytes
         return [known[n] if n in known else known.setdefault(n, self._piece(n)) for n in ids]
 
+    def all_pieces(self) -> list[bytes]:
+        size = max([self.tokenizer.get_vocab_size() - 1, *self._added_texts]) + 1
+        return list(map(self._piece, range(size)))
+
+    def special_ids(self) -> list[int]:
+        """Return the tokens that an engine leaves out of a reply's text."""
+        return [n for n, t in self.tokenizer.get_added_tokens_decoder().items() if t.special]
+
     def added_text(self, token_id: int) -> str | None:
         return self._added_texts.get(token_id)
 

@@ -1,0 +1,147 @@
+"""Sending an engine token ids and reading the ids that it samples. Adapters subclass this."""
+
+import base64
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokentape.model import jsonio
+from tokentape.model.exchange import Experts, TokenIds
+from tokentape.model.jsonio import JsonObject, as_object
+from tokentape.protocols.choices import choice_count, error_message
+
+EVIDENCE = "token_route"
+"""The switch of a Chat request on the token route, and the field of each choice that answers it."""
+
+
+class UnservableError(ValueError):
+    """The token route cannot honour a request. The message names what stands in the way."""
+
+
+class Grammar(NamedTuple):
+    kind: str
+    """`json_schema`, `regex`, `ebnf`, or `structural_tag` in xgrammar's form."""
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """What an engine is to sample. `request` is the Chat request, for its sampling settings."""
+
+    request: JsonObject
+    prompt: TokenIds
+    room: int | None = None
+    """How many tokens the context has left."""
+    defaults: JsonObject = field(default_factory=dict)
+    """The model's own generation settings, which not every route applies."""
+    end_ids: tuple[int, ...] = ()
+    """The tokens that end a turn."""
+    eos_ids: tuple[int, ...] = ()
+    """Those at which an engine stops unasked."""
+    grammar: Grammar | None = None
+    top_logprobs: int = 0
+    experts_from: int | None = None
+    """The first position whose routed experts are wanted, if any are."""
+    sampling_masks: bool = False
+
+    @property
+    def stream(self) -> bool:
+        return bool(self.request.get("stream"))
+
+    @property
+    def max_tokens(self) -> Any:
+        limit = self.request.get("max_completion_tokens")
+        return self.request.get("max_tokens") if limit is None else limit
+
+    @property
+    def stop_token_ids(self) -> list[Any]:
+        own = () if self.request.get("ignore_eos") else self.end_ids
+        return [*(self.request.get("stop_token_ids") or ()), *set(own).difference(self.eos_ids)]
+
+
+@dataclass(slots=True)
+class Output:
+    """What an engine has said of one choice so far. Nothing is checked yet."""
+
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[Any] = field(default_factory=list)
+    scored_ids: list[Any] = field(default_factory=list)
+    """The ids again, where the logprobs name them."""
+    top_logprobs: list[Any] = field(default_factory=list)
+    """For each position, lists of a logprob and its id, the likeliest first."""
+    sampling_mask: list[Any] = field(default_factory=list)
+    text: str = ""
+    """The beginning of the reply, as the engine's own tokenizer spells it."""
+    finish_reason: str | None = None
+    stop: Any = None
+    weight_versions: Any = None
+    routed_experts: str | None = None
+
+
+class TokenCall:
+    """One request for an order, and the reader of its response. No I/O."""
+
+    reasoning_field = "reasoning_content"
+    stop_field = "stop_reason"
+    """As the engine's own Chat route names them."""
+    unsupported: tuple[str, ...] = ()
+    """The fields of its Chat route that this one cannot honour."""
+    defers_grammar = False
+    """If a structural tag does not bind the first token, whether that is because the engine waits
+    for the reasoning to end. Otherwise a router has dropped it."""
+
+    def __init__(self, order: Order) -> None:
+        self.order = order
+        self.path = ""
+        self.body: JsonObject = {}
+        self.applied: JsonObject = {}
+        """The model's default settings that the body spells out."""
+        self.outputs = [Output() for _ in range(choice_count(order.request))]
+        self.prompt_ids: Any = order.prompt
+        self.usage: JsonObject = {}
+        self.error: JsonObject | None = None
+
+    def read(self, data: bytes) -> None:
+        """Take one event's data, or a whole response. A malformed one raises."""
+        body = jsonio.loads(data)
+        for part in body if isinstance(body, list) else (body,):
+            if ("error" in part or part.get("object") == "error") and error_message(part):
+                self.error = part
+            else:
+                self._read(part)
+
+    def unavailable(self, status: int) -> bool:
+        """Whether a status may mean that the engine lacks the route that the extras need."""
+        return False
+
+    def room_in(self, refusal: str) -> int | None:
+        """Return how many tokens the context has left, if a refusal of our own limit says so."""
+        return None
+
+    @staticmethod
+    def decode_experts(encoded: str, shape: tuple[int, int, int]) -> Experts:
+        """One of the positions and the layers in `shape` is -1."""
+        raise NotImplementedError
+
+    def _read(self, body: JsonObject) -> None:
+        raise NotImplementedError
+
+    def _apply_defaults(self) -> JsonObject:
+        """Return the request with the defaults that the engine's Chat route would fill in."""
+        request, names = self.order.request, ("temperature", "top_p", "top_k", "min_p")
+        defaults = jsonio.fields_set(self.order.defaults, *names, "repetition_penalty")
+        self.applied = {k: v for k, v in defaults.items() if request.get(k) is None}
+        return request | self.applied
+
+
+def pack_experts(experts: Experts) -> JsonObject:
+    return {
+        "shape": experts.shape,
+        "data": base64.b64encode(experts.astype("<i2").tobytes()).decode(),
+    }
+
+
+def unpack_experts(packed: Any) -> Experts:
+    data = base64.b64decode(as_object(packed)["data"])
+    return np.frombuffer(data, "<i2").reshape(packed["shape"])

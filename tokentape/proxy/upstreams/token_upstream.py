@@ -1,0 +1,211 @@
+"""An upstream that answers Chat requests by its token route. Nothing above it can tell."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+from tokentape.engines.base import NO_EXTRAS, Description, Extras
+from tokentape.engines.reading import MISREAD
+from tokentape.engines.token_calls import EVIDENCE, Grammar, Order, TokenCall, UnservableError
+from tokentape.model import jsonio
+from tokentape.model.jsonio import JsonObject
+from tokentape.protocols import sse
+from tokentape.protocols.chat import CHAT
+from tokentape.protocols.choices import error_body, error_message
+from tokentape.proxy.asgi import JSON_HEADERS, Headers, RefusalError
+from tokentape.proxy.upstreams.connections import Response
+from tokentape.proxy.upstreams.upstream import Upstream
+from tokentape.token_route import grammars
+from tokentape.token_route.plans import Plan
+from tokentape.token_route.replies import ChatReply
+from tokentape.token_route.requests import forced_tools
+from tokentape.token_route.route import TokenRoute
+from tokentape.token_route.spelling import Pieces
+from tokentape.tokenization.failures import AttributionError
+
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_UNLIKELY = "~"
+_PAST_THE_ROUTER = "Give the engines behind it as --upstream, once for each."
+
+
+class TokenUpstream(Upstream):
+    by_tokens = True
+
+    def __init__(self, url: str, engine: str, key: str | None, *, route: TokenRoute) -> None:
+        super().__init__(url, engine, key)
+        self._route = route
+        self._stated_context: int | None = None
+        self._tags_bind: tuple[Description, bool] | None = None
+        """It holds until the engine is next asked about itself."""
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        query: bytes,
+        headers: Headers,
+        body: bytes,
+        trajectory_id: str = "",
+    ) -> Response:
+        is_chat, is_count = path == f"/v1{CHAT.path}", path == self.engine.tokenize_path
+        request = jsonio.load_object(body) if method == "POST" and (is_chat or is_count) else None
+        if is_chat and request is None:
+            raise RefusalError(400, "invalid_json", "The request body must be a JSON object.")
+        if request is None or not (is_chat or "messages" in request):
+            return await super().request(method, path, query, headers, body)
+        try:
+            plan, pieces = await self._plan(request, body)
+            if is_count:
+                return _Whole(200, {"count": len(plan.prompt), "tokens": plan.prompt})
+            headers = [h for h in headers if h[0] != b"content-type"] + JSON_HEADERS
+            return await self._chat(plan, pieces, headers, trajectory_id)
+        except UnservableError as error:
+            raise RefusalError(400, "unsupported_on_token_route", str(error)) from None
+
+    async def _plan(self, request: JsonObject, body: bytes) -> tuple[Plan, Pieces]:
+        if self.engine.token_call is None or not self.is_discovered:
+            if failure := self.discovery_failure:
+                raise RefusalError(failure.status, failure.code, failure.message)
+            raise RefusalError(
+                502,
+                "unknown_engine",
+                f"--token-route cannot tell which engine {self.name} is. Pass --engine.",
+            )
+        model = request.get("model")
+        # A name that the engine lacks is for the engine to refuse.
+        base_model = self.base_model(model) or self.base_model(next(iter(self.models), None))
+        try:
+            return await self._route.plan(body, self.engine.name, model, base_model)
+        except AttributionError as error:
+            raise RefusalError(503, "no_tokenizer", error.detail) from None
+
+    async def _chat(
+        self, plan: Plan, pieces: Pieces, headers: Headers, trajectory_id: str
+    ) -> Response:
+        if dropped := [name for name in self.description.dropped if plan.request.get(name)]:
+            raise UnservableError(f"The router drops {', '.join(dropped)}. {_PAST_THE_ROUTER}")
+        asked = plan.request.get(EVIDENCE)
+        extras = Extras(**asked) if isinstance(asked, dict) else None
+        wanted, routing = extras or NO_EXTRAS, None
+        if per_token := wanted.experts_per_token:
+            routing = self._route.routed.routing(trajectory_id, plan.prompt, per_token)
+        order = self._order(plan, wanted, routing.first if routing else None)
+        if plan.constraint:
+            order = replace(order, grammar=await self._grammar(plan, pieces, headers))
+        call = self._call(order)
+        source, body = await self._start(call, headers)
+        if not source.ok and (room := call.room_in(body.decode(errors="replace"))) and room > 0:
+            self._stated_context = len(plan.prompt) + room
+            call = self._call(replace(order, room=room))
+            source, body = await self._start(call, headers)
+        if call.unavailable(source.status):
+            # As a refusal, this makes the relay ask again without the extras.
+            message = f"{call.path} answered HTTP {source.status}."
+            return _Whole(400, error_body(400, "route_unavailable", message))
+        if not source.ok:
+            return _Whole(source.status, body, source.headers)
+        reply = ChatReply(plan, call, pieces, extras, routing)
+        if source.is_event_stream:
+            return _Streamed(source, reply)
+        if order.stream:
+            return _Whole(200, reply.take(body) + reply.take(sse.DONE), _STREAM_HEADERS)
+        return _Whole(*reply.whole(body))
+
+    async def _start(self, call: TokenCall, headers: Headers) -> tuple[Response, bytes]:
+        """Return a stream that is still open, or any other response with its body."""
+        source = await self._sample(call, headers)
+        with self.serving(), ExitStack() as open_source:
+            open_source.enter_context(source)
+            if not (source.ok and source.is_event_stream):
+                return source, await self.read(source)
+            if refusal := self.engine.refusal_in(await source.peek_line()):
+                return Response(refusal[0], JSON_HEADERS), refusal[1].strip()
+            open_source.pop_all()
+            return source, b""
+
+    def _order(self, plan: Plan, extras: Extras, experts_from: int | None) -> Order:
+        request, described = plan.request, self.description
+        length = self._stated_context or self.context_length(request.get("model"))
+        return Order(
+            request,
+            plan.prompt,
+            length - len(plan.prompt) if length else None,
+            plan.defaults if described.uses_model_defaults else {},
+            plan.end_ids,
+            plan.eos_ids,
+            top_logprobs=max(extras.top_logprobs, request.get("top_logprobs") or 0),
+            experts_from=experts_from,
+            sampling_masks=extras.sampling_masks,
+        )
+
+    async def _grammar(self, plan: Plan, pieces: Pieces, headers: Headers) -> Grammar:
+        assert plan.constraint and self.engine.token_call
+        whole, deferred, plain = plan.constraint
+        defers = self.engine.token_call.defers_grammar
+        needs_no_trial = whole == deferred if defers else whole.kind != grammars.TAG
+        if needs_no_trial or await self._do_tags_bind(plan, pieces, headers):
+            return whole
+        if other := deferred if defers else plain:
+            return other
+        name = "tool_choice" if forced_tools(plan.request) else "response_format"
+        cause = (
+            "while the engine has a reasoning parser. Start it without one."
+            if defers
+            else f"behind a router that drops structural_tag. {_PAST_THE_ROUTER}"
+        )
+        raise UnservableError(f"The token route cannot honour this {name} {cause}")
+
+    async def _do_tags_bind(self, plan: Plan, pieces: Pieces, headers: Headers) -> bool:
+        """Neither an engine nor a router says so, so one token is sampled under such a tag."""
+        if not self._tags_bind or self._tags_bind[0] is not self.description:
+            request = {"model": plan.request.get("model"), "max_tokens": 1}
+            trial = self._call(Order(request, plan.prompt, grammar=grammars.only(_UNLIKELY)))
+            source, body = await self._start(trial, headers)
+            try:
+                trial.read(body)
+                sampled = pieces.text(trial.outputs[0].ids[0])
+            except MISREAD:
+                cause = error_message(jsonio.load_object(body) or {}) or f"HTTP {source.status}"
+                status = source.status if not source.ok else 502
+                raise RefusalError(status, "upstream_error", cause) from None
+            self._tags_bind = (self.description, sampled == _UNLIKELY)
+        return self._tags_bind[1]
+
+    def _call(self, order: Order) -> TokenCall:
+        assert self.engine.token_call
+        return self.engine.token_call(order)
+
+    async def _sample(self, call: TokenCall, headers: Headers) -> Response:
+        return await super().request("POST", call.path, b"", headers, jsonio.dumps(call.body))
+
+
+class _Whole(Response):
+    def __init__(
+        self, status: int, body: JsonObject | bytes, headers: Headers = JSON_HEADERS
+    ) -> None:
+        super().__init__(status, headers)
+        self._body = body if isinstance(body, bytes) else jsonio.dumps(body)
+
+    async def read_some(self) -> bytes:
+        body, self._body = self._body, b""
+        return body
+
+    async def peek_line(self) -> bytes:
+        return self._body.partition(b"\n")[0]
+
+
+class _Streamed(Response):
+    def __init__(self, source: Response, reply: ChatReply) -> None:
+        super().__init__(source.status, source.headers)
+        self._source, self._reply = source, reply
+
+    async def read_some(self) -> bytes:
+        while data := await self._source.read_some():
+            if ready := self._reply.feed(data):
+                return ready
+        return self._reply.feed(b"")
+
+    async def peek_line(self) -> bytes:
+        return b""  # A refusal in the first event has been given as a status.
+
+    def close(self) -> None:
+        self._source.close()

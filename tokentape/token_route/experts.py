@@ -1,0 +1,65 @@
+"""Asking for the routed experts of new tokens only. A record joins them to the earlier ones."""
+
+import hashlib
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+from cachetools import LRUCache
+
+from tokentape.engines.token_calls import Output, TokenCall, pack_experts
+from tokentape.model.exchange import TokenIds
+from tokentape.model.jsonio import JsonObject
+
+_TRAJECTORIES_KEPT, _TURNS_KEPT = 50_000, 8
+
+
+class _Turn(NamedTuple):
+    """A prompt with its reply, whose routing has been captured."""
+
+    length: int
+    digest: bytes
+    layers: int
+
+
+class RoutedTurns:
+    def __init__(self) -> None:
+        self._turns: LRUCache[str, deque[_Turn]] = LRUCache(_TRAJECTORIES_KEPT)
+
+    def routing(self, trajectory_id: str, prompt: TokenIds, per_token: int) -> "Routing":
+        turns = self._turns.setdefault(trajectory_id, deque(maxlen=_TURNS_KEPT))
+        longest_first = sorted(turns, reverse=True)
+        earlier = next((t for t in longest_first if _digest(prompt[: t.length]) == t.digest), None)
+        return Routing(turns, earlier, per_token)
+
+
+class Routing(NamedTuple):
+    """That of one call."""
+
+    turns: deque[_Turn]
+    earlier: _Turn | None
+    per_token: int
+
+    @property
+    def first(self) -> int:
+        """A reply's last token is routed only once something follows it."""
+        return self.earlier.length - 1 if self.earlier else 0
+
+    def evidence(self, call: TokenCall, output: Output) -> JsonObject:
+        """Raise ValueError if the engine's rows do not fit."""
+        if not output.routed_experts:
+            return {}
+        ids = np.concatenate([call.order.prompt, output.ids], dtype=np.int32)
+        count = len(ids) - 1 - self.first
+        shape = (-1, self.earlier.layers) if self.earlier else (count, -1)
+        rows = call.decode_experts(output.routed_experts, (*shape, self.per_token))
+        # An older release sends them all, whatever it is asked.
+        if rows.ndim != 3 or len(rows) not in (count, len(ids) - 1):
+            raise ValueError("the routed experts are not those of these tokens")
+        if output.finish_reason != "abort":
+            self.turns.append(_Turn(len(ids), _digest(ids), rows.shape[1]))
+        return {"routed_experts": pack_experts(rows[-count:]), "first_routed": self.first}
+
+
+def _digest(ids: TokenIds) -> bytes:
+    return hashlib.blake2b(ids.tobytes(), digest_size=16).digest()
