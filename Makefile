@@ -1,14 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+LOWEST := build/lowest
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-live test-agents test-long fuzz bench bench-scale support-table lint format pins
+.PHONY: demo test test-lowest test-live test-agents test-long fuzz bench bench-scale support-table lint format pins
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(LOWEST)/installed: pyproject.toml constraints-lowest.txt
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet --constraint constraints-lowest.txt --editable '.[dev]'
 	touch $@
 
 demo: $(INSTALLED)
@@ -16,6 +22,11 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+# At the lower bounds, on Python 3.11. TESTS=tests runs the whole suite.
+TESTS = tests/client tests/formats tests/tokenization/test_loader.py tests/app
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/pytest --numprocesses auto --maxprocesses 4 $(TESTS)
 
 # Starts the lab's engines, and leaves them up for the next run. `lab/lab down` stops them.
 test-live: $(INSTALLED)
@@ -60,6 +71,8 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix .
 
 # Needs uv. Versions that are pinned already stay as they are.
+COMPILE := uv pip compile --quiet --no-header --no-annotate --extra dev --python-version 3.11
 pins:
-	uv pip compile --quiet --no-header --no-annotate --extra dev --python-version 3.11 \
-		--output-file constraints.txt pyproject.toml
+	$(COMPILE) --output-file constraints.txt pyproject.toml
+	sed -nE 's/^    "([a-z0-9-]+)[^>"]*>=([0-9.]+).*/\1==\2/p' pyproject.toml | \
+		$(COMPILE) --constraints - --output-file constraints-lowest.txt pyproject.toml

@@ -110,6 +110,23 @@ def test_a_folder_may_have_a_colon_and_a_missing_one_is_named(tmp_path):
         tokentape.get_tokenizer(tmp_path / "run:5")
 
 
+@pytest.mark.parametrize(
+    "written",
+    [{"tokenizer_class": "TokenizersBackend"}, {"extra_special_tokens": []}],
+    ids=["class", "list"],
+)
+def test_a_tokenizer_that_transformers_5_saved_loads_or_says_what_it_needs(toy, written):
+    config = json.loads((toy / "tokenizer_config.json").read_text())
+    config |= {"backend": "tokenizers"} | written
+    (toy / "tokenizer_config.json").write_text(json.dumps(config))
+
+    if transformers.__version__.startswith("4."):
+        with pytest.raises(ImportError, match=r"toy needs transformers 5\.0 or later, and 4\."):
+            tokentape.get_tokenizer(toy)
+    else:
+        assert ids(tokentape.get_tokenizer(toy)) == KEPT
+
+
 def test_a_repositorys_code_runs_only_if_it_is_allowed(toy, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
     monkeypatch.syspath_prepend(tmp_path / "m")
@@ -243,7 +260,17 @@ def test_harmony_keeps_a_typed_tag_as_text_in_every_shape_of_result():
     assert padded["input_ids"][0].tolist() == long
     assert padded["attention_mask"].sum(axis=1).tolist() == [len(long), len(short)]
     assert ids(loaded, chats[0], truncation=True, max_length=3) == long[:3]
-    assert loaded.apply_chat_template(chats[0], None, None, None, True)["input_ids"] == long
+    positional = loaded.apply_chat_template(chats[0], None, None, None, True, return_dict=True)
+    assert positional["input_ids"] == long
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "deepseek-v4"])
+def test_a_family_without_a_template_returns_what_this_transformers_would(family):
+    stock = transformers.AutoTokenizer.from_pretrained(folder("qwen3"))
+
+    returned = tokenizer(family).apply_chat_template([user("Hi")])
+
+    assert type(returned) is type(stock.apply_chat_template([user("Hi")]))
 
 
 def test_the_stock_behaviour_is_that_of_transformers():

@@ -65,7 +65,11 @@ def _option(parameter):
     yield from (f"reads {name}" for name in ([variables] if type(variables) is str else variables))
     if not parameter.required:
         yield f"defaults to {json.dumps(parameter.default, default=str)}"
-    yield from (f"may be {choice}" for choice in _choices(parameter.type_descriptor.annotation))
+    if hasattr(parameter, "type_descriptor"):
+        choices = _choices(parameter.type_descriptor.annotation)
+    else:  # An older Typer, which builds on Click.
+        choices = getattr(parameter.type, "choices", ())
+    yield from (f"may be {choice}" for choice in choices)
 
 
 def _choices(kind):

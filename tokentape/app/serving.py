@@ -1,6 +1,7 @@
 """Serving on a socket: from a thread, in this process, or in several that share the port."""
 
 import gc
+import inspect
 import multiprocessing
 import os
 import signal
@@ -92,7 +93,9 @@ def run(settings: ServerSettings, listener: socket.socket) -> None:
     config.timeout_worker_healthcheck = _BUSY_SECONDS
     with tempfile.TemporaryDirectory(prefix="tokentape-metrics-") as folder:
         os.environ[SHARED_FOLDER_VARIABLE] = folder
-        Multiprocess(config, [listener]).run()
+        takes_target = "target" in inspect.signature(Multiprocess).parameters  # In older releases.
+        target: dict[str, Any] = {"target": server.run} if takes_target else {}
+        Multiprocess(config, sockets=[listener], **target).run()
 
 
 def _child_app(settings: ServerSettings) -> App:

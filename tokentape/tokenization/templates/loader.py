@@ -3,9 +3,11 @@
 import functools
 import inspect
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tokentape.model.libraries import require
 from tokentape.tokenization.templates.chat_model import ChatModel, native_name
 from tokentape.tokenization.templates.encoder import Encoder
 from tokentape.tokenization.templates.jinja import writes_json_text
@@ -30,10 +32,7 @@ def get_tokenizer(base_model: str | Path, revision: str | None = None, **kwargs:
     name = _without_variant(str(base_model))
     removal = {option: kwargs.pop(option) for option in PRESERVING if option in kwargs}
     template = kwargs.pop("chat_template", None)
-    from transformers import AutoTokenizer  # It takes seconds to import.
-
-    options = {"trust_remote_code": False, "revision": revision, **kwargs}
-    tokenizer: Any = AutoTokenizer.from_pretrained(name, **options)
+    tokenizer = _from_pretrained(name, {"trust_remote_code": False, "revision": revision, **kwargs})
     own = tokenizer.chat_template
     native = native_name(tokenizer.get_added_vocab(), bool(own), name)
     tokenizer.chat_template = template or own
@@ -48,6 +47,23 @@ def get_tokenizer(base_model: str | Path, revision: str | None = None, **kwargs:
         tokenizer, None if template else native, preserves(removal)
     )
     return tokenizer
+
+
+def _from_pretrained(name: str, options: dict[str, Any]) -> Any:
+    from transformers import AutoTokenizer  # It takes seconds to import.
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    try:
+        return AutoTokenizer.from_pretrained(name, **options)
+    except Exception:
+        config, cached = {}, options.copy()
+        cached["local_files_only"] = True
+        with suppress(Exception):
+            config = get_tokenizer_config(name, **cached)
+        # transformers 4 trips over what 5 writes, with errors that point elsewhere.
+        if "backend" in config:
+            require("transformers", "5.0", f"The tokenizer of {name}")
+        raise
 
 
 class _ApplyChatTemplate:
@@ -66,8 +82,8 @@ class _ApplyChatTemplate:
 
     def __call__(self, conversation: Any, *args: Any, **kwargs: Any) -> Any:
         apply = functools.partial(type(self._tokenizer).apply_chat_template, self._tokenizer)
-        names = list(inspect.signature(apply).parameters)[1:]
-        options = dict(zip(names, args, strict=False), **kwargs)
+        parameters = inspect.signature(apply).parameters
+        options = dict(zip(list(parameters)[1:], args, strict=False), **kwargs)
         options |= history_arguments(options, self.keeps_history)
         is_batch = bool(conversation) and isinstance(conversation[0], list | tuple)
         chats = conversation if is_batch else [conversation]
@@ -77,6 +93,8 @@ class _ApplyChatTemplate:
             renderings = [_rendered(model, chat, options) for chat in chats]
             if options.get("tokenize", True) and renderings[0].escapes_bodies:
                 rows = [Encoder(r, model.vocabulary, {}).peek(len(r.text)).ids for r in renderings]
+                if "return_dict" in parameters:  # Its default changed in transformers 5.
+                    options.setdefault("return_dict", parameters["return_dict"].default)
                 return self._batched([row.tolist() for row in rows], is_batch, options)
             # transformers does the rest, such as padding, with a template that only repeats.
             chats = [[{"role": "user", "content": rendering.text}] for rendering in renderings]
