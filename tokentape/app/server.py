@@ -137,4 +137,9 @@ def _token_upstream(settings: ServerSettings, process: RenderProcess) -> Callabl
     from tokentape.proxy.upstreams.token_upstream import TokenUpstream
     from tokentape.token_route.route import TokenRoute
 
-    return partial(TokenUpstream, route=TokenRoute(process, settings.response_template))
+    route = TokenRoute(process, settings.response_template)
+    if settings.engine == "tinker":
+        from tokentape.proxy.upstreams.tinker_upstream import TinkerUpstream
+
+        return partial(TinkerUpstream, route=route)
+    return partial(TokenUpstream, route=route)

@@ -161,8 +161,9 @@ def parse_pins(pairs: list[str]) -> JsonObject:
 class UpstreamSettings(Settings):
     upstream: Annotated[list[str], BeforeValidator(_as_list), AfterValidator(_check_upstreams)] = (
         Field(
-            description="An engine's address, with or without /v1. May be repeated.",
-            min_length=1,
+            default=[],
+            description="An engine's address, with or without /v1. May be repeated. Needed, "
+            "except with --engine tinker.",
             repr=False,
         )
     )
@@ -194,6 +195,21 @@ class UpstreamSettings(Settings):
             raise ValueError(f"{given} must hold one JSON object, and holds {len(found)}")
         # A tokenizer's config has it under this name.
         return jsonio.dumps(found[0].get("response_template", found[0])).decode()
+
+    @model_validator(mode="after")
+    def _check_engine(self) -> Self:
+        if self.engine == "tinker":
+            try:
+                require("tinker", "0.43", "--engine tinker")
+            except LibraryVersionError as error:
+                raise ValueError(str(error)) from None
+            from tinker.lib.base_url import resolve_base_url
+
+            self.upstream = self.upstream or _check_upstreams([resolve_base_url()])
+            self.token_route = True
+        if not self.upstream:
+            raise ValueError("--upstream is needed: the engine's address")
+        return self
 
     @model_validator(mode="after")
     def _check_token_route(self) -> Self:

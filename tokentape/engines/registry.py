@@ -4,14 +4,18 @@ from collections.abc import Container
 
 from tokentape.engines.base import Engine, Fetch
 from tokentape.engines.sglang import Sglang
+from tokentape.engines.tinker import Tinker, is_checkpoint
 from tokentape.engines.vllm import Vllm
 from tokentape.model.jsonio import JsonObject
 
-ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (Vllm, Sglang, Engine)}
+ENGINES: dict[str, type[Engine]] = {
+    engine.name: engine for engine in (Vllm, Sglang, Tinker, Engine)
+}
 
 
 def detect(cards: list[JsonObject]) -> type[Engine]:
-    owners = (str(card.get("owned_by")) for card in cards)
+    # Tinker lists its models only to its SDK. Whatever lists them here stands in front of it.
+    owners = (str(card.get("owned_by")) for card in cards if card.get("owned_by") != Tinker.name)
     return next((ENGINES[owner] for owner in owners if owner in ENGINES), Engine)
 
 
@@ -32,4 +36,5 @@ def author_of(response: JsonObject) -> Engine:
 
 def is_listed(model: object, names: Container[object]) -> bool:
     """Every adapter is asked, since a router can hide which engine this is."""
-    return any(engine.listed_name(model) in names for engine in ENGINES.values())
+    is_named = any(engine.listed_name(model) in names for engine in ENGINES.values())
+    return is_named or is_checkpoint(model)

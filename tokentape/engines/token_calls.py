@@ -1,6 +1,7 @@
 """Sending an engine token ids and reading the ids that it samples. Adapters subclass this."""
 
 import base64
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -44,6 +45,8 @@ class Order:
     experts_from: int | None = None
     """The first position whose routed experts are wanted, if any are."""
     sampling_masks: bool = False
+    pieces: Mapping[int, bytes] = field(default_factory=dict)
+    """Each token's bytes, for an engine that does not look for stop strings."""
 
     @property
     def stream(self) -> bool:

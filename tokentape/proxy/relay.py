@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 
 from starlette.types import Send
 
@@ -99,6 +100,9 @@ class Relay:
             raise call.untranslatable
         began = time.perf_counter()
         self._attempt = dispatcher.plan(call, self._placement.trajectory_id, upstream)
+        if self._attempt.base_model is None and call.request:
+            base_model = await upstream.find_base_model(self._attempt.request.get("model"))
+            self._attempt = replace(self._attempt, base_model=base_model)
         self._attempt = await dispatcher.with_history(self._attempt, upstream)
         self._progress.own_seconds += time.perf_counter() - began
         return await self._send(upstream)

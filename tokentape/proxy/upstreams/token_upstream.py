@@ -55,7 +55,7 @@ class TokenUpstream(Upstream):
         try:
             plan, pieces = await self._plan(request, body)
             if is_count:
-                return _Whole(200, {"count": len(plan.prompt), "tokens": plan.prompt})
+                return Whole(200, {"count": len(plan.prompt), "tokens": plan.prompt})
             headers = [h for h in headers if h[0] != b"content-type"] + JSON_HEADERS
             return await self._chat(plan, pieces, headers, trajectory_id)
         except UnservableError as error:
@@ -88,7 +88,7 @@ class TokenUpstream(Upstream):
         wanted, routing = extras or NO_EXTRAS, None
         if per_token := wanted.experts_per_token:
             routing = self._route.routed.routing(trajectory_id, plan.prompt, per_token)
-        order = self._order(plan, wanted, routing.first if routing else None)
+        order = self._order(plan, pieces, wanted, routing.first if routing else None)
         if plan.constraint:
             order = replace(order, grammar=await self._grammar(plan, pieces, headers))
         call = self._call(order)
@@ -100,15 +100,15 @@ class TokenUpstream(Upstream):
         if call.unavailable(source.status):
             # As a refusal, this makes the relay ask again without the extras.
             message = f"{call.path} answered HTTP {source.status}."
-            return _Whole(400, error_body(400, "route_unavailable", message))
+            return Whole(400, error_body(400, "route_unavailable", message))
         if not source.ok:
-            return _Whole(source.status, body, source.headers)
+            return Whole(source.status, body, source.headers)
         reply = ChatReply(plan, call, pieces, extras, routing)
         if source.is_event_stream:
             return _Streamed(source, reply)
         if order.stream:
-            return _Whole(200, reply.take(body) + reply.take(sse.DONE), _STREAM_HEADERS)
-        return _Whole(*reply.whole(body))
+            return Whole(200, reply.take(body) + reply.take(sse.DONE), _STREAM_HEADERS)
+        return Whole(*reply.whole(body))
 
     async def _start(self, call: TokenCall, headers: Headers) -> tuple[Response, bytes]:
         """Return a stream that is still open, or any other response with its body."""
@@ -122,7 +122,7 @@ class TokenUpstream(Upstream):
             open_source.pop_all()
             return source, b""
 
-    def _order(self, plan: Plan, extras: Extras, experts_from: int | None) -> Order:
+    def _order(self, plan: Plan, pieces: Pieces, extras: Extras, experts_from: int | None) -> Order:
         request, described = plan.request, self.description
         length = self._stated_context or self.context_length(request.get("model"))
         return Order(
@@ -135,6 +135,7 @@ class TokenUpstream(Upstream):
             top_logprobs=max(extras.top_logprobs, request.get("top_logprobs") or 0),
             experts_from=experts_from,
             sampling_masks=extras.sampling_masks,
+            pieces=pieces,
         )
 
     async def _grammar(self, plan: Plan, pieces: Pieces, headers: Headers) -> Grammar:
@@ -178,7 +179,7 @@ class TokenUpstream(Upstream):
         return await super().request("POST", call.path, b"", headers, jsonio.dumps(call.body))
 
 
-class _Whole(Response):
+class Whole(Response):
     def __init__(
         self, status: int, body: JsonObject | bytes, headers: Headers = JSON_HEADERS
     ) -> None:

@@ -101,6 +101,10 @@ class Upstream:
         known = self.description.base_models
         return known.get(str(model)) or known.get("*")
 
+    async def find_base_model(self, model: object) -> str | None:
+        """Like `base_model`, but the upstream may be asked, and may refuse the model."""
+        return self.base_model(model)
+
     def context_length(self, model: object) -> int | None:
         """An adapter, which states none, has that of the server's first model."""
         lengths = (self._context_lengths.get(str(model)), *self._context_lengths.values())
