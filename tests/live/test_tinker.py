@@ -15,7 +15,8 @@ from tests.support.toy import user
 pytestmark = [pytest.mark.live, pytest.mark.usefixtures("patient_preserving")]
 
 KEY, LIMIT = "tml-any", 16
-QUESTIONS = ["Say hello.", "What is 2 + 2?", "Thanks."]
+# Their greedy answers end within the limit, or they could not be continued.
+QUESTIONS = [f"What is the capital of {country}?" for country in ("France", "Italy", "Spain")]
 
 
 @pytest.fixture
@@ -34,7 +35,7 @@ def model(service):
 
 @pytest.fixture
 def tape(service, model, start_tape):
-    pins = [f"model={model}", f"max_tokens={LIMIT}", "seed=1"]
+    pins = [f"model={model}", f"max_tokens={LIMIT}", "temperature=0"]
     return start_tape(engine="tinker", upstream=service, pin=pins, preserve_history=True)
 
 
@@ -93,7 +94,7 @@ def test_each_sdks_conversation_is_one_record_with_true_logprobs(tape):
 
 def test_a_step_on_the_exported_rows_gives_a_checkpoint_to_sample(tape, service, model, tmp_path):
     for reward, question in enumerate(QUESTIONS[:2]):
-        converse(tape, f"t{reward}", chat, [question, "Thanks."])
+        converse(tape, f"t{reward}", chat, [question, QUESTIONS[2]])
         tape.label(f"t{reward}", reward=reward)
     options = ["--format=tinker", "--file-type=jsonl", f"--data-dir={tmp_path}/data"]
     command("export", tmp_path / "out", *options)
