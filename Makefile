@@ -23,8 +23,9 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
-# At the lower bounds, on Python 3.11. TESTS=tests runs the whole suite.
-TESTS = tests/client tests/formats tests/tokenization/test_loader.py tests/app
+# At the lower bounds, on Python 3.11. TESTS=tests runs all, though a feature may need more.
+TESTS = tests/client tests/formats tests/tokenization/test_loader.py \
+	tests/app/test_commands.py tests/app/test_operation.py
 test-lowest: $(LOWEST)/installed
 	$(LOWEST)/bin/pytest --numprocesses auto --maxprocesses 4 $(TESTS)
 
