@@ -140,6 +140,8 @@ class Reply(BaseHTTPRequestHandler):
             self.send(b"", upstream.health)
         elif self.path == "/model_info":
             self.send({"tokenizer_path": upstream.base_model})
+        elif self.path == "/get_server_info":
+            self.send(upstream.server_info)
         else:
             upstream.seen.append(seen)
             upstream.answer(seen, self)
@@ -197,7 +199,7 @@ class Upstream:
         self.owner, self.answer, self.base_model = owner, answer, base_model
         self.model, self.health, self.seen = model, 200, []
         self.context_length = None
-        self.adapters = []
+        self.adapters, self.server_info = [], {}
         self.models_status, self.models_asked, self.models_ready = 200, 0, threading.Event()
         self.models_ready.set()
         self._server = _Server(("127.0.0.1", port), Reply)

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from tokentape.app.serving import bind, serving
 from tokentape.app.settings import ServerSettings
 from tokentape.engines.registry import engine_named, is_listed
 from tokentape.model import jsonio
-from tokentape.model.exchange import EvidenceProblem
+from tokentape.model.exchange import EvidenceProblem, Protocol
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.names import new_id
 from tokentape.protocols.choices import error_message
@@ -66,14 +66,15 @@ def examine(values: dict[str, Any], model: str | None) -> Iterator[Finding]:
             httpx.Client(base_url=url, timeout=120, trust_env=False) as client,
         ):
             try:
-                yield from _Examination(client, model).findings()
+                yield from _Examination(client, model, values.get("token_route")).findings()
             except httpx.HTTPError as error:
                 fix = "Try again when the engine is less busy, and read its log."
                 yield Finding("Engine", Verdict.FAILED, f"A call broke off: {error!r}", fix)
 
 
 class _Examination:
-    def __init__(self, client: httpx.Client, model: str | None) -> None:
+    def __init__(self, client: httpx.Client, model: str | None, by_tokens: Any) -> None:
+        self._by_tokens = bool(by_tokens)
         self._client = client
         self._model = model
 
@@ -86,9 +87,11 @@ class _Examination:
         yield _evidence("Chat, streamed", self._call(_CHAT, messages=_QUESTION, stream=True))
         tools = self._call(_CHAT, messages=_QUESTION, tools=_TOOLS, stream=True, max_tokens=128)
         yield _tools(tools)
-        yield _evidence("Completions", self._call(_COMPLETIONS, prompt="Paris is"))
-        streamed = self._call(_COMPLETIONS, prompt="Paris is", stream=True)
-        yield _evidence("Completions, streamed", streamed)
+        for check, stream in (("Completions", {}), ("Completions, streamed", {"stream": True})):
+            found = _evidence(check, self._call(_COMPLETIONS, prompt="Paris is", **stream))
+            # They do not take the token route, so nothing more can be done for them.
+            is_excused = self._by_tokens and found.verdict is Verdict.FAILED
+            yield replace(found, verdict=Verdict.WARNING) if is_excused else found
         if ids := _prompt_ids(chat):
             # Not the ids that the messages give, or an engine that ignores them would pass.
             yield from self._token_in(chat["engine"], ids[:1] + ids)
@@ -127,7 +130,8 @@ class _Examination:
             else:
                 cause = exchange["error"] or "The engine did not read the ids that were sent."
                 fix = (
-                    f"This matters only if prompts are sent as ids. Upgrade the engine. {_GATEWAY}"
+                    "This matters only if prompts are sent as ids, as --preserve-history does on "
+                    f"Chat. There, --token-route is the remedy. {_GATEWAY}"
                 )
                 yield Finding(check, Verdict.WARNING, cause, fix)
 
@@ -141,6 +145,8 @@ class _Examination:
         records = self._read(exchange["trajectory_id"], "records")
         if records and records[0]["content_attribution_complete"]:
             detail = f"Our rendering equals all {len(_prompt_ids(exchange) or [])} prompt ids."
+            if self._by_tokens:  # The engine has rendered nothing to compare with.
+                detail = "The prompt is rendered here, and all its tokens are attributed."
             return Finding("Template", Verdict.OK, detail)
         cause = records[0]["attribution_failure"] if records else exchange["error"]
         source = f"The engine names its tokenizer {exchange['base_model']!r}."
@@ -171,7 +177,11 @@ def _evidence(check: str, exchange: JsonObject) -> Finding:
         is_logprobs = EvidenceProblem(problem).spares_ids
         effect = "are fit for SFT only" if is_logprobs else "cannot be trained on"
         known = engine_named(engine)
-        fix = known.logprobs_advice if is_logprobs else known.ids_advice
+        fix = (
+            known.logprobs_advice
+            if is_logprobs
+            else known.advice_on_ids(Protocol(exchange["protocol"]))
+        )
         fix += f" {_GATEWAY}" * known.gives_evidence
         return Finding(check, Verdict.FAILED, f"{problem}: such calls {effect}.", fix)
     prompt, sampled = len(generation["prompt_token_ids"]), len(generation["token_ids"])
@@ -184,6 +194,7 @@ def _tools(exchange: JsonObject) -> Finding:
     if exchange["http_status"] != 400:
         return _evidence(check, exchange)
     fix = "For tools, the engine needs --tool-call-parser, and vLLM --enable-auto-tool-choice too."
+    fix *= "token route" not in exchange["error"]  # That refusal says what to do.
     return Finding(check, Verdict.WARNING, f"Refused: {exchange['error']}", fix)
 
 

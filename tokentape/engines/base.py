@@ -146,6 +146,12 @@ class Engine:
         self.by_tokens = by_tokens
         """Whether Chat requests reach it over the token route."""
 
+    def advice_on_ids(self, protocol: Protocol) -> str:
+        """What the log and `doctor` say if a call in this protocol got none."""
+        if protocol is Protocol.CHAT or not self.gives_evidence:
+            return self.ids_advice
+        return "Use a chat protocol with --token-route, or a newer release of the engine."
+
     def request_evidence(
         self, protocol: Protocol, request: JsonObject, extras: Extras = NO_EXTRAS
     ) -> EvidenceRequest:

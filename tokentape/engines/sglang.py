@@ -1,5 +1,6 @@
 """SGLang."""
 
+import re
 from typing import Any
 
 from tokentape.engines.base import (
@@ -27,6 +28,7 @@ _SGLEXT_FIELDS = {
     "return_output_ids_in_sglext": "output_ids",
     "return_routed_experts": "routed_experts",
 }
+_BEFORE_SGLEXT = re.compile(r"0\.5\.1?\d\b")
 _CHAT_ID_SWITCHES = ("return_input_ids_in_sglext", "return_output_ids_in_sglext")
 
 
@@ -83,11 +85,13 @@ class Sglang(Engine):
         "the logprobs of tokens that have no text."
     )
     token_call = SglangTokenCall
+    lacks_sglext = False
+    """Releases before 0.5.20 have other switches, and only for a whole reply."""
 
     def _own_switches(
         self, protocol: Protocol, request: JsonObject, extras: Extras
     ) -> EvidenceRequest:
-        return _SglangRequest(protocol, request, extras)
+        return _SglangRequest(self, protocol, request, extras)
 
     @staticmethod
     async def is_behind(fetch: Fetch) -> bool:
@@ -101,6 +105,10 @@ class Sglang(Engine):
         extension, meta = as_object(response.get("sglext")), as_object(choice.get("meta_info"))
         outputs = extension.get("output_ids")
         own = outputs[index : index + 1] if isinstance(outputs, list) else []
+        if isinstance(scores := meta.get("output_token_logprobs"), list):
+            own.append(
+                [score[1] if isinstance(score, list) and score[1:] else None for score in scores]
+            )
         # What stands beside the choices is the first one's.
         encoded = (
             meta.get("routed_experts") or (not index and extension.get("routed_experts")) or ""
@@ -134,7 +142,8 @@ class Sglang(Engine):
         # sglang-router passes on only the older names of these routes.
         info = await fetch("/model_info") or await fetch("/get_model_info")
         path = info.get("tokenizer_path") or info.get("model_path")
-        server = await fetch("/get_server_info") if self.by_tokens else {}
+        server = await fetch("/get_server_info")
+        self.lacks_sglext = bool(_BEFORE_SGLEXT.match(str(server.get("version"))))
         return Description(
             # The one base model serves every name, known or not.
             {"*": path} if isinstance(path, str) else {},
@@ -144,7 +153,9 @@ class Sglang(Engine):
 
 
 class _SglangRequest(EvidenceRequest):
-    def __init__(self, protocol: Protocol, request: JsonObject, extras: Extras) -> None:
+    def __init__(
+        self, engine: Sglang, protocol: Protocol, request: JsonObject, extras: Extras
+    ) -> None:
         super().__init__()
         # `return_token_ids` is refused on a Chat stream.
         for switch in _CHAT_ID_SWITCHES if protocol is Protocol.CHAT else ["return_token_ids"]:
@@ -155,6 +166,9 @@ class _SglangRequest(EvidenceRequest):
             self._turn_on(request, "return_routed_experts")
         # Top tokens come with their ids only in the meta info, which only whole Chat replies have.
         has_meta_info = protocol is Protocol.CHAT and not request.get("stream")
+        if engine.lacks_sglext and has_meta_info:
+            self._turn_on(request, "return_prompt_token_ids")
+            self._turn_on(request, "return_meta_info")
         if extras.top_logprobs and has_meta_info and "logprobs" in self.switches:
             self._ask_for_top(protocol, extras.top_logprobs)
             self._turn_on(request, "return_meta_info")
@@ -178,6 +192,8 @@ class _SglangRequest(EvidenceRequest):
                 choice["logprobs"] = None
             if "return_meta_info" in switches:
                 choice.pop("meta_info", None)
+            if "return_prompt_token_ids" in switches:
+                choice.pop("prompt_token_ids", None)
             if "return_token_ids" in switches:
                 choice.pop("token_ids", None)
                 choice.pop("prompt_token_ids", None)

@@ -12,7 +12,7 @@ from tokentape.cluster.controls import Controls
 from tokentape.engines.exchanges import Outcome, read_exchange
 from tokentape.model import jsonio
 from tokentape.model.capture import Capture
-from tokentape.model.exchange import PRESERVE_NOTE, Exchange, Status
+from tokentape.model.exchange import PRESERVE_NOTE, EvidenceProblem, Exchange, Status
 from tokentape.model.jsonio import Document, JsonObject
 from tokentape.model.names import new_id
 from tokentape.preserve.preserver import Preserver
@@ -23,6 +23,7 @@ from tokentape.proxy.grouping.grouper import Grouper, Placement
 
 logger = logging.getLogger(__name__)
 
+_NO_IDS = (EvidenceProblem.TOKEN_IDS_MISSING, EvidenceProblem.PROMPT_IDS_MISSING)
 _LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
 
 
@@ -111,7 +112,7 @@ class CallRecorder:
         if attempt.engine.gives_evidence and exchange.status is Status.COMPLETE:
             if attempt.refused:
                 self._note_refusal(exchange, *attempt.refused, attempt.call.secret)
-            self._tell_of_problem(exchange)
+            self._tell_of_problem(exchange, attempt.engine.advice_on_ids(attempt.wire.protocol))
         self._count(exchange)
         return self._recorder.record(
             Capture(exchange, identity.run, identity.group, links, self._origin, identity.caller)
@@ -134,15 +135,16 @@ class CallRecorder:
                 _redacted(reason, secret)[:500],
             )
 
-    def _tell_of_problem(self, exchange: Exchange) -> None:
+    def _tell_of_problem(self, exchange: Exchange, advice: str) -> None:
         problem = exchange.evidence_problem
         if problem and problem not in self._problems_told:
             self._problems_told.add(problem)
             logger.warning(
                 "%s gave incomplete evidence for %r: %s (exchange %s). Such calls are stored but "
-                "%s. /api/v1/stats counts them. To find the cause, run: tokentape doctor",
+                "%s. /api/v1/stats counts them. %sTo find the cause, run: tokentape doctor",
                 *(exchange.engine, exchange.model, problem, exchange.id),
                 "are fit for SFT only" if problem.spares_ids else "cannot be trained on",
+                f"{advice} " if problem in _NO_IDS else "",
             )
 
 

@@ -10,7 +10,10 @@ from tokentape.tokenization import failures
 from tokentape.viewer.text import words
 
 _DOCTOR = "Run tokentape doctor --upstream URL to see what the engine returns."
-_NO_IDS = f"The upstream is not vLLM or SGLang, or a gateway in between drops the ids. {_DOCTOR}"
+_NO_IDS = (
+    "The upstream is an older release, is behind a router that drops the ids, or is not vLLM or "
+    f"SGLang. For the first two, serve with --token-route. {_DOCTOR}"
+)
 _BAD_IDS = f"The engine's report does not add up, so these calls are not trained on. {_DOCTOR}"
 _BAD_LOGPROBS = f"The ids are exact and good for SFT, but RL needs logprobs. {_DOCTOR}"
 _ADVICE: dict[tuple[Topic, str], str] = {
