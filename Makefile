@@ -5,7 +5,7 @@ LOWEST := build/lowest
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lowest test-live test-agents test-long fuzz bench bench-scale support-table lint format pins
+.PHONY: demo test test-lowest test-live test-agents test-long fuzz bench bench-scale support-table stack-table lint format pins
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -60,6 +60,10 @@ bench-scale: $(INSTALLED)
 # Rewrites the tables in docs/attribution.md.
 support-table: $(INSTALLED)
 	$(BIN)/python -m tests.support.support_table
+
+# Rewrites the table in docs/token-route.md. Starts every stack of the lab.
+stack-table: $(INSTALLED)
+	$(BIN)/python -m tests.live.stacks
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

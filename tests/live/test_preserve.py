@@ -1,79 +1,19 @@
 import itertools
-import json
 
-import anthropic
 import httpx
 import numpy as np
 import openai
 import pytest
 
 from tests.live.test_capture import said
-from tests.support.lab import WEATHER, engine_url, forward_pass
+from tests.support.lab import engine_url, forward_pass
+from tests.support.sdk_agents import MODEL, Chat, Messages, Responses
 from tests.support.servers import in_thread
 from tests.support.toy import user
 
 pytestmark = [pytest.mark.live, pytest.mark.usefixtures("patient_preserving")]
 
-MODEL = "tiny-qwen3"
-FUNCTION = WEATHER["function"]
 QUESTIONS = ["Weather? SAY[drift]", "Thanks", "And both? SAY[parallel]", "Hi SAY[emoji]"]
-
-
-class Chat:
-    """Drops all reasoning and respells arguments, as LangChain does."""
-
-    def ask(self, url, history, stream):
-        client = openai.OpenAI(base_url=f"{url}/v1", api_key="chat").chat.completions
-        request = {"model": MODEL, "messages": history, "tools": [WEATHER], "max_tokens": 200}
-        if stream:
-            state = openai.lib.streaming.chat.ChatCompletionStreamState()
-            for chunk in client.create(**request, stream=True):
-                state.handle_chunk(chunk)
-            reply = state.current_completion_snapshot.choices[0].message
-        else:
-            reply = client.create(**request).choices[0].message
-        calls = [self._respelled(call) for call in reply.tool_calls or []]
-        message = {"role": "assistant", "content": reply.content}
-        results = [{"role": "tool", "tool_call_id": c["id"], "content": "21 C"} for c in calls]
-        return [message | ({"tool_calls": calls} if calls else {})], results
-
-    def _respelled(self, call):
-        arguments = json.dumps(json.loads(call.function.arguments), indent=1)
-        function = {"name": call.function.name, "arguments": arguments}
-        return {"id": call.id, "type": "function", "function": function}
-
-
-class Messages:
-    def ask(self, url, history, stream):
-        client = anthropic.Anthropic(base_url=url, api_key="messages").messages
-        tools = [{"name": FUNCTION["name"], "input_schema": FUNCTION["parameters"]}]
-        request = {"model": MODEL, "messages": history, "tools": tools, "max_tokens": 2000}
-        request["thinking"] = {"type": "enabled", "budget_tokens": 1024}
-        if stream:
-            with client.stream(**request) as events:
-                reply = events.get_final_message()
-        else:
-            reply = client.create(**request)
-        results = [
-            {"type": "tool_result", "tool_use_id": block.id, "content": "21 C"}
-            for block in reply.content
-            if block.type == "tool_use"
-        ]
-        return [{"role": "assistant", "content": reply.content}], results and [user(results)]
-
-
-class Responses:
-    def ask(self, url, history, stream):
-        client = openai.OpenAI(base_url=f"{url}/v1", api_key="k").responses
-        request = {"model": MODEL, "input": history, "tools": [{"type": "function"} | FUNCTION]}
-        reply = client.create(**request, stream=stream)
-        output = (list(reply)[-1].response if stream else reply).output
-        results = [
-            {"type": "function_call_output", "call_id": item.call_id, "output": "21 C"}
-            for item in output
-            if item.type == "function_call"
-        ]
-        return [item.model_dump(exclude_none=True) for item in output], results
 
 
 def converse(servers, **settings):
@@ -113,10 +53,11 @@ def test_twenty_turns_are_one_record_across_a_restart(engine, tmp_path):
     print(f"{stats['records']} records, {stats['tokens']} tokens")
     assert (stats["records_per_trajectory"], stats["splits"]) == (1, {})
     if engine == "vllm":
-        assert_a_forward_pass_agrees([record for _, (record,) in stored])
+        assert logprob_errors([record for _, (record,) in stored]).max() < 1e-3
 
 
-def assert_a_forward_pass_agrees(records):
+def logprob_errors(records):
+    """Return how far a forward pass is from each trained logprob. A changed token must show."""
     changed = [*records[0]["token_ids"]]
     changed[records[0]["loss_mask"].index(1) - 5] += 1
     scores = forward_pass(MODEL, [*(record["token_ids"] for record in records), changed])
@@ -126,7 +67,8 @@ def assert_a_forward_pass_agrees(records):
     )
     errors = np.concatenate(exact)
     print(f"{len(errors)} logprobs: at most {errors.max():.1e}; changed, {tampered.max():.1e}")
-    assert errors.max() < 1e-3 < tampered.max()
+    assert tampered.max() > 1e-3
+    return errors
 
 
 def test_the_same_turns_split_without_the_flag(engine, tmp_path):

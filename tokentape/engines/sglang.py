@@ -148,7 +148,7 @@ class Sglang(Engine):
             # The one base model serves every name, known or not.
             {"*": path} if isinstance(path, str) else {},
             server.get("sampling_defaults", "model") == "model",
-            ("logit_bias", "cache_salt") if server.get("router_manager") else (),
+            ("logit_bias", "cache_salt", "custom_params") if server.get("router_manager") else (),
         )
 
 

@@ -73,7 +73,7 @@ def make_plan(
 
 
 def lexicon_of(_: Tokenizers, model: ChatModel) -> Lexicon:
-    return Lexicon(model.vocabulary.all_pieces(), model.vocabulary.special_ids())
+    return Lexicon(model.vocabulary.all_pieces, model.vocabulary.special_ids())
 
 
 def _plan(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -82,6 +83,7 @@ class Vocabulary:
         known = self._bytes
         return [known[n] if n in known else known.setdefault(n, self._piece(n)) for n in ids]
 
+    @cached_property
     def all_pieces(self) -> list[bytes]:
         size = max([self.tokenizer.get_vocab_size() - 1, *self._added_texts]) + 1
         return list(map(self._piece, range(size)))

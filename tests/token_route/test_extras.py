@@ -1,0 +1,92 @@
+import pytest
+
+from tests.support.replies import whole
+from tests.support.token_engine import END, EXPERTS_PER_TOKEN, routing_of
+from tests.support.toy import user
+
+only_sglang = pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+
+
+def converse(engine, tape, name="one", turns=3, messages=None, **fields):
+    messages = messages or [user("Hi")]
+    for turn in range(turns):
+        engine.say(f"Answer {turn}.", END)
+        reply = tape.chat(messages, f"/t/{name}", **fields)
+        messages += [whole(reply)["choices"][0]["message"], user("More")]
+    return messages
+
+
+@pytest.mark.parametrize("skips", [True, False])
+def test_routed_experts_are_kept_for_new_tokens_only(engine, start_route, skips):
+    engine.skips_routing = skips
+    tape = start_route(routed_experts=EXPERTS_PER_TOKEN)
+
+    converse(engine, tape)
+
+    (record,) = tape.records("one")
+    assert record["routed_experts"] == routing_of(record["token_ids"][:-1]).tolist()
+    stored = [len(e["generations"][0]["routed_experts"]) for e in tape.exchanges("one")]
+    assert sum(stored) == len(record["token_ids"]) - 1
+    sent = engine.seen[-1].json
+    start = sent.get("routed_experts_start_len") or sent["routed_experts_prompt_start"]
+    assert start == sum(stored[:2])
+
+
+def test_a_history_from_another_trajectory_gets_all_its_routing(engine, start_route):
+    tape = start_route(routed_experts=EXPERTS_PER_TOKEN)
+
+    converse(engine, tape, "fork", 1, converse(engine, tape))
+
+    (record,) = tape.records("fork")
+    assert record["routed_experts"] == routing_of(record["token_ids"][:-1]).tolist()
+
+
+def test_a_branch_has_all_its_routing(engine, start_route):
+    tape = start_route(routed_experts=EXPERTS_PER_TOKEN)
+
+    converse(engine, tape, turns=1, messages=[*converse(engine, tape)[:2], user("Other")])
+
+    records = tape.records("one")
+    assert len(records) == 2
+    for record in records:
+        assert record["routed_experts"] == routing_of(record["token_ids"][:-1]).tolist()
+
+
+@only_sglang
+def test_sampling_masks_are_exported_beside_their_tokens(engine, start_route, stream):
+    tape = start_route(sampling_masks=True)
+
+    converse(engine, tape, stream=stream)
+
+    (record,) = tape.records("one")
+    pairs = list(zip(record["token_ids"], record["loss_mask"], strict=True))
+    assert record["sampling_mask"] == [[token, 7] for token, loss in pairs if loss]
+    start = record["loss_mask"].index(1)
+    expected = [[token, 7] if loss else [token] for token, loss in pairs[start:]]
+    for name in ("trl-grpo", "verl", "slime"):
+        (row,) = tape.api("/records", format=name)["data"]
+        assert row["sampling_mask"] == expected
+
+
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_a_closed_route_costs_the_masks_and_not_the_call(engine, start_route):
+    tape = start_route(sampling_masks=True)
+
+    converse(engine, tape, turns=1)
+
+    assert [seen.path for seen in engine.seen] == ["/inference/v1/generate", "/v1/completions"]
+    assert tape.exchanges("one")[0]["notes"] == {"extras_refused": True}
+    assert tape.records("one")[0]["sampling_mask"] is None
+
+
+@only_sglang
+def test_an_older_sglang_stream_shows_where_the_weights_changed(engine, tape):
+    engine.version_at = lambda count: "1" if count <= 5 else "2"
+    engine.say("a b c d e f g h", END)
+
+    reply = tape.chat([user("Hi")], stream=True)
+
+    assert tape.exchanges(reply)[0]["generations"][0]["weight_versions"] == [
+        {"version": "1", "start": 0, "end": 5},
+        {"version": "2", "start": 5, "end": 9},
+    ]
