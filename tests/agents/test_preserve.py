@@ -8,8 +8,14 @@ from tests.support.lab import engine_url
 pytestmark = [
     pytest.mark.agents,
     pytest.mark.usefixtures("patient_preserving"),
-    pytest.mark.parametrize("engine", ["vllm", "sglang"]),
+    pytest.mark.parametrize("engine", ["vllm", "sglang", "sglang-router"]),
 ]
+
+
+def settings_for(engine):
+    """That router passes ids only on the token route."""
+    by_tokens = engine == "sglang-router"
+    return {"upstream": engine_url(engine), "preserve_history": True, "token_route": by_tokens}
 
 
 def assert_one_record(tape, turns):
@@ -20,7 +26,7 @@ def assert_one_record(tape, turns):
 
 
 def test_a_resumed_codex_task_is_one_record(engine, start_tape, tmp_path):
-    tape = start_tape(upstream=engine_url(engine), preserve_history=True)
+    tape = start_tape(**settings_for(engine))
     box = Sandbox(tmp_path / "agent", tape, npm_package("@openai/codex", "0.177.3"))
     first = say([shell("echo one > a.txt"), "\n", shell("echo two > b.txt")], ["Written."])
     second = say([shell("cat a.txt b.txt > c.txt")], ["Joined."])
@@ -33,7 +39,7 @@ def test_a_resumed_codex_task_is_one_record(engine, start_tape, tmp_path):
 
 
 def test_a_resumed_claude_code_task_is_one_record(engine, start_tape, tmp_path):
-    tape = start_tape(upstream=engine_url(engine), preserve_history=True, restore_tool_calls=True)
+    tape = start_tape(**settings_for(engine), restore_tool_calls=True)
     box = sandbox_for(tape, tmp_path)
     tidied = bash(f"cd {box.work} && echo one > a.txt")
     reordered = {

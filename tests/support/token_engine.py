@@ -44,27 +44,27 @@ class TokenEngine(Upstream):
     @property
     def sampling(self):
         """The settings of the last request."""
-        return self.seen[-1].json.get("sampling_params", self.seen[-1].json)
+        return _sampling(self.seen[-1].json)
 
     @property
     def prompt(self):
-        return self.seen[-1].json.get("input_ids") or self.seen[-1].json["prompt"]
+        return _prompt(self.seen[-1].json)
 
     def _answer(self, seen, reply):
         if seen.path not in ("/v1/completions", "/generate"):
             reply.send({"detail": "Not Found"}, 404)
             return
-        ids = self.ids
+        ids, request = self.ids, seen.json
         if self.obeys_tags and r"\"value\":\"~\"" in seen.body.decode():
             ids = ids_of("~")
-        stream = seen.json["stream"]
+        stream = request["stream"]
         ends = range(1, len(ids) + 1) if stream else [len(ids)]
         event = self._generate if seen.path == "/generate" else self._completion
-        choices = range(self.sampling.get("n", 1))
-        events = [event(seen.json, ids, index, end) for end in ends for index in choices]
+        choices = range(_sampling(request).get("n", 1))
+        events = [event(request, ids, index, end) for end in ends for index in choices]
         if seen.path == "/v1/completions":
             usage = {
-                "prompt_tokens": len(self.prompt),
+                "prompt_tokens": len(_prompt(request)),
                 "completion_tokens": len(ids) * len(choices),
             }
             whole = {"choices": [each["choices"][0] for each in events], "usage": usage}
@@ -78,17 +78,27 @@ class TokenEngine(Upstream):
         new = ids[end - 1 : end] if request["stream"] else ids
         logprobs = {"token_logprobs": [-n / 1e6 for n in new], "top_logprobs": [{}] * len(new)}
         before, text = (text_of(ids[:n]).rstrip("\ufffd") for n in (end - len(new), end))
-        choice = {"index": index, "text": text[len(before) :], "token_ids": new, "logprobs": logprobs}
+        choice = {
+            "index": index,
+            "text": text[len(before) :],
+            "token_ids": new,
+            "logprobs": logprobs,
+        }
         if end == len(ids):
             choice |= {"finish_reason": self.finish, "stop_reason": self.stop}
             np.save(
-                file := io.BytesIO(), self._rows(request.get("routed_experts_prompt_start"), ids)
+                file := io.BytesIO(),
+                self._rows(request, request.get("routed_experts_prompt_start"), ids),
             )
             choice["routed_experts"] = base64.b64encode(file.getvalue()).decode()
         return {"choices": [choice]}
 
     def _generate(self, request, ids, index, end):
-        meta = {"finish_reason": None, "prompt_tokens": len(self.prompt), "completion_tokens": end}
+        meta = {
+            "finish_reason": None,
+            "prompt_tokens": len(_prompt(request)),
+            "completion_tokens": end,
+        }
         meta["weight_version"] = self.version_at(end)
         meta["output_token_logprobs"] = [[-n / 1e6, n, None] for n in ids[:end]]
         if request.get("return_sampling_mask"):
@@ -97,7 +107,7 @@ class TokenEngine(Upstream):
             matched = self.stop or (ids[-1] if self.finish == "stop" else None)
             meta["finish_reason"] = {"type": self.finish, "matched": matched}
             if request.get("return_routed_experts"):
-                rows = self._rows(request["routed_experts_start_len"], ids).astype("<i4")
+                rows = self._rows(request, request["routed_experts_start_len"], ids).astype("<i4")
                 meta["routed_experts"] = base64.b64encode(rows.tobytes()).decode()
         said = {"text": text_of(ids[:end]), "output_ids": ids[:end]}
         return said | {"meta_info": meta, "index": index}
@@ -105,9 +115,17 @@ class TokenEngine(Upstream):
     def version_at(self, _):
         return "default"
 
-    def _rows(self, start, ids):
-        return routing_of([*self.prompt, *ids[:-1]])[start if self.skips_routing else 0 :]
+    def _rows(self, request, start, ids):
+        return routing_of([*_prompt(request), *ids[:-1]])[start if self.skips_routing else 0 :]
 
 
 def _compact(value):
     return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _sampling(request):
+    return request.get("sampling_params", request)
+
+
+def _prompt(request):
+    return request.get("input_ids") or request["prompt"]

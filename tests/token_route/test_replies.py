@@ -1,4 +1,3 @@
-
 import anthropic
 import pytest
 
