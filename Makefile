@@ -50,6 +50,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.peers --rllm .venv/peer/bin/rllm-model-gateway
 	$(BIN)/python -m benchmarks.worker
 	$(BIN)/python -m benchmarks.preserve
+	$(BIN)/python -m benchmarks.token_route
 	$(BIN)/python -m benchmarks.export_memory
 
 # Needs PostgreSQL. With KEEP=FOLDER the million exchanges are kept there for the next run.

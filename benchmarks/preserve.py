@@ -30,7 +30,7 @@ TURNS_PER_QUESTION = 4
 class Engine(ToyEngine):
     def __init__(self, folder: str) -> None:
         super().__init__(folder)
-        self.folder, self.seconds = folder, 0.0
+        self.folder, self.seconds, self.sampled = folder, 0.0, ""
         self._tokenizer = AutoTokenizer.from_pretrained(folder)
 
     def render(self, request: JsonObject) -> list[int]:
@@ -75,12 +75,16 @@ class Agent:
             reply["tool_calls"] = [{"id": f"call_{name}", "type": "function", "function": function}]
             following |= {"role": "tool", "tool_call_id": f"call_{name}"}
         sampled = f"<think>\n{reply['reasoning_content']}\n</think>\n\n{answer}<|im_end|>"
+        self._engine.sampled = sampled
         request = {"model": "policy", "messages": self._messages, "tools": self._tools}
         body = orjson.dumps(request | {"say": {"pieces": [sampled], "message": reply}})
         began = time.perf_counter()
         response = tape.post("/t/rollout/v1/chat/completions", content=body).raise_for_status()
         seconds = time.perf_counter() - began - self._engine.seconds
         self.prompt_tokens = response.json()["usage"]["prompt_tokens"]
+        # The token route makes call ids of its own.
+        for call in response.json()["choices"][0]["message"].get("tool_calls") or []:
+            reply["tool_calls"][0]["id"] = following["tool_call_id"] = call["id"]
         self._messages += [reply, following]
         was_preserved = "kv_transfer_params" in self._engine.seen[-1].json
         assert outcome is None or was_preserved == (outcome == "preserved"), "it fell back"

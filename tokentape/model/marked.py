@@ -148,15 +148,17 @@ class _MarkedList(_Whole, list[Any]):
     pass
 
 
-def mark(text: str, label: Label) -> str:
-    return Marked(text, [Mark(0, len(text), label)])
+def mark(text: str, label: Label | None) -> str:
+    return Marked(text, [Mark(0, len(text), label)]) if label else text
 
 
 def relabelled(text: str, kind: SpanKind) -> str:
     return Marked(text, [m._replace(label=m.label._replace(kind=kind)) for m in marks_of(text)])
 
 
-def mark_json(value: Any, label: Label) -> Any:
+def mark_json(value: Any, label: Label | None) -> Any:
+    if label is None:
+        return value
     if isinstance(value, str):
         return mark(value, label)
     if isinstance(value, dict):
@@ -219,8 +221,10 @@ def to_json(
     text = dumps(value)
     if isinstance(value, _Whole):
         return mark(text, value._label)
-    marks, at = [], 0
-    for string in _strings(value, sort_keys):
+    marks, at, strings = [], 0, list(_strings(value, sort_keys))
+    if not any(map(marks_of, strings)):
+        return text
+    for string in strings:
         # Between two strings JSON has no quote, so the next quote opens this one.
         at = text.index('"', at)
         if text[at : at + len(written := dumps(string))] != written:

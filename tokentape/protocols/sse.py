@@ -60,14 +60,15 @@ class Parser:
         return position + 2 if position >= 0 else 0
 
 
-def _is_one_data_line(raw: bytes) -> bool:
+def only_data(raw: bytes) -> bytes | None:
+    """Return the data of bytes that are one event of one line, as nearly all reads are."""
     is_framed = raw[:6] == b"data: " and raw[-1] == _LF
-    return is_framed and raw.find(_LF) == len(raw) - 2 and _CR not in raw
+    return raw[6:-2] if is_framed and raw.find(_LF) == len(raw) - 2 and _CR not in raw else None
 
 
 def _parse(raw: bytes) -> Event:
-    if _is_one_data_line(raw):
-        return Event(raw, raw[6:-2])
+    if line := only_data(raw):
+        return Event(raw, line)
     data = []
     name = None
     for line in raw.removeprefix(_BOM).splitlines():

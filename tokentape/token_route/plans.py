@@ -4,6 +4,7 @@ This runs in the process that renders, since its cost grows with the conversatio
 """
 
 import functools
+import gc
 import logging
 from typing import Any, NamedTuple
 
@@ -73,6 +74,8 @@ def make_plan(
 
 
 def lexicon_of(_: Tokenizers, model: ChatModel) -> Lexicon:
+    # All is loaded by now. Each full collection would walk it, and hold a call up for 0.2 s.
+    gc.freeze()
     return Lexicon(model.vocabulary.all_pieces, model.vocabulary.special_ids())
 
 
@@ -91,7 +94,7 @@ def _plan(
     if prompt is None:
         has_tools = bool(request.get("tools"))
         renderer = model.renderer(engine, request["chat_template"], with_tools=has_tools)
-        rendering = renderer.render(request, defaults=defaults, check=False)
+        rendering = renderer.render(request, defaults=defaults, check=False, labels=False)
         prompt = Encoder(rendering, model.vocabulary, {}).whole(_encoded_turns(model))
     settings = jsonio.fields_set(request, *TEMPLATE_FIELDS)
     settings.pop("documents", None)

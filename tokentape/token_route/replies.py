@@ -37,6 +37,8 @@ class _Choice:
         self.reasoning: list[str] = []
         self.calls = self.scored = self.spoke_at = 0
         self.is_finished = False
+        self.form = b""
+        """The event of a chunk, with a hole for its delta."""
 
 
 class ChatReply:
@@ -56,6 +58,7 @@ class ChatReply:
         self._choices = [_Choice(*numbered, plan, pieces) for numbered in enumerate(call.outputs)]
         self._envelope: JsonObject = {"id": new_id("chatcmpl"), "object": "chat.completion.chunk"}
         self._envelope |= {"created": int(time.time()), "model": plan.request.get("model")}
+        self._wants_logprobs = plan.request.get("logprobs")
         self._reasoning_tokens = 0
         self._events = sse.Parser()
         self._has_begun = self._has_ended = False
@@ -63,7 +66,8 @@ class ChatReply:
     def whole(self, body: bytes) -> tuple[int, JsonObject]:
         """Return the status and the response, given the engine's."""
         assembler = ChatAssembler(self._request)
-        chunks = self._chunks(body)
+        events = sse.Parser().feed(self.take(body))
+        chunks = [jsonio.loads(e.data) for e in events if e.data and e.data != sse.DONE]
         if not self._has_ended and not all(choice.is_finished for choice in self._choices):
             chunks = [_failure("The engine's answer holds no finished reply.")]
         if chunks and "choices" not in chunks[-1]:
@@ -75,6 +79,8 @@ class ChatReply:
 
     def feed(self, data: bytes) -> bytes:
         """Take bytes of the engine's stream, or none at its end. Return the Chat stream's."""
+        if self._events.is_between_events and (only := sse.only_data(data)):
+            return self.take(only)
         events = self._events.feed(data) if data else self._events.close()
         return b"".join([self.take(event.data) if event.data else event.raw for event in events])
 
@@ -83,51 +89,53 @@ class ChatReply:
         if self._has_ended:
             return b""
         if data == sse.DONE:
-            self._has_ended = True
             wants_usage = as_object(self._request.get("stream_options")).get("include_usage")
             usage = self._envelope | {"choices": [], "usage": self._usage()}
-            chunks = [usage] if wants_usage else []
-        else:
-            chunks = self._chunks(data)
-        ready = b"".join([sse.encode(jsonio.dumps(chunk)) for chunk in chunks])
-        return ready + sse.encode(sse.DONE) if self._has_ended else ready
-
-    def _chunks(self, data: bytes) -> list[JsonObject]:
-        """An error is the last of them, and ends the reply."""
+            return self._end(usage if wants_usage else None)
         try:
             self._call.read(data)
-            if not (error := self._call.error):
-                chunks = [] if self._has_begun else self._opening()
-                for choice in self._choices:
-                    if not choice.is_finished:
-                        chunks += self._advance(choice)
-                return chunks
+            if self._call.error:
+                return self._end(self._call.error)
+            ready = b"" if self._has_begun else self._opening()
+            for choice in self._choices:
+                if not choice.is_finished:
+                    ready += self._advance(choice)
         except UnservableError as cause:
-            error = _failure(str(cause))
+            return self._end(_failure(str(cause)))
         except MISREAD as cause:
-            error = _failure(f"The engine's answer on {self._call.path} is malformed: {cause!r}")
-        self._has_ended = True
-        return [error]
+            return self._end(_failure(f"The answer on {self._call.path} is malformed: {cause!r}"))
+        return ready
 
-    def _opening(self) -> list[JsonObject]:
+    def _end(self, last: JsonObject | None) -> bytes:
+        self._has_ended = True
+        return _events([last] if last else []) + sse.encode(sse.DONE)
+
+    def _opening(self) -> bytes:
         self._has_begun = True
         chunks = [self._chunk(choice, {"role": "assistant"}) for choice in self._choices]
+        for choice, chunk in zip(self._choices, chunks, strict=True):
+            start, _, end = (
+                _events([chunk]).replace(b"%", b"%%").rpartition(b'{"role":"assistant"}')
+            )
+            choice.form = start + b"%b" + end
         if self._request.get("return_token_ids"):
             chunks[0]["prompt_token_ids"] = self._call.prompt_ids
-        return chunks
+        return _events(chunks)
 
-    def _advance(self, choice: _Choice) -> list[JsonObject]:
+    def _advance(self, choice: _Choice) -> bytes:
         output, count = choice.output, len(choice.output.ids)
         if output.finish_reason:
-            return self._finish(choice)
+            return _events(self._finish(choice))
         if count <= choice.speller.count:
-            return []
+            return b""
         text = choice.speller.more(output.ids)
         deltas = self._deltas(choice, choice.parser.feed(text)) if text else []
         if not deltas and count - choice.spoke_at < _QUIET_TOKENS:
-            return []
+            return b""
         choice.spoke_at = count
-        return [self._chunk(choice, delta) for delta in deltas or [{}]]
+        if len(deltas) == 1 and not self._wants_logprobs:
+            return choice.form % jsonio.dumps(deltas[0])
+        return _events([self._chunk(choice, delta) for delta in deltas or [{}]])
 
     def _finish(self, choice: _Choice) -> list[JsonObject]:
         output, choice.is_finished = choice.output, True
@@ -163,7 +171,7 @@ class ChatReply:
         return deltas
 
     def _chunk(self, choice: _Choice, delta: JsonObject) -> JsonObject:
-        logprobs = self._new_logprobs(choice) if self._request.get("logprobs") else None
+        logprobs = self._new_logprobs(choice) if self._wants_logprobs else None
         own = {"index": choice.index, "delta": delta, "logprobs": logprobs, "finish_reason": None}
         return self._envelope | {"choices": [own]}
 
@@ -219,6 +227,10 @@ class ChatReply:
         usage |= without_nulls(self._call.usage)
         usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
         return usage | {"completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens}}
+
+
+def _events(chunks: list[JsonObject]) -> bytes:
+    return b"".join([sse.encode(jsonio.dumps(chunk)) for chunk in chunks])
 
 
 def _failure(message: str) -> JsonObject:

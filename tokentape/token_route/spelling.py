@@ -54,6 +54,7 @@ class Speller:
         shows_all = request.get("skip_special_tokens") is False
         self._hidden = frozenset() if shows_all else pieces.hidden_under(template)
         self._ends = frozenset([*plan.end_ids, *(request.get("stop_token_ids") or ())])
+        self._unusual = self._hidden | self._ends
         self._keeps_stop = request.get("include_stop_str_in_output") or request.get("no_stop_trim")
         self._held_back = max(map(len, request.get("stop") or ()), default=1) - 1
         self._held = ""
@@ -61,7 +62,11 @@ class Speller:
 
     def more(self, ids: list[int]) -> str:
         """Take all of a reply's ids so far, and return the text that is new and certain."""
-        text = self._spell(ids, len(ids) - (ids[-1] in self._ends))
+        if len(ids) == self.count + 1 and ids[-1] not in self._unusual:
+            self.count += 1
+            text = self._decode(self._pieces[ids[-1]])
+        else:
+            text = self._spell(ids, len(ids) - (ids[-1] in self._ends))
         if not self._held_back:
             return text
         text = self._held + text

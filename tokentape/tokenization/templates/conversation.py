@@ -54,11 +54,13 @@ class ChatFormat(Protocol):
     def render(self, conversation: Conversation) -> str: ...
 
 
-def mark_messages(messages: Any) -> list[JsonObject]:
+def mark_messages(messages: Any, *, labels: bool = True) -> list[JsonObject]:
     """Content becomes a string, a list of text parts or None. Reasoning is under `reasoning`."""
     if not messages or objects(messages) != messages:
         raise AttributionError(AttributionFailure.UNSUPPORTED_CONTENT, "It has no messages.")
-    return [_mark_message(message, index) for index, message in enumerate(messages)]
+    return [
+        _mark_message(message, index if labels else None) for index, message in enumerate(messages)
+    ]
 
 
 def with_parsed_arguments(message: JsonObject) -> JsonObject:
@@ -72,14 +74,15 @@ def with_parsed_arguments(message: JsonObject) -> JsonObject:
             arguments = as_object(jsonio.loads_exact(text))
         except ValueError:
             arguments = {}
-        parsed = {"arguments": mark_json(arguments, marks_of(text)[0].label)}
+        label = next((found.label for found in marks_of(text)), None)
+        parsed = {"arguments": mark_json(arguments, label)}
         calls.append(call | {"function": call["function"] | parsed})
     return message | {"tool_calls": calls}
 
 
-def _mark_message(message: JsonObject, index: int) -> JsonObject:
+def _mark_message(message: JsonObject, index: int | None) -> JsonObject:
     role = str(message.get("role"))
-    label = Label(_KINDS.get(role, SpanKind.USER), index)
+    label = _label(_KINDS.get(role, SpanKind.USER), index)
     content = message.get("content")
     if role == "assistant" and not content and message.get("refusal"):
         content = message["refusal"]
@@ -93,10 +96,14 @@ def _mark_message(message: JsonObject, index: int) -> JsonObject:
     if role == "assistant":
         reasonings = [message[key] for key in _REASONING_FIELDS if type(message.get(key)) is str]
         if reasonings:
-            marked["reasoning"] = mark(reasonings[0], Label(SpanKind.REASONING, index))
+            marked["reasoning"] = mark(reasonings[0], _label(SpanKind.REASONING, index))
         if calls := objects(message.get("tool_calls")):
             marked["tool_calls"] = [_mark_call(call, index) for call in calls]
     return marked
+
+
+def _label(kind: SpanKind, index: int | None, *, is_name: bool = False) -> Label | None:
+    return None if index is None else Label(kind, index, is_name)
 
 
 def _text(part: Any) -> str:
@@ -108,7 +115,7 @@ def _text(part: Any) -> str:
     return text
 
 
-def _mark_call(call: JsonObject, index: int) -> JsonObject:
+def _mark_call(call: JsonObject, index: int | None) -> JsonObject:
     function = as_object(call.get("function"))
     name, arguments = function.get("name"), function.get("arguments")
     if not isinstance(name, str):
@@ -117,8 +124,8 @@ def _mark_call(call: JsonObject, index: int) -> JsonObject:
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments or {}, ensure_ascii=False)
     marked = {
-        "name": mark(name, Label(SpanKind.TOOL_CALL, index, is_name=True)),
-        "arguments": mark(arguments, Label(SpanKind.TOOL_CALL, index)),
+        "name": mark(name, _label(SpanKind.TOOL_CALL, index, is_name=True)),
+        "arguments": mark(arguments, _label(SpanKind.TOOL_CALL, index)),
     }
     identity = {"id": call["id"]} if call.get("id") is not None else {}
     return identity | {"type": "function", "function": marked}

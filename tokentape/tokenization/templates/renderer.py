@@ -65,20 +65,23 @@ class Renderer:
         defaults: JsonObject | None = None,
         now: datetime | None = None,
         check: bool = True,
+        labels: bool = True,
     ) -> Rendering:
         """Render a request over the engine's default template arguments.
 
-        Without `check` it costs half as much, and the marks may be incomplete. Raise
-        AttributionError if there is no rendering, or none that passes the check.
+        Without `check` it costs half as much, and the marks may be incomplete. Without `labels` it
+        costs half as much again, and may have no marks or turns. Raise AttributionError if there is
+        no rendering, or none that passes the check.
         """
         arguments = self.special_tokens | (defaults or {}) | self.preprocessing.arguments(request)
         continues = bool(request.get("continue_final_message"))
         opens = request.get("add_generation_prompt", True) is not False and not continues
         tools = self.preprocessing.tools(request)
-        marked = mark_messages(request.get("messages"))
+        labels = labels or continues or self.chat_format.escapes_bodies
+        marked = mark_messages(request.get("messages"), labels=labels)
         conversation = Conversation(
             self._prepare(marked, opens),
-            tools and [mark_json(tool, SCHEMA) for tool in tools],
+            tools and [mark_json(tool, SCHEMA if labels else None) for tool in tools],
             arguments,
             opens,
             now or datetime.now(),
@@ -100,7 +103,7 @@ class Renderer:
             text = text[: max(ends, default=len(text))]
         has_parts = any(isinstance(message["content"], list) for message in conversation.messages)
         shape, bare, marks = self._shape(conversation, has_parts), plain(text), marks_of(text)
-        turns = shape.find(bare, marks, roles)
+        turns = shape.find(bare, marks, roles) if labels else []
         return Rendering(bare, marks, turns, shape.terminators, self.chat_format.escapes_bodies)
 
     def _prepare(self, messages: list[JsonObject], opens: bool) -> list[JsonObject]:

@@ -117,7 +117,14 @@ class ReplyParser:
         self._is_in_text = self._has_called = False
 
     def feed(self, text: str) -> list[Part]:
-        return self._parts(self._parser.feed(text))
+        events = self._parser.feed(text)
+        # Nearly every token only adds to the newest text.
+        if len(events) == 1 and (text := events[0].get("text", "")) and not self._prefilled:
+            if (field := events[0]["field"]) in _REASONING:
+                return [("reasoning", text)]
+            if self._is_in_text and field != _CALLS:
+                return [("content", text)]
+        return self._parts(events)
 
     def finish(self, text: str, terminator: str, *, is_cut: bool) -> list[Part]:
         """Take the last text. A template may need the token that ended the turn to close a call."""
