@@ -98,9 +98,8 @@ def test_both_routes_give_the_same_prompts_and_messages(engine, tape, route, scr
 def test_the_settings_of_a_call_hold(route, stream):
     def said_with(script="hello", **fields):
         response, exchange = ask(route, script, stream=stream, **fields)
-        assert [g["evidence_problem"] for g in exchange["generations"]] == [None] * fields.get(
-            "n", 1
-        )
+        problems = [generation["evidence_problem"] for generation in exchange["generations"]]
+        assert problems == [None] * fields.get("n", 1)
         return message_of(response, -1)
 
     prefill = [user("Hi SAY[free]"), {"role": "assistant", "content": "Well,"}]

@@ -1,6 +1,10 @@
+from itertools import pairwise
+
+import pyarrow.parquet as pq
 import pytest
 
 from tests.support.replies import whole
+from tests.support.servers import run
 from tests.support.token_engine import END, EXPERTS_PER_TOKEN, routing_of
 from tests.support.toy import user
 
@@ -53,7 +57,7 @@ def test_a_branch_has_all_its_routing(engine, start_route):
 
 
 @only_sglang
-def test_sampling_masks_are_exported_beside_their_tokens(engine, start_route, stream):
+def test_sampling_masks_are_exported_beside_their_tokens(engine, start_route, stream, tmp_path):
     tape = start_route(sampling_masks=True)
 
     converse(engine, tape, stream=stream)
@@ -63,9 +67,12 @@ def test_sampling_masks_are_exported_beside_their_tokens(engine, start_route, st
     assert record["sampling_mask"] == [[token, 7] for token, loss in pairs if loss]
     start = record["loss_mask"].index(1)
     expected = [[token, 7] if loss else [token] for token, loss in pairs[start:]]
-    for name in ("trl-grpo", "verl", "slime"):
-        (row,) = tape.api("/records", format=name)["data"]
-        assert row["sampling_mask"] == expected
+    (trl,), (slime,) = (tape.api("/records", format=f)["data"] for f in ("trl-grpo", "slime"))
+    ids, offsets = slime["rollout_top_p_token_ids"], slime["rollout_top_p_token_offsets"]
+    assert trl["sampling_mask"] == [ids[a:b] for a, b in pairwise(offsets)] == expected
+    assert run("export", tmp_path / "out", "--data-dir", tmp_path / "data").returncode == 0
+    (shard,) = (tmp_path / "out").rglob("part-*.parquet")
+    assert pq.read_table(shard)["sampling_mask"].to_pylist() == [record["sampling_mask"]]
 
 
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)

@@ -123,7 +123,6 @@ class Format(StrEnum):
         "num_turns": "int64",
         "metrics": {"generate_sequences": "float64"},
         "routed_experts": _EXPERTS,
-        "sampling_mask": [_IDS],
     })
     SLIME = "slime", Shape(Takes.ON_POLICY, tokens.each_record(tokens.slime), {
         **_RL_RECORD,
@@ -133,7 +132,7 @@ class Format(StrEnum):
         "status": "string",
         **dict.fromkeys(("response_length", "index", "rollout_id", "group_index"), "int64"),
         "rollout_routed_experts": _EXPERTS,
-        "sampling_mask": [_IDS],
+        **dict.fromkeys(("rollout_top_p_token_ids", "rollout_top_p_token_offsets"), _IDS),
     })
     TINKER = "tinker", Shape(Takes.ON_POLICY, tokens.each_record(tokens.tinker), {
         **_RL_RECORD,

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
+from itertools import accumulate, chain
 
 import numpy as np
 
@@ -97,13 +98,13 @@ def verl(record: Record, source: TrajectoryData) -> JsonObject:
         "num_turns": 2 * len(calls),
         "metrics": {"generate_sequences": seconds},
         "routed_experts": record.routed_experts,
-        "sampling_mask": whole.sampling_mask(),
     }
 
 
 def slime(record: Record, source: TrajectoryData) -> JsonObject:
     whole, info = _Sequence(record), source.trajectory
     was_cut = record.generations[-1].finish_reason == "length"
+    kept = whole.sampling_mask()
     return {
         "tokens": whole.ids,
         "response_length": len(whole.ids) - whole.start,
@@ -114,7 +115,8 @@ def slime(record: Record, source: TrajectoryData) -> JsonObject:
         "rollout_id": _number(info.id),
         "group_index": _number(info.run, info.group) if info.group else _number(info.id),
         "rollout_routed_experts": record.routed_experts,
-        "sampling_mask": whole.sampling_mask(),
+        "rollout_top_p_token_ids": kept and list(chain.from_iterable(kept)),
+        "rollout_top_p_token_offsets": kept and [0, *accumulate(map(len, kept))],
     }
 
 

@@ -118,7 +118,7 @@ class Probes:
         ids = served + ending
         request |= call.engine.prompt_fields(request, ids) or {}
         if await _prompt_of(call, request) != ids:
-            detail = "The engine, or a router before it, ignores the prompt ids in a Chat request."
+            detail = "The engine, or a router, ignores prompt ids on Chat. Pass --token-route."
             raise MissError(Miss.ENGINE_UNSUPPORTED, detail)
 
 
@@ -136,4 +136,4 @@ async def _prompt_of(call: OutgoingCall, request: JsonObject) -> list[int]:
     for generation in read_generations(call.engine, Protocol.CHAT, request, response):
         if generation.prompt_token_ids is not None:
             return [int(token) for token in generation.prompt_token_ids]
-    raise MissError(Miss.ENGINE_UNSUPPORTED, "The engine reports no prompt ids.")
+    raise MissError(Miss.ENGINE_UNSUPPORTED, "The engine gives no prompt ids. Pass --token-route.")
