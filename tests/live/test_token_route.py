@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.live import stacks
-from tests.live.stacks import FORMAT, NAMED, STACKS, ask
+from tests.live.stacks import FORMAT, STACKS, ask
 from tests.live.test_capture import said
 from tests.support import vocabularies
 from tests.support.lab import WEATHER, engine_url, lab
@@ -116,22 +116,37 @@ def test_the_settings_of_a_call_hold(route, stream):
     assert "temperature" in ask(route, "ok", temperature=-1, stream=stream)[0]["error"]["message"]
 
 
+CALLS = {
+    "qwen3_thinking_2507": '<tool_call>\n{"name": "get_weather", "arguments": {"city": "%s"}}\n'
+    "</tool_call>",
+    "qwen3_6": "<tool_call>\n<function=get_weather>\n<parameter=city>\n%s\n</parameter>\n"
+    "</function>\n</tool_call>",
+    "glm4_7": "<tool_call>get_weather<arg_key>city</arg_key><arg_value>%s</arg_value></tool_call>",
+}
+
+
 @pytest.mark.parametrize("engine", ["vllm", "vllm-0.24", "sglang", "sglang-0.5.12"])
-@pytest.mark.parametrize("template", ["qwen3_thinking_2507", "qwen3_6", "qwen3_coder", "glm4_7"])
-def test_a_grammar_holds_in_other_families_syntax(engine, start_tape, template):
-    """The script says no call and no JSON, so all that follows its reasoning is the grammar's."""
+@pytest.mark.parametrize("template", CALLS)
+def test_a_grammar_holds_where_the_prompt_opens_the_reasoning(engine, start_tape, template):
     tape = start_tape(
         upstream=engine_url(engine), token_route=True, chat_template=vocabularies.template(template)
     )
     city = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
-    tool = {"type": "function", "function": {"name": "get_weather", "parameters": city}}
-    messages = [user("Hi " + lab("say", json.dumps(["Hm.</think>No."])))]
+    forced = {"tools": [WEATHER | {"function": {"name": "get_weather", "parameters": city}}]}
+    forced["tool_choice"] = "required"
 
-    called, _ = ask(tape, "", messages=messages, tools=[tool], tool_choice=NAMED)
-    answered, _ = ask(tape, "", messages=messages, response_format=FORMAT)
+    def reply_to(*pieces, **fields):
+        script = lab("say", json.dumps([["Hm.</think>", *pieces]]))
+        return message_of(
+            ask(tape, "", messages=[user(f"Hi {script}")], max_tokens=90, **fields)[0]
+        )
 
-    assert message_of(called)["calls"] == [("get_weather", '{"city": "Oslo"}')]
-    assert list(json.loads(message_of(answered)["content"])) == ["a"]
+    call, between = CALLS[template], "" if template == "glm4_7" else "\n"
+    allowed = reply_to(call % "Oslo", between, call % "Oslo", **forced)
+    assert (allowed["reasoning"], allowed["content"]) == ("Hm.", "")
+    assert allowed["calls"] == [("get_weather", '{"city": "Oslo"}')] * 2
+    assert "Rome" not in str(reply_to(call % "Rome", **forced))
+    assert list(json.loads(reply_to("No.", response_format=FORMAT)["content"])) == ["a"]
 
 
 @pytest.mark.parametrize("engine", ["sglang-0.5.15"])

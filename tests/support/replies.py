@@ -6,7 +6,7 @@ from tokentape.protocols.chat import ChatAssembler
 
 def whole(reply):
     """Return the response of a reply, streamed or not."""
-    if not reply.headers["content-type"].startswith("text/event-stream"):
+    if reply.is_error or not reply.headers["content-type"].startswith("text/event-stream"):
         return reply.json()
     assembler = ChatAssembler({})
     for chunk in chunks_of(reply.content):

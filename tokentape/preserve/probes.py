@@ -124,7 +124,8 @@ class Probes:
 
 async def _prompt_of(call: OutgoingCall, request: JsonObject) -> list[int]:
     """Have the engine sample one token, and return the prompt that it says it used."""
-    request = request | {"max_tokens": 1}
+    # A vLLM that returns sampling masks refuses a call without top_k.
+    request = request | {"max_tokens": 1} | jsonio.fields_set(call.request, "top_k")
     request |= call.engine.request_evidence(Protocol.CHAT, request).switches
     status, response = await call.send_trial(request)
     if status >= 400:

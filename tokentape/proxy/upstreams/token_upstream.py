@@ -158,7 +158,7 @@ class TokenUpstream(Upstream):
     async def _do_tags_bind(self, plan: Plan, pieces: Pieces, headers: Headers) -> bool:
         """Neither an engine nor a router says so, so one token is sampled under such a tag."""
         if not self._tags_bind or self._tags_bind[0] is not self.description:
-            request = {"model": plan.request.get("model"), "max_tokens": 1}
+            request = jsonio.fields_set(plan.request, "model", "top_k") | {"max_tokens": 1}
             trial = self._call(Order(request, plan.prompt, grammar=grammars.only(_UNLIKELY)))
             source, body = await self._start(trial, headers)
             try:
