@@ -88,6 +88,8 @@ class _Examination:
         tools = self._call(_CHAT, messages=_QUESTION, tools=_TOOLS, stream=True, max_tokens=128)
         yield _tools(tools)
         for check, stream in (("Completions", {}), ("Completions, streamed", {"stream": True})):
+            if not engine_named(chat["engine"]).has_completions:
+                break
             found = _evidence(check, self._call(_COMPLETIONS, prompt="Paris is", **stream))
             # They do not take the token route, so nothing more can be done for them.
             is_excused = self._by_tokens and found.verdict is Verdict.FAILED
@@ -119,11 +121,12 @@ class _Examination:
         return Finding("Engine", Verdict.OK, f"It serves {self._model!r}.")
 
     def _token_in(self, engine: str, ids: list[int]) -> Iterator[Finding]:
-        field = engine_named(engine).prompt_fields({}, ids) or {}
-        for name, exchange in (
-            ("Completions", self._call(_COMPLETIONS, prompt=ids)),
-            ("Chat", self._call(_CHAT, messages=_QUESTION, **field)),
-        ):
+        known = engine_named(engine)
+        calls = (
+            {"Completions": self._call(_COMPLETIONS, prompt=ids)} if known.has_completions else {}
+        )
+        calls["Chat"] = self._call(_CHAT, messages=_QUESTION, **known.prompt_fields({}, ids) or {})
+        for name, exchange in calls.items():
             check = f"Token-in, {name}"
             if _prompt_ids(exchange) == ids:
                 yield Finding(check, Verdict.OK, "The engine read exactly the ids that were sent.")

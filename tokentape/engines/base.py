@@ -130,6 +130,7 @@ class Description(NamedTuple):
 class Engine:
     name = "generic"
     gives_evidence = False
+    has_completions = True
     tokenize_path = "/tokenize"
     ends_on_eos = False
     """Whether a natural finish that names no stop proves that the last id is the EOS."""

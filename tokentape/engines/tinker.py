@@ -15,7 +15,7 @@ _LENGTH_WITHOUT_CONTEXT = 4096
 
 
 def is_checkpoint(model: object) -> bool:
-    return str(model).startswith("tinker://")
+    return bool(re.fullmatch(r"tinker://[^/]+/.+", str(model)))
 
 
 def tokenizer_of(base_model: str) -> str:
@@ -98,6 +98,7 @@ class TinkerTokenCall(TokenCall):
 class Tinker(Engine):
     name = "tinker"
     gives_evidence = True
+    has_completions = False
     # It renders nothing itself. vLLM's way suits most templates, and coding agents' requests.
     preprocessing = Vllm.preprocessing
     ids_advice = logprobs_advice = "Check that the service is one that the SDK supports."
