@@ -181,6 +181,7 @@ def turns(folder: Path, tokens: int, count: int) -> None:
     routes = {
         "Chat route": (),
         "Token route": ("--token-route",),
+        "Chat route with `--preserve-history`": ("--preserve-history",),
         "Token route with `--preserve-history`": ("--token-route", "--preserve-history"),
     }
     with TurnEngine(lab_tokenizer()) as engine, contextlib.ExitStack() as stack:
@@ -204,8 +205,8 @@ def turns(folder: Path, tokens: int, count: int) -> None:
         assert len(tapes[-1].records("rollout")) == 1, "the history was not preserved"
     print(f"\nTimed from {first:,} to {agents[0].prompt_tokens:,} prompt tokens.\n")
     print("| Turn | Median, ms | Slowest, ms | Added, ms |\n" + "|---" * 4 + "|")
-    for name, values in zip(routes, times, strict=True):
-        median, base = statistics.median(values), statistics.median(times[0])
+    for number, (name, values) in enumerate(zip(routes, times, strict=True)):
+        median, base = statistics.median(values), statistics.median(times[number // 2 * 2])
         print(f"| {name} | {median:.1f} | {max(values):.1f} | {median - base:.1f} |")
 
 

@@ -7,6 +7,7 @@ No process pool would do. The standard library's runs a user's script again in t
 imports from the working folder, and its child outlives a server that is killed.
 """
 
+import fcntl
 import functools
 import logging
 import os
@@ -101,7 +102,8 @@ class WorkerProcess:
                 self._end()
                 try:
                     self._process = subprocess.Popen(_COMMAND, stdin=PIPE, stdout=PIPE)
-                    assert self._process.stdin
+                    assert self._process.stdin and self._process.stdout
+                    _widen(self._process.stdin, self._process.stdout)
                     _send(self._process.stdin, (self._settings, self._background, self._niceness))
                 except OSError as error:
                     raise StoreUnavailableError(f"The worker cannot start: {error}") from error
@@ -111,6 +113,13 @@ class WorkerProcess:
         if self._process:
             with suppress(OSError), self._process:
                 self._process.kill()
+
+
+def _widen(*pipes: IO[bytes]) -> None:
+    """A long conversation then crosses in one write, if the system allows it."""
+    with suppress(OSError, AttributeError):
+        for pipe in pipes:
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 19)
 
 
 def _send(pipe: IO[bytes], message: Any) -> None:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from tokentape.engines.preprocessing import Preprocessing
-from tokentape.engines.token_calls import EVIDENCE, TokenCall, unpack_experts
+from tokentape.engines.token_calls import EVIDENCE, TokenCall, unpack
 from tokentape.model import jsonio
 from tokentape.model.exchange import Experts, Generation, Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, objects
@@ -97,12 +97,12 @@ class RouteRequest(EvidenceRequest):
         given = as_object(choice.get(EVIDENCE))
         experts = given.get("routed_experts")
         return OwnFields(
-            given.get("prompt_ids"),
+            unpack(given["prompt_ids"]) if given else None,
             [given.get("ids"), given.get("scored_ids")],
             None,
             given.get("weight_versions"),
             given.get("top_logprobs"),
-            (lambda *_: unpack_experts(experts)) if experts else None,
+            (lambda *_: unpack(experts)) if experts else None,
             given.get("first_routed", 0),
             given.get("logprobs"),
             given.get("pieces"),

@@ -101,7 +101,8 @@ def ids_in_pieces(pieces: list[Any]) -> list[Any] | None:
 
 def _agreed_ids(carriers: list[Any]) -> tuple[TokenIds | None, EvidenceProblem | None]:
     try:
-        found = [read_ids(carrier) for carrier in carriers if carrier is not None and carrier != []]
+        given = (c for c in carriers if isinstance(c, np.ndarray) or c not in (None, []))
+        found = [ids if isinstance(ids, np.ndarray) else read_ids(ids) for ids in given]
     except ValueError:
         return None, EvidenceProblem.IDS_MALFORMED
     if not found:

@@ -23,12 +23,14 @@ class Preprocessing:
     def expects_parts(self, template: str, loops_over_content: bool) -> bool:
         return not template or loops_over_content
 
-    def messages(self, messages: list[JsonObject], template: str, parts: bool) -> list[JsonObject]:
-        """Prepare marked messages. `template` is empty for a native encoder."""
-        return [
-            with_reasoning_as(m, "reasoning_content", "thinking") | self._content(m, parts)
-            for m in messages
-        ]
+    def message(self, message: JsonObject, parts: bool) -> JsonObject:
+        """Prepare a marked message."""
+        spelled = with_reasoning_as(message, "reasoning_content", "thinking")
+        return spelled | self._content(message, parts)
+
+    def arranged(self, messages: list[JsonObject], template: str) -> list[JsonObject]:
+        """Move or merge prepared messages. `template` is empty for a native encoder."""
+        return messages
 
     def tools(self, request: JsonObject) -> list[JsonObject] | None:
         return objects(request.get("tools")) or None

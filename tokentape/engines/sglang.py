@@ -40,10 +40,8 @@ class _Preprocessing(Preprocessing):
         is_multimodal = any(word in template for word in ("image", "audio", "video", "vision"))
         return is_multimodal or loops_over_content
 
-    def messages(self, messages: list[JsonObject], template: str, parts: bool) -> list[JsonObject]:
-        return [
-            with_reasoning_as(m, "reasoning_content") | self._content(m, parts) for m in messages
-        ]
+    def message(self, message: JsonObject, parts: bool) -> JsonObject:
+        return with_reasoning_as(message, "reasoning_content") | self._content(message, parts)
 
     def tools(self, request: JsonObject) -> list[JsonObject] | None:
         choice = request.get("tool_choice")

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokentape.model import jsonio
 from tokentape.model.exchange import Experts, TokenIds
-from tokentape.model.jsonio import JsonObject, as_object
+from tokentape.model.jsonio import JsonObject
 from tokentape.protocols.choices import choice_count, error_message
 
 EVIDENCE = "token_route"
@@ -101,7 +102,8 @@ class TokenCall:
         self.applied: JsonObject = {}
         """The model's default settings that the body spells out."""
         self.outputs = [Output() for _ in range(choice_count(order.request))]
-        self.prompt_ids: Any = order.prompt
+        self.prompt_ids = order.prompt
+        """Those that the engine says it read, where it does."""
         self.usage: JsonObject = {}
         self.error: JsonObject | None = None
 
@@ -138,13 +140,11 @@ class TokenCall:
         return request | self.applied
 
 
-def pack_experts(experts: Experts) -> JsonObject:
-    return {
-        "shape": experts.shape,
-        "data": base64.b64encode(experts.astype("<i2").tobytes()).decode(),
-    }
+def pack(numbers: NDArray[Any]) -> JsonObject:
+    """As a JSON list, a long prompt would take milliseconds each time it is written or read."""
+    data = base64.b64encode(numbers.tobytes()).decode()
+    return {"type": numbers.dtype.str, "shape": numbers.shape, "data": data}
 
 
-def unpack_experts(packed: Any) -> Experts:
-    data = base64.b64decode(as_object(packed)["data"])
-    return np.frombuffer(data, "<i2").reshape(packed["shape"])
+def unpack(packed: Any) -> NDArray[Any]:
+    return np.frombuffer(base64.b64decode(packed["data"]), packed["type"]).reshape(packed["shape"])

@@ -31,19 +31,19 @@ _BILLING_HEADER = "x-anthropic-billing-header"
 class _Preprocessing(Preprocessing):
     always_parses_arguments = True
 
-    def messages(self, messages: list[JsonObject], template: str, parts: bool) -> list[JsonObject]:
-        prepared = []
-        for message in messages:
-            texts = texts_of(message)
-            if message["role"] == "system":
-                texts = _without_billing_header(texts)
-            message = message | {"content": [{"type": "text", "text": text} for text in texts]}
-            spelled = with_reasoning_as(message, "reasoning", "reasoning_content", "thinking")
-            prepared.append(spelled | self._content(message, parts))
+    def message(self, message: JsonObject, parts: bool) -> JsonObject:
+        texts = texts_of(message)
+        if message["role"] == "system":
+            texts = _without_billing_header(texts)
+        message = message | {"content": [{"type": "text", "text": text} for text in texts]}
+        spelled = with_reasoning_as(message, "reasoning", "reasoning_content", "thinking")
+        return spelled | self._content(message, parts)
+
+    def arranged(self, messages: list[JsonObject], template: str) -> list[JsonObject]:
         knows_developer = not template or '"developer"' in template or "'developer'" in template
-        if knows_developer or all(message["role"] != "developer" for message in prepared):
-            return prepared
-        return _with_one_system_message(prepared)
+        if knows_developer or all(message["role"] != "developer" for message in messages):
+            return messages
+        return _with_one_system_message(messages)
 
     def tools(self, request: JsonObject) -> list[JsonObject] | None:
         if request.get("tools") is None:

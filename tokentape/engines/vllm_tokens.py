@@ -10,14 +10,16 @@ from operator import itemgetter
 
 import numpy as np
 
-from tokentape.engines.evidence import ids_in_pieces
+from tokentape.engines.evidence import ids_in_pieces, read_ids
 from tokentape.engines.token_calls import Order, Output, TokenCall, UnservableError
+from tokentape.model import jsonio
 from tokentape.model.exchange import Experts
 from tokentape.model.jsonio import JsonObject, fields_set
 
 _GENERATE = "/inference/v1/generate"
 _GRAMMARS = {"json_schema": "json", "ebnf": "grammar"}
 _TEXT_KEPT = 256
+_ECHO = b'"prompt_token_ids":['
 _SAMPLING = (
     *("n", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "allowed_token_ids"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "repetition_detection"),
@@ -61,6 +63,14 @@ class VllmTokenCall(TokenCall):
             self.body |= sampling | fields_set(request, "vllm_xargs") | {"prompt": order.prompt}
             self.body["return_tokens_as_token_ids"] = bool(order.top_logprobs)
 
+    def read(self, data: bytes) -> None:
+        """The prompt comes back in full, and comparing its bytes is quicker than parsing them."""
+        if len(data) > len(self.order.prompt) and (start := data.find(_ECHO)) >= 0:
+            start += len(_ECHO) - 1
+            if data.startswith(sent := jsonio.dumps(self.order.prompt), start):
+                data = data[:start] + b"null" + data[start + len(sent) :]
+        super().read(data)
+
     def unavailable(self, status: int) -> bool:
         return self.path == _GENERATE and status in (403, 404)
 
@@ -90,7 +100,7 @@ class VllmTokenCall(TokenCall):
             if len(output.text) < _TEXT_KEPT:
                 output.text += choice.get("text") or ""
             if prompt := choice.get("prompt_token_ids") or body.get("prompt_token_ids"):
-                self.prompt_ids = prompt
+                self.prompt_ids = read_ids(prompt)
             if mask := choice.get("sampling_mask"):
                 output.sampling_mask += mask
             if finish := choice.get("finish_reason"):

@@ -20,6 +20,9 @@ class _NonFinite(float):
     """NaN or infinity read from the wire. orjson refuses the subclass instead of writing null."""
 
 
+_EXACT = json.JSONDecoder(parse_constant=_NonFinite)
+
+
 class TooDeepError(ValueError):
     pass
 
@@ -35,6 +38,8 @@ def loads(data: bytes | str) -> Any:
 def loads_exact(data: bytes | str) -> Any:
     """Parse slowly, but keep integers beyond 64 bits, which orjson rounds."""
     try:
+        if type(data) is str and data[:1] == "{":  # Making a decoder costs more than a short text.
+            return _EXACT.decode(data)
         return json.loads(data, parse_constant=_NonFinite)
     except RecursionError:
         raise TooDeepError("JSON is nested too deeply") from None

@@ -134,7 +134,7 @@ class Marked(str):
 class _Whole:
     """Arguments or a schema, which count as one piece however they are written out."""
 
-    _label: Label
+    _label: Label | None
 
     def __str__(self) -> str:
         return mark(repr(self), self._label)
@@ -157,11 +157,11 @@ def relabelled(text: str, kind: SpanKind) -> str:
 
 
 def mark_json(value: Any, label: Label | None) -> Any:
-    if label is None:
-        return value
     if isinstance(value, str):
         return mark(value, label)
-    if isinstance(value, dict):
+    if isinstance(value, dict) and label is None:
+        value = _MarkedDict(value)  # `to_json` then need not look for marks inside.
+    elif isinstance(value, dict):
         value = _MarkedDict({mark_json(k, label): mark_json(v, label) for k, v in value.items()})
     elif isinstance(value, list):
         value = _MarkedList([mark_json(item, label) for item in value])
@@ -195,6 +195,8 @@ def plain(text: str) -> str:
 
 def concat(pieces: Iterable[str]) -> str:
     pieces = list(pieces)
+    if Marked not in map(type, pieces):
+        return "".join(pieces)
     marks: list[Mark] = []
     at = 0
     for piece in pieces:
@@ -205,7 +207,8 @@ def concat(pieces: Iterable[str]) -> str:
 
 
 def join(separator: str, pieces: Iterable[str]) -> str:
-    return concat([item for piece in pieces for item in (separator, piece)][1:])
+    items = [item for piece in pieces for item in (separator, piece)][1:]
+    return items[0] if len(items) == 1 else concat(items)
 
 
 def to_json(

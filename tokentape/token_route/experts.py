@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
-from tokentape.engines.token_calls import Output, TokenCall, pack_experts
+from tokentape.engines.token_calls import Output, TokenCall, pack
 from tokentape.model.exchange import TokenIds
 from tokentape.model.jsonio import JsonObject
 
@@ -58,7 +58,7 @@ class Routing(NamedTuple):
             raise ValueError("the routed experts are not those of these tokens")
         if output.finish_reason != "abort":
             self.turns.append(_Turn(len(ids), _digest(ids), rows.shape[1]))
-        return {"routed_experts": pack_experts(rows[-count:]), "first_routed": self.first}
+        return {"routed_experts": pack(rows[-count:].astype(np.int16)), "first_routed": self.first}
 
 
 def _digest(ids: TokenIds) -> bytes:

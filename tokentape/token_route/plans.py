@@ -76,6 +76,7 @@ def make_plan(
 def lexicon_of(_: Tokenizers, model: ChatModel) -> Lexicon:
     # All is loaded by now. Each full collection would walk it, and hold a call up for 0.2 s.
     gc.freeze()
+    gc.set_threshold(20_000)
     return Lexicon(model.vocabulary.all_pieces, model.vocabulary.special_ids())
 
 
@@ -165,7 +166,7 @@ def _syntax(
     refusal = (
         f"The token route cannot read this model's {'tool calls' if with_tools else 'replies'}. "
         f"{cause} Pass {'another' if given else 'a'} --response-template, check --chat-template, "
-        "or serve without --token-route."
+        "or, on vLLM or SGLang, serve without --token-route."
     )
     logger.error("%s", refusal)
     return refusal

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from tokentape.engines.base import Extras
 from tokentape.engines.reading import MISREAD
-from tokentape.engines.token_calls import EVIDENCE, Output, TokenCall, UnservableError
+from tokentape.engines.token_calls import EVIDENCE, Output, TokenCall, UnservableError, pack
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, as_object, without_nulls
 from tokentape.model.names import new_id
@@ -190,7 +190,7 @@ class ChatReply:
 
     def _evidence(self, output: Output, extras: Extras) -> JsonObject:
         evidence = {
-            "prompt_ids": self._call.prompt_ids,
+            "prompt_ids": pack(self._call.prompt_ids),
             "ids": output.ids,
             "scored_ids": output.scored_ids,
             "logprobs": output.logprobs,

@@ -1,8 +1,9 @@
 """Checking a Chat request, as the engine's Chat route would have. Its token route checks little."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import BaseModel, Field, StrictBool, ValidationError
+from typing_extensions import TypedDict
 
 from tokentape.engines.continuation import holds_media
 from tokentape.engines.evidence import read_ids
@@ -19,20 +20,21 @@ _Number = Annotated[float, Field(allow_inf_nan=False)]
 _Text = Annotated[str, Field(min_length=1)]
 
 
-class _Function(BaseModel):
+# Not models, which would be built for each message of a long conversation.
+class _Function(TypedDict):
     name: _Text
-    parameters: JsonObject | None = None
+    parameters: NotRequired[JsonObject | None]
 
 
-class _Tool(BaseModel):
-    type: Literal["function"] = "function"
+class _Tool(TypedDict):
+    type: NotRequired[Literal["function"]]
     function: _Function
 
 
-class _Message(BaseModel):
+class _Message(TypedDict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Any] | None = None
-    tool_calls: list[_Tool] | None = None
+    content: NotRequired[str | list[Any] | None]
+    tool_calls: NotRequired[list[_Tool] | None]
 
 
 class _Shape(BaseModel):

@@ -62,13 +62,17 @@ class Encoder:
         cuts = [(m.end(), m[0]) for m in found if not (escapes and self._is_in_body(m.start()))]
         parts = []
         for (start, self._after), (end, _) in pairwise([(0, ""), *cuts, (len(text), "")]):
-            key = hashlib.blake2b(text_bytes(self._after + text[start:end]), digest_size=16)
+            key = hashlib.sha256(text_bytes(self._after + text[start:end]))
             if escapes:
                 first, last = (bisect_left(self._body_starts, at) for at in (start, end))
                 edges = [(m.start - start, m.end - start) for m in self._bodies[first:last]]
                 key.update(repr(edges).encode())
             if (ids := known.get(key.digest())) is None:
-                ids = known[key.digest()] = self.peek(end, start).ids
+                ids = known[key.digest()] = (
+                    self.peek(end, start).ids
+                    if escapes
+                    else self.vocabulary.ids_of(text[start:end], self._after)
+                )
             parts.append(ids)
         return np.concatenate(parts)
 

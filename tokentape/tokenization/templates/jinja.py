@@ -14,7 +14,7 @@ from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.filters import make_attrgetter
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokentape.model.marked import Marked, concat, join, to_json
@@ -23,6 +23,8 @@ from tokentape.tokenization.templates.conversation import Conversation
 _WRITES_JSON_TEXT = re.compile(
     r"(?:\{\{-?|[+~]) *[\w.]+(?:\.arguments|(?:\['function'\])?\['arguments'\]) *(?:-?\}\}|[+~])"
 )
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_COUNTERS = ("index", "index0", "first", "last")
 
 
 class JinjaFormat:
@@ -76,6 +78,14 @@ class _GenerationTag(Extension):
 class _Environment(ImmutableSandboxedEnvironment):
     concat = staticmethod(concat)
     _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Nearly all are a message's keys, which Jinja finds only after an AttributeError.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         # The sandbox judges by type and name alone, and took a fifth of a long rendering for it.

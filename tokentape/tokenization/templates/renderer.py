@@ -4,13 +4,16 @@ import json
 import re
 import string
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
+from operator import itemgetter
 from typing import Any
 
-from cachetools import LRUCache, cachedmethod
+from cachetools import FIFOCache, LRUCache, cachedmethod
 
 from tokentape.engines.preprocessing import Preprocessing
+from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.marked import (
     Mark,
@@ -35,6 +38,7 @@ from tokentape.tokenization.templates.jinja import loops_over_content, writes_js
 from tokentape.tokenization.templates.turns import AssistantTurn, TurnShape
 
 _SHAPES_KEPT = 64
+_MESSAGE_BYTES_KEPT, _MESSAGE_BYTES = 64 << 20, 512
 _shapes_lock = threading.Lock()
 
 
@@ -57,6 +61,9 @@ class Renderer:
 
     def __post_init__(self) -> None:
         self._shapes: LRUCache[str, TurnShape] = LRUCache(_SHAPES_KEPT)
+        self._messages: FIFOCache[bytes, tuple[JsonObject, int]] = FIFOCache(
+            _MESSAGE_BYTES_KEPT, itemgetter(1)
+        )
 
     def render(
         self,
@@ -78,9 +85,10 @@ class Renderer:
         opens = request.get("add_generation_prompt", True) is not False and not continues
         tools = self.preprocessing.tools(request)
         labels = labels or continues or self.chat_format.escapes_bodies
-        marked = mark_messages(request.get("messages"), labels=labels)
+        sent = request.get("messages")
+        prepared = self._each(mark_messages(sent)) if labels else self._unmarked(sent)
         conversation = Conversation(
-            self._prepare(marked, opens),
+            self._arranged(prepared, opens),
             tools and [mark_json(tool, SCHEMA if labels else None) for tool in tools],
             arguments,
             opens,
@@ -95,7 +103,7 @@ class Renderer:
         text = self._run(conversation)
         if check and not self._is_proved(conversation, text):
             raise AttributionError(AttributionFailure.LABELS_UNPROVED)
-        roles = [message["role"] for message in [*marked[:-1], last]]
+        roles = [message["role"] for message in [*prepared[:-1], last]]
         if appends:
             text = concat([text, last["content"]])
         elif continues:
@@ -106,7 +114,7 @@ class Renderer:
         turns = shape.find(bare, marks, roles) if labels else []
         return Rendering(bare, marks, turns, shape.terminators, self.chat_format.escapes_bodies)
 
-    def _prepare(self, messages: list[JsonObject], opens: bool) -> list[JsonObject]:
+    def _each(self, messages: list[JsonObject]) -> list[JsonObject]:
         if self.chat_format.takes_messages_as_sent:
             return messages
         template = self.chat_format.source or ""
@@ -116,12 +124,25 @@ class Renderer:
             parts = self.preprocessing.expects_parts(template, loops_over_content(template))
         except Exception as error:
             raise _rejected(error) from error
-        prepared = self.preprocessing.messages(
-            messages, template, parts != self.other_content_format
-        )
-        return (
-            [*prepared[:-1], self.preprocessing.last_message(prepared[-1])] if opens else prepared
-        )
+        return [self.preprocessing.message(m, parts != self.other_content_format) for m in messages]
+
+    def _unmarked(self, messages: Any) -> list[JsonObject]:
+        """A prompt repeats the messages of the one before it, so each is prepared once."""
+        prepared = []
+        for message in messages or [None]:
+            if (kept := self._messages.get(key := jsonio.dumps(message))) is None:
+                (own,) = self._each(mark_messages([message], labels=False))
+                kept = own, 2 * len(key) + _MESSAGE_BYTES
+                with suppress(ValueError):  # It is too large to keep.
+                    self._messages[key] = kept
+            prepared.append(kept[0])
+        return prepared
+
+    def _arranged(self, messages: list[JsonObject], opens: bool) -> list[JsonObject]:
+        if self.chat_format.takes_messages_as_sent:
+            return messages
+        *earlier, last = self.preprocessing.arranged(messages, self.chat_format.source or "")
+        return [*earlier, self.preprocessing.last_message(last) if opens else last]
 
     def _run(self, conversation: Conversation) -> str:
         try:
@@ -144,7 +165,7 @@ class Renderer:
         def probe(messages: list[JsonObject], opens: bool) -> str:
             if has_parts:  # Some templates print nothing else.
                 messages = [message | {"content": [message["content"]]} for message in messages]
-            prepared = self._prepare(mark_messages(messages), opens)
+            prepared = self._arranged(self._each(mark_messages(messages)), opens)
             return self._run(replace(bare, messages=prepared, add_generation_prompt=opens))
 
         bare = replace(conversation, tools=None)

@@ -58,8 +58,7 @@ class Vocabulary:
 
     def encode(self, text: str, after: str = "") -> Tokens:
         """Encode text that follows the added token `after`, which no merge reaches across."""
-        whole = after + text
-        whole = whole if whole.isascii() else _SURROGATE.sub("\ufffd", whole)
+        whole = _encodable(after + text)
         if len(whole) < _LONG:
             encoding = self.tokenizer.encode(whole, add_special_tokens=False)
         else:  # Only the batch call lets other threads run meanwhile, but it wakes a thread pool.
@@ -67,6 +66,12 @@ class Vocabulary:
         skipped = 1 if after else 0
         offsets = np.array(encoding.offsets[skipped:], np.int64).reshape(-1, 2) - len(after)
         return _tokens(encoding.ids[skipped:], offsets, len(text))
+
+    def ids_of(self, text: str, after: str = "") -> TokenIds:
+        """The same ids, a third sooner."""
+        whole = [_encodable(after + text)]
+        (encoding,) = self.tokenizer.encode_batch_fast(whole, add_special_tokens=False)
+        return np.array(encoding.ids[bool(after) :], np.int32)
 
     def encode_ordinary(self, text: str) -> Tokens:
         """Encode text in which nothing counts as an added token."""
@@ -104,6 +109,10 @@ class Vocabulary:
         if byte := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(byte[1])
         return token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+
+def _encodable(text: str) -> str:
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def _state(part: object) -> bytes:
