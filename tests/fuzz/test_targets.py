@@ -21,7 +21,10 @@ def test_a_recorded_stream_with_odd_values_in_it_is_passed_on_and_stored():
 def test_tool_arguments_that_are_not_text_are_translated_as_their_json(arguments, text):
     message = {"tool_calls": [tool_call("call_1", arguments)]}
 
-    assert [part.text for part in Reply.of({"choices": [{"message": message}]}).parts] == [text]
+    reply = Reply()
+    reply.end({"choices": [{"message": message, "finish_reason": "tool_calls"}]}, None)
+
+    assert [part.text for part in reply.parts] == [text]
 
 
 @pytest.mark.parametrize("target", [sse_parser, journal_reader])

@@ -170,3 +170,17 @@ def test_the_engines_take_what_real_agents_send(tape, client, number):
 
     assert checked_events(answer.content)[-1] == {"type": "message_stop"}
     assert tape.exchanges(answer)[0]["generations"][0]["evidence_problem"] is None
+
+
+@pytest.mark.parametrize("limit", [{"stop_sequences": ["ris"]}, {}], ids=["stop", "max_tokens"])
+def test_a_streamed_call_that_is_cut_has_broken_json(tape, limit):
+    asked = BASE | {"messages": [user("SAY[tool]")], "tools": [WEATHER_TOOL]}
+    length = tape.post("/v1/messages", json=asked).json()["usage"]["output_tokens"]
+    asked |= {"stream": True} | (limit or {"max_tokens": length - 3})
+
+    events = checked_events(tape.post("/v1/messages", json=asked).content)
+
+    arguments = "".join(event.get("delta", {}).get("partial_json", "") for event in events)
+    assert arguments.startswith('{"city"')
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(arguments)

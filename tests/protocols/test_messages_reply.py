@@ -113,14 +113,15 @@ def test_the_sdk_reads_the_same_reply_however_it_is_cut_or_interleaved(data, hm,
     assert read_by_sdk(stream) == without_nulls(message)
 
 
-def test_each_piece_is_sent_as_it_arrives():
+def test_each_piece_is_sent_as_it_arrives_but_for_what_closes_a_call():
     translation = start()
     arriving = [
         (chunk(reasoning_content="Hm"), b'"thinking":"Hm"'),
         (chunk(content="Hi"), b'"text":"Hi"'),
         (call(0, "{", "look"), b'"partial_json":"{"'),
-        (call(0, "}"), b'"partial_json":"}"'),
-        (call(1, "{", "look"), b'"partial_json":"{"'),
+        (call(0, '"a": 1}'), b'"partial_json":"\\"a\\": 1"'),
+        (call(1, "{", "look"), b'"partial_json":"}"'),
+        (call(1, " "), b'"partial_json":" "'),
     ]
 
     for each, expected in arriving:

@@ -184,3 +184,13 @@ def test_claude_codes_token_counts_come_from_the_engine_and_are_no_turns(tape, u
     assert send(tape, "claude-code", number).json() == {"input_tokens": 3}
     assert [seen.path for seen in upstream.seen] == ["/tokenize"]
     assert tape.trajectories() == []
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_unknown_finish_reason_is_an_error_to_the_agent(tape, upstream, stream):
+    whole = toy.completion(HI, {"tool_calls": [toy.tool_call("a")]}, "preempted")
+    whole["choices"][0]["token_ids"][-1] = 99
+    upstream.answer = lambda _, r: r.stream(toy.chunks(whole)) if stream else r.send(whole)
+
+    with pytest.raises(anthropic.APIStatusError, match="preempted"):
+        list(client_of(tape).messages.create(**HI, stream=stream))

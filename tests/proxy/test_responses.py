@@ -210,3 +210,12 @@ def test_native_traffic_is_relayed_untouched_and_its_evidence_is_read(native, re
     assert (generation["prompt_token_ids"], generation["token_ids"]) == (prompt, ids)
     assert generation["logprobs"] == (logprobs or None)
     assert (generation["evidence_problem"] is None) == bool(ids and len(ids) == len(logprobs))
+
+
+def test_an_unknown_finish_reason_is_an_error_to_the_agent(tape, upstream):
+    whole = toy.completion({"messages": []}, {"tool_calls": [toy.tool_call("a")]}, "preempted")
+    whole["choices"][0]["token_ids"][-1] = 99
+    upstream.answer = lambda _, reply: reply.send(whole)
+
+    with pytest.raises(openai.InternalServerError, match="preempted"):
+        client_of(tape).responses.create(model="policy", input="Hi")

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any
 
 from tokentape.model import jsonio
+from tokentape.model.exchange import NATURAL_FINISHES
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import calls_of, reasoning_of
 from tokentape.model.names import new_id
@@ -20,6 +21,9 @@ class Kind(Enum):
 # Looking a member up on its enum is slow enough to show in the cost of a chunk.
 _REASONING, _TEXT = Kind.REASONING, Kind.TEXT
 
+LIMIT_FINISHES = ("length", "repetition")
+FILTER_FINISH = "content_filter"
+
 
 @dataclass(slots=True, eq=False)
 class Part:
@@ -29,6 +33,8 @@ class Part:
     pieces: list[str]
     call_id: str = ""
     name: str = ""
+    is_cut: bool = False
+    """Of a call: the model may not have finished it. Its text is then no JSON object."""
 
     @property
     def text(self) -> str:
@@ -40,6 +46,9 @@ class Reply:
 
     Text that is only white space starts no part: it is what parsers leave around tool calls, and
     sent back it would change the prompt.
+
+    Parsers close the JSON of a call that was cut short, and an agent would run half of it. So
+    what closes the arguments is held until the reply goes on, or ends by itself.
     """
 
     def __init__(self) -> None:
@@ -47,15 +56,10 @@ class Reply:
         self._blank = ""
         self._calls: dict[Any, Part] = {}
         self._last_index: Any = None
-
-    @classmethod
-    def of(cls, chat_response: JsonObject) -> "Reply":
-        """Read a whole response."""
-        reply = cls()
-        message = as_object(first_choice(chat_response).get("message"))
-        calls = [call | {"index": index} for index, call in enumerate(calls_of(message))]
-        reply._read(message | {"tool_calls": calls})
-        return reply
+        self._writing: Part | None = None
+        """The call that was last added to, unless text has come since."""
+        self._held = ""
+        self._has_ended = False
 
     def extend(self, chunk: JsonObject) -> str:
         """Take a chunk that only adds to the newest part, and return its text.
@@ -69,12 +73,14 @@ class Reply:
             said = delta.get("content") or delta.get("refusal")
             if calls := delta.get("tool_calls"):
                 (fragment,) = calls
-                is_newest = self._calls[fragment["index"]] is part and not (reasoning or said)
-                text = is_newest and fragment["function"]["arguments"]
+                is_newest = self._calls[fragment["index"]] is part is self._writing
+                text = is_newest and not (reasoning or said) and fragment["function"]["arguments"]
+                if self._held or "}" in (text or ""):
+                    return ""
             elif reasoning:
-                text = not said and part.kind is _REASONING and reasoning
+                text = not said and part.kind is _REASONING and not self._writing and reasoning
             else:
-                text = part.kind is _TEXT and said
+                text = part.kind is _TEXT and not self._writing and said
         except (LookupError, TypeError, AttributeError, ValueError):
             return ""
         if not (text and isinstance(text, str)):
@@ -90,25 +96,48 @@ class Reply:
         delta = first_choice(chunk).get("delta")
         return self._read(delta) if delta and isinstance(delta, dict) else []
 
+    def end(self, chat_response: JsonObject, error: str | None) -> list[tuple[Part, str]]:
+        """Return what the end adds, once: of a reply that was not streamed, everything."""
+        if self._has_ended:
+            return []
+        self._has_ended, grown = True, []
+        if not self.parts:
+            self._blank, self._calls = "", {}
+            message = as_object(first_choice(chat_response).get("message"))
+            calls = [call | {"index": index} for index, call in enumerate(calls_of(message))]
+            grown = self._read(message | {"tool_calls": calls})
+        finish = first_choice(chat_response).get("finish_reason")
+        if error is None and finish in NATURAL_FINISHES and not stop_string(chat_response):
+            return grown + self._release()
+        last, self._writing, self._held = self._writing, None, ""
+        for part in self._calls.values():
+            is_broken = part.text.strip() and jsonio.load_object(part.text) is None
+            part.is_cut = part is last or bool(is_broken)
+        if last and not last.text.strip():  # No arguments at all would stand for `{}`.
+            last.pieces.append("{")
+            grown.append((last, "{"))
+        return grown
+
     def _read(self, delta: JsonObject) -> list[tuple[Part, str]]:
-        grown = []
+        grown: list[tuple[Part, str]] = []
         if reasoning := reasoning_of(delta):
-            grown.append(self._write(Kind.REASONING, reasoning))
+            grown += self._write(Kind.REASONING, reasoning)
         if (text := delta.get("content") or delta.get("refusal")) and isinstance(text, str):
             if text.isspace() and not (self.parts and self.parts[-1].kind is Kind.TEXT):
                 self._blank += text
             else:
-                grown.append(self._write(Kind.TEXT, self._blank + text))
+                grown += self._write(Kind.TEXT, self._blank + text)
                 self._blank = ""
         for fragment in calls_of(delta) if "tool_calls" in delta else ():
             grown += self._call(fragment)
         return grown
 
-    def _write(self, kind: Kind, text: str) -> tuple[Part, str]:
+    def _write(self, kind: Kind, text: str) -> list[tuple[Part, str]]:
+        released = self._release()
         if not self.parts or self.parts[-1].kind is not kind:
             self.parts.append(Part(kind, []))
         self.parts[-1].pieces.append(text)
-        return self.parts[-1], text
+        return [*released, (self.parts[-1], text)]
 
     def _call(self, fragment: JsonObject) -> Iterable[tuple[Part, str]]:
         index = fragment.get("index")
@@ -121,22 +150,54 @@ class Reply:
         text = function.get("arguments") or ""
         if not isinstance(text, str):
             text = jsonio.dumps(text).decode()
-        part.pieces.append(text)
         if part.name:
-            return [(part, text)] if text else []
+            return [grown for grown in self._arguments(part, text) if grown[1]] if text else []
         # A call cannot be announced without its name.
+        part.pieces.append(text)
         part.name = function.get("name") or ""
         if not part.name:
             return []
         part.call_id = part.call_id or new_id("call")
         self.parts.append(part)
         self._blank = ""
-        return [(part, part.text)]
+        text, part.pieces = part.text, []
+        return self._arguments(part, text)
+
+    def _arguments(self, part: Part, text: str) -> list[tuple[Part, str]]:
+        released = [] if part is self._writing else self._release()
+        text = ready = self._held + text
+        if text.rstrip().endswith("}"):
+            ready = text.rstrip("}] \t\r\n").removesuffix('"')
+        self._writing, self._held = part, text[len(ready) :]
+        part.pieces.append(ready)
+        return [*released, (part, ready)]
+
+    def _release(self) -> list[tuple[Part, str]]:
+        part, text, self._writing, self._held = self._writing, self._held, None, ""
+        if not (part and text):
+            return []
+        part.pieces.append(text)
+        return [(part, text)]
 
 
 def first_choice(body: JsonObject) -> JsonObject:
     choices = objects(body.get("choices"))
     return choices[0] if choices else {}
+
+
+def stop_string(chat_response: JsonObject) -> str | None:
+    """Return the request's stop string that ended the reply, if one did."""
+    choice = first_choice(chat_response)
+    matched = choice.get("stop_reason") or choice.get("matched_stop")
+    return matched if isinstance(matched, str) else None
+
+
+def failure_of(chat_response: JsonObject, error: str | None) -> str | None:
+    """Return why a reply is no answer. A finish reason that is not known is such a reason."""
+    finish = first_choice(chat_response).get("finish_reason")
+    if error is None and finish in (*NATURAL_FINISHES, *LIMIT_FINISHES, FILTER_FINISH):
+        return None
+    return error or f"The engine ended the reply early, with the finish reason {finish!r}."
 
 
 def error_status(chat_response: JsonObject) -> int:

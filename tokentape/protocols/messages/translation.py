@@ -10,7 +10,18 @@ from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.model.names import new_id
 from tokentape.protocols import sse
 from tokentape.protocols.messages.request import convert
-from tokentape.protocols.replies import Kind, Part, Reply, Usage, error_status, first_choice
+from tokentape.protocols.replies import (
+    FILTER_FINISH,
+    LIMIT_FINISHES,
+    Kind,
+    Part,
+    Reply,
+    Usage,
+    error_status,
+    failure_of,
+    first_choice,
+    stop_string,
+)
 
 _DELTA = b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":'
 _DELTAS = {
@@ -20,8 +31,8 @@ _DELTAS = {
 }
 _STOP_REASONS = {
     **dict.fromkeys(NATURAL_FINISHES, "end_turn"),
-    **dict.fromkeys(("length", "repetition"), "max_tokens"),
-    "content_filter": "refusal",
+    **dict.fromkeys(LIMIT_FINISHES, "max_tokens"),
+    FILTER_FINISH: "refusal",
 }
 
 
@@ -52,6 +63,7 @@ class MessagesTranslation:
     def last_events(self, chat_response: JsonObject, error: str | None) -> bytes:
         if failure := _failure(chat_response, error):
             return _event("error", error=failure)
+        self._reply.end(chat_response, error)
         parts = self._reply.parts
         ending = self._ending(chat_response, parts)
         return b"".join(
@@ -65,7 +77,8 @@ class MessagesTranslation:
         )
 
     def response(self, chat_response: JsonObject, error: str | None) -> JsonObject:
-        parts = self._reply.parts or Reply.of(chat_response).parts
+        self._reply.end(chat_response, error)
+        parts = self._reply.parts
         message = self._message([whole_block(part) for part in parts], chat_response)
         if failure := _failure(chat_response, error):
             return message | {"error": failure}
@@ -84,10 +97,9 @@ class MessagesTranslation:
         }
 
     def _ending(self, chat_response: JsonObject, parts: list[Part]) -> JsonObject:
-        choice = first_choice(chat_response)
-        reason = _STOP_REASONS[choice["finish_reason"]]
-        matched = choice.get("stop_reason") or choice.get("matched_stop")
-        if reason == "end_turn" and any(part.kind is Kind.CALL for part in parts):
+        reason = _STOP_REASONS[first_choice(chat_response)["finish_reason"]]
+        matched = stop_string(chat_response)
+        if reason == "end_turn" and any(p.kind is Kind.CALL and not p.is_cut for p in parts):
             reason = "tool_use"
         elif reason == "end_turn" and matched in self._stop_sequences:
             return {"stop_reason": "stop_sequence", "stop_sequence": matched}
@@ -148,10 +160,8 @@ def _is_unfinished(part: Part) -> bool:
 
 
 def _failure(chat_response: JsonObject, error: str | None) -> JsonObject | None:
-    finish = first_choice(chat_response).get("finish_reason")
-    if error is None and isinstance(finish, str) and finish in _STOP_REASONS:
+    if (message := failure_of(chat_response, error)) is None:
         return None
-    message = error or f"The engine ended the reply early, with the finish reason {finish!r}."
     return as_object(error_body(error_status(chat_response), "", message)["error"])
 
 

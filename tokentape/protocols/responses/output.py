@@ -26,6 +26,11 @@ class Item:
         self.id = item_id(self.id_prefix, response_id, index)
         self.status = "in_progress"
 
+    @property
+    def is_withheld(self) -> bool:
+        """Whether it is a cut call that an agent would run, as it has no JSON to fail on."""
+        return self.part.is_cut and not self.streams_verbatim
+
     def json(self, *, is_empty: bool = False) -> JsonObject:
         return {"id": self.id, **self._fields(is_empty), "status": self.status}
 

@@ -7,18 +7,27 @@ the reply has ended, and those of a reply that failed are never done.
 import time
 
 from tokentape.model import jsonio
-from tokentape.model.exchange import NATURAL_FINISHES
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import new_id
 from tokentape.protocols import sse
 from tokentape.protocols.base import Previous
-from tokentape.protocols.replies import Kind, Part, Reply, Usage, error_status, first_choice
+from tokentape.protocols.replies import (
+    FILTER_FINISH,
+    LIMIT_FINISHES,
+    Kind,
+    Part,
+    Reply,
+    Usage,
+    error_status,
+    failure_of,
+    first_choice,
+)
 from tokentape.protocols.responses.output import Event, Item, Scores, item_for
 from tokentape.protocols.responses.request import convert, wants_logprobs
 
 _INCOMPLETE_REASONS = {
-    **dict.fromkeys(("length", "repetition"), "max_output_tokens"),
-    "content_filter": "content_filter",
+    **dict.fromkeys(LIMIT_FINISHES, "max_output_tokens"),
+    FILTER_FINISH: "content_filter",
 }
 # Codex sends a request again after any other code, however often the engine has refused it.
 _ERROR_CODES = {400: "invalid_prompt", 422: "invalid_prompt", 429: "rate_limit_exceeded"}
@@ -76,10 +85,11 @@ class ResponsesTranslation:
         return (self._closing or b"") + self._event(response["status"], {"response": response})
 
     def response(self, chat_response: JsonObject, error: str | None) -> JsonObject:
-        ending = _ending(chat_response, error)
+        growth = self._reply.end(chat_response, error)
+        ending = _ending(chat_response, error, self._reply.parts)
         if self._closing is None:
-            self._closing = self._end(chat_response, ending["status"])
-        output = [item.json() for item in self._items.values()]
+            self._closing = self._end(growth, chat_response, ending["status"])
+        output = [item.json() for item in self._items.values() if not item.is_withheld]
         return self._begun | ending | {"output": output, "usage": _usage(chat_response)}
 
     def _grow(self, growth: list[tuple[Part, str]], body: JsonObject) -> bytes:
@@ -95,13 +105,10 @@ class ResponsesTranslation:
                 events.append(self._about(item, event))
         return b"".join(events)
 
-    def _end(self, chat_response: JsonObject, status: str) -> bytes:
-        # A reply that was not streamed arrives here, whole.
-        unseen = [] if self._items else Reply.of(chat_response).parts
-        has_answer = any(part.kind is not Kind.REASONING for part in [*self._items, *unseen])
-        if status == "completed" and not has_answer:
-            unseen.append(Part(Kind.TEXT, []))  # Agents take a message for the end of a turn.
-        events = self._grow([(part, part.text) for part in unseen], chat_response)
+    def _end(self, growth: list[tuple[Part, str]], chat_response: JsonObject, status: str) -> bytes:
+        if status == "completed" and all(p.kind is Kind.REASONING for p in self._reply.parts):
+            growth.append((Part(Kind.TEXT, []), ""))  # Agents take a message for the end of a turn.
+        events = self._grow(growth, chat_response)
         if status != "failed":
             return events + self._close(status)
         for item in self._open:
@@ -120,11 +127,15 @@ class ResponsesTranslation:
         return b"".join(events + [self._about(item, event) for event in item.opened()])
 
     def _close(self, last_status: str) -> bytes:
-        """End the open items. Only the last of them can have been cut short."""
+        """End the open items."""
         items, self._open = self._open, []
         events = []
         for item in items:
             item.status = last_status if item is items[-1] else "completed"
+            if item.part.is_cut:
+                item.status = "incomplete"
+            if item.is_withheld:
+                continue
             events += [self._about(item, event) for event in item.closed()]
             done = {"output_index": item.index, "item": item.json()}
             events.append(self._event("output_item.done", done))
@@ -151,18 +162,14 @@ def _delta_form(item: Item) -> bytes:
     return sse.encode(data, name.encode())
 
 
-def _ending(chat_response: JsonObject, error: str | None) -> JsonObject:
-    finish = first_choice(chat_response).get("finish_reason")
-    if error is None and finish in NATURAL_FINISHES:
-        return {"status": "completed"}
-    if error is None and isinstance(finish, str) and finish in _INCOMPLETE_REASONS:
-        return {
-            "status": "incomplete",
-            "incomplete_details": {"reason": _INCOMPLETE_REASONS[finish]},
-        }
-    message = error or f"The engine ended the reply early, with the finish reason {finish!r}."
-    code = _ERROR_CODES.get(error_status(chat_response), "server_error")
-    return {"status": "failed", "error": {"code": code, "message": message}}
+def _ending(chat_response: JsonObject, error: str | None, parts: list[Part]) -> JsonObject:
+    if message := failure_of(chat_response, error):
+        code = _ERROR_CODES.get(error_status(chat_response), "server_error")
+        return {"status": "failed", "error": {"code": code, "message": message}}
+    if reason := _INCOMPLETE_REASONS.get(first_choice(chat_response)["finish_reason"]):
+        return {"status": "incomplete", "incomplete_details": {"reason": reason}}
+    # The protocol has no reason for a stop string that cuts a call.
+    return {"status": "incomplete" if any(part.is_cut for part in parts) else "completed"}
 
 
 def _usage(chat_response: JsonObject) -> JsonObject | None:
