@@ -98,6 +98,30 @@ def test_a_record_keeps_its_id_as_it_grows_and_in_any_order_of_arrival():
     assert build_records([first])[0].id == build_records([second, first])[0].id
 
 
+@pytest.mark.parametrize(
+    ("draws", "replaced"),
+    [([A, A, B], [0]), ([A, A, A, B], [0, 1]), ([A, B, A], [2]), ([A, B, B], [1]), ([A, A], [0])],
+)
+@pytest.mark.parametrize("parent", [None, 0, -2])
+def test_a_resent_call_whose_draws_are_equal_is_trained_once(draws, replaced, parent):
+    exchanges = [draw(*one) for one in draws]
+    if parent is not None and draws[-1] is B and draws[parent] is A:
+        exchanges[-1].parent_id = exchanges[parent].id  # Grouping may take either draw.
+
+    records = build_records(exchanges)
+
+    unused = [r.generations[-1].exchange_id for r in records if r.purpose == "replaced_retry"]
+    assert unused == [exchanges[at].id for at in replaced]
+    assert [record.purpose for record in records].count(None) == 1
+
+
+def test_equal_draws_that_were_made_side_by_side_are_both_trained():
+    first = draw(*A)
+    beside = draw(*A, started_at=first.started_at + 1)
+
+    assert [record.purpose for record in build_records([first, beside, draw(*B)])] == [None, None]
+
+
 def test_a_reply_that_a_retry_replaced_is_labelled():
     def purposes(*exchanges):
         return [record.purpose for record in build_records(exchanges)]

@@ -101,17 +101,27 @@ class Tree:
         return linker.replies
 
     def replaced_turns(self) -> set[Turn]:
-        """Return the turns that nothing continues and whose very call was made again later."""
+        """Return the turns that nothing continues, and for which a resent call's draw stands."""
         exact = [turn for turn in self.turns.values() if turn.length]
         continued = {turn.exchange.parent_id for turn in exact}
         by_length = defaultdict(list)
         for turn in exact:
             by_length[len(turn.prompt)].append(turn)
+
+        def use(turn: Turn) -> int:
+            return 2 if turn.is_continued else int(turn.exchange.id in continued)
+
+        def replaces(other: Turn, turn: Turn) -> bool:
+            # Equal draws cannot be told apart, so the one that is continued stands for both.
+            if use(other) > use(turn) and np.array_equal(other.output, turn.output):
+                return _repeats(other, turn) or _repeats(turn, other)
+            return not use(turn) and _repeats(other, turn)
+
         return {
             turn
             for turn in exact
-            if not (turn.is_continued or turn.exchange.id in continued)
-            and any(_repeats(later, turn) for later in by_length[len(turn.prompt)])
+            if not turn.is_continued
+            and any(replaces(other, turn) for other in by_length[len(turn.prompt)])
         }
 
     def _link_by_ids(self, turns: list[Turn]) -> None:
@@ -121,12 +131,16 @@ class Tree:
             fitting = np.flatnonzero(lengths[:position] <= len(turn.prompt))
             fitting = fitting[turn.prompt[lengths[fitting] - 1] == last_ids[fitting]]
             best = None
-            # The longest, and of equals the first that nothing continues yet.
+            # The longest, and of equals the first that nothing continues yet, or its last retry.
             for at in fitting[np.argsort(-lengths[fitting], kind="stable")]:
-                if best is not None and (turns[at].length < best.length or not best.is_continued):
+                other = turns[at]
+                if best is not None and other.length < best.length:
                     break
-                if (best is None or not turns[at].is_continued) and extends(turn, turns[at]):
-                    best = turns[at]
+                is_better = best is None or (
+                    not other.is_continued and (best.is_continued or _repeats(other, best))
+                )
+                if is_better and extends(turn, other):
+                    best = other
             self._attach(turn, best)
 
     def _link_by_text(self) -> None:
