@@ -19,7 +19,7 @@ from tokentape.proxy.grouping.grouper import Grouper
 
 def serve(grouper, messages, reply):
     request = {"messages": messages}
-    placement = grouper.place(Identity(), Protocol.CHAT, request, None)
+    placement = grouper.place(Identity(), Protocol.CHAT, lambda: request, None)
     exchange = draw(
         *A,
         request=request,

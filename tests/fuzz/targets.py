@@ -71,7 +71,7 @@ def assemblers(data):
     """
     recording = _STREAMS[int.from_bytes(data[:2]) % len(_STREAMS)]
     attempt = _attempt(recording, int.from_bytes(data[2:3]) % 4)
-    placement = Grouper().place(Identity(), attempt.wire.protocol, attempt.request, None)
+    placement = Grouper().place(Identity(), attempt.wire.protocol, lambda: attempt.request, None)
     stream = Stream(attempt, 200)
     for piece in (*_cut(data[3:], 1000), b""):
         stream.feed(piece)

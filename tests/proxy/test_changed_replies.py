@@ -232,6 +232,43 @@ def test_a_reply_with_deeply_nested_arguments_is_stored_and_shown(tape):
     assert tape.get(f"/ui/trajectories/{tape.trajectories()[0]['id']}").status_code == 200
 
 
+@pytest.mark.parametrize(
+    "part",
+    [
+        "proxy.grouping.sessions.Clients.recognize",
+        "proxy.call.Call.for_grouping",
+        "proxy.grouping.grouper.ChatKeys",
+        "proxy.grouping.grouper.choose_parent",
+        "proxy.grouping.keys.ChatKeys.reply_keys",
+        "proxy.admission.previous.Responses.remember",
+        "capture_store.ingest.linking.choose_parent",
+    ],
+)
+def test_no_fault_in_grouping_costs_a_call(tape_on_each_db, monkeypatch, caplog, part):
+    def fail(*_):
+        raise RuntimeError("a fault in grouping")
+
+    monkeypatch.setattr(f"tokentape.{part}", fail)
+    tape = tape_on_each_db
+
+    replies = [tape.chat([user("Go")]), tape.chat([user("Go"), assistant("OK."), user("On")])]
+
+    assert [reply.status_code for reply in replies] == [200, 200]
+    found = tape.trajectories()
+    assert not any(trajectory["has_gap"] for trajectory in found)
+    assert sum(len(r["generations"]) for t in found for r in tape.records(t)) == 2
+    assert "a fault in grouping" in caplog.text
+
+
+def test_a_resent_call_that_drew_the_same_reply_gives_one_row(tape):
+    for messages in ([user("Go")], [user("Go")], [user("Go"), assistant("OK."), user("On")]):
+        tape.chat(messages, "/t/a")
+
+    page = tape.api("/records", format="verl")
+
+    assert (len(page["data"]), page["left_out"]) == (1, {"replaced_retry": 1})
+
+
 def test_calls_whose_earlier_prompt_was_rewritten_stay_apart_and_are_reported(tape_on_each_db):
     """aider and DSPy end each prompt with a reminder, which they remove on the next turn."""
     tape = tape_on_each_db

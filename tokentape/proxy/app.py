@@ -19,6 +19,7 @@ from tokentape.proxy.admission.access import Access
 from tokentape.proxy.asgi import ClientLeftError, RefusalError
 from tokentape.proxy.attempt import Dispatcher
 from tokentape.proxy.call import Call, parse_request, with_translation
+from tokentape.proxy.grouping.grouper import sparing_the_call
 from tokentape.proxy.grouping.sessions import Clients
 from tokentape.proxy.recorder import CallRecorder, Progress
 from tokentape.proxy.relay import Relay
@@ -101,12 +102,14 @@ class Proxy:
     async def _relay(self, call: Call, scope: Scope, send: Send) -> None:
         self._recorder.check_ready()
         began, started_at = time.perf_counter(), clock.now()
-        identity = self._clients.recognize(call.identity, dict(scope["headers"]), call.request)
+        identity = call.identity
+        with sparing_the_call("An agent's session id could not be read."):
+            identity = self._clients.recognize(identity, dict(scope["headers"]), call.request)
         call = call if identity is call.identity else replace(call, identity=identity)
         needed = self._dispatcher.may_translate()
         call = await with_translation(call, self._recorder.responses, needed=needed)
         placement = self._recorder.grouper.place(
-            call.identity, call.wire.protocol, call.for_grouping(), scope.get("client")
+            call.identity, call.wire.protocol, call.for_grouping, scope.get("client")
         )
         progress = Progress(started_at, own_seconds=time.perf_counter() - began)
         await Relay(call, placement, progress, self._dispatcher, self._recorder, send).run()

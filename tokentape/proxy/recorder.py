@@ -19,7 +19,7 @@ from tokentape.preserve.preserver import Preserver
 from tokentape.proxy.admission.previous import Responses
 from tokentape.proxy.asgi import RefusalError, redact
 from tokentape.proxy.attempt import Attempt
-from tokentape.proxy.grouping.grouper import Grouper, Placement
+from tokentape.proxy.grouping.grouper import Grouper, Placement, sparing_the_call
 
 logger = logging.getLogger(__name__)
 
@@ -108,7 +108,8 @@ class CallRecorder:
         self.grouper.settle(placement, exchange)
         if self._preserver and attempt.preserved:
             links.reply_keys += self._preserver.settle(attempt.preserved, exchange)
-        self.responses.remember(exchange, identity.caller)
+        with sparing_the_call("A response could not be kept in memory."):
+            self.responses.remember(exchange, identity.caller)
         if attempt.engine.gives_evidence and exchange.status is Status.COMPLETE:
             if attempt.refused:
                 self._note_refusal(exchange, *attempt.refused, attempt.call.secret)

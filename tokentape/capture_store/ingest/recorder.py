@@ -2,12 +2,13 @@
 
 import logging
 import threading
+from dataclasses import replace
 
 from tokentape.capture_store.database import Database, StoreError
 from tokentape.capture_store.encoding.codec import decode_capture, encode_capture
 from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.capture_store.ingest.journal import Gaps, Journal, Segment, open_segment
-from tokentape.model.capture import Capture
+from tokentape.model.capture import Capture, Links
 
 logger = logging.getLogger(__name__)
 
@@ -133,11 +134,20 @@ class Recorder:
             for entry in segment.entries:
                 self._ingest_alone(entry, segment)
 
+    def _ingest_even_ungrouped(self, capture: Capture) -> None:
+        try:
+            self._ingester.ingest([capture])
+        except StoreError:
+            raise
+        except Exception:
+            self._ingester.ingest([replace(capture, links=Links())])
+            logger.exception("%s is stored, but not matched with other calls.", capture.exchange.id)
+
     def _ingest_alone(self, entry: bytes, segment: Segment) -> None:
         capture = None
         try:
             capture = decode_capture(entry)
-            self._ingester.ingest([capture])
+            self._ingest_even_ungrouped(capture)
         except StoreError:
             raise
         except Exception as error:

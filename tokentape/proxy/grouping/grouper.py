@@ -1,6 +1,8 @@
 """Giving each call a trajectory at once, from memory. Ingest corrects what memory cannot know."""
 
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from cachetools import LRUCache
@@ -42,6 +44,15 @@ class Placement:
     links: Links = field(default_factory=Links)
 
 
+@contextmanager
+def sparing_the_call(consequence: str) -> Iterator[None]:
+    """Log a fault in work that only ties calls together, and go on without it."""
+    try:
+        yield
+    except Exception:
+        logger.exception(consequence)
+
+
 class Grouper:
     """A fault in here leaves a call ungrouped, and never fails it or keeps it from the journal."""
 
@@ -50,28 +61,35 @@ class Grouper:
         self._prefixes = PrefixIndex()
 
     def place(
-        self, identity: Identity, protocol: Protocol, request: JsonObject, client: object
+        self,
+        identity: Identity,
+        protocol: Protocol,
+        request: Callable[[], JsonObject],
+        client: object,
     ) -> Placement:
         """Decide a call's trajectory. `client` names its connection, which breaks ties."""
         placement = Placement(
             identity.trajectory or new_id("traj"), identity.grouped_by or GroupedBy.NEW, client
         )
+        with sparing_the_call("A request could not be matched with earlier replies."):
+            self._match(placement, identity, protocol, request())
+        return placement
+
+    def _match(
+        self, placement: Placement, identity: Identity, protocol: Protocol, request: JsonObject
+    ) -> None:
         scope = ascii((identity.caller, identity.run, identity.group)).encode()
-        try:
-            placement.keys = (
-                CompletionsKeys(scope, request, self._prefixes, self._replies)
-                if protocol is Protocol.COMPLETIONS
-                else ChatKeys(scope, request)
-            )
-        except Exception:
-            logger.exception("A request could not be matched with earlier replies.")
-            return placement
+        placement.keys = (
+            CompletionsKeys(scope, request, self._prefixes, self._replies)
+            if protocol is Protocol.COMPLETIONS
+            else ChatKeys(scope, request)
+        )
         placement.links.lookups = placement.keys.lookups
 
         def replies_with(key: int) -> list[_Reply]:
             replies = reversed(self._replies.get(key, ()))
             allowed = (r for r in replies if identity.trajectory in (None, r.trajectory_id))
-            return sorted(allowed, key=lambda reply: reply.client != client)
+            return sorted(allowed, key=lambda reply: reply.client != placement.client)
 
         if match := choose_parent(placement.links.lookups, replies_with):
             # Claimed now, or equal rollouts in flight together would all take the same parent.
@@ -82,7 +100,6 @@ class Grouper:
             if identity.trajectory is None and not match.is_provisional:
                 placement.trajectory_id, placement.tie = match.parent.trajectory_id, match.tie
                 placement.grouped_by = GroupedBy.REPLY
-        return placement
 
     def settle(self, placement: Placement, exchange: Exchange) -> None:
         """Remember a call's replies. A call that failed leaves its parent free for the retry."""
@@ -94,12 +111,9 @@ class Grouper:
             has_content = generation.message.get("content") or "tool_calls" in generation.message
             if placement.keys is None or not (is_complete or has_content):
                 continue
-            try:
+            with sparing_the_call("Later requests cannot be matched with this reply."):
                 keys = placement.keys.reply_keys(generation)
-            except Exception:
-                logger.exception("Later requests cannot be matched with this reply.")
-                continue
-            placement.links.reply_keys += keys
-            reply = _Reply(exchange.id, exchange.trajectory_id, placement.client)
-            for key in keys:
-                self._replies[key] = [*self._replies.get(key, ())[-_MAX_EQUAL_REPLIES:], reply]
+                placement.links.reply_keys += keys
+                reply = _Reply(exchange.id, exchange.trajectory_id, placement.client)
+                for key in keys:
+                    self._replies[key] = [*self._replies.get(key, ())[-_MAX_EQUAL_REPLIES:], reply]
