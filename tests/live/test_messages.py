@@ -184,3 +184,12 @@ def test_a_streamed_call_that_is_cut_has_broken_json(tape, limit):
     assert arguments.startswith('{"city"')
     with pytest.raises(json.JSONDecodeError):
         json.loads(arguments)
+
+
+def test_a_prefills_continuation_is_text_for_the_agent_and_in_the_store(tape, ask):
+    script = "SAY[WyIgbm9vbi4iLCAiIG5vb24uIl0]"
+
+    reply = ask(user(f"When is high tide? {script}"), turn("assistant", "High tide is at"))
+
+    assert [(block.type, block.text) for block in reply.content] == [("text", " noon.")]
+    assert tape.only_exchange()["generations"][0]["message"]["content"] == " noon."

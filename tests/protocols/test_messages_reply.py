@@ -233,3 +233,16 @@ def test_the_sdk_reads_an_object_from_a_stream_whatever_the_model_wrote(argument
 
     assert read_by_sdk(stream)["content"] == whole["content"]
     assert [block["input"] for block in whole["content"]] == [expected, {}]
+
+
+@pytest.mark.parametrize(
+    ("prefill", "expected"),
+    [("High tide is at", text(" noon.")), ("<think>\nIt is", thinking(" noon."))],
+)
+def test_a_prefills_continuation_is_of_the_prefills_kind(prefill, expected):
+    asked = [user("When?"), {"role": "assistant", "content": prefill}]
+    chunks = [chunk(reasoning_content=" no"), chunk("stop", reasoning_content="on.")]
+
+    stream, message = translated(chunks, messages=asked)
+
+    assert read_by_sdk(stream)["content"] == message["content"] == [expected]

@@ -194,3 +194,10 @@ def test_an_unknown_finish_reason_is_an_error_to_the_agent(tape, upstream, strea
 
     with pytest.raises(anthropic.APIStatusError, match="preempted"):
         list(client_of(tape).messages.create(**HI, stream=stream))
+
+
+def test_message_start_has_the_length_of_the_prompt(tape):
+    with client_of(tape).messages.create(**HI, stream=True) as events:
+        usage = next(events).message.usage
+
+    assert (usage.input_tokens, usage.output_tokens) == (len(toy.prompt_ids(HI["messages"])), 0)

@@ -274,3 +274,21 @@ def test_tokens_are_counted_without_the_engine(engine, tape):
 
     assert engine.seen == []
     assert counted == client.create(model="policy", messages=HI, max_tokens=9).usage.input_tokens
+
+
+def test_a_stream_of_messages_begins_with_the_length_of_the_prompt(engine, tape):
+    client = anthropic.Anthropic(base_url=tape.url, api_key="k").messages
+
+    start, *_ = client.create(model="policy", messages=HI, max_tokens=9, stream=True)
+
+    assert start.message.usage.input_tokens == len(engine.prompt)
+
+
+def test_a_prefill_of_messages_goes_on_as_text(engine, tape):
+    engine.say(" noon.", END)
+    client = anthropic.Anthropic(base_url=tape.url, api_key="k").messages
+    asked = [*HI, {"role": "assistant", "content": "High tide is at"}]
+
+    reply = client.create(model="policy", messages=asked, max_tokens=9)
+
+    assert [block.text for block in reply.content] == [" noon."]

@@ -10,6 +10,7 @@ from tokentape.model import jsonio
 from tokentape.model.exchange import Experts, Generation, Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import PROMPT_FIELDS
+from tokentape.protocols.replies import PROMPT_LENGTH
 
 REFUSED = (400, 422)
 """Engines word a refusal of our additions in many ways, so any refusal of the body counts."""
@@ -113,6 +114,7 @@ class RouteRequest(EvidenceRequest):
         choices = objects(body.get("choices"))
         for choice in choices:
             choice.pop(EVIDENCE, None)
+        body.pop(PROMPT_LENGTH, None)
         return bool(choices) or not (body.get("usage") and "stream_options" in self.switches)
 
 

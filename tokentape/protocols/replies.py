@@ -23,6 +23,8 @@ _REASONING, _TEXT = Kind.REASONING, Kind.TEXT
 
 LIMIT_FINISHES = ("length", "repetition")
 FILTER_FINISH = "content_filter"
+PROMPT_LENGTH = "token_route_prompt_tokens"
+"""The field in which the token route's first chunk says how long the prompt is."""
 
 
 @dataclass(slots=True, eq=False)
@@ -51,7 +53,8 @@ class Reply:
     what closes the arguments is held until the reply goes on, or ends by itself.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, continues_text: bool = False) -> None:
+        self._continues_text = continues_text
         self.parts: list[Part] = []
         self._blank = ""
         self._calls: dict[Any, Part] = {}
@@ -121,7 +124,8 @@ class Reply:
     def _read(self, delta: JsonObject) -> list[tuple[Part, str]]:
         grown: list[tuple[Part, str]] = []
         if reasoning := reasoning_of(delta):
-            grown += self._write(Kind.REASONING, reasoning)
+            # A parser that does not see the prompt takes a prefill's continuation for reasoning.
+            grown += self._write(Kind.TEXT if self._continues_text else Kind.REASONING, reasoning)
         if (text := delta.get("content") or delta.get("refusal")) and isinstance(text, str):
             if text.isspace() and not (self.parts and self.parts[-1].kind is Kind.TEXT):
                 self._blank += text
@@ -183,6 +187,12 @@ class Reply:
 def first_choice(body: JsonObject) -> JsonObject:
     choices = objects(body.get("choices"))
     return choices[0] if choices else {}
+
+
+def prompt_length(chunk: JsonObject) -> int:
+    """Return the prompt's length if a stream's first chunk tells it, and otherwise 0."""
+    ids, length = chunk.get("prompt_token_ids"), chunk.get(PROMPT_LENGTH)
+    return len(ids) if isinstance(ids, list) else length if isinstance(length, int) else 0
 
 
 def stop_string(chat_response: JsonObject) -> str | None:

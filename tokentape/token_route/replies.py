@@ -14,6 +14,7 @@ from tokentape.model.names import new_id
 from tokentape.protocols import sse
 from tokentape.protocols.chat import ChatAssembler
 from tokentape.protocols.choices import error_body
+from tokentape.protocols.replies import PROMPT_LENGTH
 from tokentape.token_route.experts import Routing
 from tokentape.token_route.plans import Plan
 from tokentape.token_route.requests import offered_tools
@@ -120,6 +121,8 @@ class ChatReply:
             choice.form = start + b"%b" + end
         if self._request.get("return_token_ids"):
             chunks[0]["prompt_token_ids"] = self._call.prompt_ids
+        if self._extras:
+            chunks[0][PROMPT_LENGTH] = len(self._plan.prompt)
         return _events(chunks)
 
     def _advance(self, choice: _Choice) -> bytes:

@@ -86,7 +86,8 @@ def checked(request: JsonObject, unsupported: tuple[str, ...]) -> JsonObject:
         problem = error.errors()[0]
         raise UnservableError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
     named = [name for name in (*_UNSUPPORTED, *unsupported) if request.get(name)]
-    named += ["separate_reasoning: false"] * (request.get("separate_reasoning") is False)
+    if request.get("separate_reasoning") is False and not request.get("continue_final_message"):
+        named.append("separate_reasoning: false")  # The parser here sees a prefill for itself.
     named += ["tools in a message"] * any(message.get("tools") for message in request["messages"])
     if named:
         raise UnservableError(f"The token route cannot honour {', '.join(named)}.")

@@ -1,6 +1,7 @@
 """A Messages request as a Chat request."""
 
 import json
+import re
 from itertools import groupby
 
 from tokentape.model.jsonio import JsonObject, as_object, objects
@@ -26,6 +27,8 @@ _NOT_PASSED_ON = frozenset(
         *("service_tier", "speed", "inference_geo", "user_profile_id", "workspace_id"),
     }
 )
+
+_OPENS_REASONING = re.compile(r"\s*[<\[◁](\w+:)?think", re.IGNORECASE)
 
 
 def to_chat(request: JsonObject) -> JsonObject:
@@ -55,7 +58,10 @@ def _prefilled(messages: list[JsonObject]) -> JsonObject:
         return {"messages": messages[:-1]}
     if last.get("role") != "assistant" or "tool_calls" in last:
         return {"messages": messages}
-    return {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
+    fields = {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
+    is_text = last["content"] and not _OPENS_REASONING.match(last["content"])
+    # SGLang's parser does not see that the reply is already past its reasoning.
+    return fields | {"separate_reasoning": False} if is_text else fields
 
 
 def _thinking(request: Field) -> JsonObject:

@@ -20,6 +20,7 @@ from tokentape.protocols.replies import (
     error_status,
     failure_of,
     first_choice,
+    prompt_length,
     stop_string,
 )
 
@@ -42,7 +43,7 @@ class MessagesTranslation:
         self._stop_sequences = request.get("stop_sequences") or ()
         # Claude Code merges replies that share an id, so the engine's is not trusted.
         self._id = new_id("msg")
-        self._reply = Reply()
+        self._reply = Reply(continues_text=self.chat_request.get("separate_reasoning") is False)
         self._is_started = False
         self._open = -1
         self._pieces_sent = 0
@@ -54,11 +55,11 @@ class MessagesTranslation:
         if self._is_caught_up and (text := self._reply.extend(chunk)):
             self._pieces_sent += 1
             return self._delta % jsonio.dumps(text)
-        start = self._start()
+        start = self._start(chunk)
         return start + self._catch_up(is_over=False) if self._reply.add(chunk) else start
 
     def keep_alive(self) -> bytes:
-        return self._start() + _event("ping")
+        return self._start({}) + _event("ping")
 
     def last_events(self, chat_response: JsonObject, error: str | None) -> bytes:
         if failure := _failure(chat_response, error):
@@ -68,7 +69,7 @@ class MessagesTranslation:
         ending = self._ending(chat_response, parts)
         return b"".join(
             [
-                self._start(),
+                self._start(chat_response),
                 self._catch_up(is_over=True),
                 self._close() if parts else b"",
                 _event("message_delta", delta=ending, usage=_usage(chat_response)),
@@ -105,11 +106,12 @@ class MessagesTranslation:
             return {"stop_reason": "stop_sequence", "stop_sequence": matched}
         return {"stop_reason": reason, "stop_sequence": None}
 
-    def _start(self) -> bytes:
+    def _start(self, chunk: JsonObject) -> bytes:
         if self._is_started:
             return b""
         self._is_started = True
-        return _event("message_start", message=self._message([], {}))
+        known = {"usage": {"prompt_tokens": prompt_length(chunk) or Usage.of(chunk).prompt}}
+        return _event("message_start", message=self._message([], known))
 
     def _catch_up(self, *, is_over: bool) -> bytes:
         """Return the events for all that has arrived and can be sent in order."""
