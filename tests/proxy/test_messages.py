@@ -8,16 +8,20 @@ import pytest
 from tests.support import recordings, toy
 from tests.support.client_requests import sent_by
 from tests.support.messages import (
+    WEATHER_TOOL,
     checked_events,
     checked_message,
     client_of,
     request,
     text,
+    tool_result,
+    tool_use,
     turn,
 )
 from tokentape.proxy import downstream
 
 HI = request(toy.user("Hi"))
+WEB_SEARCH = {"type": "web_search_20250305", "name": "search"}
 OPENING, WORDS, FINISH, USAGE = toy.chunks(toy.completion(HI, {"content": "OK."}))
 
 
@@ -62,7 +66,7 @@ def test_a_long_prefill_is_filled_with_pings(tape, upstream, monkeypatch):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_exchange_is_stored_as_messages_with_exact_ids(tape, upstream, stream):
-    asked = HI | {"stream": stream, "tools": [{"type": "web_search_20250305", "name": "search"}]}
+    asked = HI | {"stream": stream, "tools": [WEB_SEARCH, WEATHER_TOOL]}
 
     answer = tape.post("/v1/messages?beta=true", json=asked)
 
@@ -76,9 +80,9 @@ def test_the_exchange_is_stored_as_messages_with_exact_ids(tape, upstream, strea
 
 
 def test_what_has_no_chat_form_never_reaches_the_engine(tape, upstream):
-    asked = request(toy.user("Hi"), turn("assistant", {"type": "redacted_thinking", "data": "x"}))
+    asked = request(toy.user("Hi"), turn("assistant", {"type": "hologram"}))
 
-    with pytest.raises(anthropic.BadRequestError, match="redacted_thinking") as refusal:
+    with pytest.raises(anthropic.BadRequestError, match="hologram") as refusal:
         client_of(tape).messages.create(**asked)
 
     assert refusal.value.body["error"]["type"] == "invalid_request_error"
@@ -201,3 +205,25 @@ def test_message_start_has_the_length_of_the_prompt(tape):
         usage = next(events).message.usage
 
     assert (usage.input_tokens, usage.output_tokens) == (len(toy.prompt_ids(HI["messages"])), 0)
+
+
+def test_a_pdf_in_a_tool_result_is_named_to_the_model_and_in_the_exchange(tape, upstream):
+    source = {"type": "base64", "media_type": "application/pdf", "data": "JVBERi0="}
+    read = tool_result("a", [text("Read."), {"type": "document", "source": source}])
+    asked = request(toy.user("Hi"), turn("assistant", tool_use("a")), turn("user", read))
+
+    reply = client_of(tape).messages.create(**asked)
+
+    exchange, sent = tape.only_exchange(), upstream.seen[0].json["messages"]
+    assert reply.content[0].text == "OK."
+    assert sent[-1]["content"] == "Read.\n[A PDF cannot be shown to you here.]"
+    assert exchange["chat_request"]["messages"] == sent
+    assert exchange["notes"]["content_left_out"] == ["document"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_that_offers_only_a_hosted_search_is_refused(tape, upstream, stream):
+    with pytest.raises(anthropic.BadRequestError, match="no search was run"):
+        client_of(tape).messages.create(**HI, tools=[WEB_SEARCH], stream=stream)
+
+    assert not upstream.seen

@@ -138,7 +138,7 @@ def test_a_native_background_response_is_polled_from_the_upstream(native):
     [
         ({"input": [{"type": "item_reference", "id": "msg_abc_0"}]}, "no stored item"),
         ({"previous_response_id": "resp_unknown"}, "resp_unknown"),
-        ({"input": [{"type": "web_search_call"}]}, "web_search_call"),
+        ({"input": [{"type": "hologram"}]}, "hologram"),
     ],
 )
 def test_what_cannot_be_served_whole_never_reaches_the_engine(tape, upstream, fields, named):
@@ -219,3 +219,26 @@ def test_an_unknown_finish_reason_is_an_error_to_the_agent(tape, upstream):
 
     with pytest.raises(openai.InternalServerError, match="preempted"):
         client_of(tape).responses.create(model="policy", input="Hi")
+
+
+def test_a_request_that_offers_only_a_hosted_search_is_refused_unless_native(tape, native):
+    upstream, native_tape = native
+    upstream.answer = lambda _, reply: reply.send({"id": "r", "status": "completed", "output": []})
+
+    refused, relayed = (respond(t, tools=[{"type": "web_search"}]) for t in (tape, native_tape))
+
+    assert (refused.status_code, relayed.status_code) == (400, 200)
+    assert "no search was run" in refused.json()["error"]["message"]
+    assert native_tape.exchanges(relayed)[-1]["chat_request"]["messages"] == [toy.user("Hi")]
+
+
+def test_a_native_call_is_never_stored_as_if_its_model_had_read_a_stand_in(tape, native):
+    upstream, native_tape = native
+    upstream.answer = lambda _, reply: reply.send({"id": "r", "status": "completed", "output": []})
+
+    asked = [toy.user([{"type": "input_file", "file_id": "f"}])]
+
+    translated, relayed = (t.exchanges(respond(t, input=asked))[-1] for t in (tape, native_tape))
+
+    assert "cannot be shown" in str(translated["chat_request"])
+    assert "cannot be shown" not in str(relayed)

@@ -107,11 +107,12 @@ def read_exchange(
 def chat_form(wire: Wire, request: JsonObject, previous: Previous | None = None) -> Document | None:
     """Return the `chat_body` for a request that went upstream in its own protocol."""
     try:
-        return (
-            Document.of(wire.translate(request, previous).chat_request) if wire.translate else None
-        )
+        translation = wire.translate(request, previous) if wire.translate else None
     except UntranslatableError:
         return None
+    if translation is None or translation.has_stand_ins:
+        return None
+    return Document.of(translation.chat_request)
 
 
 def _written(response: JsonObject | None) -> bytes:

@@ -52,6 +52,14 @@ class Translation(Interface):
     def notes(self) -> JsonObject:
         """What the exchange should say of the translation, such as tools that were left out."""
 
+    @property
+    def has_stand_ins(self) -> bool:
+        """Whether `chat_request` differs from what a server of the agent's protocol would read."""
+
+    @property
+    def refusal(self) -> str | None:
+        """Why the call is not to be served from Chat, although it has a Chat form."""
+
     def events(self, chunk: JsonObject) -> bytes:
         """Return the events for one Chat chunk. None of them ends the reply."""
 

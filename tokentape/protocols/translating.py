@@ -14,6 +14,8 @@ from tokentape.protocols.base import UntranslatableError
 
 T = TypeVar("T")
 
+SUMMARY_HEADING = "The conversation so far was replaced by this summary:\n\n"
+
 _NAMES = {str: "a string", dict: "an object", list: "a list", bool: "true or false"}
 
 

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 MAX_NESTING = 128
 _NATIVE_LOOKUP_SECONDS = 1.0
+_ONLY_NATIVE = "The request holds something that has no form in Chat Completions."
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +36,7 @@ class Call:
     translation: Translation | None = None
     """The call as Chat. It is also made for a native call, whose exchange needs that form."""
     untranslatable: RefusalError | None = None
-    """Why there is none. It ends the call only if the call has to be translated."""
+    """Why Chat cannot serve it. That ends the call only if the call has to be translated."""
 
     def for_grouping(self) -> JsonObject:
         """A native call may hold what Chat cannot, and must find its trajectory all the same."""
@@ -78,7 +79,13 @@ async def with_translation(call: Call, responses: Responses, *, needed: bool) ->
         if needed and (named := referenced_responses(request)):
             bodies = [await responses.body(name, caller) for name in named]
             request = resolved(request, [jsonio.load_object(body) or {} for body in bodies])
-        return replace(call, translation=translate(request, previous))
+        translation = translate(request, previous)
+        if translation.has_stand_ins and not needed:
+            return replace(call, untranslatable=RefusalError(400, "untranslatable", _ONLY_NATIVE))
+        call = replace(call, translation=translation)
+        if translation.refusal is None:
+            return call
+        refusal = RefusalError(400, "untranslatable", translation.refusal)
     except RefusalError as error:
         refusal = error
     except TimeoutError:

@@ -175,7 +175,7 @@ def exchange_of(
         base_model=attempt.base_model,
     )
     exchange.protocol = call.wire.protocol
-    if call.translation:
+    if call.translation and (attempt.translation or not call.translation.has_stand_ins):
         exchange.chat_body = Document.of(call.translation.chat_request)
     response = attempt.answer(outcome)
     is_untouched = response is outcome.response and outcome.raw

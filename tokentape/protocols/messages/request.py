@@ -17,7 +17,10 @@ from tokentape.protocols.translating import (
     text_part,
 )
 
-_IGNORED = ("container", "mcp_servers", "diagnostics")
+_IGNORED = (
+    *("container", "mcp_servers", "diagnostics", "fallbacks", "resumption"),
+    "server_timeout_minutes",
+)
 # Any other field means the same in Chat, or is an extension of the engine such as `seed`.
 _NOT_PASSED_ON = frozenset(
     {
@@ -25,6 +28,7 @@ _NOT_PASSED_ON = frozenset(
         *("messages", "system", "tools", "tool_choice", "stop_sequences", "thinking"),
         *("output_config", "output_format", "context_management", "metadata", "cache_control"),
         *("service_tier", "speed", "inference_geo", "user_profile_id", "workspace_id"),
+        *("billing_policy", "fallback_credit_token", "thread", "compaction"),
     }
 )
 
@@ -41,6 +45,10 @@ def convert(body: JsonObject) -> tuple[JsonObject, JsonObject]:
     if body.get("n") not in (None, 1):
         raise UntranslatableError("n must be 1: a message holds one reply.")
     request = Field(body)
+    if (thread := request.child("thread")).get("previous_message_id", str):
+        raise thread.refusal("a conversation that the server holds", "Send all its messages.")
+    if (compaction := request.child("compaction")).value:
+        raise compaction.refusal("compacting on the server", "Ask for a summary in a message.")
     messages = chat_messages(request)
     tools, hosted = chat_tools(request)
     chat = {k: v for k, v in body.items() if k not in _NOT_PASSED_ON and v is not None}
@@ -97,6 +105,11 @@ def _ignored(body: JsonObject) -> list[str]:
     edits = objects(as_object(body.get("context_management")).get("edits"))
     if any(edit.get("keep") != "all" for edit in edits):
         names.append("context_management")
+    systems = [turn for turn in objects(body.get("messages")) if turn.get("role") == "system"]
+    if any(turn.get("clear_at") == "next_user_message" for turn in systems):
+        names.append("messages.clear_at")
+    if any(turn.get("output_config") for turn in systems):
+        names.append("messages.output_config")
     return names
 
 
@@ -206,7 +219,7 @@ def _assistant(blocks: list[Field]) -> JsonObject:
 
 
 def _content(turn: Field) -> list[Field]:
-    if not isinstance(turn.value.get("content"), str):
+    if turn.value.get("role") != "system" and not isinstance(turn.value.get("content"), str):
         turn.need("content", list)
     return turn.blocks("content")
 

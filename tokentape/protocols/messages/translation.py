@@ -10,6 +10,7 @@ from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.model.names import new_id
 from tokentape.protocols import sse
 from tokentape.protocols.messages.request import convert
+from tokentape.protocols.messages.rewriting import rewritten
 from tokentape.protocols.replies import (
     FILTER_FINISH,
     LIMIT_FINISHES,
@@ -23,6 +24,7 @@ from tokentape.protocols.replies import (
     prompt_length,
     stop_string,
 )
+from tokentape.protocols.stand_ins import StandIns, search_refusal
 
 _DELTA = b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":'
 _DELTAS = {
@@ -39,7 +41,12 @@ _STOP_REASONS = {
 
 class MessagesTranslation:
     def __init__(self, request: JsonObject) -> None:
-        self.chat_request, self.notes = convert(request)
+        stand_ins = StandIns()
+        self.chat_request, notes = stand_ins.converted(request, convert, rewritten)
+        self.notes, self.has_stand_ins = notes | stand_ins.notes, bool(stand_ins.notes)
+        choice = as_object(request.get("tool_choice")).get("type")
+        hosted = notes.get("tools_left_out", ())
+        self.refusal = search_refusal(hosted, "tools" in self.chat_request, choice)
         self._stop_sequences = request.get("stop_sequences") or ()
         # Claude Code merges replies that share an id, so the engine's is not trusted.
         self._id = new_id("msg")

@@ -76,7 +76,7 @@ def chat_messages(
                 made.append(reply := _Reply())
             reply.add(kind, item)
             reply.indices.append(index)
-        elif kind != "additional_tools":
+        elif kind not in ("additional_tools", "configuration_update"):
             made.append((_message(kind, item), (index,)))
     return [(m.message(), tuple(m.indices)) if isinstance(m, _Reply) else m for m in made]
 

@@ -21,6 +21,7 @@ _REFUSED = {
     "prompt": "Send the prompt's text as instructions.",
 }
 _IGNORED = ("context_management", "max_tool_calls", "moderation")
+_UPDATED = ("reasoning", "text")
 # Any other field means the same in Chat, or is an extension of the engine such as `top_k`.
 _NOT_PASSED_ON = frozenset(
     {
@@ -64,6 +65,11 @@ def convert(request: JsonObject, previous: Previous | None) -> Converted:
     chat["messages"] = _messages(root, previous)
     tools, toolbox = list(_tools(root, previous)), Toolbox()
     toolbox.add(tools)
+    for item in root.children("input"):
+        if item.value.get("type") == "configuration_update":
+            toolbox.update(item.child("tools"))
+            changed = {key: root.get(key, dict) | item.get(key, dict) for key in _UPDATED}
+            root = Field(root.value | changed)
     chat |= toolbox.chat_fields(root)
     chat |= without_nulls(_settings(root, "tools" in chat))
     notes = {"tools_left_out": toolbox.left_out, "settings_ignored": _ignored(root)}

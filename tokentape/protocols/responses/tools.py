@@ -12,7 +12,7 @@ CUSTOM_ARGUMENT = "input"
 
 _HOSTED = (
     *("web_search", "file_search", "code_interpreter", "image_generation", "mcp"),
-    *("programmatic_tool_calling", _TOOL_SEARCH),
+    *("programmatic_tool_calling", "clock", "video_read", _TOOL_SEARCH),
 )
 _CALL_TYPES = {
     "function": "function_call",
@@ -52,6 +52,7 @@ class Toolbox:
         self.left_out: list[str] = []
         self._callees: dict[str, Callee] = {}
         self._functions: dict[str, JsonObject] = {}
+        self._withdrawn: set[str] = set()
 
     def add(self, tools: Iterable[Field]) -> None:
         for tool in tools:
@@ -61,6 +62,17 @@ class Toolbox:
                 self.left_out.append(tool.tag)
             else:
                 self._add(tool)
+
+    def update(self, change: Field) -> None:
+        """Apply the `tools` of a `configuration_update` item."""
+        if change.value.get("replace") is not None:
+            self._withdrawn = set(self._functions)
+        for reference in change.children("remove"):
+            self._withdrawn |= self._meant_by(reference)
+        for entry in (*change.children("replace"), *change.children("add")):
+            if (tool := entry.child("definition")).value:
+                self.add([tool])
+            self._withdrawn -= self._meant_by(tool if tool.value else entry.child("reference"))
 
     def callee(self, chat_name: str) -> Callee:
         """A name that the model made up reaches the agent as it is, to be answered as unknown."""
@@ -72,7 +84,8 @@ class Toolbox:
 
     def chat_fields(self, request: Field) -> JsonObject:
         """Return Chat's `tools` and `tool_choice`."""
-        functions, choice = self._functions, request.value.get("tool_choice")
+        functions = {k: tool for k, tool in self._functions.items() if k not in self._withdrawn}
+        choice = request.value.get("tool_choice")
         if isinstance(choice, dict):
             chosen = request.child("tool_choice")
             if chosen.tag == "allowed_tools":
@@ -88,6 +101,12 @@ class Toolbox:
         if choice == "required":
             raise UntranslatableError("tool_choice is 'required', but no tool is left to call.")
         return {}
+
+    def _meant_by(self, tool: Field) -> set[str]:
+        if tool.tag == "namespace":
+            space = tool.need("name", str)
+            return {name for name, known in self._callees.items() if known.namespace == space}
+        return {_callee(tool).chat_name} if tool.tag in _CALL_TYPES else set()
 
     def _add_namespace(self, namespace: Field) -> None:
         name = namespace.need("name", str)

@@ -5,6 +5,7 @@ the reply has ended, and those of a reply that failed are never done.
 """
 
 import time
+from functools import partial
 
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
@@ -24,6 +25,8 @@ from tokentape.protocols.replies import (
 )
 from tokentape.protocols.responses.output import Event, Item, Scores, item_for
 from tokentape.protocols.responses.request import convert, wants_logprobs
+from tokentape.protocols.responses.rewriting import rewritten
+from tokentape.protocols.stand_ins import StandIns, search_refusal
 
 _INCOMPLETE_REASONS = {
     **dict.fromkeys(LIMIT_FINISHES, "max_output_tokens"),
@@ -45,8 +48,12 @@ _ECHOED = {
 
 class ResponsesTranslation:
     def __init__(self, request: JsonObject, previous: Previous | None = None) -> None:
-        converted = convert(request, previous)
-        self.chat_request, self.notes = converted.chat_request, converted.notes
+        stand_ins = StandIns()
+        converted = stand_ins.converted(request, partial(convert, previous=previous), rewritten)
+        self.chat_request = converted.chat_request
+        self.notes, self.has_stand_ins = converted.notes | stand_ins.notes, bool(stand_ins.notes)
+        hosted, choice = converted.toolbox.left_out, request.get("tool_choice")
+        self.refusal = search_refusal(hosted, "tools" in self.chat_request, choice)
         self._toolbox = converted.toolbox
         self._scores = Scores() if wants_logprobs(request) else None
         self._begun: JsonObject = {
