@@ -92,7 +92,7 @@ def test_no_item_of_the_openai_sdk_is_refused_but_a_reference_to_nothing():
     found = refused(lambda item: from_responses(user("Hi"), item), items)
 
     assert {"shell_call_output", "mcp_call", "compaction"} < {item["type"] for item in items}
-    assert {kind for kind, _ in found} == {"item_reference", "compaction_trigger"}
+    assert {kind for kind, _ in found} == {"item_reference"}
 
 
 def test_a_hosted_search_inside_a_reply_becomes_a_call_and_its_result():

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import toy
 from tests.support.client_requests import send, sent_by, served
+from tests.support.responses import checked_events
 
 ARGUMENTS = '{"description": "caf\\u00e9",  "command":"echo hi", "timeout": 5000.0 }'
 
@@ -49,12 +50,13 @@ def test_each_session_is_one_trajectory(tape, client, sessions, sub_agents, purp
     assert {n: e["purpose"] for n, e in exchanges.items() if e["purpose"]} == purposes
 
 
-def test_codexs_built_in_provider_is_refused_a_websocket_and_remote_compaction(tape, upstream):
+def test_codexs_built_in_provider_is_refused_a_websocket_and_gets_one_compaction_item(tape):
     websocket, compaction = (send(tape, sent_by("codex", number)) for number in (24, 26))
 
-    assert (websocket.status_code, compaction.status_code) == (426, 400)
-    assert "compaction_trigger" in compaction.json()["error"]["message"]
-    assert not upstream.seen
+    events = checked_events(compaction.content)
+    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    assert (websocket.status_code, events[-1]["type"]) == (426, "response.completed")
+    assert [item["type"] for item in done] == ["compaction"]
 
 
 def mock_reply(n, call_count, text):

@@ -107,7 +107,6 @@ STORE_ROUTES = [
     ("GET", "resp_1/input_items"),
     ("DELETE", "resp_1"),
     ("POST", "resp_1/cancel"),
-    ("POST", "compact"),
 ]
 
 
@@ -115,6 +114,7 @@ def test_what_needs_the_upstreams_own_store_is_refused_unless_native(tape, nativ
     upstream, native_tape = native
     upstream.answer = lambda seen, reply: reply.send({"path": seen.path})
 
+    assert native_tape.post("/v1/responses/compact").json() == {"path": "/v1/responses/compact"}
     for method, rest in STORE_ROUTES:
         path = f"/v1/responses/{rest}"
         assert tape.request(method, path).json()["error"]["code"] == "untranslatable"

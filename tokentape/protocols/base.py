@@ -66,6 +66,9 @@ class Translation(Interface):
     def keep_alive(self) -> bytes:
         """Return events that hold off the agent's idle timeout, also before the first chunk."""
 
+    def failure(self, chat_response: JsonObject, error: str | None) -> str | None:
+        """Return why the agent is to get an error in place of this reply, if it is."""
+
     def last_events(self, chat_response: JsonObject, error: str | None) -> bytes:
         """Return the events that end the stream, given the rebuilt Chat response."""
 

@@ -109,8 +109,7 @@ class Reply:
             message = as_object(first_choice(chat_response).get("message"))
             calls = [call | {"index": index} for index, call in enumerate(calls_of(message))]
             grown = self._read(message | {"tool_calls": calls})
-        finish = first_choice(chat_response).get("finish_reason")
-        if error is None and finish in NATURAL_FINISHES and not stop_string(chat_response):
+        if error is None and is_natural_end(chat_response):
             return grown + self._release()
         last, self._writing, self._held = self._writing, None, ""
         for part in self._calls.values():
@@ -200,6 +199,11 @@ def stop_string(chat_response: JsonObject) -> str | None:
     choice = first_choice(chat_response)
     matched = choice.get("stop_reason") or choice.get("matched_stop")
     return matched if isinstance(matched, str) else None
+
+
+def is_natural_end(chat_response: JsonObject) -> bool:
+    finish = first_choice(chat_response).get("finish_reason")
+    return finish in NATURAL_FINISHES and not stop_string(chat_response)
 
 
 def failure_of(chat_response: JsonObject, error: str | None) -> str | None:

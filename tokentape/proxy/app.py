@@ -13,6 +13,7 @@ from tokentape.model import clock
 from tokentape.protocols.base import Wire
 from tokentape.protocols.chat import CHAT
 from tokentape.protocols.registry import WIRES
+from tokentape.protocols.responses import COMPACT
 from tokentape.proxy import asgi
 from tokentape.proxy.admission import routes
 from tokentape.proxy.admission.access import Access
@@ -88,6 +89,9 @@ class Proxy:
             await self._side.count_tokens(call, send)
         elif method == "GET" and (found := _ONE_RESPONSE.fullmatch(path)):
             await self._side.get_response(found[1], call, send)
+        elif (method, path) == ("POST", f"/v1{COMPACT.path}") and await self._side.translates(call):
+            identity = call.identity._replace(purpose="compaction")
+            await self._relay(replace(call, wire=COMPACT, identity=identity), scope, send)
         elif _NATIVE_ONLY.fullmatch(f"{method} {path}"):
             await self._side.native_only(call, send)
         elif routes.is_passed_through(method, path):

@@ -10,7 +10,6 @@ from tokentape.engines.base import REFUSED
 from tokentape.engines.exchanges import Outcome
 from tokentape.model import clock, jsonio
 from tokentape.protocols import sse
-from tokentape.protocols.replies import failure_of
 from tokentape.proxy import asgi
 from tokentape.proxy.asgi import RefusalError
 from tokentape.proxy.attempt import Attempt, Dispatcher
@@ -149,9 +148,9 @@ class Relay:
         if self._agent.has_started:
             status = status if status >= 400 else 502
             raise RefusalError(status, "upstream_error", outcome.failure or "No stream.")
-        if self._attempt.translation:
+        if translation := self._attempt.translation:
             if outcome.succeeded and (
-                failure := failure_of(outcome.response or {}, outcome.failure)
+                failure := translation.failure(outcome.response or {}, outcome.failure)
             ):
                 raise RefusalError(502, "upstream_error", failure)
             headers = [h for h in headers if h[0] != b"content-type"] + asgi.JSON_HEADERS

@@ -25,6 +25,9 @@ class SideRoutes:
         self._dispatcher = dispatcher
         self._responses = responses
 
+    async def translates(self, call: Call) -> bool:
+        return self._dispatcher.translates_for(await self._choose(call))
+
     async def count_tokens(self, call: Call, send: Send) -> None:
         """Count the prompt that the same request would really get."""
         pins = self._dispatcher.controls.pins(call.identity.trajectory or "", CHAT, {})
@@ -55,17 +58,17 @@ class SideRoutes:
         # Of a background response, only the upstream knows how far it has come.
         if stored and (jsonio.load_object(stored) or {}).get("status") not in _UNDER_WAY:
             await asgi.respond(send, 200, asgi.JSON_HEADERS, stored)
-        elif self._dispatcher.translates_for(await self._choose(call)):
+        elif await self.translates(call):
             raise RefusalError(404, "not_found", f"Response with id {response_id!r} not found.")
         else:
             await self.pass_through(call, send)
 
     async def native_only(self, call: Call, send: Send) -> None:
         """Serve what only an upstream's own store of responses can answer."""
-        if self._dispatcher.translates_for(await self._choose(call)):
+        if await self.translates(call):
             message = (
                 "Responses are translated to Chat here. They can be fetched whole and continued, "
-                "but not streamed again, cancelled, compacted, deleted or listed by input item."
+                "but not streamed again, cancelled, deleted or listed by input item."
             )
             raise RefusalError(400, "untranslatable", message)
         await self.pass_through(call, send)

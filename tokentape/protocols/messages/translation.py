@@ -68,6 +68,9 @@ class MessagesTranslation:
     def keep_alive(self) -> bytes:
         return self._start({}) + _event("ping")
 
+    def failure(self, chat_response: JsonObject, error: str | None) -> str | None:
+        return failure_of(chat_response, error)
+
     def last_events(self, chat_response: JsonObject, error: str | None) -> bytes:
         if failure := _failure(chat_response, error):
             return _event("error", error=failure)

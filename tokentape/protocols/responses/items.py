@@ -11,6 +11,7 @@ from tokentape.model.jsonio import JsonObject, objects
 from tokentape.protocols.base import UntranslatableError
 from tokentape.protocols.responses.tools import CUSTOM_ARGUMENT, Callee, Toolbox
 from tokentape.protocols.translating import (
+    SUMMARY_HEADING,
     Content,
     Field,
     assistant_message,
@@ -21,7 +22,7 @@ from tokentape.protocols.translating import (
 )
 
 REASONING_PREFIX = "tokentape:"
-"""Begins the `encrypted_content` that we write. The rest is the reasoning, in plain text."""
+"""Begins the `encrypted_content` that we write. The rest is the reasoning or summary, as text."""
 
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
@@ -29,7 +30,7 @@ _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refu
 _AGENT_TEXT_KEYS = _TEXT_KEYS | {"encrypted_content": "encrypted_content"}
 _ADVICE = {
     "item_reference": "It names no stored item. Clients send items whole when `store` is false.",
-    "compaction_trigger": "Codex compacts by itself when it is given a custom model provider.",
+    "compaction_trigger": "It can only be the last item.",
 }
 
 
@@ -127,6 +128,9 @@ def _message(kind: str, item: Field) -> JsonObject:
             }
         case "function_call_output" | "custom_tool_call_output", _:
             return _result(item, content_of(_parts(item, "output")))
+        case "compaction", _ if item.get("encrypted_content", str).startswith(REASONING_PREFIX):
+            summary = item.value["encrypted_content"].removeprefix(REASONING_PREFIX)
+            return {"role": "user", "content": SUMMARY_HEADING + summary}
         case "tool_search_output", _:
             found = Toolbox()
             found.add(item.children("tools"))

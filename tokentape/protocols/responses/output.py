@@ -110,6 +110,15 @@ class _Message(Item):
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs}
 
 
+class Compaction(Item):
+    id_prefix = "cmp"
+    streams_verbatim = False
+
+    def json(self, *, is_empty: bool = False) -> JsonObject:
+        sealed = REASONING_PREFIX + self.part.text
+        return {"id": self.id, "type": "compaction", "encrypted_content": sealed}
+
+
 class _Call(Item):
     def __init__(self, part: Part, index: int, response_id: str, callee: Callee) -> None:
         super().__init__(part, index, response_id)

@@ -103,6 +103,8 @@ def _conversation(previous: Previous) -> list[JsonObject]:
         rest = text_of(messages[0]).removeprefix(instructions).removeprefix("\n\n")
         messages[:1] = [{"role": "system", "content": rest}] if rest else []
     output = chat_messages(objects(previous.response.get("output")), "previous response.output")
+    if any(item.get("type") == "compaction" for item in objects(previous.response.get("output"))):
+        messages = [message for message in messages if message["role"] == "system"]
     return messages + ([message for message, _ in output] or [reply_message([])])
 
 

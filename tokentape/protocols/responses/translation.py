@@ -23,6 +23,7 @@ from tokentape.protocols.replies import (
     failure_of,
     first_choice,
 )
+from tokentape.protocols.responses.echo import settings
 from tokentape.protocols.responses.output import Event, Item, Scores, item_for
 from tokentape.protocols.responses.request import convert, wants_logprobs
 from tokentape.protocols.responses.rewriting import rewritten
@@ -34,16 +35,6 @@ _INCOMPLETE_REASONS = {
 }
 # Codex sends a request again after any other code, however often the engine has refused it.
 _ERROR_CODES = {400: "invalid_prompt", 422: "invalid_prompt", 429: "rate_limit_exceeded"}
-_ECHOED = {
-    "model": "",
-    "parallel_tool_calls": True,
-    "tool_choice": "auto",
-    "text": {"format": {"type": "text"}},
-    "store": True,
-    "metadata": {},
-    **dict.fromkeys(("instructions", "previous_response_id", "max_output_tokens", "reasoning")),
-    **dict.fromkeys(("temperature", "top_p", "top_logprobs", "user", "prompt_cache_key")),
-}
 
 
 class ResponsesTranslation:
@@ -65,14 +56,15 @@ class ResponsesTranslation:
             "incomplete_details": None,
             "output": [],
             "usage": None,
-            "tools": converted.tools,
-            **{k: usual if request.get(k) is None else request[k] for k, usual in _ECHOED.items()},
+            "completed_at": None,
+            **settings(request, converted.tools),
         }
         self._reply = Reply()
         self._items: dict[Part, Item] = {}
         self._open: list[Item] = []
         self._sequence = 0
         self._closing: bytes | None = None
+        self._ending: JsonObject = {}
         self._delta = b""
         """The newest item's delta event, with places for its number and text, if it has one."""
 
@@ -91,13 +83,17 @@ class ResponsesTranslation:
         response = self.response(chat_response, error)
         return (self._closing or b"") + self._event(response["status"], {"response": response})
 
+    def failure(self, chat_response: JsonObject, error: str | None) -> str | None:
+        return failure_of(chat_response, error)
+
     def response(self, chat_response: JsonObject, error: str | None) -> JsonObject:
-        growth = self._reply.end(chat_response, error)
-        ending = _ending(chat_response, error, self._reply.parts)
+        error = self.failure(chat_response, error)
         if self._closing is None:
-            self._closing = self._end(growth, chat_response, ending["status"])
+            growth = self._last_growth(chat_response, error)
+            self._ending = _ending(chat_response, error, self._reply.parts)
+            self._closing = self._end(growth, chat_response, self._ending["status"])
         output = [item.json() for item in self._items.values() if not item.is_withheld]
-        return self._begun | ending | {"output": output, "usage": _usage(chat_response)}
+        return self._begun | self._ending | {"output": output, "usage": _usage(chat_response)}
 
     def _grow(self, growth: list[tuple[Part, str]], body: JsonObject) -> bytes:
         events = [] if self._sequence else [self.keep_alive()]
@@ -112,8 +108,12 @@ class ResponsesTranslation:
                 events.append(self._about(item, event))
         return b"".join(events)
 
+    def _last_growth(self, chat_response: JsonObject, error: str | None) -> list[tuple[Part, str]]:
+        return self._reply.end(chat_response, error)
+
     def _end(self, growth: list[tuple[Part, str]], chat_response: JsonObject, status: str) -> bytes:
-        if status == "completed" and all(p.kind is Kind.REASONING for p in self._reply.parts):
+        parts = [*self._items, *(part for part, _ in growth)]
+        if status == "completed" and all(part.kind is Kind.REASONING for part in parts):
             growth.append((Part(Kind.TEXT, []), ""))  # Agents take a message for the end of a turn.
         events = self._grow(growth, chat_response)
         if status != "failed":
@@ -125,13 +125,16 @@ class ResponsesTranslation:
     def _start(self, part: Part) -> bytes:
         is_calling = bool(self._open) and self._open[0].part.kind is Kind.CALL
         events = [] if is_calling else [self._close("completed")]
-        item = item_for(part, len(self._items), self._begun["id"], self._toolbox)
+        item = self._item_for(part, len(self._items), self._begun["id"])
         self._items[part] = item
         self._open.append(item)
         self._delta = b"" if self._scores else _delta_form(item)
         added = {"output_index": item.index, "item": item.json(is_empty=True)}
         events.append(self._event("output_item.added", added))
         return b"".join(events + [self._about(item, event) for event in item.opened()])
+
+    def _item_for(self, part: Part, index: int, response_id: str) -> Item:
+        return item_for(part, index, response_id, self._toolbox)
 
     def _close(self, last_status: str) -> bytes:
         """End the open items."""
@@ -170,13 +173,14 @@ def _delta_form(item: Item) -> bytes:
 
 
 def _ending(chat_response: JsonObject, error: str | None, parts: list[Part]) -> JsonObject:
-    if message := failure_of(chat_response, error):
+    if error:
         code = _ERROR_CODES.get(error_status(chat_response), "server_error")
-        return {"status": "failed", "error": {"code": code, "message": message}}
+        return {"status": "failed", "error": {"code": code, "message": error}}
     if reason := _INCOMPLETE_REASONS.get(first_choice(chat_response)["finish_reason"]):
         return {"status": "incomplete", "incomplete_details": {"reason": reason}}
-    # The protocol has no reason for a stop string that cuts a call.
-    return {"status": "incomplete" if any(part.is_cut for part in parts) else "completed"}
+    if any(part.is_cut for part in parts):
+        return {"status": "incomplete"}  # The protocol has no reason for a stop string.
+    return {"status": "completed", "completed_at": int(time.time())}
 
 
 def _usage(chat_response: JsonObject) -> JsonObject | None:
