@@ -30,7 +30,7 @@ def settings(request: JsonObject, tools: list[JsonObject]) -> JsonObject:
     echoed["tools"] = [_FUNCTION | tool if tool["type"] == "function" else tool for tool in tools]
     if echoed["reasoning"] is not None:
         echoed["reasoning"] = {"effort": None, "summary": None} | echoed["reasoning"]
-    if as_object(choice := echoed["tool_choice"]).get("type") == "allowed_tools":
+    if (choice := as_object(echoed["tool_choice"])).get("type") == "allowed_tools":
         echoed["tool_choice"] = {"mode": "auto"} | without_nulls(choice)
     text = without_nulls(as_object(given.get("text")))
     shape = {"type": "text"} | without_nulls(as_object(text.get("format")))
