@@ -19,6 +19,10 @@ def trl_templates():
     return sorted(folder("templates").glob("*.jinja"))
 
 
+def vllm_templates():
+    return sorted(Path(lab("vllm-templates")).glob("*.jinja"))
+
+
 def template(name):
     return folder(f"templates/{name}.jinja").read_text()
 

@@ -5,13 +5,11 @@ import pytest
 from tests.support.judge import judge
 from tests.support.vocabularies import trl_templates
 
-# Given a system message in parts, these print the list in Python's notation.
-REFUSED = {"gemma4_v2", "gemma4_v3", "gemma4_v6", "gemma4_v7"}
 SHARES = 4
 
 
 def test_at_least_a_hundred_templates_must_be_proved():
-    assert len({path.stem for path in trl_templates()} - REFUSED) >= 100
+    assert len(trl_templates()) >= 100
 
 
 @pytest.mark.parametrize("share", range(SHARES))
@@ -19,5 +17,5 @@ def test_templates_are_proved_and_none_is_mislabelled(share):
     verdicts = {path.stem: judge(path) for path in trl_templates()[share::SHARES]}
 
     assert {name: v.wrong for name, v in verdicts.items() if v.wrong} == {}
-    assert {n: v.refused for n, v in verdicts.items() if v.refused and n not in REFUSED} == {}
+    assert {n: v.refused for n, v in verdicts.items() if v.refused} == {}
     assert min(len(verdict.proved) for verdict in verdicts.values()) >= 10

@@ -56,6 +56,19 @@ def with_reasoning_as(message: JsonObject, *names: str) -> JsonObject:
     return others | dict.fromkeys(names, message["reasoning"])
 
 
+def with_calls_as(
+    message: JsonObject, outer: tuple[str, ...], inner: tuple[str, ...]
+) -> JsonObject:
+    """Order the keys of each call and its function as an engine does. Templates can print them."""
+    if "tool_calls" not in message:
+        return message
+    calls = (
+        call | {"function": {key: call["function"][key] for key in inner}}
+        for call in message["tool_calls"]
+    )
+    return message | {"tool_calls": [{key: call.get(key) for key in outer} for call in calls]}
+
+
 def dumped_tool(tool: JsonObject, order: tuple[Any, ...]) -> JsonObject:
     """Return a tool as an engine's request model writes it out again."""
     function = as_object(tool.get("function"))

@@ -15,6 +15,7 @@ from tokentape.engines.preprocessing import (
     FUNCTION_FIELDS,
     Preprocessing,
     dumped_tool,
+    with_calls_as,
     with_reasoning_as,
 )
 from tokentape.engines.sglang_tokens import TOO_LONG, SglangTokenCall
@@ -41,6 +42,7 @@ class _Preprocessing(Preprocessing):
         return is_multimodal or loops_over_content
 
     def message(self, message: JsonObject, parts: bool) -> JsonObject:
+        message = with_calls_as(message, ("id", "index", "type", "function"), ("name", "arguments"))
         return with_reasoning_as(message, "reasoning_content") | self._content(message, parts)
 
     def tools(self, request: JsonObject) -> list[JsonObject] | None:

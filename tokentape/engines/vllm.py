@@ -15,6 +15,7 @@ from tokentape.engines.preprocessing import (
     Preprocessing,
     dumped_tool,
     texts_of,
+    with_calls_as,
     with_reasoning_as,
 )
 from tokentape.engines.vllm_tokens import VllmTokenCall
@@ -37,6 +38,7 @@ class _Preprocessing(Preprocessing):
             texts = _without_billing_header(texts)
         message = message | {"content": [{"type": "text", "text": text} for text in texts]}
         spelled = with_reasoning_as(message, "reasoning", "reasoning_content", "thinking")
+        spelled = with_calls_as(spelled, ("id", "function", "type"), ("arguments", "name"))
         return spelled | self._content(message, parts)
 
     def arranged(self, messages: list[JsonObject], template: str) -> list[JsonObject]:

@@ -131,6 +131,62 @@ class Marked(str):
         return cut
 
 
+class Safe(Marked):
+    """Jinja's `safe` filter makes markup, which escapes any other text that is added to it."""
+
+    def __add__(self, other: str) -> str:
+        return safe(concat((self, escaped(other)))) if isinstance(other, str) else NotImplemented
+
+    def __radd__(self, other: str) -> str:
+        return safe(concat((escaped(other), self))) if isinstance(other, str) else NotImplemented
+
+    def __str__(self) -> str:
+        return Marked(plain(self), self._marks)
+
+
+_MARKED = frozenset((Marked, Safe))
+
+
+def safe(value: Any) -> str:
+    return Safe(text := str(value), marks_of(text))
+
+
+def escaped(value: Any) -> str:
+    if isinstance(value, Safe):
+        return value
+    text: str = Marked(written := str(value), marks_of(written))
+    for character, entity in zip("&<>'\"", ("amp", "lt", "gt", "#39", "#34"), strict=True):
+        text = text.replace(character, f"&{entity};")
+    return safe(text)
+
+
+class Parts(list[Any]):
+    """A message's content, which some templates print without looking inside."""
+
+    def __str__(self) -> str:
+        spelled = (mark_like(repr(plain(part["text"]))[1:-1], part["text"]) for part in self)
+        return retraced(repr(self), spelled, after="'text': ")
+
+
+def mark_like(text: str, like: str) -> str:
+    return mark(text, next((found.label for found in marks_of(like)), None))
+
+
+def retraced(text: str, sources: Iterable[Any], after: str = "") -> str:
+    """Mark the lines of the sources where an operation has copied them, in order, into `text`.
+
+    That is a guess, which `labels_hold` checks.
+    """
+    marks, at = [], 0
+    for source in map(str, sources):
+        at = max(at, text.find(after, at) + len(after))
+        for start, end, label in marks_of(source):
+            for line in plain(source)[start:end].splitlines(keepends=True):
+                if (found := text.find(line, at)) >= 0:
+                    marks.append(Mark(found, at := found + len(line), label))
+    return Marked(text, marks) if marks else text
+
+
 class _Whole:
     """Arguments or a schema, which count as one piece however they are written out."""
 
@@ -195,7 +251,7 @@ def plain(text: str) -> str:
 
 def concat(pieces: Iterable[str]) -> str:
     pieces = list(pieces)
-    if Marked not in map(type, pieces):
+    if _MARKED.isdisjoint(map(type, pieces)):
         return "".join(pieces)
     marks: list[Mark] = []
     at = 0

@@ -84,6 +84,7 @@ def tokenize_messages(
     record, labels = composer.record(model), TokenLabels(encoder, splices, samples)
     record.flags |= labels.flags(with_content=is_plain)
     if is_plain:
+        labels.check()
         record.spans = labels.spans(lambda *_: None)
         record.content_attribution_complete, record.attribution_failure = True, None
     return record

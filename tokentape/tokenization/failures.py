@@ -14,6 +14,7 @@ class AttributionFailure(StrEnum):
     LABELS_UNPROVED = "labels_unproved"
     AMBIGUOUS_BOUNDARY = "ambiguous_boundary"
     EDITED = "edited"
+    INTERNAL_ERROR = "internal_error"
 
 
 ADVICE = {
@@ -37,6 +38,8 @@ ADVICE = {
     AttributionFailure.AMBIGUOUS_BOUNDARY: "The chat template does not show where an assistant "
     "turn begins or ends.",
     AttributionFailure.EDITED: "The history was edited, so no engine has served its prompt.",
+    AttributionFailure.INTERNAL_ERROR: "Labelling failed on a fault in Tokentape, which the log "
+    "shows. The ids and losses are not affected. Run tokentape rebuild to try again.",
 }
 
 

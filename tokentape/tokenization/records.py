@@ -96,6 +96,10 @@ def _attribute(outline: Outline, history: History, attributor: Attributor) -> No
     except AttributionError as error:
         logger.debug("%s is not attributed: %s", outline.id, error)
         outline.attribution_failure = error.failure
+    except Exception:  # Labels are an extra, and must not cost the engine's evidence.
+        logger.exception("%s could not be labelled.", outline.id)
+        outline.runs, outline.spans = Outline.from_ids(history).runs, []
+        outline.attribution_failure = AttributionFailure.INTERNAL_ERROR
 
 
 def _composed(history: History, tokenizers: Tokenizers, *, edited: bool = False) -> Record | None:
@@ -113,6 +117,9 @@ def _composed(history: History, tokenizers: Tokenizers, *, edited: bool = False)
             record = tokenize_messages(request, placed, tokenizers, model=model, edited=edited)
     except AttributionError as error:
         logger.debug("%s cannot be rendered: %s", history.id, error)
+        return None
+    except Exception:  # The trajectory's other records must still be built.
+        logger.exception("%s could not be rendered.", history.id)
         return None
     kept = {(placed.exchange_id, placed.index) for placed in record.generations}
     exact = history.exact_part.samples if history.exact_part and not edited else []

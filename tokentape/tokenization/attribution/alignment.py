@@ -84,9 +84,8 @@ def _splice_whole(
         )
         terminator = encoder.peek(turn.end, turn.body_end).ids
         if closes or (len(terminator) and _holds(prompt, candidate.length, terminator)):
-            encoder.splice(
-                prompt[encoder.length : candidate.length], turn.end if closes else turn.body_end
-            )
+            encoder.open(turn)
+            encoder.splice(candidate.output, turn.end if closes else turn.body_end)
             encoder.add(encoder.peek(turn.end))
             return Splice(start, candidate.length, turn.message, candidate.sample)
     return None
@@ -113,6 +112,7 @@ def _splice_reasoning(
             tail = shared_prefix_length(window[:size][::-1], rendered.ids[::-1])
             if tail >= needed and size - tail <= kept:
                 end, rest = start + int(size) - tail, rendered.part(slice(-tail, None))
+                encoder.open(turn)
                 encoder.splice(prompt[encoder.length : end], int(rest.starts[0]))
                 encoder.add(rest)
                 return Splice(start, end, turn.message, candidate.sample, is_whole=False)

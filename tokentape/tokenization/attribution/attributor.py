@@ -171,6 +171,7 @@ class Attributor:
         }
         replies |= {at: splice.sample for at, splice in by_message.items() if splice.is_whole}
         labels = TokenLabels(encoder, splices, replies)
+        labels.check()
         for at, node in enumerate(nodes):
             if node.is_edit and at in replies and at not in by_message:
                 labels.disown_reasoning(at)

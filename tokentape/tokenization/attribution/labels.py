@@ -10,6 +10,7 @@ from tokentape.model.jsonio import JsonObject, as_object, text_bytes
 from tokentape.model.messages import THINK_END, calls_of, reasoning_of, text_of
 from tokentape.model.record import Flags, Span, SpanKind, TokenFlag
 from tokentape.tokenization.attribution.alignment import Splice
+from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.templates.encoder import Encoder
 from tokentape.tokenization.templates.turns import AssistantTurn
 from tokentape.tokenization.templates.vocabulary import Positions
@@ -55,6 +56,35 @@ class TokenLabels:
         is_reasoning = (self._messages == message) & (self._kinds == _REASONING)
         self._flags[is_reasoning] &= ~np.uint8(TokenFlag.OUTPUT)
 
+    def check(self) -> None:
+        """Raise AttributionError unless the finished labels are those of the rendering's bodies.
+
+        Sampled ids stand for their own message only. So every other body needs tokens that hold
+        all of it, and a turn's tokens hold no other body, but for one that they share at an edge.
+        """
+        turns = {turn.message: turn for turn in self._encoder.rendering.turns}
+        held = np.zeros(len(self._kinds), bool)
+        covered = np.append(0, np.cumsum(self._ends - self._starts))
+        for start, end, label in self._encoder.rendering.marks:
+            turn = turns.get(label.message) if label.message is not None else None
+            if start == end or label.is_name or (turn and turn.start <= start <= turn.end):
+                continue
+            first, last = self._tokens(start, end)
+            kind, message = _KINDS.index(label.kind), label.message
+            owners = (self._kinds[first:last] == kind) & (
+                self._messages[first:last] == (_NO_MESSAGE if message is None else message)
+            )
+            if first < last:
+                owners[0] |= self._starts[first] < start and self._kinds[first] >= kind
+                owners[-1] |= self._ends[last - 1] > end and self._kinds[last - 1] >= kind
+            if covered[last] - covered[first] < end - start or not owners.all():
+                name = "The tools" if message is None else f"The tokens of message {message}"
+                raise AttributionError(AttributionFailure.LABELS_UNPROVED, f"{name} were lost.")
+            held[first:last] = True
+        if ((self._kinds >= _FIRST_CONTENT) & (self._kinds < _REASONING) & ~held).any():
+            detail = "A token that holds no body has a body's label."
+            raise AttributionError(AttributionFailure.LABELS_UNPROVED, detail)
+
     def flags(self, *, with_content: bool) -> Flags:
         is_content = (self._kinds >= _FIRST_CONTENT) & with_content
         return self._flags | is_content.astype(np.uint8) * TokenFlag.CONTENT.value
@@ -83,6 +113,8 @@ class TokenLabels:
             if start == end or (label.is_name and start >= turn_ends.get(label.message, 0)):
                 continue
             kind = _KINDS.index(label.kind)
+            if kind == _TEXT and start > turn_ends.get(label.message, end):
+                end = self._closed(end)
             if kind == _SCHEMA and ranges and ranges[-1][0] == _SCHEMA:
                 start = ranges.pop()[1]
             ranges.append(
@@ -91,6 +123,16 @@ class TokenLabels:
         for kind, start, end, message in sorted(ranges):
             tokens = slice(*self._tokens(start, end))
             self._kinds[tokens], self._messages[tokens] = kind, message
+
+    def _closed(self, end: int) -> int:
+        """Gemma 4 writes the text beside a call after its results, and ends the turn there."""
+        rendering = self._encoder.rendering
+        size = max(
+            (len(t) for t in rendering.terminators if rendering.text.startswith(t, end)), default=0
+        )
+        if size:
+            self._flags[slice(*self._tokens(end, end + size))] |= TokenFlag.STOP.value
+        return end + size
 
     def _label_rendered(
         self, turn: AssistantTurn, splice: Splice | None, reply: Sample | None
@@ -127,9 +169,16 @@ class TokenLabels:
         start, end = splice.start, splice.end
         pieces = self._encoder.vocabulary.pieces(self._ids[start:end].tolist())
         text, ends = b"".join(pieces), np.cumsum([len(piece) for piece in pieces])
-        self._kinds[start:end], at = _SCAFFOLD, 0
+        self._kinds[start:end], at, skipped = _SCAFFOLD, 0, (0, 0)
         for kind, field in _fields(splice.sample.generation.message):
-            if field and (found := text.find(field, at)) >= 0:
+            if field and (found := text.find(field, at)) < 0 <= (
+                early := text.find(field, *skipped)
+            ):
+                # The text follows the calls.
+                first, last = ends.searchsorted([early + 1, skipped[1]])
+                self._kinds[start + first : start + last + 1] = kind
+            elif field and found >= 0:
+                skipped = (at, found) if kind == _TEXT else skipped
                 at = found + len(field)
                 first, last = ends.searchsorted([found + 1, at])
                 self._kinds[start + first : start + last + 1] = kind

@@ -25,13 +25,13 @@ def anchors_of(last: Sample, by_exchange: Mapping[str, Sample]) -> list[Sample]:
         parent = unseen.pop(str(note.get("exchange_id")), None)
         if sample is not last and note.get("outcome") != "preserved":
             continued = _reply_count(parent) + 1 if parent else 0
-            anchors += [sample] * (_reply_count(sample) > continued)
+            anchors += [sample] * (parent is None or _reply_count(sample) > continued)
         sample = parent
     return anchors[::-1]
 
 
 def stitch(renderings: tuple[Rendering | AttributionError, ...]) -> Rendering | AttributionError:
-    """Take each rendering as far as its last reply, and the rest from those after it."""
+    """Take each rendering up to the reply that it asked for, and the rest from those after it."""
     return reduce(_joined, renderings)
 
 
@@ -44,12 +44,15 @@ def _joined(
 ) -> Rendering | AttributionError:
     if isinstance(head, AttributionError):
         return head
-    if isinstance(rest, AttributionError) or not head.turns:
+    if isinstance(rest, AttributionError):
         return rest
-    message, end = head.turns[-1].message, head.turns[-1].end
+    message, end = (head.turns[-1].message, head.turns[-1].end) if head.turns else (-1, 0)
     start = next((turn.end for turn in rest.turns if turn.message == message), None)
+    asked = next((turn for turn in rest.turns if turn.message > message), None)
+    if asked and end < len(head.text) and head.text.endswith(asked.prefill):
+        start, end = asked.header_end, len(head.text) - len(asked.prefill)
     if start is None:
-        return AttributionError(AttributionFailure.AMBIGUOUS_BOUNDARY)
+        return AttributionError(AttributionFailure.AMBIGUOUS_BOUNDARY) if head.turns else rest
     by = end - start
     marks = [m._replace(start=m.start + by, end=m.end + by) for m in rest.marks if m.start >= start]
     turns = [

@@ -80,6 +80,12 @@ class Encoder:
         """Return the rest of the generation prompt under which this turn would be sampled."""
         return self.encode(self.rendering.text[self.cursor : turn.header_end] + turn.prefill).ids
 
+    def open(self, turn: AssistantTurn) -> None:
+        """Add that opening. It holds the end of a body, if no added token has followed that."""
+        text = self.rendering.text[self.cursor : turn.header_end] + turn.prefill
+        ids, *edges = _shifted(self.encode(text), self.cursor)
+        self.add(Tokens(ids, *(at.clip(max=max(turn.header_end, self.cursor)) for at in edges)))
+
     def has_body_before(self, end: int) -> bool:
         """Whether the text from the cursor to `end` holds any of a body."""
         count = bisect_right(self._body_starts, end - 1)

@@ -6,18 +6,30 @@ equal to theirs on every template that TRL ships.
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
-from jinja2.filters import make_attrgetter
+from jinja2.filters import do_format, do_indent, make_attrgetter
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tokentape.model.marked import Marked, concat, join, to_json
+from tokentape.model.jsonio import JsonObject
+from tokentape.model.marked import (
+    Marked,
+    Parts,
+    concat,
+    escaped,
+    join,
+    plain,
+    retraced,
+    safe,
+    to_json,
+)
 from tokentape.tokenization.templates.conversation import Conversation
 
 _WRITES_JSON_TEXT = re.compile(
@@ -36,7 +48,10 @@ class JinjaFormat:
 
     def render(self, conversation: Conversation) -> str:
         variables = {"documents": None, **conversation.arguments} | {
-            "messages": conversation.messages,
+            "messages": [
+                m | {"content": Parts(m["content"])} if type(m.get("content")) is list else m
+                for m in conversation.messages
+            ],
             "tools": conversation.tools,
             "add_generation_prompt": conversation.add_generation_prompt,
             "strftime_now": conversation.now.strftime,
@@ -53,8 +68,30 @@ def loops_over_content(source: str) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def writes_json_text(source: str) -> bool:
-    """Whether a template keeps the model's spelling of arguments. The others need an object."""
-    return bool(_WRITES_JSON_TEXT.search(source))
+    """Whether a template keeps the model's spelling of arguments. The others need an object.
+
+    So does one that prints a string as it is, but has a syntax of its own for an object.
+    """
+    if not _WRITES_JSON_TEXT.search(source):
+        return False
+    arguments = {"city": "Oslo"}
+    of_text, of_object = (_with_call(source, given) for given in (to_json(arguments), arguments))
+    return of_object in (None, of_text) or repr(arguments) in str(of_object)
+
+
+def _with_call(source: str, arguments: Any) -> str | None:
+    call = {
+        "id": "call00001",
+        "type": "function",
+        "function": {"name": "f", "arguments": arguments},
+    }
+    messages: list[JsonObject] = [{"role": "user", "content": "Go"}]
+    messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+    tokens = {"bos_token": "", "eos_token": ""}
+    try:
+        return JinjaFormat(source).render(Conversation(messages, [], tokens, False, datetime.min))
+    except Exception:  # A template is a program, and can fail in any way.
+        return None
 
 
 def _name(node: nodes.Node | None) -> Any:
@@ -77,7 +114,17 @@ class _GenerationTag(Extension):
 
 class _Environment(ImmutableSandboxedEnvironment):
     concat = staticmethod(concat)
+    intercepted_binops = frozenset("%")
     _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        result = super().call_binop(context, operator, left, right)
+        values = right if isinstance(right, tuple) else [right]
+        return retraced(result, values) if type(result) is str else result
+
+    def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
+        formats = super().wrap_str_format(value)
+        return formats and _retracing(formats)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Nearly all are a message's keys, which Jinja finds only after an AttributeError.
@@ -107,6 +154,13 @@ def _join(values: Iterable[Any], d: str = "", attribute: str | int | None = None
     return join(str(d), map(str, values))
 
 
+def _retracing(function: Callable[..., str]) -> Callable[..., str]:
+    def retracing(*args: Any, **kwargs: Any) -> str:
+        return retraced(plain(function(*args, **kwargs)), [*args, *kwargs.values()])
+
+    return retracing
+
+
 def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -114,7 +168,8 @@ def _raise(message: str) -> NoReturn:
 _ENVIRONMENT = _Environment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
 )
-_ENVIRONMENT.filters.update(tojson=to_json, join=_join, safe=str)
+_ENVIRONMENT.filters.update(tojson=to_json, join=_join, safe=safe, escape=escaped, e=escaped)
+_ENVIRONMENT.filters.update(indent=_retracing(do_indent), format=_retracing(do_format))
 _ENVIRONMENT.globals.update(raise_exception=_raise)
 
 

@@ -35,7 +35,7 @@ from tokentape.tokenization.templates.conversation import (
     with_parsed_arguments,
 )
 from tokentape.tokenization.templates.jinja import loops_over_content, writes_json_text
-from tokentape.tokenization.templates.turns import AssistantTurn, TurnShape
+from tokentape.tokenization.templates.turns import PROBE_TOOL, AssistantTurn, TurnShape
 
 _SHAPES_KEPT = 64
 _MESSAGE_BYTES_KEPT, _MESSAGE_BYTES = 64 << 20, 512
@@ -168,8 +168,12 @@ class Renderer:
             prepared = self._arranged(self._each(mark_messages(messages)), opens)
             return self._run(replace(bare, messages=prepared, add_generation_prompt=opens))
 
+        eos_token = self.special_tokens.get("eos_token")
         bare = replace(conversation, tools=None)
-        return TurnShape(probe, self.special_tokens.get("eos_token"))
+        with suppress(AttributionError):
+            return TurnShape(probe, eos_token)
+        bare = replace(conversation, tools=[PROBE_TOOL])  # Some cannot do without.
+        return TurnShape(probe, eos_token)
 
 
 def _rejected(error: Exception) -> AttributionError:

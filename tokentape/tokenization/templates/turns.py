@@ -7,6 +7,7 @@ conversations, and is then looked for in unmarked text only, so a body cannot pa
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -24,7 +25,13 @@ _TOOL_TERMINATORS = ("<|call|>", "<|eom_id|>", "<|observation|>", "<|tool_respon
 _USER = {"role": "user", "content": "Question"}
 _REPLY = {"role": "assistant", "content": "Answer"}
 _REASONED = _REPLY | {"reasoning": "Thought"}
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+_FUNCTION = {"name": "f", "arguments": '{"a": "Value"}'}
+_CALL = {"id": "call00001", "type": "function", "function": _FUNCTION}
+_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
+PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "F.", "parameters": _SCHEMA | {"required": ["a"]}},
+}
 _LEADS: dict[str, list[JsonObject]] = {
     "user": [_USER],
     "tool": [
@@ -66,11 +73,22 @@ class _Opening:
 class TurnShape:
     def __init__(self, probe: Probe, eos_token: str | None) -> None:
         self._openings = {"user": _opening(probe, _LEADS["user"])}
-        try:
+        openers = _tags(_PIECE.findall(probe([_USER], True)))
+        last = _after(probe([_USER, _REPLY], False), 1)
+        earlier = _after(probe([_USER, _REPLY, _USER], True), 1)
+        closing = _closing(_shared(last, earlier), openers, eos_token)
+        stops = _all_tags(closing)[-1:] or _tags(last)[:1] + _tags(earlier)[:1]
+        known = {*stops, *_TOOL_TERMINATORS, eos_token}
+        self._user_header = "".join(earlier[len(closing) :]).strip()
+        self._call_closing = ""
+        with suppress(AttributionError):  # It takes no tools.
             self._openings["tool"] = _opening(probe, _LEADS["tool"])
-        except AttributionError:
-            self._openings["tool"] = self._openings["user"]
-        known = {*_terminators(probe), *_TOOL_TERMINATORS, eos_token}
+            answered = _after(probe(_LEADS["tool"], True), 1)
+            if known.isdisjoint(answered):
+                asked = _after(probe(_LEADS["tool"][:2], False), 1)
+                closing = _closing(_shared(asked, answered), openers, eos_token)
+                self._call_closing = "".join(closing).rstrip()
+                known.update(_all_tags(closing)[-1:])
         self.terminators = frozenset(token for token in known if token)
         self._terminator = re.compile("|".join(map(re.escape, sorted(self.terminators))))
 
@@ -96,12 +114,32 @@ class TurnShape:
                 last += 1
             high = starts[last] if last < len(marks) else len(text)
             opening = self._openings.get(previous, self._openings["user"])
+            if first and (marks[first - 1].label.message or 0) < index - 1 and previous == "tool":
+                opening = self._after_late_text(text, low, opening)
             if turn := self._turn(text, index, opening, marks[first:last], low, high):
+                self._check(text, turn, marks[first:last])
                 turns.append(turn)
             elif any(mark.end > mark.start for mark in marks[first:last]):
                 detail = f"No role header stands before message {index}."
                 raise AttributionError(AttributionFailure.AMBIGUOUS_BOUNDARY, detail)
         return turns
+
+    def _after_late_text(self, text: str, at: int, opening: _Opening) -> _Opening:
+        """Gemma 4 closes the text that it has put after the results, and may open no other turn."""
+        if not (closed := self._terminator.match(text, at)):
+            return opening
+        usual = self._openings["user"]
+        if text.startswith(usual.headers[0], at):
+            return usual
+        return _Opening([closed[0] + "\n", closed[0]], opening.prefill)
+
+    def _check(self, text: str, turn: AssistantTurn, own: list[Mark]) -> None:
+        """A turn that was found by a part of its header may have begun at another role's."""
+        edges = [turn.start, *(at for mark in own for at in mark[:2]), turn.body_end]
+        for start, end in zip(edges[::2], edges[1::2], strict=True):
+            if self._user_header and self._user_header in text[start : min(end, turn.body_end)]:
+                detail = f"Message {turn.message} would hold another role's header."
+                raise AttributionError(AttributionFailure.AMBIGUOUS_BOUNDARY, detail)
 
     def _turn(
         self, text: str, index: int, opening: _Opening, own: list[Mark], low: int, high: int
@@ -116,16 +154,25 @@ class TurnShape:
                 return None
             found, header = low, ""
         start = header_end = found + len(header)
-        if text.startswith(opening.prefill, start, first):
-            start += len(opening.prefill)
+        if text.startswith(prefill := opening.prefill, start, first):
+            start += len(prefill)
+        if (
+            header
+            and opening.headers[0].startswith(header)
+            and not opening.headers[0].endswith(header)
+        ):
+            prefill = opening.headers[0][len(header) :] + prefill
         # The last marks may be a tool's name in the header of its result.
         for gap_start, gap_end in _gaps_from_the_last(own, start, high):
             if match := self._terminator.search(text, gap_start, gap_end):
-                return AssistantTurn(index, header_end, opening.prefill, start, *match.span())
+                return AssistantTurn(index, header_end, prefill, start, *match.span())
         if not own:
             return None
         end = _unterminated_end(text, own[-1], high)
-        return AssistantTurn(index, header_end, opening.prefill, start, end, end)
+        if own[-1].label.kind is SpanKind.TOOL_CALL and self._call_closing:
+            found = text.find(self._call_closing, end, high)
+            end = found + len(self._call_closing) if found == end else end
+        return AssistantTurn(index, header_end, prefill, start, end, end)
 
 
 def _without_strays(marks: list[Mark]) -> Iterable[Mark]:
@@ -154,24 +201,36 @@ def _unterminated_end(text: str, last: Mark, high: int) -> int:
 
 def _opening(probe: Probe, lead: list[JsonObject]) -> _Opening:
     prompt = _after(probe(lead, True), len(lead) - 1)
-    shared = _shared(prompt, _after(probe([*lead, _REPLY, _USER], True), len(lead) - 1))
-    shared = _shared(shared, _after(probe([*lead, _REASONED], False), len(lead) - 1))
+    shared = prompt
+    for rest in ([_REPLY, _USER], [_REASONED, _USER], [_REASONED]):
+        shared = _shared(shared, _after(probe(lead + rest, rest[-1] is _USER), len(lead) - 1))
     ends = ("".join(shared[at:]) for at in range(1, len(shared)))
-    headers = ["".join(shared), *(end for end in ends if end.strip())]
-    headers.append(headers[0].rstrip() or headers[0])  # A body may bring the last newline.
+    whole = "".join(shared)
+    # A body may bring the last newline.
+    headers = [whole, whole.rstrip() or whole, *(end for end in ends if end.strip())]
     return _Opening(headers, "".join(prompt[len(shared) :]))
 
 
-def _terminators(probe: Probe) -> list[str]:
-    last = _after(probe([_USER, _REPLY], False), 1)
-    earlier = _after(probe([_USER, _REPLY, _USER], True), 1)
-    return _tags(_shared(last, earlier))[-1:] or _tags(last)[:1] + _tags(earlier)[:1]
+def _closing(following: list[str], openers: list[str], eos_token: str | None) -> list[str]:
+    """Return what ends a turn, given what always follows it.
+
+    Some templates always write a generation prompt, so the next header's first tag follows too.
+    """
+    for at, piece in enumerate(following):
+        if piece == eos_token:
+            return following[: at + 1]
+        if piece in openers and _all_tags(following[:at]):
+            return following[:at]
+    return following
 
 
 def _after(text: str, message: int) -> list[str]:
     """Return the unmarked text that follows a message, in pieces."""
-    marks = marks_of(text)
-    start = max((mark.end for mark in marks if mark.label.message == message), default=None)
+    marks = [mark for mark in marks_of(text) if mark.start < mark.end]
+    ends = (mark.end for mark in marks if mark.label.message == message)
+    names = {mark.end for mark in marks if mark.label.is_name}
+    # A tool's name may stand again in the header of its result.
+    start = max(ends, key=lambda end: (end not in names, end), default=None)
     if start is None:
         raise AttributionError(AttributionFailure.LABELS_UNPROVED)
     end = min((mark.start for mark in marks if mark.end > start), default=len(text))
@@ -181,6 +240,10 @@ def _after(text: str, message: int) -> list[str]:
 def _shared(one: list[str], other: list[str]) -> list[str]:
     pairs = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
     return [piece for piece, _ in pairs]
+
+
+def _all_tags(pieces: list[str]) -> list[str]:
+    return [piece for piece in pieces if re.fullmatch(TAG, piece)]
 
 
 def _tags(pieces: list[str]) -> list[str]:
