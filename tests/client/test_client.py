@@ -237,6 +237,7 @@ def test_the_client_reaches_every_route_of_the_api(connect, start_tape, upstream
     client.set_weight_version(None)
     client.drain_upstream(upstream.url)
     client.add_upstream(upstream.url)
+    client.restart("t")
     client.delete("t")
 
     paths = tape.get("/openapi.json", headers={"x-api-key": "secret-key"}).json()["paths"]

@@ -529,6 +529,20 @@ def test_a_generation_in_memory_does_not_pass_for_one_made_elsewhere(
     assert agent.ask(alike["message"], user("r")).note == ("preserved", None)
 
 
+@pytest.mark.parametrize("from_store", [False, True])
+def test_a_name_in_two_runs_goes_on_from_its_own_runs_reply(agent, monkeypatch, from_store):
+    if from_store:
+        monkeypatch.setattr(finder.GenerationCache, "add", lambda *_: None)
+    reasoning = {f"/r/s1/t/{agent.key}": "m", f"/r/s2/t/{agent.key}": "x"}
+    for base, thought in reasoning.items():
+        agent.ask(say=thinking(thought), base=base)
+
+    for base, thought in reasoning.items():
+        agent.ask(said("hello"), user("r"), base=base)
+
+        assert text_of(agent.prompt) == f"<u>q<a><think>{thought}</think>hello<e><u>r<a>"
+
+
 def test_replicas_that_take_turns_make_one_record(start_agent, postgres, tmp_path):
     database = postgres.new_database()
     agent, other = (start_agent(db=database, data_dir=tmp_path / name) for name in "ab")

@@ -93,6 +93,17 @@ def test_a_released_store_is_read_whole_and_carried_on(path, start_tape, tmp_pat
         _unnamed_conversations_go_on(session, notes)
         _responses_go_on(session, notes)
         _preserved_conversations_go_on(session)
+        _a_name_is_free_for_another_run(session)
+
+
+def _a_name_is_free_for_another_run(session):
+    first = session.tape.trajectories(run="run", group="task")[0]
+    name = first["id"]
+
+    session.chat(f"/r/later/t/{name}", user("q"))
+
+    runs = [session.tape.api(f"/trajectories/{name}", run=run) for run in ("run", "later")]
+    assert [t["exchange_count"] for t in runs] == [first["exchange_count"], 1]
 
 
 def _cursors_give_only_what_is_new(session, notes, out):

@@ -1,17 +1,23 @@
 """The controls of a running cluster. Each route returns once every replica has the change."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from tokentape.api.parameters import Backend, SmallJsonRoute, UnsyncedStore
+from tokentape.api import schemas
+from tokentape.api.parameters import Backend, Run, SmallJsonRoute, Store, UnsyncedStore
 from tokentape.api.responses import Json, api_router, invalid, not_found, page
 from tokentape.capture_store.controls import get_control, pins_of, set_controls
+from tokentape.capture_store.database import StoreError
+from tokentape.capture_store.naming import find_named, namesakes
+from tokentape.capture_store.queries import get_trajectories
+from tokentape.capture_store.trajectories import RESTARTED, claim, restart
 from tokentape.cluster import controls
 from tokentape.cluster.controls import Pins
 from tokentape.model import clock, keys
-from tokentape.model.names import check_name, upstream_name
+from tokentape.model.names import MAX_NAME_LENGTH, check_name, id_in_run, upstream_name
 
 router = api_router(route_class=SmallJsonRoute)
 
@@ -45,6 +51,10 @@ class WeightVersion(_Body):
 
 class UpstreamAddress(_Body):
     url: Annotated[str, Field(max_length=1024), AfterValidator(_without_login)]
+
+
+class RestartRequest(_Body):
+    reason: str = Field(default=RESTARTED, min_length=1, max_length=MAX_NAME_LENGTH)
 
 
 class KeyRequest(_Body):
@@ -99,21 +109,65 @@ def set_pins(store: UnsyncedStore, pins: Pins) -> Json:
 
 
 @router.put("/trajectories/{id}/pins")
-def set_trajectory_pins(store: UnsyncedStore, id: TrajectoryId, pins: Pins) -> Json:
+def set_trajectory_pins(
+    store: UnsyncedStore, id: TrajectoryId, pins: Pins, run: Run = None
+) -> Json:
     """Replace the settings pinned for one trajectory, which outrank the server's."""
     values = pins.model_dump(exclude_none=True)
-    _set(store, {pins_of(id): values or None})
+    if run is None:
+        store.cluster.sync()  # Another run's first call may make the name ambiguous.
+    with store.database.reading() as connection:
+        row, rows = find_named(connection, id, run), namesakes(connection, id)
+        of_name = get_control(connection, pins_of(row.name if row and row.name else id))
+    # Having none must outrank the pins of the name too.
+    own = values if values or of_name else None
+    changes: dict[str, Any]
+    if row and row.name:
+        changes = {row.id: own}
+    elif run is None:
+        outranking = (None, row.named_run or row.run) if row else ()
+        changes = {id_in_run(id, one): None for one in outranking} | {id: values or None}
+    else:
+        changes = {id_in_run(id, row.named_run or run if row else run): own}
+        if rows == ([row] if row else []):  # Calls that name no run are this trajectory's too.
+            changes[id_in_run(id, None)] = own
+    _set(store, {pins_of(key): value for key, value in changes.items()})
     return Json({"trajectory_id": id, "pins": values})
 
 
+@router.post("/trajectories/{id}/restart", response_model=schemas.Restart)
+def restart_trajectory(
+    store: Store, id: TrajectoryId, body: RestartRequest | None = None, run: Run = None
+) -> Json:
+    """Set aside the calls that have begun so far, with the reward, for another attempt."""
+    with store.database.writing() as write:
+        row = find_named(write.connection, id, run)
+        if row and row.set_aside:
+            raise invalid(f"{id!r} holds calls that were set aside, and cannot be restarted.")
+        key = row.id if row else claim(write, id, run)
+        earlier = restart(write, key, (body or RestartRequest()).reason)
+        found = {i.id: i.to_json() for i in get_trajectories(write.connection, [key, earlier])}
+    return Json({"trajectory": found[key], "earlier": found[earlier]})
+
+
 @router.post("/trajectories/{id}/keys")
-def issue_key(store: UnsyncedStore, id: TrajectoryId, body: KeyRequest | None = None) -> Json:
+def issue_key(
+    store: UnsyncedStore, id: TrajectoryId, body: KeyRequest | None = None, run: Run = None
+) -> Json:
     """Issue an API key with which an agent can write to this trajectory and no other."""
     if not store.admin_key:
         raise invalid("Trajectory keys are signed with the admin key. Start with --admin-key.")
     wanted = body or KeyRequest()
+    if run is not None and wanted.run not in (None, run):
+        raise invalid(f"The query names the run {run!r}, and the body {wanted.run!r}.")
+    if run is None and wanted.run is None:
+        # A key is only signed, so it can be had while the store is away.
+        with suppress(StoreError):
+            store.cluster.sync()
+            with store.database.reading() as connection:
+                find_named(connection, id, None)
     expires_at = clock.now() + int(wanted.expires_in * clock.SECOND)
-    key = keys.sign(keys.Grant(id, wanted.run, wanted.group, expires_at), store.admin_key)
+    key = keys.sign(keys.Grant(id, run or wanted.run, wanted.group, expires_at), store.admin_key)
     return Json({"trajectory_id": id, "key": key, "expires_at": clock.to_iso(expires_at)})
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Query, Request, Response
 from fastapi.routing import APIRoute
+from pydantic import AfterValidator
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Message
@@ -17,6 +18,7 @@ from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.cluster.membership import Cluster
 from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject
+from tokentape.model.names import check_name
 from tokentape.model.trajectory import Filters
 from tokentape.worker.reader import RecordReader
 
@@ -57,6 +59,11 @@ _METADATA = "metadata."
 
 Limit = Annotated[int, Query(ge=1, le=MAX_LIMIT)]
 Cursor = Annotated[str | None, Query(description="The `next_cursor` of the page before.")]
+Run = Annotated[
+    str | None,
+    Query(description="Picks among the trajectories of one name. Empty picks the one with no run."),
+    AfterValidator(lambda run: run and check_name("run", run)),
+]
 _Time = Annotated[str | None, Query(description="ISO 8601; compared with `created_at`.")]
 _Reward = Annotated[float | None, Query(allow_inf_nan=False)]
 

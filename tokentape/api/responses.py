@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from tokentape.api import schemas
 from tokentape.capture_store.database import StoreError
+from tokentape.capture_store.naming import AmbiguousNameError
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 
@@ -39,8 +40,8 @@ def invalid(message: str) -> HTTPException:
     return HTTPException(400, message)
 
 
-def not_found(kind: str, name: str) -> HTTPException:
-    return HTTPException(404, f"There is no {kind} {name!r}.")
+def not_found(kind: str, name: str, run: str | None = None) -> HTTPException:
+    return HTTPException(404, f"There is no {kind} {name!r}{f' in run {run!r}' if run else ''}.")
 
 
 def error_response(status: int, message: str, headers: Any = None) -> Json:
@@ -56,6 +57,10 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     async def malformed(_: Request, error: RequestValidationError) -> Json:
         return error_response(400, "; ".join(map(_describe, error.errors())))
+
+    @app.exception_handler(AmbiguousNameError)
+    async def ambiguous(_: Request, error: AmbiguousNameError) -> Json:
+        return error_response(409, f"{error}. Say which with ?run=.")
 
     @app.exception_handler(StoreError)
     async def unavailable(_: Request, error: StoreError) -> Json:

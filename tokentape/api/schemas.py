@@ -34,6 +34,7 @@ class _Page(BaseModel, Generic[_T]):
 
 class Trajectory(BaseModel):
     id: str
+    name: str = Field(description="What its calls name: the id, unless another run used it first.")
     run: str | None
     group: str | None
     reward: float | None
@@ -49,6 +50,12 @@ class Trajectory(BaseModel):
     exchange_count: int
     record_count: int | None = Field(description="Null while the records are yet to be built.")
     build_error: str | None
+    set_aside: str | None = Field(description="Of the calls from before a restart: its reason.")
+
+
+class Restart(BaseModel):
+    trajectory: Trajectory
+    earlier: Trajectory = Field(description="The trajectory that has the earlier calls now.")
 
 
 class Group(BaseModel):

@@ -16,6 +16,7 @@ from tokentape.api.parameters import (
     Cursor,
     Filtered,
     Limit,
+    Run,
     Store,
     body_parts,
     decode_cursor,
@@ -28,11 +29,13 @@ from tokentape.capture_store import queries
 from tokentape.capture_store.controls import changed_controls
 from tokentape.capture_store.database import StoreUnavailableError
 from tokentape.capture_store.ingest.imports import Imported, check_trajectories, import_trajectories
+from tokentape.capture_store.naming import find_named, namesakes
 from tokentape.capture_store.records import Built
 from tokentape.capture_store.trajectories import (
     MAX_LABEL_BYTES,
     LabelError,
-    delete_trajectory,
+    claim,
+    delete_trajectories,
     set_labels,
 )
 from tokentape.formats.imports import read_trajectories
@@ -91,7 +94,7 @@ OPENAPI_BODY = {
 
 
 router = api_router()
-_PAGED = [only("limit", "cursor")]
+_PAGED = [only("run", "limit", "cursor")]
 
 
 @router.get(
@@ -110,14 +113,15 @@ def list_trajectories(
 
 
 @router.get("/trajectories/{id}", response_model=schemas.Trajectory)
-def get_trajectory(store: Store, id: str) -> Json:
+def get_trajectory(store: Store, id: str, run: Run = None) -> Json:
     with store.database.reading() as connection:
-        info = _existing(connection, id)
-    return Json((_built(store, id).trajectory if info.record_count is None else info).to_json())
+        info = _existing(connection, id, run)
+    is_behind = info.record_count is None
+    return Json((_built(store, id, run).trajectory if is_behind else info).to_json())
 
 
 @router.patch("/trajectories/{id}", response_model=schemas.Trajectory, openapi_extra=OPENAPI_BODY)
-def update_trajectory(store: Store, id: str, changes: Changes) -> Json:
+def update_trajectory(store: Store, id: str, changes: Changes, run: Run = None) -> Json:
     """Set a trajectory's labels, creating it if need be."""
     try:
         check_name("trajectory", id)
@@ -125,16 +129,20 @@ def update_trajectory(store: Store, id: str, changes: Changes) -> Json:
         raise invalid(f"Invalid id: {error}.") from error
     try:
         with store.database.writing() as write:
-            return Json(_existing(write.connection, set_labels(write, id, changes)).to_json())
+            # A name's only trajectory can be given another run. Among several, the run picks.
+            if run is None and len(namesakes(write.connection, id)) > 1:
+                run = changes.get("run")
+            row = find_named(write.connection, id, run)
+            key = set_labels(write, row.id if row else claim(write, id, run), changes)
+            return Json(queries.get_trajectories(write.connection, [key])[0].to_json())
     except LabelError as error:
         raise invalid(f"{error}.") from error
 
 
 @router.delete("/trajectories/{id}", status_code=204)
-def remove_trajectory(store: Store, id: str) -> Response:
+def remove_trajectory(store: Store, id: str, run: Run = None) -> Response:
     with store.database.writing() as write:
-        if not delete_trajectory(write, id):
-            raise not_found("trajectory", id)
+        delete_trajectories(write, [_id_of(write.connection, id, run)])
         had_pins = changed_controls(write.connection, write.revision - 1)[0]
     if had_pins:  # Or a new rollout under the same id might still get them.
         store.cluster.wait_for(write.revision)
@@ -145,11 +153,11 @@ def remove_trajectory(store: Store, id: str) -> Response:
     "/trajectories/{id}/exchanges", response_model=schemas.ExchangePage, dependencies=_PAGED
 )
 def list_exchanges(
-    store: Store, id: str, limit: Limit = DEFAULT_LIMIT, cursor: Cursor = None
+    store: Store, id: str, run: Run = None, limit: Limit = DEFAULT_LIMIT, cursor: Cursor = None
 ) -> Response:
     after = decode_cursor(cursor, int, str)
     with store.database.reading() as connection:
-        found = queries.list_exchanges(connection, _existing(connection, id).id, after, limit + 1)
+        found = queries.list_exchanges(connection, _id_of(connection, id, run), after, limit + 1)
     return paged(
         found, limit, lambda exchange: (exchange.started_at, exchange.id), Exchange.to_json
     )
@@ -157,22 +165,22 @@ def list_exchanges(
 
 @router.get("/trajectories/{id}/records", response_model=schemas.RecordPage, dependencies=_PAGED)
 def list_records(
-    store: Store, id: str, limit: Limit = DEFAULT_LIMIT, cursor: Cursor = None
+    store: Store, id: str, run: Run = None, limit: Limit = DEFAULT_LIMIT, cursor: Cursor = None
 ) -> Response:
     (start,) = decode_cursor(cursor, int) or (0,)
-    numbered = list(enumerate(_built(store, id).records, 1))[start:]
+    numbered = list(enumerate(_built(store, id, run).records, 1))[start:]
     return paged(numbered, limit, lambda item: (item[0],), lambda item: item[1].to_json())
 
 
 @router.get("/trajectories/{id}/histories", response_model=schemas.HistoryPage, dependencies=_PAGED)
 def list_histories(
-    store: Store, id: str, limit: Limit = DEFAULT_LIMIT, cursor: Cursor = None
+    store: Store, id: str, run: Run = None, limit: Limit = DEFAULT_LIMIT, cursor: Cursor = None
 ) -> Response:
     """List the conversation behind each record, as Chat messages."""
     (start,) = decode_cursor(cursor, int) or (0,)
-    built = _built(store, id)
+    built = _built(store, id, run)
     with store.database.reading() as connection:
-        found = queries.list_exchanges(connection, _existing(connection, id).id)
+        found = queries.list_exchanges(connection, built.trajectory.id)
     exchanges = {exchange.id: exchange for exchange in found}
     if any(g.exchange_id not in exchanges for record in built.records for g in record.generations):
         raise StoreUnavailableError(f"Calls of {id!r} were regrouped during this read.")
@@ -192,14 +200,22 @@ def get_exchange(store: Store, id: str) -> Json:
     return Json(exchange.to_json() | {"upstream_request": upstream_request(exchange)})
 
 
-def _existing(connection: Connection, name: str) -> TrajectoryInfo:
-    if info := queries.get_trajectory(connection, name):
+def _id_of(connection: Connection, name: str, run: str | None) -> str:
+    if row := find_named(connection, name, run):
+        return str(row.id)
+    raise not_found("trajectory", name, run)
+
+
+def _existing(connection: Connection, name: str, run: str | None) -> TrajectoryInfo:
+    if info := queries.get_trajectory(connection, _id_of(connection, name, run)):
         return info
-    raise not_found("trajectory", name)
+    raise not_found("trajectory", name, run)
 
 
-def _built(store: Backend, name: str) -> Built:
-    if built := store.records.read(name):
+def _built(store: Backend, name: str, run: str | None) -> Built:
+    with store.database.reading() as connection:
+        key = _id_of(connection, name, run)
+    if built := store.records.read(key):
         return built
     raise not_found("trajectory", name)
 

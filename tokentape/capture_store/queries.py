@@ -178,6 +178,8 @@ def describe(connection: Connection, rows: Sequence[sa.Row[Any]]) -> list[Trajec
             updated_at=row.updated_at,
             record_count=None if row.stale else row.record_count,
             build_error=row.build_error,
+            name=row.name or row.id,
+            set_aside=row.set_aside,
         )
         for row in rows
     }

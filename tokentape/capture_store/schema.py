@@ -16,7 +16,7 @@ from sqlalchemy import (
     Text,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 """The newest Alembic revision. Naming it here spares most starts the import of Alembic."""
 
 metadata = MetaData()
@@ -56,6 +56,13 @@ trajectories = Table(
     _required("leases", Integer, default=0),
     _required("record_count", Integer, default=0),
     Column("build_error", Text),
+    # Null where the id is the name.
+    Column("name", Text),
+    # The run that its calls name. Unlike the label `run`, it never changes.
+    Column("named_run", Text),
+    Column("restarted_at", BigInteger),
+    Column("set_aside", Text),
+    Index("trajectories_by_name", "name"),
     Index("trajectories_by_creation", "created_at", "id"),
     Index("trajectories_by_revision", "revision", "id"),
     Index("trajectories_by_run", "run", "created_at"),
@@ -86,6 +93,8 @@ tombstones = Table(
     metadata,
     Column("trajectory_id", Text, primary_key=True),
     _required("deleted_at", BigInteger),
+    # It does not stop the calls of another run.
+    Column("run", Text),
 )
 
 exchanges = Table(

@@ -1,8 +1,8 @@
-"""Naming, labelling and deleting trajectories."""
+"""Creating, labelling, restarting and deleting trajectories."""
 
 import hashlib
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,8 +11,11 @@ from sqlalchemy import Connection
 from tokentape.capture_store.controls import pins_of, unset_controls
 from tokentape.capture_store.database import Write, batches
 from tokentape.capture_store.encoding.bodies import detach_dependents
+from tokentape.capture_store.naming import NO_RUN, Row, for_call, namesakes, of_run
 from tokentape.capture_store.schema import (
     exchanges,
+    records,
+    sought_keys,
     tombstones,
     trajectories,
     trajectory_aliases,
@@ -20,7 +23,10 @@ from tokentape.capture_store.schema import (
 )
 from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject, without_nulls
-from tokentape.model.names import column_text
+from tokentape.model.names import column_text, id_in_run, name_in
+
+RESTARTED = "restarted"
+"""Why calls are set aside, where the user gives no reason."""
 
 MAX_LABEL_BYTES = 1 << 20
 _MAX_LABEL_KEYS = 1000
@@ -35,14 +41,7 @@ _BY_NAME = trajectories.select().where(
 
 
 class LabelError(ValueError):
-    """Metrics or metadata that cannot be stored. The message says why."""
-
-
-def resolve_aliases(connection: Connection, names: Collection[str]) -> dict[str, str]:
-    """Map each name to the id of its trajectory. A name that is no alias stands for itself."""
-    query = trajectory_aliases.select().where(trajectory_aliases.c.alias.in_(names))
-    found = {row.alias: row.trajectory_id for row in connection.execute(query)}
-    return {name: found.get(name, name) for name in names}
+    """Labels that cannot be stored. The message says why."""
 
 
 def find_row(connection: Connection, name: str) -> sa.Row[Any] | None:
@@ -64,9 +63,67 @@ def ensure_trajectory(write: Write, name: str) -> str:
     """Return the id for an id or alias, creating the trajectory if there is none."""
     if row := find_row(write.connection, name):
         return str(row.id)
-    values = {"id": name, "created_at": clock.now()} | touched(write)
+    values = {"id": name, "name": name_in(name), "created_at": clock.now()} | touched(write)
     write.connection.execute(trajectories.insert(), values)
     return name
+
+
+def claim(write: Write, name: str, run: str | None, *, keeps_id: bool = False) -> str:
+    """Return the id of the trajectory for calls of this name and run, creating it if need be.
+
+    With `keeps_id`, a new one has the name as its id wherever that is free.
+    """
+    connection = write.connection
+    rows = namesakes(connection, name)
+    if row := for_call(rows, run):
+        if run and row.named_run is None:
+            _change(write, row.id, named_run=run, run=run)
+        return str(row.id)
+    if run and (relabelled := of_run(rows, run)):
+        # It was labelled with a run that turns out to have a rollout of its own.
+        _change(write, relabelled.id, run=relabelled.named_run)
+    # An id that another run had stays spent, or its exported rows would seem to be replaced.
+    spent_by = connection.scalar(sa.select(tombstones.c.run).filter_by(trajectory_id=name))
+    is_taken = find_row(connection, name) if keeps_id else rows
+    key = id_in_run(name, run) if is_taken or (run and spent_by not in (None, run)) else name
+    ensure_trajectory(write, key)
+    values = {"named_run": run, "run": run} if run else {}
+    _change(write, key, **values | ({} if key == name else {"name": name}))
+    return key
+
+
+def _change(write: Write, key: str, **values: Any) -> None:
+    change = trajectories.update().where(trajectories.c.id == key)
+    write.connection.execute(change.values(touched(write) | values))
+
+
+def restart(write: Write, key: str, reason: str) -> str:
+    """Empty a trajectory of its calls and results. Return the id of the one that now has them."""
+    connection, is_it = write.connection, trajectories.c.id == key
+    changed = touched(write, exchanges_changed=True)
+    _change(write, key, restarted_at=clock.now())
+    row = connection.execute(trajectories.select().where(is_it)).one()
+    aside = set_aside_of(write, row, reason)
+    # Not its group, in which it would count as a member.
+    kept = {name: getattr(row, name) for name in ("reward", "metrics", "has_gap", "created_at")}
+    _change(write, aside, **kept | changed)
+    # Or a parent that turns up late would take them back into a trajectory that is trained.
+    earlier = sa.select(exchanges.c.id).where(exchanges.c.trajectory_id == key)
+    connection.execute(sought_keys.delete().where(sought_keys.c.exchange_id.in_(earlier)))
+    moved = exchanges.update().where(exchanges.c.trajectory_id == key)
+    connection.execute(moved.values(trajectory_id=aside))
+    connection.execute(records.delete().where(records.c.trajectory_id == key))
+    _change(write, key, reward=None, metrics=None, finished=False, has_gap=False, **changed)
+    return aside
+
+
+def set_aside_of(write: Write, row: Row, reason: str = RESTARTED) -> str:
+    """Return the id of the trajectory for the calls that began before this one's last restart."""
+    key = f"{row.id[:200]}.before-{row.restarted_at}"
+    if find_row(write.connection, key) is None:
+        labels = {"run": row.run, "metadata": load_labels(row.metadata), "finished": True}
+        _set_labels(write, key, labels | {"set_aside": column_text(reason)}, _unchecked)
+    return key
 
 
 def set_labels(write: Write, name: str, labels: Mapping[str, Any]) -> str:
@@ -74,6 +131,10 @@ def set_labels(write: Write, name: str, labels: Mapping[str, Any]) -> str:
 
     None removes a value. Setting what is there already is no change, and keeps the revision.
     """
+    if "run" in labels and (row := find_row(write.connection, name)):
+        others = [r for r in namesakes(write.connection, row.name or row.id) if r.id != row.id]
+        if labels["run"] != row.run and of_run(others, run := labels["run"] or NO_RUN):
+            raise LabelError(f"The run {run!r} has a trajectory {row.name or row.id!r} already")
     return _set_labels(write, name, labels, checked_json)
 
 
@@ -110,7 +171,11 @@ def merge_labels(write: Write, source: str, target: str) -> None:
     labels |= {name: load_labels(old[name]) | load_labels(new[name]) for name in _MERGED_BY_KEY}
     labels["created_at"] = min(old["created_at"], new["created_at"])
     # Both halves were accepted, so their sum is not held to the limits.
-    _set_labels(write, target, labels, lambda _, merged: jsonio.dumps_strict(merged))
+    _set_labels(write, target, labels, _unchecked)
+
+
+def _unchecked(_: str, labels: JsonObject) -> bytes:
+    return jsonio.dumps_strict(labels)
 
 
 def delete_trajectory(write: Write, name: str) -> bool:
@@ -122,17 +187,20 @@ def delete_trajectory(write: Write, name: str) -> bool:
 
 def delete_trajectories(write: Write, ids: Sequence[str]) -> None:
     connection, aliases = write.connection, trajectory_aliases.c
-    names = [
-        *ids,
-        *connection.scalars(sa.select(aliases.alias).where(aliases.trajectory_id.in_(ids))),
-    ]
+    rows = connection.execute(trajectories.select().where(trajectories.c.id.in_(ids)))
+    runs = dict.fromkeys(ids) | {row.id: row.named_run or row.run for row in rows}
+    query = sa.select(aliases.alias, aliases.trajectory_id).where(aliases.trajectory_id.in_(ids))
+    runs |= {alias: runs[key] for alias, key in connection.execute(query)}
+    names = list(runs)
     doomed = sa.select(exchanges.c.id).where(exchanges.c.trajectory_id.in_(ids))
     detach_dependents(connection, doomed)
     connection.execute(trajectories.delete().where(trajectories.c.id.in_(ids)))
     for keys in batches(names):
         connection.execute(tombstones.delete().where(tombstones.c.trajectory_id.in_(keys)))
         unset_controls(write, [pins_of(key) for key in keys])
-    graves = [{"trajectory_id": key, "deleted_at": clock.now()} for key in names]
+        unset_controls(write, [pins_of(id_in_run(key, None)) for key in keys])
+        unset_controls(write, [pins_of(id_in_run(key, runs[key])) for key in keys])
+    graves = [{"trajectory_id": key, "deleted_at": clock.now(), "run": runs[key]} for key in names]
     connection.execute(tombstones.insert(), graves)
 
 

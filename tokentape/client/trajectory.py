@@ -22,7 +22,17 @@ from tokentape.model.trajectory import TrajectoryInfo
 
 _T = TypeVar("_T")
 
-_LABELS = ("run", "group", "reward", "metrics", "metadata", "finished", "has_gap", "revision")
+_LABELS = (
+    "run",
+    "group",
+    "reward",
+    "metrics",
+    "metadata",
+    "finished",
+    "has_gap",
+    "revision",
+    "set_aside",
+)
 
 
 @dataclass(eq=False, repr=False)
@@ -45,6 +55,8 @@ class Trajectory:
     """Whether a call was made that could not be captured."""
     revision: int = 0
     """The server's, as of when this was fetched."""
+    set_aside: str | None = None
+    """If these are the calls from before a restart: the reason for it. They give no rows."""
 
     @overload
     def histories(

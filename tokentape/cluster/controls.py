@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from tokentape.capture_store.controls import pins_of
 from tokentape.model.exchange import Generation
 from tokentape.model.jsonio import JsonObject, fields_set
+from tokentape.model.names import id_in_run
 from tokentape.protocols.base import OUTPUT_LIMITS, Wire
 
 PAUSED = "paused"
@@ -72,9 +73,10 @@ class Controls:
     def leave(self) -> None:
         self.in_flight -= 1
 
-    def pins(self, trajectory_id: str, wire: Wire, request: JsonObject) -> JsonObject:
+    def pins(self, name: str, run: str | None, wire: Wire, request: JsonObject) -> JsonObject:
         """Return the fields to set in a request that goes upstream in this protocol."""
-        own = self._values.get(pins_of(trajectory_id), {})
+        of_name = self._values.get(pins_of(name), {})
+        own = self._values.get(pins_of(id_in_run(name, run)), of_name)
         pins: JsonObject = self._server_pins | self._values.get(PINS, {}) | own
         if cap := pins.pop("max_tokens", None):
             pins |= _capped(wire, request, cap)

@@ -7,7 +7,7 @@ from typing import Any
 from tokentape.model.dump import dump_exchange, load_exchange
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject, fields_set
-from tokentape.model.names import check_name
+from tokentape.model.names import check_name, column_text
 from tokentape.model.trajectory import TrajectoryInfo
 
 _LABELS: dict[str, tuple[type, ...]] = {
@@ -18,6 +18,7 @@ _LABELS: dict[str, tuple[type, ...]] = {
     "metadata": (dict,),
     "finished": (bool,),
     "has_gap": (bool,),
+    "set_aside": (str,),
 }
 
 
@@ -58,6 +59,8 @@ def load_labels(row: JsonObject) -> JsonObject:
             raise ValueError(f"the reward {value!r} must be a finite number, without quotes")
         if name in ("run", "group"):
             labels[name] = checked_id(name, value)
+        elif name == "set_aside":
+            labels[name] = column_text(value or None)
         elif not isinstance(value, _LABELS[name]):
             raise ValueError(
                 f"{name} must be {'an object' if dict in _LABELS[name] else 'a boolean'}"

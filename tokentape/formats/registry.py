@@ -201,6 +201,9 @@ class Shaper:
     def _rows(self, source: TrajectoryData, left_out: Counter[LeftOut]) -> list[JsonObject]:
         format, wanted = self.options.format, self.options.wanted
         records = []
+        if source.trajectory.set_aside and format is not Format.EXCHANGES:
+            left_out[LeftOut.SET_ASIDE] += 1
+            return []
         if wanted.takes is not Takes.CALLS:
             if reason := _why_not(source, format):
                 left_out[reason] += 1

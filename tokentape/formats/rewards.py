@@ -47,6 +47,7 @@ class Reward:
     id: str
     value: float | None
     """None where the file leaves it blank."""
+    run: str | None = None
 
 
 def read_rewards(text: TextIO) -> list[Reward]:
@@ -68,7 +69,9 @@ def read_rewards(text: TextIO) -> list[Reward]:
     has_points = any("." in text for text in texts)
     # Spreadsheets separate by semicolons exactly where the comma is the decimal mark.
     decimal_comma = has_commas or (delimiter == ";" and not has_points)
-    return [Reward(n, *_id_of(n, row), _value(n, row, decimal_comma)) for n, row in rows]
+    return [
+        Reward(n, *_id_of(n, row), _value(n, row, decimal_comma), _run_of(row)) for n, row in rows
+    ]
 
 
 def _with_legacy_letters(line: str) -> str:
@@ -83,7 +86,7 @@ def _column(name: str) -> str:
 
 def _by_column(line: int, names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
     columns = list(map(_column, names))
-    for column in ("reward", *_ID_COLUMNS):
+    for column in ("reward", "run", *_ID_COLUMNS):
         if columns.count(column) > 1:
             raise InputError(line, f"{names[columns.index(column)]!r} is there twice")
     return dict(zip(columns, values, strict=False))
@@ -128,6 +131,10 @@ def _id_of(line: int, row: dict[str, Any]) -> tuple[IdKind, str]:
                 raise InputError(line, f"the id {name!r} is no text")
             return kind, str(name)
     raise InputError(line, f"there is no id. A row needs {_NEEDED}")
+
+
+def _run_of(row: dict[str, Any]) -> str | None:
+    return None if row.get("run") in (None, "") else str(row["run"])
 
 
 def _plain(number: str) -> str:

@@ -44,6 +44,7 @@ class LeftOut(StrEnum):
     """Why a record, or a whole trajectory, has no row."""
 
     GAP = "gap"
+    SET_ASIDE = "set_aside"
     BUILD_ERROR = "build_error"
     NO_RECORDS = "no_records"
     NO_ADVANTAGE = "no_advantage"

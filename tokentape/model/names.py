@@ -1,5 +1,6 @@
 """Ids that we make, and the rules for names that users choose."""
 
+import hashlib
 import os
 import time
 from urllib.parse import urlsplit
@@ -10,6 +11,22 @@ MAX_NAME_LENGTH = 256
 def new_id(prefix: str) -> str:
     """Return a unique id. Later ones sort later, which keeps inserts at the end of an index."""
     return f"{prefix}_{time.time_ns() // 1_000_000:011x}{os.urandom(7).hex()}"
+
+
+def id_in_run(name: str, run: str | None) -> str:
+    """Return the id of a run's trajectory where another has the name as its id. It is stored."""
+    mark = _digest(run or "", 5)
+    return f"{name[: MAX_NAME_LENGTH - 17]}~{mark}{_digest(name + mark, 3)}"
+
+
+def name_in(trajectory_id: str) -> str | None:
+    """Return the name of which this is an `id_in_run`. Its last digits prove that it is one."""
+    name, _, tail = trajectory_id.rpartition("~")
+    return name if name and tail[10:] == _digest(name + tail[:10], 3) else None
+
+
+def _digest(text: str, size: int) -> str:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=size).hexdigest()
 
 
 def check_name(kind: str, name: str) -> str:

@@ -27,6 +27,10 @@ class TrajectoryInfo:
     record_count: int | None = None
     """None while the records are behind the exchanges."""
     build_error: str | None = None
+    name: str | None = None
+    """What its calls name. It is the id too, unless another run used it first."""
+    set_aside: str | None = None
+    """If these are the calls from before a restart: the reason for it."""
 
     def to_json(self) -> JsonObject:
         fields = {name: getattr(self, name) for name in self.__slots__}

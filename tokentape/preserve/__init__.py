@@ -23,3 +23,4 @@ class OutgoingCall:
     context_length: int | None
     send_trial: Callable[[JsonObject], Awaitable[tuple[int, JsonObject]]]
     """Sends a Chat request with the caller's key, unrecorded. It may raise ConnectionError."""
+    run: str | None = None

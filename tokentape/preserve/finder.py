@@ -12,9 +12,9 @@ import sqlalchemy as sa
 from cachetools import LRUCache
 
 from tokentape.capture_store.database import Database, batches
+from tokentape.capture_store.naming import for_call, namesakes
 from tokentape.capture_store.queries import get_exchange
 from tokentape.capture_store.schema import exchanges, offered_keys
-from tokentape.capture_store.trajectories import resolve_aliases
 from tokentape.cluster.membership import Cluster
 from tokentape.engines.continuation import is_finished
 from tokentape.model.exchange import Exchange, Status, TokenIds
@@ -47,6 +47,7 @@ class KeptGeneration:
     reasoning: str
     is_finished: bool
     earlier_reasoning: tuple[bytes, ...]
+    run: str | None = None
 
     @property
     def size(self) -> int:
@@ -94,9 +95,11 @@ class GenerationCache(LRUCache[KeptGeneration, KeptGeneration]):
             self._by_key.setdefault(key, []).append(generation)
         self[generation] = generation
 
-    def find(self, key: int, rollout: str | None) -> list[KeptGeneration]:
+    def find(self, key: int, rollout: str | None, run: str | None = None) -> list[KeptGeneration]:
         """Return a key's generations, oldest first. A rollout that is known gets only its own."""
         found = [g for g in self._by_key.get(key, ()) if rollout in (None, g.trajectory_id)]
+        if rollout and run:
+            found = [g for g in found if g.run == run]
         if found:
             self.get(found[-1])  # That counts as a use.
         return found
@@ -132,7 +135,7 @@ class Finder:
         stored: ByKey = {}
         may_load, missing = True, Miss.NO_MATCH
         for position, reply in enumerate(conversation.replies):
-            found = {key: self.cache.find(key, rollout) for key in reply.keys}
+            found = {key: self.cache.find(key, rollout, call.run) for key in reply.keys}
             unchanged = found[reply.keys[0]]
             if not unchanged and may_load and not stored:
                 answer = await self._load(
@@ -196,8 +199,9 @@ def find_exchanges(
     allowed = sa.select(offered_keys.c.key).join(exchanges).where(exchanges.c.caller == call.caller)
     with database.reading() as connection:
         if (rollout := call.trajectory) is not None:
-            trajectory_id = resolve_aliases(connection, [rollout])[rollout]
-            allowed = allowed.where(exchanges.c.trajectory_id == trajectory_id)
+            if (own := for_call(namesakes(connection, rollout), call.run)) is None:
+                return {}
+            allowed = allowed.where(exchanges.c.trajectory_id == own.id)
         for batch in batches(keys):
             stored = set(
                 connection.scalars(allowed.where(offered_keys.c.key.in_(batch)).distinct())

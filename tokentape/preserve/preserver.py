@@ -75,6 +75,7 @@ class Preserver:
             if conversation := prompt.conversation:
                 request = prompt.call.request
                 for kept in generations_of(exchange, request, conversation, conversation.context):
+                    kept.run = prompt.call.run
                     self._finder.cache.add(kept)
                     keys += kept.keys
         except Exception:

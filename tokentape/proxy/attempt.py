@@ -124,7 +124,7 @@ class Dispatcher:
         )
 
     async def route(self, call: Call, trajectory_id: str) -> list[Upstream]:
-        pinned = call.request | self.controls.pins(trajectory_id, call.wire, {})
+        pinned = call.request | self.controls.pins(trajectory_id, call.identity.run, call.wire, {})
         return await self.pool.route(pinned.get("model"), trajectory_id, call.headers)
 
     def plan(self, call: Call, trajectory_id: str, upstream: Upstream) -> Attempt:
@@ -134,7 +134,7 @@ class Dispatcher:
         translation = call.translation if self.translates_for(upstream) else None
         wire = CHAT if translation else call.wire
         request = translation.chat_request if translation else call.request
-        pins = self.controls.pins(trajectory_id, wire, request)
+        pins = self.controls.pins(trajectory_id, call.identity.run, wire, request)
         request = request | pins
         evidence = EvidenceRequest()
         if wire.translate is None:
@@ -158,6 +158,7 @@ class Dispatcher:
             attempt.base_model,
             upstream.context_length(request.get("model")),
             partial(_send_trial, upstream, call),
+            run=call.identity.run,
         )
         return replace(attempt, preserved=await self.preserver.prepare(outgoing))
 

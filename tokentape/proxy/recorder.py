@@ -90,7 +90,9 @@ class CallRecorder:
             is_journaled = self._journal(attempt, placement, exchange)
         except Exception as error:
             logger.exception("A reply could not be read.")
-            self._recorder.record_gap(placement.trajectory_id, repr(error))
+            self._recorder.record_gap(
+                placement.trajectory_id, attempt.call.identity.run, repr(error)
+            )
             body, is_journaled = _plain_answer(attempt, outcome), False
         self._latency.observe(progress.own_seconds + time.perf_counter() - began)
         if not is_journaled:

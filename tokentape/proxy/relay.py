@@ -9,6 +9,7 @@ from starlette.types import Send
 from tokentape.engines.base import REFUSED
 from tokentape.engines.exchanges import Outcome
 from tokentape.model import clock, jsonio
+from tokentape.model.names import id_in_run
 from tokentape.protocols import sse
 from tokentape.proxy import asgi
 from tokentape.proxy.asgi import RefusalError
@@ -113,7 +114,8 @@ class Relay:
             began = time.perf_counter()
             request = self._attempt.http_request()
             self._progress.own_seconds += time.perf_counter() - began
-            response = await upstream.request("POST", *request, self._placement.trajectory_id)
+            rollout = id_in_run(self._placement.trajectory_id, self._call.identity.run)
+            response = await upstream.request("POST", *request, rollout)
             if response.status not in REFUSED or not self._attempt.has_additions:
                 return response
             with response:

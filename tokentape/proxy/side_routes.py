@@ -30,7 +30,9 @@ class SideRoutes:
 
     async def count_tokens(self, call: Call, send: Send) -> None:
         """Count the prompt that the same request would really get."""
-        pins = self._dispatcher.controls.pins(call.identity.trajectory or "", CHAT, {})
+        pins = self._dispatcher.controls.pins(
+            call.identity.trajectory or "", call.identity.run, CHAT, {}
+        )
         if "model" in pins and call.request:
             call = replace(call, request=call.request | {"model": pins["model"]})
         upstream = await self._choose(call)

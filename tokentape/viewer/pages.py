@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from tokentape.capture_store import overview, queries
 from tokentape.capture_store.database import Database
+from tokentape.capture_store.naming import namesakes, of_run
 from tokentape.capture_store.overview import collect_stats
 from tokentape.capture_store.records import Built, newest_split, stale_ids
 from tokentape.formats.selection import Baseline
@@ -36,8 +37,12 @@ class PageData:
     """Brings every call answered so far into the database, or raises StoreError."""
     token_bytes: TokenBytes
 
-    def trajectory(self, name: str) -> tuple[Built, list[Exchange]]:
-        built = self.records.read(name)
+    def trajectory(self, name: str, run: str | None) -> tuple[Built, list[Exchange]]:
+        """Without a run, an id means its own trajectory, since that is how pages link to one."""
+        with self.database.reading() as connection:
+            rows = namesakes(connection, name)
+        row = of_run(rows, run) if run else min(rows, key=lambda r: bool(r.name), default=None)
+        built = self.records.read(row.id) if row else None
         if built is None:
             raise HTTPException(404, f"There is no trajectory {name!r}.")
         with self.database.reading() as connection:
@@ -154,8 +159,9 @@ def show_group(request: Request) -> Response:
 
 
 def show_trajectory(request: Request) -> Response:
-    number = Query(request, "branch").get("branch") or 1
-    built, exchanges = source_of(request).trajectory(request.path_params["id"])
+    query = Query(request, "branch")
+    number = query.get("branch") or 1
+    built, exchanges = source_of(request).trajectory(request.path_params["id"], query.get("run"))
     tree = main_conversation(exchanges)
     branches = list(tree.walk()) if tree else []
     if number > max(len(branches), 1):
@@ -188,7 +194,7 @@ def show_trajectory(request: Request) -> Response:
 
 def show_record(request: Request) -> Response:
     source, name = source_of(request), request.path_params["record"]
-    built, exchanges = source.trajectory(request.path_params["id"])
+    built, exchanges = source.trajectory(request.path_params["id"], request.query_params.get("run"))
     record = next((record for record in built.records if record.id == name), None)
     if record is None:
         raise HTTPException(404, f"This trajectory has no record {name!r}.")

@@ -69,6 +69,7 @@ def summary(built: Built) -> list[Text]:
         "model": ", ".join(info.models),
         "reward": number(info.reward),
         "state": "finished" if info.finished else "open",
+        "set aside": info.set_aside,
         "calls": number(info.exchange_count),
     }
     labels = [(name, value) for name, value in facts.items() if value]
@@ -129,6 +130,7 @@ def _cells(row: Listed) -> list[str]:
     numbers = (info.reward, info.exchange_count, info.record_count, row.tokens, row.loss_tokens)
     notes = {
         "finished" if info.finished else "open": True,
+        "set aside": bool(info.set_aside),
         "calls lost": info.has_gap,
         "not built": info.build_error,
         f"{row.failed_calls} failed": row.failed_calls,

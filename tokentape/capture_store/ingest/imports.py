@@ -9,15 +9,16 @@ from unicodedata import normalize
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from tokentape.capture_store.database import Database, batches
+from tokentape.capture_store.database import Database, Write, batches
 from tokentape.capture_store.ingest.ingester import Ingester
+from tokentape.capture_store.naming import NO_RUN, AmbiguousNameError, Row, namesakes, of_run
 from tokentape.capture_store.schema import exchanges, tombstones
-from tokentape.capture_store.trajectories import LabelError, checked_json, find_row, set_labels
+from tokentape.capture_store.trajectories import LabelError, checked_json, claim, set_labels
 from tokentape.formats.dump import IncomingTrajectory
 from tokentape.formats.rewards import IdKind, Reward
 from tokentape.formats.textfiles import InputError
 from tokentape.model.capture import Capture
-from tokentape.model.names import column_text
+from tokentape.model.names import column_text, id_in_run, name_in
 
 _CALLS_AT_ONCE = 200
 _FORMS: Final = ("NFC", "NFD")
@@ -84,8 +85,9 @@ def set_rewards(
             elif skip_unknown:
                 result.unknown += 1
             else:
-                cause = f"there is no {reward.kind} {reward.id!r}. --skip-unknown passes over such"
-                raise InputError(reward.line, cause)
+                cause = f"there is no {reward.kind} {reward.id!r}"
+                cause += f" in the run {reward.run!r}" if reward.run else ""
+                raise InputError(reward.line, f"{cause}. --skip-unknown passes over such")
     labels = {"finished": True} if finish else {}
     for batch in batches(list(chosen.items()), _CALLS_AT_ONCE):
         with database.writing() as write:
@@ -102,9 +104,12 @@ def _store(
     result: Imported,
 ) -> None:
     names = [incoming.id for _, incoming in batch]
+    buried = tombstones.c.trajectory_id
     with database.writing() as write:
         # A tombstone is there to stop a journal's replay, and not a user's wish.
-        write.connection.execute(tombstones.delete().where(tombstones.c.trajectory_id.in_(names)))
+        write.connection.execute(tombstones.delete().where(buried.in_(names)))
+        names = [_place(write, incoming) for _, incoming in batch]
+        write.connection.execute(tombstones.delete().where(buried.in_(names)))
         owner = exchanges.c.trajectory_id
         query = sa.select(owner).where(owner.in_(names), exchanges.c.origin != _FROM_TEXT)
         captured = set(write.connection.scalars(query.distinct()))
@@ -115,7 +120,8 @@ def _store(
             for _, incoming in batch
             if not (incoming.is_text and incoming.id in captured)
             for exchange in incoming.exchanges
-        ]
+        ],
+        by_id=True,
     )
     # After the calls, so that no export takes a finished trajectory that still lacks some.
     with database.writing() as write:
@@ -125,6 +131,41 @@ def _store(
     result.trajectories += len(set(names))
     result.exchanges += new
     result.already_stored += sum(len(incoming.exchanges) for _, incoming in batch) - new
+
+
+def _place(write: Write, incoming: IncomingTrajectory) -> str:
+    """Give a line and its calls the id of their trajectory, which is one of their own run."""
+    name, run = incoming.id, incoming.labels.get("run")
+    row = _stored_as(write.connection, incoming)
+    key = str(row.id) if row else claim(write, name, run, keeps_id=True)
+    for exchange in incoming.exchanges:
+        exchange.trajectory_id = key
+        if incoming.is_text and key == id_in_run(name, run):
+            # Such ids are made of the name and the text, which another run may have too.
+            exchange.id = id_in_run(exchange.id, key)
+            exchange.parent_id = exchange.parent_id and id_in_run(exchange.parent_id, key)
+    incoming.id = key
+    return key
+
+
+def _stored_as(connection: Connection, incoming: IncomingTrajectory) -> Row | None:
+    run = incoming.labels.get("run")
+    rows = namesakes(connection, incoming.id)
+    if not rows and (name := name_in(incoming.id)):
+        rows = [row for row in namesakes(connection, name) if row.run == run]
+    if rows and incoming.exchanges and not incoming.is_text:
+        # The same calls are the same rollout, whatever run the line gives them.
+        query = sa.select(exchanges.c.trajectory_id).filter_by(id=incoming.exchanges[0].id)
+        owner = connection.scalar(query)
+        rows = [row for row in rows if row.id == owner] or rows
+        if rows[0].id == owner:
+            return rows[0]
+    return _only_one(rows, run) or of_run(rows, run or NO_RUN)
+
+
+def _only_one(rows: Sequence[Row], run: str | None) -> Row | None:
+    """Return a name's only trajectory, unless it is of another run."""
+    return rows[0] if len(rows) == 1 and None in (run, rows[0].run) else None
 
 
 @contextmanager
@@ -139,7 +180,11 @@ def _trajectory_of(connection: Connection, reward: Reward) -> str | None:
     if reward.kind is not IdKind.RESPONSE:
         # macOS spells an accented letter as two characters, which look like the one.
         for spelling in dict.fromkeys([reward.id, *(normalize(f, reward.id) for f in _FORMS)]):
-            if row := find_row(connection, spelling):
+            rows = namesakes(connection, spelling)
+            if len(rows) > 1 and reward.run is None:
+                cause = f"{AmbiguousNameError(spelling, rows)}. Add the column run"
+                raise InputError(reward.line, cause)
+            if row := _only_one(rows, reward.run) or of_run(rows, reward.run or NO_RUN):
                 return str(row.id)
     if reward.kind is IdKind.TRAJECTORY:
         return None

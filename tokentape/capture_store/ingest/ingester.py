@@ -1,5 +1,6 @@
 """Putting captured calls into SQL. A call that is already there is skipped."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from sqlalchemy import Connection
 from tokentape.capture_store.database import Database, Write, batches
 from tokentape.capture_store.encoding.bodies import BodyWriter
 from tokentape.capture_store.ingest import linking
+from tokentape.capture_store.naming import Row, namesakes_of, resolve_aliases
 from tokentape.capture_store.schema import (
     exchange_bodies,
     exchanges,
@@ -16,11 +18,11 @@ from tokentape.capture_store.schema import (
     tombstones,
     trajectories,
 )
-from tokentape.capture_store.trajectories import ensure_trajectory, resolve_aliases, touched
+from tokentape.capture_store.trajectories import claim, find_row, set_aside_of, touched
 from tokentape.model import clock
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import Exchange, Status
-from tokentape.model.names import column_text
+from tokentape.model.names import column_text, id_in_run, name_in
 
 
 class Ingester:
@@ -28,27 +30,30 @@ class Ingester:
         self._database = database
         self._bodies = BodyWriter()
 
-    def ingest(self, captures: Sequence[Capture]) -> int:
-        """Store the calls, a batch to a transaction, and return how many were new."""
+    def ingest(self, captures: Sequence[Capture], *, by_id: bool = False) -> int:
+        """Store the calls, a batch to a transaction, and return how many were new.
+
+        With `by_id`, each gives its trajectory's id, and not a name that runs may share.
+        """
         count = 0
         for batch in batches(captures, 200):
             with self._database.writing() as write:
                 if new := _not_yet_stored(write.connection, batch):
-                    self._store(write, new)
+                    self._store(write, new, (_owners_by_id if by_id else _owners)(write, new))
                 count += len(new)
         return count
 
-    def mark_gaps(self, trajectory_ids: Collection[str]) -> None:
-        """Note that each of these trajectories lacks a call that its agent made."""
+    def mark_gaps(self, names: Collection[tuple[str, str | None]]) -> None:
+        """Note that the trajectory of each name and run lacks a call that its agent made."""
         with self._database.writing() as write:
-            for trajectory_id in trajectory_ids:
-                is_it = trajectories.c.id == ensure_trajectory(write, trajectory_id)
+            for name, run in names:
+                is_it = trajectories.c.id == claim(write, name, run)
                 change = trajectories.update().where(is_it).values(has_gap=True, **touched(write))
                 write.connection.execute(change)
 
-    def _store(self, write: Write, captures: list[Capture]) -> None:
+    def _store(self, write: Write, captures: list[Capture], named: dict[str, str]) -> None:
+        """`named` has the trajectory's id for each exchange's."""
         connection = write.connection
-        named = resolve_aliases(connection, {c.exchange.trajectory_id for c in captures})
         created = _upsert_trajectories(write, captures, named)
         connection.execute(exchanges.insert(), [_exchange_row(c, named) for c in captures])
         keys = [
@@ -63,7 +68,7 @@ class Ingester:
         based = []
         newest: dict[tuple[str, str | None], str] = {}
         for exchange in (capture.exchange for capture in captures):
-            conversation = (named[exchange.trajectory_id], exchange.thread)
+            conversation = (named[exchange.id], exchange.thread)
             base = parents.get(exchange.id) or exchange.parent_id or newest.get(conversation)
             if base is None and conversation[0] not in created:
                 base = _newest_stored(connection, conversation[0], exchange)
@@ -76,30 +81,81 @@ def _not_yet_stored(connection: Connection, captures: Sequence[Capture]) -> list
     by_id = {capture.exchange.id: capture for capture in captures}
     for key in connection.scalars(sa.select(exchanges.c.id).where(exchanges.c.id.in_(by_id))):
         del by_id[key]
-    names = {capture.exchange.trajectory_id for capture in captures}
-    graves = connection.execute(tombstones.select().where(tombstones.c.trajectory_id.in_(names)))
-    deleted_at = {row.trajectory_id: row.deleted_at for row in graves}
+    ids = {
+        key: (c.exchange.trajectory_id, id_in_run(c.exchange.trajectory_id, c.run))
+        for key, c in by_id.items()
+    }
+    is_theirs = tombstones.c.trajectory_id.in_({name for pair in ids.values() for name in pair})
+    graves = {r.trajectory_id: r for r in connection.execute(tombstones.select().where(is_theirs))}
     alive = (
         capture
-        for capture in by_id.values()
-        if capture.exchange.ended_at > deleted_at.get(capture.exchange.trajectory_id, -1)
+        for key, capture in by_id.items()
+        if not any(
+            capture.exchange.ended_at <= grave.deleted_at
+            and (capture.run == grave.run or None in (capture.run, grave.run))
+            for grave in filter(None, map(graves.get, ids[key]))
+        )
     )
     return sorted(alive, key=lambda capture: capture.exchange.started_at)
+
+
+def _owners_by_id(write: Write, captures: list[Capture]) -> dict[str, str]:
+    ids = resolve_aliases(write.connection, {c.exchange.trajectory_id for c in captures})
+    return {c.exchange.id: ids[c.exchange.trajectory_id] for c in captures}
+
+
+def _owners(write: Write, captures: list[Capture]) -> dict[str, str]:
+    """Return the id of each call's trajectory. One with a name of its own may not exist yet."""
+    connection = write.connection
+    wanted = dict.fromkeys((c.exchange.trajectory_id, c.run) for c in captures)
+    runs = Counter(name for name, _ in wanted)
+    stored = namesakes_of(connection, runs)
+    buried = tombstones.c.trajectory_id
+    spent = set(connection.scalars(sa.select(buried).where(buried.in_(runs))))
+    ids = {}
+    rows: dict[tuple[str, str | None], Row | None] = {}
+    for key in wanted:
+        name, run = key
+        row = next((row for row in stored[name] if run and row.named_run == run), None)
+        if run is None and runs[name] == len(stored[name]) == 1:
+            row = stored[name][0]
+        # The usual two cases take no query of their own.
+        if row:
+            ids[key], rows[key] = row.id, row
+        elif runs[name] == 1 and not (stored[name] or name in spent or name_in(name)):
+            ids[key] = name
+        else:
+            ids[key] = claim(write, name, run)
+            rows[key] = find_row(connection, ids[key])
+    owners = {}
+    for capture in captures:
+        exchange = capture.exchange
+        row = rows.get(key := (exchange.trajectory_id, capture.run))
+        # It was still running at the restart, or waited in a dead replica's journal.
+        is_late = row and exchange.started_at < (row.restarted_at or 0)
+        owners[exchange.id] = set_aside_of(write, row) if row and is_late else ids[key]
+    return owners
 
 
 def _upsert_trajectories(write: Write, captures: list[Capture], named: dict[str, str]) -> set[str]:
     """Create or touch the calls' trajectories, and return the ids of the new ones."""
     column = trajectories.c
-    query = sa.select(column.id, column.run, column.group_name, column.created_at)
-    found = write.connection.execute(query.where(column.id.in_(named.values())))
+    query = sa.select(column.id, column.run, column.named_run, column.group_name, column.created_at)
+    query = query.add_columns(column.set_aside).where(column.id.in_(set(named.values())))
+    found = write.connection.execute(query)
     stored = {row.id: row._asdict() for row in found}
+    set_aside = {key for key, row in stored.items() if row.pop("set_aside")}
     rows: dict[str, dict[str, Any]] = {}
     for capture in captures:
-        key = named[capture.exchange.trajectory_id]
-        blank = {"id": key, "run": None, "group_name": None, "created_at": clock.now()}
+        key = named[capture.exchange.id]
+        blank = {"id": key, "created_at": clock.now()} | dict.fromkeys(
+            ("run", "named_run", "group_name")
+        )
         row = rows.setdefault(key, stored.get(key, blank) | touched(write, exchanges_changed=True))
         row["run"] = row["run"] or capture.run
-        row["group_name"] = row["group_name"] or capture.group
+        row["named_run"] = row["named_run"] or capture.run
+        if key not in set_aside:
+            row["group_name"] = row["group_name"] or capture.group
         row["created_at"] = min(row["created_at"], capture.exchange.started_at)
     if new := [row for key, row in rows.items() if key not in stored]:
         write.connection.execute(trajectories.insert(), new)
@@ -114,7 +170,7 @@ def _exchange_row(capture: Capture, named: dict[str, str]) -> dict[str, Any]:
     parent_id = None if linking.is_inferred(capture) else exchange.parent_id
     return {
         "id": exchange.id,
-        "trajectory_id": named[exchange.trajectory_id],
+        "trajectory_id": named[exchange.id],
         "parent_id": parent_id,
         "succeeds_parent": parent_id is not None and exchange.status is Status.COMPLETE,
         "grouped_by": exchange.grouped_by.value,

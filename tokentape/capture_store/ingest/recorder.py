@@ -36,15 +36,17 @@ class Recorder:
         except Exception as error:
             if isinstance(error, OSError):
                 self.journal_error = str(error)
-            self.record_gap(capture.exchange.trajectory_id, f"cannot write the journal: {error}")
+            cause = f"cannot write the journal: {error}"
+            self.record_gap(capture.exchange.trajectory_id, capture.run, cause)
             return False
         self.journal_error = None
         return True
 
-    def record_gap(self, trajectory_id: str, cause: str) -> None:
+    def record_gap(self, trajectory_id: str, run: str | None, cause: str) -> None:
         """Note a call that was served but not captured."""
         self.lost_calls += 1
-        self._gaps.add(trajectory_id)
+        # No trajectory's name holds a slash.
+        self._gaps.add(f"{trajectory_id}/{run}" if run else trajectory_id)
         logger.error("A call of %r was not captured, so it has a gap: %s", trajectory_id, cause)
 
     def sync(self) -> None:
@@ -111,7 +113,8 @@ class Recorder:
                 self.journal.measure()
             with self._gaps.taken(even_if_in_use=even_if_in_use) as gaps:
                 if gaps:
-                    self._ingester.mark_gaps(gaps)
+                    parts = (gap.partition("/") for gap in sorted(gaps))
+                    self._ingester.mark_gaps([(name, run or None) for name, _, run in parts])
 
     def _drain_segments(self, *, even_if_in_use: bool) -> None:
         for path in self.journal.paths():
@@ -155,4 +158,4 @@ class Recorder:
                 path = self.journal.set_aside(entry)
                 logger.exception("A call could not be stored. It is kept in %s.", path)
             if capture:
-                self.record_gap(capture.exchange.trajectory_id, repr(error))
+                self.record_gap(capture.exchange.trajectory_id, capture.run, repr(error))

@@ -212,11 +212,13 @@ class _Rollout(Generic[_C]):
     group: str | None
     api_key: str = field(repr=False)
     """The agent's key. On a server with an admin key, it writes to this trajectory only."""
+    name: str
+    """What it was started as. That is its `id` too, unless another run used it first."""
 
     @property
     def anthropic_base_url(self) -> str:
         """The base URL for Anthropic's SDK and Claude Code, which add `/v1` themselves."""
-        names = (("run", self.run), ("group", self.group), ("trajectory", self.id))
+        names = (("run", self.run), ("group", self.group), ("trajectory", self.name))
         path = (f"/{kind[0]}/{routes.segment(kind, name)}" for kind, name in names if name)
         return self._client.url + "".join(path)
 
@@ -239,19 +241,29 @@ class _Rollout(Generic[_C]):
 class Rollout(_Rollout[Connection]):
     def finish(self, **results: Unpack[Results]) -> TrajectoryInfo:
         """Mark the trajectory as finished, with its `reward`, `metrics` and `metadata`."""
-        return self._client._run(routes.update(self.id, finished=True, **results))
+        return self._client._run(routes.update(self.id, in_run=self.run, finished=True, **results))
+
+    def restart(self, reason: str | None = None) -> TrajectoryInfo:
+        """Set the calls so far aside for another attempt, and return their trajectory."""
+        return self._client._run(routes.restart(self.id, run=self.run, reason=reason))
 
     def trajectory(self) -> Trajectory:
-        return self._client._run(routes.trajectory(self.id))
+        return self._client._run(routes.trajectory(self.id, run=self.run))
 
 
 class AsyncRollout(_Rollout[AsyncConnection]):
     async def finish(self, **results: Unpack[Results]) -> TrajectoryInfo:
         """Mark the trajectory as finished, with its `reward`, `metrics` and `metadata`."""
-        return await self._client._run(routes.update(self.id, finished=True, **results))
+        return await self._client._run(
+            routes.update(self.id, in_run=self.run, finished=True, **results)
+        )
+
+    async def restart(self, reason: str | None = None) -> TrajectoryInfo:
+        """Set the calls so far aside for another attempt, and return their trajectory."""
+        return await self._client._run(routes.restart(self.id, run=self.run, reason=reason))
 
     async def trajectory(self) -> Trajectory:
-        return await self._client._run(routes.trajectory(self.id))
+        return await self._client._run(routes.trajectory(self.id, run=self.run))
 
 
 class Setup(TypedDict, total=False):
@@ -265,26 +277,27 @@ class Setup(TypedDict, total=False):
 
 def start(
     client: Connection | AsyncConnection, id: str | None, setup: Setup
-) -> Steps[tuple[str, str | None, str | None, str]]:
+) -> Steps[tuple[str, str | None, str | None, str, str]]:
     """Create the trajectory now, so that its group is not finished before it is."""
     labels: JsonObject = dict(setup)
     pins, expires_in = labels.pop("pins", None), labels.pop("key_expires_in", None)
     name = new_id("traj") if id is None else id
     # Pins that are refused must leave no member behind that never finishes.
     if pins:
-        yield from routes.pin(name, **pins)
-    info = yield from routes.update(name, **labels)
+        yield from routes.pin(name, run=setup.get("run"), **pins)
+    info = yield from routes.update(name, in_run=setup.get("run"), **labels)
+    name = info.name or info.id
     key = client._api_key or "unused"
     if client._admin_key or expires_in is not None:
         try:
             key = yield from routes.issue_key(
-                info.id, run=info.run, group=info.group, expires_in=expires_in
+                name, run=info.run, group=info.group, expires_in=expires_in
             )
         except ApiError as error:
             # A server without an admin key signs no keys.
             if error.status != 400 or expires_in is not None:
                 raise
-    return info.id, info.run, info.group, key
+    return info.id, info.run, info.group, key, name
 
 
 class Client(Connection):
@@ -303,6 +316,7 @@ class Client(Connection):
     info = blocking(routes.info)
     trajectory = blocking(routes.trajectory)
     update = blocking(routes.update)
+    restart = blocking(routes.restart)
     upload = blocking(routes.upload)
     delete = blocking(routes.delete)
     exchange = blocking(routes.exchange)
@@ -339,6 +353,7 @@ class AsyncClient(AsyncConnection):
     info = awaited(routes.info)
     trajectory = awaited(routes.trajectory)
     update = awaited(routes.update)
+    restart = awaited(routes.restart)
     upload = awaited(routes.upload)
     delete = awaited(routes.delete)
     exchange = awaited(routes.exchange)

@@ -71,32 +71,47 @@ def trajectories(**filters: Unpack[Filters]) -> Listing[TrajectoryInfo]:
     return Listing(f"{API}/trajectories", _info, query(filters))
 
 
-def info(id: str) -> Steps[TrajectoryInfo]:
-    """Get a trajectory's labels and counts, without its exchanges."""
-    return _info((yield Request("GET", trajectory_path(id))))
+def info(id: str, *, run: str | None = None) -> Steps[TrajectoryInfo]:
+    """Get a trajectory's labels and counts, without its exchanges.
+
+    `run` is needed where several runs use the name.
+    """
+    return _info((yield Request("GET", trajectory_path(id), {"run": run})))
 
 
-def trajectory(id: str) -> Steps[Trajectory]:
+def trajectory(id: str, *, run: str | None = None) -> Steps[Trajectory]:
     """Get a trajectory with all its exchanges."""
-    return (yield from _with_exchanges((yield from info(id))))
+    return (yield from _with_exchanges((yield from info(id, run=run))))
 
 
-def update(id: str, **labels: Unpack[Labels]) -> Steps[TrajectoryInfo]:
-    """Set a trajectory's reward and other labels, creating it if need be."""
+def update(
+    id: str, *, in_run: str | None = None, **labels: Unpack[Labels]
+) -> Steps[TrajectoryInfo]:
+    """Set a trajectory's reward and other labels, creating it if need be.
+
+    `in_run` picks among the trajectories of one name, since `run` is a label to set.
+    """
     changes: JsonObject = dict(labels)
     if (reward := labels.get("reward")) is not None:
         changes["reward"] = check_reward(id, reward)
-    return _info((yield Request("PATCH", trajectory_path(id), body=jsonio.dumps(plain(changes)))))
+    body = jsonio.dumps(plain(changes))
+    return _info((yield Request("PATCH", trajectory_path(id), {"run": in_run}, body)))
 
 
-def delete(id: str) -> Steps[None]:
+def restart(id: str, *, run: str | None = None, reason: str | None = None) -> Steps[TrajectoryInfo]:
+    """Empty a trajectory for another attempt. Return the one that has its earlier calls now."""
+    path = f"{trajectory_path(id)}/restart"
+    return _info((yield Request("POST", path, {"run": run}, _body(reason=reason)))["earlier"])
+
+
+def delete(id: str, *, run: str | None = None) -> Steps[None]:
     """Delete a trajectory with its exchanges and records."""
-    yield Request("DELETE", trajectory_path(id))
+    yield Request("DELETE", trajectory_path(id), {"run": run})
 
 
-def exchanges(trajectory_id: str) -> Listing[Exchange]:
+def exchanges(trajectory_id: str, *, run: str | None = None) -> Listing[Exchange]:
     """List a trajectory's exchanges, oldest first."""
-    return Listing(f"{trajectory_path(trajectory_id)}/exchanges", load_exchange)
+    return Listing(f"{trajectory_path(trajectory_id)}/exchanges", load_exchange, {"run": run})
 
 
 def exchange(id: str) -> Steps[Exchange]:
@@ -104,9 +119,9 @@ def exchange(id: str) -> Steps[Exchange]:
     return load_exchange((yield Request("GET", f"{API}/exchanges/{segment('response', id)}")))
 
 
-def histories(trajectory_id: str) -> Listing[JsonObject]:
+def histories(trajectory_id: str, *, run: str | None = None) -> Listing[JsonObject]:
     """List the conversation behind each record, as text. `Trajectory.histories` are editable."""
-    return Listing(f"{trajectory_path(trajectory_id)}/histories", dict)
+    return Listing(f"{trajectory_path(trajectory_id)}/histories", dict, {"run": run})
 
 
 def records(
@@ -212,7 +227,7 @@ def _upload_bodies(trajectory: Trajectory) -> Iterator[bytes]:
 
 def _with_exchanges(info: TrajectoryInfo) -> Steps[Trajectory]:
     labels = {f.name: getattr(info, f.name) for f in fields(Trajectory) if f.kw_only}
-    return Trajectory((yield from exchanges(info.id).whole()), **labels)
+    return Trajectory((yield from exchanges(info.id, run=info.run or "").whole()), **labels)
 
 
 def _info(dumped: JsonObject) -> TrajectoryInfo:
@@ -262,10 +277,14 @@ def set_weight_version(weight_version: str | int | None) -> Steps[None]:
     yield Request("PUT", f"{API}/weight-version", body=_version(weight_version))
 
 
-def pin(trajectory_id: str | None = None, **pins: Unpack[Pins]) -> Steps[None]:
+def pin(
+    trajectory_id: str | None = None, *, run: str | None = None, **pins: Unpack[Pins]
+) -> Steps[None]:
     """Replace the settings pinned for all calls, or for one trajectory's. No settings unpins."""
     path = API if trajectory_id is None else trajectory_path(trajectory_id)
-    yield Request("PUT", f"{path}/pins", body=_body(**pins))
+    if trajectory_id is None and run is not None:
+        raise ValueError("run picks among the trajectories of one name, so it needs trajectory_id.")
+    yield Request("PUT", f"{path}/pins", {"run": run}, body=_body(**pins))
 
 
 def issue_key(

@@ -1,0 +1,84 @@
+"""Which trajectory a name stands for.
+
+Each run has its own trajectory of a name. The first has the name as its id, and later ones have an
+`id_in_run`. Only the store decides that, since only there do all replicas' calls meet.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from tokentape.capture_store.schema import trajectories, trajectory_aliases
+from tokentape.model.names import column_text
+
+Row = sa.Row[Any]
+
+NO_RUN = ""
+"""Picks the trajectory that has no run, where None leaves the run open."""
+
+_RUNS_TOLD = 5
+_NAMES = sa.bindparam("names", type_=sa.Text, expanding=True)
+_ALIASES = trajectory_aliases.select().where(trajectory_aliases.c.alias.in_(_NAMES))
+_NAMED = trajectories.select().where(
+    trajectories.c.id.in_(_NAMES) | trajectories.c.name.in_(_NAMES)
+)
+
+
+class AmbiguousNameError(ValueError):
+    """Several runs use a name, and none was given."""
+
+    def __init__(self, name: str, rows: Sequence[Row]) -> None:
+        runs = sorted(row.run or NO_RUN for row in rows)
+        told = ", ".join([*map(repr, runs[:_RUNS_TOLD]), *["…"][: len(runs) > _RUNS_TOLD]])
+        super().__init__(f"{len(runs)} runs have a trajectory {name!r} ({told})")
+
+
+def resolve_aliases(connection: Connection, names: Collection[str]) -> dict[str, str]:
+    """Map each name to the id of its trajectory. A name that is no alias stands for itself."""
+    rows = connection.execute(_ALIASES, {"names": list(names)})
+    found = {row.alias: row.trajectory_id for row in rows}
+    return {name: found.get(name, name) for name in names}
+
+
+def namesakes_of(connection: Connection, names: Collection[str]) -> dict[str, list[Row]]:
+    """Return, for each name, the trajectories that have it as their name, id or alias."""
+    ids = resolve_aliases(connection, names)
+    found: dict[str, list[Row]] = {key: [] for key in (*ids, *ids.values())}
+    for row in connection.execute(_NAMED, {"names": list(found)}):
+        for key in {row.id, row.name} & found.keys():
+            found[key].append(row)
+    return {name: found[name] + (found[key] if key != name else []) for name, key in ids.items()}
+
+
+def namesakes(connection: Connection, name: str) -> list[Row]:
+    return namesakes_of(connection, [name])[name] if column_text(name) == name else []
+
+
+def find_named(connection: Connection, name: str, run: str | None) -> Row | None:
+    """Return the trajectory that a user means, or raise AmbiguousNameError."""
+    rows = namesakes(connection, name)
+    if run is None and len(rows) > 1:
+        raise AmbiguousNameError(name, rows)
+    return next(iter(rows), None) if run is None else of_run(rows, run)
+
+
+def of_run(rows: Sequence[Row], run: str) -> Row | None:
+    """A trajectory that was given another run as a label is found by both."""
+    return next((row for row in rows if run in (row.named_run, row.run or NO_RUN)), None)
+
+
+def for_call(rows: Sequence[Row], run: str | None) -> Row | None:
+    """Return the one of these namesakes that takes a call of this run, if any does."""
+    only = rows[0] if len(rows) == 1 else None
+    if not run:
+        return only if only and run is None else of_run(rows, NO_RUN)
+    for row in rows:
+        if (row.named_run or row.run) == run:
+            return row
+    # Labels often come before the first call, and give no run.
+    is_open = only and not (
+        only.named_run or only.run or (only.finished and only.exchanges_revision)
+    )
+    return only if is_open else None
