@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.agents.harness import Sandbox, assert_trainable, npm_package, recipe, say
@@ -78,3 +80,41 @@ def test_an_aborted_reply_is_asked_for_again_and_its_call_is_not_run(
         "complete",
     ]
     assert upstream.seen[0].json["messages"] == upstream.seen[1].json["messages"]
+
+
+def scripted(upstream, *replies):
+    """Have the upstream give these messages and finish reasons, and then a last word."""
+    left = list(replies)
+
+    def answer(seen, reply):
+        message, finish = left.pop(0) if left else ({"content": "Done."}, "stop")
+        reply.stream(toy.chunks(toy.completion({"messages": []}, message, finish)))
+
+    upstream.answer = answer
+
+
+def calling(name, **arguments):
+    return {"tool_calls": [toy.tool_call(f"call_{name}", json.dumps(arguments), name)]}
+
+
+@pytest.mark.parametrize(("finish", "is_run"), [("length", False), ("tool_calls", True)])
+def test_a_call_that_the_parser_closed_runs_only_if_it_was_not_cut(
+    upstream, start_tape, tmp_path, finish, is_run
+):
+    sandbox = sandbox_for(start_tape(upstream=upstream.url), tmp_path)
+    scripted(upstream, (calling("Bash", command="touch half"), finish))
+
+    output = sandbox.run(recipe("Claude Code"), TASK="Write a file.")
+
+    assert (output.strip(), (sandbox.work / "half").exists()) == ("Done.", is_run)
+
+
+def test_reading_a_pdf_does_not_end_the_session(upstream, start_tape, tmp_path):
+    sandbox = sandbox_for(start_tape(upstream=upstream.url), tmp_path)
+    (sandbox.work / "a.pdf").write_bytes(b"%PDF-1.4\n%%EOF\n")
+    scripted(upstream, (calling("Read", file_path=str(sandbox.work / "a.pdf")), "tool_calls"))
+
+    output = sandbox.run(recipe("Claude Code"), TASK="Sum up a.pdf.")
+
+    assert output.strip() == "Done."
+    assert "[A PDF cannot be shown" in str(upstream.seen[-1].json["messages"][-2:])

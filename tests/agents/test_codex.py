@@ -118,3 +118,18 @@ def test_a_refusal_inside_the_stream_is_not_sent_again(tmp_path, upstream, start
         box.run(codex(), TASK="Go.")
 
     assert [found["exchange_count"] for found in tape.trajectories()] == [1]
+
+
+def test_the_built_in_provider_goes_on_from_a_compaction(tmp_path, upstream, start_tape):
+    box = sandbox(tmp_path, start_tape(upstream=upstream.url))
+    echo = toy.tool_call("a", json.dumps({"cmd": "echo hi"}), "exec_command")
+    replies = [{"tool_calls": [echo]}, {"content": "We said hi."}, {"content": "All done."}]
+    upstream.answer = toy.answering(lambda _: replies.pop(0))
+    built_in = ("model_provider=openai", "openai_base_url=http://127.0.0.1:8400/v1")
+
+    output = box.run(
+        codex(*built_in, "model_auto_compact_token_limit=1000"), TASK="Greet.", CODEX_API_KEY="k"
+    )
+
+    assert output.strip() == "All done."
+    assert "summary:\n\nWe said hi." in upstream.seen[-1].json["messages"][-1]["content"]

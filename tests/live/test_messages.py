@@ -193,3 +193,16 @@ def test_a_prefills_continuation_is_text_for_the_agent_and_in_the_store(tape, as
 
     assert [(block.type, block.text) for block in reply.content] == [("text", " noon.")]
     assert tape.only_exchange()["generations"][0]["message"]["content"] == " noon."
+
+
+def test_a_rollout_with_stand_ins_is_one_attributed_record(tape, ask):
+    source = {"type": "base64", "media_type": "application/pdf", "data": "JVBERi0="}
+    messages = [user("Weather? SAY[tool]")]
+    calling = ask(*messages, tools=[WEATHER_TOOL])
+    read = tool_result(calling.content[-1].id, [{"type": "document", "source": source}])
+
+    ask(*messages, turn("assistant", *calling.content), turn("user", read), tools=[WEATHER_TOOL])
+
+    (trajectory,) = tape.trajectories()
+    (record,) = tape.records(trajectory)
+    assert (len(record["generations"]), record["content_attribution_complete"]) == (2, True)

@@ -205,3 +205,12 @@ def test_input_tokens_counts_the_prompt_that_the_call_gets(client):
     counted = client.responses.input_tokens.count(**request)
 
     assert counted.input_tokens == client.responses.create(**request).usage.input_tokens
+
+
+def test_a_compaction_is_an_attributed_record(tape, client):
+    compacted = client.responses.compact(model=MODEL, input=[user("SAY[hello]")])
+
+    (trajectory,) = tape.trajectories()
+    (record,) = tape.records(trajectory)
+    assert compacted.output[0].encrypted_content == "tokentape:Hello there!"
+    assert (record["purpose"], record["content_attribution_complete"]) == ("compaction", True)

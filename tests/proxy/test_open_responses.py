@@ -5,6 +5,7 @@ import json
 import openai
 import pytest
 
+import tokentape
 from tests.support import toy
 from tests.support.needs import unavailable
 from tests.support.responses import WEATHER_TOOL, checked_events, said
@@ -126,3 +127,13 @@ def test_nothing_but_a_whole_summary_replaces_a_conversation(tape, upstream, mes
     *_, last = client_of(tape).create(model="policy", input=trigger, stream=True)
 
     assert (last.type, last.response.output) == ("response.failed", [])
+
+
+def test_the_library_does_not_pass_a_summary_off_as_a_reply_to_the_conversation(tape):
+    tape.post("/t/a/v1/responses/compact", json={"model": "policy", "input": "Hi"})
+
+    with tokentape.Client(tape.url) as client:
+        (history,) = client.trajectory("a").histories()
+
+    with pytest.raises(tokentape.HistoryError, match="compaction"):
+        history.to_chat()

@@ -123,6 +123,11 @@ class ResponsesHistory(_Converting):
         if self.instructions:
             source = Source(self.instructions_source) if self.instructions_source else None
             yield {"role": "system", "content": self.instructions}, source
+        for item, source in zip(self.input, self.sources, strict=True):
+            if item.get("type") == "compaction" and source and source.generation:
+                raise UntranslatableError(
+                    "the model wrote its compaction item under another prompt."
+                )
         for run in self._runs():
             for message, indices in responses.chat_messages([self.input[at] for at in run]):
                 yield message, _joined([self.sources[run[at]] for at in indices])
