@@ -70,3 +70,62 @@ def test_the_engines_refusal_of_a_list_reaches_the_agent(upstream, tape):
     refused = tape.get("/v1/models")
 
     assert (refused.status_code, refused.json()["error"]["message"]) == (503, "No list of models.")
+
+
+NO_LIST = [{"models_status": 500}, {"models_status": 404}, {"model": None}]
+
+
+@pytest.mark.parametrize("fault", NO_LIST)
+@pytest.mark.parametrize(
+    ("owner", "routes"),
+    [
+        ("vllm", {"/version": {"version": "0.35.0"}}),
+        ("sglang", {"/get_model_info": {"model_path": "m"}}),
+    ],
+)
+def test_an_engine_without_a_list_is_known_by_its_own_routes(
+    upstream, start_tape, fault, owner, routes
+):
+    vars(upstream).update(fault, owner=owner, routes=routes)
+    tape = start_tape(upstream=upstream.url)
+
+    assert has_ids(tape, tape.chat(HELLO))
+
+
+@pytest.mark.parametrize("fault", NO_LIST)
+def test_a_known_engine_stays_known_when_its_list_fails(upstream, start_tape, monkeypatch, fault):
+    monkeypatch.setattr("tokentape.proxy.upstreams.upstream._REDISCOVER_SECONDS", 0)
+    upstream.base_model = "/models/policy"
+    tape = start_tape(upstream=upstream.url)
+    tape.chat(HELLO)
+    vars(upstream).update(fault)
+    asked = upstream.models_asked
+
+    while upstream.models_asked < asked + 3:
+        reply = tape.chat(HELLO)
+
+        assert has_ids(tape, reply)
+        assert tape.exchanges(reply)[-1]["base_model"] == "/models/policy"
+
+
+def test_a_silent_server_is_not_taken_for_one_without_ids(upstream, start_tape, monkeypatch):
+    monkeypatch.setattr("tokentape.proxy.upstreams.upstream._PROBE_SECONDS", 0.2)
+    upstream.models_ready.clear()
+    tape = start_tape(upstream=upstream.url)
+
+    refused = tape.chat(HELLO)
+    monkeypatch.undo()
+    upstream.models_ready.set()
+
+    assert (refused.status_code, upstream.seen) == (503, [])
+    assert "pass --engine" in refused.text
+    wait_until(lambda: tape.chat(HELLO).status_code == 200)
+    assert has_ids(tape, tape.chat(HELLO, "/t/after"))
+
+
+def test_a_model_that_the_engine_does_not_list_is_warned_of_once(tape, caplog):
+    for model in ("policy", "polcy", "polcy"):
+        assert tape.chat(HELLO, model=model).status_code == 200
+
+    assert caplog.text.count("does not list the model") == 1
+    assert "'polcy'" in caplog.text

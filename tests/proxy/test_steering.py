@@ -141,6 +141,12 @@ def test_a_client_that_never_reads_does_not_hold_a_pause_for_ever(tape, upstream
         assert tape.exchanges("a")[0]["status"] == "disconnected"
 
 
+def one_routed_token(experts):
+    meta = {"completion_tokens": 1, "finish_reason": {"type": "length"}}
+    meta["routed_experts"] = base64.b64encode(experts.astype("<i4")).decode()
+    return {"output_ids": [0], "meta_info": meta}
+
+
 def experts_for(token_ids):
     """Routing that depends on the token alone, over 24 layers with 4 experts each."""
     table = np.random.default_rng(0).integers(0, 256, (300, 24, 4))
@@ -150,6 +156,9 @@ def experts_for(token_ids):
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_routed_experts_are_kept_in_linear_space(start_tape, tmp_path, engine):
     def answer(seen, reply):
+        if seen.path == "/generate":
+            reply.send(one_routed_token(experts_for([0, 0])))
+            return
         whole = toy.completion(seen.json, {"content": "OK."})
         experts = experts_for(whole["prompt_token_ids"] + whole["choices"][0]["token_ids"])
         if engine == "vllm":

@@ -55,6 +55,7 @@ class TokenEngine(Upstream):
             reply.send({"detail": "Not Found"}, 404)
             return
         ids, request = self.ids, seen.json
+        ids = ids[:1] if _prompt(request) == [0] else ids
         if self.obeys_tags and r"\"value\":\"~\"" in seen.body.decode():
             ids = ids_of("~")
         stream = request["stream"]

@@ -140,6 +140,10 @@ class Reply(BaseHTTPRequestHandler):
             self.send(b"", upstream.health)
         elif self.path == "/model_info":
             self.send({"tokenizer_path": upstream.base_model})
+        elif self.path in upstream.routes:
+            self.send(upstream.routes[self.path])
+        elif self.path in ("/version", "/get_model_info") and not upstream.lists_models:
+            self.send(b"", 404)
         elif self.path == "/get_server_info":
             self.send(upstream.server_info)
         else:
@@ -199,12 +203,16 @@ class Upstream:
         self.owner, self.answer, self.base_model = owner, answer, base_model
         self.model, self.health, self.seen = model, 200, []
         self.context_length = None
-        self.adapters, self.server_info = [], {}
+        self.adapters, self.server_info, self.routes = [], {}, {}
         self.models_status, self.models_asked, self.models_ready = 200, 0, threading.Event()
         self.models_ready.set()
         self._server = _Server(("127.0.0.1", port), Reply)
         self._server.upstream = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    @property
+    def lists_models(self):
+        return self.model and self.models_status == 200 and self.models_ready.is_set()
 
     def __enter__(self):
         self._server.accepting.start()

@@ -26,6 +26,8 @@ class Extras:
     top_logprobs: int = 0
     experts_per_token: int = 0
     sampling_masks: bool = False
+    expert_layers: int = 0
+    """For an engine whose routed experts come without a shape, once it has shown this."""
 
 
 NO_EXTRAS = Extras()
@@ -41,13 +43,15 @@ class OwnFields(NamedTuple):
     weight_versions: Any = None
     top_logprobs: Any = None
     """For each position, lists of a logprob and its id."""
-    routed_experts: Callable[[int, int], Experts] | None = None
-    """Decodes them, given how many positions there are and how many experts each has."""
+    routed_experts: Callable[[Extras], Experts] | None = None
+    """Decodes them."""
     first_routed: int = 0
     """The position at which they begin."""
     logprobs: Any = None
     pieces: Any = None
     sampling_mask: Any = None
+    are_experts_shared: bool = False
+    """Whether they stand beside the choices, and not in this one."""
 
 
 class EvidenceRequest:
@@ -144,6 +148,8 @@ class Engine:
     )
     """What `doctor` says if they are missing."""
     token_call: type[TokenCall] | None = None
+    shapes_experts = True
+    """Whether its routed experts say how many layers they have."""
 
     def __init__(self, *, by_tokens: bool = False) -> None:
         self.by_tokens = by_tokens
@@ -185,6 +191,15 @@ class Engine:
     def listed_name(model: object) -> object:
         """Return the name under which `/v1/models` lists a model that a request names."""
         return model
+
+    def weights_fields(self, protocol: Protocol, request: JsonObject) -> JsonObject:
+        """Return what makes the engine sample the model that a request names by its listed name."""
+        return {}
+
+    def judge_end(
+        self, generation: Generation, request: JsonObject, response: JsonObject, choice: JsonObject
+    ) -> None:
+        """Correct a Chat reply's finish reason and stop, where the engine's word is not enough."""
 
     def names_weight_version(self, generation: Generation) -> bool:
         """vLLM and SGLang both say "default" until a version is set, also through a gateway."""

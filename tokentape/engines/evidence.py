@@ -99,6 +99,17 @@ def ids_in_pieces(pieces: list[Any]) -> list[Any] | None:
     return [int(text) if text.isascii() and text.isdigit() else text for text in numbers]
 
 
+def likeliest(row: dict[Any, Any], count: int, leading: Any = None) -> list[tuple[Any, Any]]:
+    """Return ids with their logprobs, given the logprobs of tokens spelled `token_id:N`.
+
+    vLLM lists the sampled token, however unlikely it was. Where it then cuts the list, `leading`
+    is that token, and as the least likely it may stand in another's place.
+    """
+    ranked = sorted(row, key=row.__getitem__, reverse=True)
+    names = (ranked[:-1] if ranked[-1:] == [leading] else ranked)[:count]
+    return list(zip(ids_in_pieces(names) or (), map(row.get, names), strict=True))
+
+
 def _agreed_ids(carriers: list[Any]) -> tuple[TokenIds | None, EvidenceProblem | None]:
     try:
         given = (c for c in carriers if isinstance(c, np.ndarray) or c not in (None, []))

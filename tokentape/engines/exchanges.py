@@ -5,6 +5,7 @@ from typing import Any
 
 from tokentape.engines.base import NO_EXTRAS, Engine, Extras
 from tokentape.engines.reading import read_generations, sampling_settings
+from tokentape.engines.sampling import sampled_model
 from tokentape.model import clock, jsonio
 from tokentape.model.exchange import Exchange, Generation, Protocol, Status
 from tokentape.model.jsonio import Document, JsonObject
@@ -85,7 +86,7 @@ def read_exchange(
     error = outcome.error or error_message(response)
     if not (error or outcome.disconnected or generations):
         error = f"The upstream answered HTTP {outcome.http_status} with no reply."
-    model, response_id = request.get("model") or response.get("model"), response.get("id")
+    model, response_id = sampled_model(request) or response.get("model"), response.get("id")
     values: dict[str, Any] = {
         "id": new_id("ex"),
         "protocol": protocol,

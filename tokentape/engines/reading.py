@@ -14,25 +14,22 @@ from tokentape.engines.evidence import (
     Report,
     check_counts,
     ids_in_pieces,
+    likeliest,
     read_ids,
     read_logprobs,
     settle,
 )
 from tokentape.engines.native import read_messages, read_responses
 from tokentape.engines.registry import ENGINES
+from tokentape.engines.sampling import problem_of, settings_of
 from tokentape.engines.token_calls import EVIDENCE
 from tokentape.model.exchange import EvidenceProblem, Generation, Protocol, TokenIds
-from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects
+from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.protocols.choices import choice_count
 from tokentape.protocols.completions import prompts_of
 from tokentape.protocols.replies import first_choice
 
 _NATIVE_READERS = {Protocol.MESSAGES: read_messages, Protocol.RESPONSES: read_responses}
-_SAMPLING_SETTINGS = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "n", "stop", "stop_token_ids"),
-    *("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "ignore_eos"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias"),
-)
 
 MISREAD = (ValueError, TypeError, LookupError, AttributeError, EOFError, OverflowError)
 """What reading raises where a response is not as its engine's should be."""
@@ -53,13 +50,25 @@ def read_generations(
 ) -> list[Generation]:
     """Return the generations of a whole response, each with its evidence judged."""
     if protocol in _NATIVE_READERS:
-        return _NATIVE_READERS[protocol](engine, request, response)
+        generations = _NATIVE_READERS[protocol](engine, request, response)
+    else:
+        generations = _read_choices(engine, protocol, request, response, extras)
+    if problem := problem_of(request):
+        for generation in generations:
+            generation.evidence_problem = problem
+    return generations
+
+
+def _read_choices(
+    engine: Engine, protocol: Protocol, request: JsonObject, response: JsonObject, extras: Extras
+) -> list[Generation]:
     is_chat = protocol is Protocol.CHAT
     prompts = [] if is_chat else prompts_of(request)
     choices = _choices(response, (1 if is_chat else len(prompts)) * choice_count(request))
     for choice in choices:
         if is_chat:
             _read_chat(engine, response, choice)
+            engine.judge_end(choice.generation, request, response, choice.fields)
         else:
             _read_completion(engine, request, prompts, response, choice)
     generations = [choice.generation for choice in choices]
@@ -69,9 +78,9 @@ def read_generations(
             continue
         # If they do not line up they stay unset, and the ids and logprobs are none the worse.
         with suppress(*MISREAD):
-            _read_top(request, choice)
+            _read_top(request, choice, extras.top_logprobs)
         with suppress(*MISREAD):
-            _read_experts(choice, extras.experts_per_token)
+            _read_experts(request, choice, extras)
         with suppress(*MISREAD):
             _read_sampling_mask(choice)
     return generations
@@ -80,7 +89,7 @@ def read_generations(
 def sampling_settings(request: JsonObject, response: JsonObject) -> JsonObject:
     """Return the request's own, and the model's defaults where the token route has sent them."""
     defaults = as_object(as_object(first_choice(response).get(EVIDENCE)).get("defaults"))
-    return defaults | fields_set(request, *_SAMPLING_SETTINGS)
+    return defaults | settings_of(request, obeys_strict=EVIDENCE not in request)
 
 
 def _read_chat(engine: Engine, response: JsonObject, read: _Choice) -> None:
@@ -123,7 +132,9 @@ def _read_completion(
         report.prompt_carriers.append(prompt)
     text = str(choice.get("text") or "")
     if request.get("echo"):
-        _cut_echo(generation, report)
+        is_alone = len(objects(response.get("choices"))) == 1
+        count = as_object(response.get("usage")).get("completion_tokens") if is_alone else None
+        _cut_echo(generation, report, count)
         # Asked for ids, vLLM echoes nothing, and the reply may well begin like the prompt.
         is_echoed = engine.echoes_with_ids or choice.get("token_ids") is None
         text = text.removeprefix(prompt) if isinstance(prompt, str) and is_echoed else text
@@ -170,7 +181,7 @@ def _prompt_index(generation: Generation, choice: JsonObject, prompts: list[Any]
     return min(generation.index // n, len(prompts) - 1)
 
 
-def _cut_echo(generation: Generation, report: Report) -> None:
+def _cut_echo(generation: Generation, report: Report, sampled_count: object) -> None:
     """Remove the prompt's entries from the id list and the logprobs, where they provably are."""
     prompt = next((ids for ids in report.prompt_carriers if ids and isinstance(ids, list)), None)
     if prompt is None:
@@ -179,6 +190,11 @@ def _cut_echo(generation: Generation, report: Report) -> None:
     ids, scores = _as_list(report.output_carriers[0]), report.logprobs or []
     # No sampled token lacks a logprob, while the first token of a prompt always does.
     scores_prompt = len(scores) >= size and (scores[0] is None or len(scores) == len(ids) + size)
+    if not scores_prompt and len(scores) == len(ids) and ids[:size] == prompt:
+        # The reply may begin like its prompt. Only a count of the sampled tokens can tell.
+        scores_prompt = sampled_count == len(ids) - size
+        if not scores_prompt and sampled_count != len(ids):
+            generation.evidence_problem = EvidenceProblem.ECHO_AMBIGUOUS
     ids_hold_prompt = ids[:size] == prompt and len(ids) == len(scores) + size * (not scores_prompt)
     if ids_hold_prompt and scores:
         report.output_carriers[0] = ids[size:]
@@ -187,13 +203,13 @@ def _cut_echo(generation: Generation, report: Report) -> None:
         report.logprobs, report.pieces = scores[size:], report.pieces[size:]
 
 
-def _read_top(request: JsonObject, read: _Choice) -> None:
+def _read_top(request: JsonObject, read: _Choice, wanted: int) -> None:
     generation, choice, own = read
     output = _ids(generation.token_ids)
     scored = next((fields.top_logprobs for fields in own if fields.top_logprobs), ())
     rows = [[(token_id, logprob) for logprob, token_id, *_ in row] for row in scored]
-    rows = (rows or _top_rows(request, choice))[-len(output) :]
-    if len(rows) == len(output):
+    rows = (rows or _top_rows(request, choice, wanted))[-len(output) :]
+    if len(rows) == len(output) and any(rows):
         shape = (len(rows), max(map(len, rows)))
         ids, logprobs = np.full(shape, -1, np.int32), np.full(shape, np.nan)
         for position, row in enumerate(rows):
@@ -202,13 +218,15 @@ def _read_top(request: JsonObject, read: _Choice) -> None:
         generation.top_token_ids, generation.top_logprobs = ids, logprobs
 
 
-def _read_experts(read: _Choice, per_token: int) -> None:
+def _read_experts(request: JsonObject, read: _Choice, extras: Extras) -> None:
     generation = read.generation
-    for own in read.own if per_token else ():
-        if own.routed_experts:
+    # Beside a stream's choices stand those of whichever began first.
+    is_unowned = request.get("stream") and choice_count(request) * len(prompts_of(request)) > 1
+    for own in read.own if extras.experts_per_token else ():
+        if own.routed_experts and not (own.are_experts_shared and is_unowned):
             length = len(_ids(generation.prompt_token_ids)) + len(_ids(generation.token_ids))
-            experts = own.routed_experts(positions := length - 1 - own.first_routed, per_token)
-            if experts.ndim == 3 and len(experts) == positions:
+            experts = own.routed_experts(extras)
+            if experts.ndim == 3 and len(experts) == length - 1 - own.first_routed:
                 generation.routed_experts = experts.astype(np.int16)
 
 
@@ -228,20 +246,21 @@ def _ids(ids: TokenIds | None) -> TokenIds:
     return ids
 
 
-def _top_rows(request: JsonObject, choice: JsonObject) -> list[list[tuple[Any, Any]]]:
+def _top_rows(request: JsonObject, choice: JsonObject, wanted: int) -> list[list[tuple[Any, Any]]]:
     """Return each position's ids with their logprobs. Tokens that come without ids give none."""
     logprobs = as_object(choice.get("logprobs"))
     entries = logprobs.get("content")
     if entries and as_object(entries[0]).get("top_logprobs"):
         rows = [{top["token"]: top["logprob"] for top in e["top_logprobs"]} for e in entries]
-        count = request.get("top_logprobs")
+        count, sampled = request.get("top_logprobs"), [entry["token"] for entry in entries]
     else:
         rows, count = objects(logprobs.get("top_logprobs")), request.get("logprobs")
-    if not rows or not count or ids_in_pieces(list(rows[0])) is None:
+        sampled = [None] * len(rows)
+    # With that field they are the tokens that the caller has listed.
+    if not (rows and count and ids_in_pieces(list(rows[0]))) or request.get("logprob_token_ids"):
         return []
-    # Completions may add the sampled token to the top ones.
-    pairs = (zip(ids_in_pieces(list(row)) or (), row.values(), strict=True) for row in rows)
-    return [sorted(row, key=lambda pair: -pair[1])[:count] for row in pairs]
+    count = min(count, wanted or count)
+    return [likeliest(row, count, token) for row, token in zip(rows, sampled, strict=True)]
 
 
 def _as_list(value: Any) -> list[Any]:

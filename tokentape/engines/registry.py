@@ -19,7 +19,8 @@ def detect(cards: list[JsonObject]) -> type[Engine]:
     return next((ENGINES[owner] for owner in owners if owner in ENGINES), Engine)
 
 
-async def detect_behind_router(fetch: Fetch) -> type[Engine]:
+async def detect_by_routes(fetch: Fetch) -> type[Engine]:
+    """For a server whose list of models names no engine."""
     for engine in ENGINES.values():
         if await engine.is_behind(fetch):
             return engine

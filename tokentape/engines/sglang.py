@@ -1,7 +1,8 @@
 """SGLang."""
 
+import asyncio
 import re
-from typing import Any
+from contextlib import suppress
 
 from tokentape.engines.base import (
     Description,
@@ -19,8 +20,8 @@ from tokentape.engines.preprocessing import (
     with_reasoning_as,
 )
 from tokentape.engines.sglang_tokens import TOO_LONG, SglangTokenCall
-from tokentape.model.exchange import Protocol, TokenIds
-from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.exchange import Experts, Protocol, TokenIds
+from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects
 from tokentape.model.marked import relabelled
 from tokentape.model.record import SpanKind
 
@@ -29,6 +30,7 @@ _SGLEXT_FIELDS = {
     "return_output_ids_in_sglext": "output_ids",
     "return_routed_experts": "routed_experts",
 }
+_SERVER_INFO_SECONDS = 3
 _BEFORE_SGLEXT = re.compile(r"0\.5\.1?\d\b")
 _CHAT_ID_SWITCHES = ("return_input_ids_in_sglext", "return_output_ids_in_sglext")
 
@@ -85,8 +87,17 @@ class Sglang(Engine):
         "the logprobs of tokens that have no text."
     )
     token_call = SglangTokenCall
-    lacks_sglext = False
-    """Releases before 0.5.20 have other switches, and only for a whole reply."""
+    shapes_experts = False
+
+    def __init__(self, *, by_tokens: bool = False) -> None:
+        super().__init__(by_tokens=by_tokens)
+        self._server: JsonObject = {}
+        self._parents: JsonObject = {}
+
+    @property
+    def lacks_sglext(self) -> bool:
+        """Releases before 0.5.20 have other switches, and only for a whole reply."""
+        return bool(_BEFORE_SGLEXT.match(str(self._server.get("version"))))
 
     def _own_switches(
         self, protocol: Protocol, request: JsonObject, extras: Extras
@@ -99,8 +110,9 @@ class Sglang(Engine):
 
     @staticmethod
     def own_fields(response: JsonObject, choice: JsonObject, index: int) -> OwnFields:
-        def experts(rows: int, per_token: int) -> Any:
-            return SglangTokenCall.decode_experts(encoded, (rows, -1, per_token))
+        def experts(extras: Extras) -> Experts:
+            shape = (extras.expert_layers, extras.experts_per_token)
+            return SglangTokenCall.decode_experts(encoded, *shape)
 
         extension, meta = as_object(response.get("sglext")), as_object(choice.get("meta_info"))
         outputs = extension.get("output_ids")
@@ -120,11 +132,20 @@ class Sglang(Engine):
             None if index else as_object(response.get("metadata")).get("weight_versions"),
             meta.get("output_top_logprobs"),
             experts if encoded else None,
+            are_experts_shared=not meta.get("routed_experts"),
         )
 
     @staticmethod
     def listed_name(model: object) -> object:
         return str(model).partition(":")[0]  # It names a LoRA as `base:adapter`.
+
+    def weights_fields(self, protocol: Protocol, request: JsonObject) -> JsonObject:
+        """It lists an adapter under its bare name, and samples the base model for that name."""
+        model = request.get("model")
+        if not (parent := self._parents.get(str(model))) or request.get("lora_path"):
+            return {}
+        takes_path = protocol in (Protocol.CHAT, Protocol.COMPLETIONS)
+        return {"lora_path": model} if takes_path else {"model": f"{parent}:{model}"}
 
     def lacks_room(self, refusal: str) -> bool:
         # It has no code for this. vLLM shortens the reply instead.
@@ -139,11 +160,16 @@ class Sglang(Engine):
         return {"input_ids": ids} if request.get("input_ids") is None else None
 
     async def describe(self, cards: list[JsonObject], fetch: Fetch) -> Description:
+        self._parents = {str(card.get("id")): card.get("parent") for card in cards}
         # sglang-router passes on only the older names of these routes.
         info = await fetch("/model_info") or await fetch("/get_model_info")
         path = info.get("tokenizer_path") or info.get("model_path")
-        server = await fetch("/get_server_info")
-        self.lacks_sglext = bool(_BEFORE_SGLEXT.match(str(server.get("version"))))
+        # Its scheduler answers this one, and no call is to wait for a scheduler that is busy.
+        with suppress(Exception):
+            async with asyncio.timeout(_SERVER_INFO_SECONDS):
+                names = ("version", "sampling_defaults", "router_manager")
+                self._server = fields_set(await fetch("/get_server_info"), *names)
+        server = self._server
         return Description(
             # The one base model serves every name, known or not.
             {"*": path} if isinstance(path, str) else {},

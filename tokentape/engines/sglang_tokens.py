@@ -93,8 +93,9 @@ class SglangTokenCall(TokenCall):
         return int(sizes[1]) - int(sizes[2]) if sizes else None
 
     @staticmethod
-    def decode_experts(encoded: str, shape: tuple[int, int, int]) -> Experts:
-        return np.frombuffer(base64.b64decode(encoded), "<i4").reshape(shape).astype(np.int16)
+    def decode_experts(encoded: str, layers: int, per_token: int) -> Experts:
+        numbers = np.frombuffer(base64.b64decode(encoded), "<i4")
+        return numbers.reshape(-1, layers, per_token).astype(np.int16)
 
     def _read(self, body: JsonObject) -> None:
         meta, ids = body["meta_info"], body["output_ids"]

@@ -125,8 +125,8 @@ class TokenCall:
         return None
 
     @staticmethod
-    def decode_experts(encoded: str, shape: tuple[int, int, int]) -> Experts:
-        """One of the positions and the layers in `shape` is -1."""
+    def decode_experts(encoded: str, layers: int, per_token: int) -> Experts:
+        """Raise ValueError if they have no shape of their own, and do not fit this one."""
         raise NotImplementedError
 
     def _read(self, body: JsonObject) -> None:

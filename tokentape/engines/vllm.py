@@ -1,6 +1,6 @@
 """vLLM."""
 
-from typing import Any
+import re
 
 from tokentape.engines.base import (
     Description,
@@ -18,14 +18,18 @@ from tokentape.engines.preprocessing import (
     with_calls_as,
     with_reasoning_as,
 )
+from tokentape.engines.token_calls import EVIDENCE
 from tokentape.engines.vllm_tokens import VllmTokenCall
-from tokentape.model.exchange import Protocol, TokenIds
+from tokentape.model import jsonio
+from tokentape.model.exchange import Experts, Generation, Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects, without_nulls
 from tokentape.model.marked import join
-from tokentape.model.messages import SYSTEM_ROLES, reasoning_of
+from tokentape.model.messages import SYSTEM_ROLES, calls_of, name_and_arguments, reasoning_of
 from tokentape.protocols.choices import choice_count
 from tokentape.protocols.completions import prompts_of
 
+_TRUE_FINISHES = re.compile(r"vllm-(0\.(29|[3-9]\d)|[1-9])")
+_DEFAULT_MAX_LOGPROBS = 20
 _BILLING_HEADER = "x-anthropic-billing-header"
 
 
@@ -81,12 +85,40 @@ class Vllm(Engine):
 
     @staticmethod
     def own_fields(response: JsonObject, choice: JsonObject, index: int) -> OwnFields:
-        def experts(rows: int, per_token: int) -> Any:
-            return VllmTokenCall.decode_experts(encoded, (rows, -1, per_token))
+        def experts(_: Extras) -> Experts:
+            return VllmTokenCall.decode_experts(encoded, 0, 0)
 
         encoded = choice.get("routed_experts") or ""
         stop, versions = choice.get("stop_reason"), choice.get("weight_versions")
         return OwnFields(None, (), stop, versions, None, experts if encoded else None)
+
+    @staticmethod
+    async def is_behind(fetch: Fetch) -> bool:
+        return list(await fetch("/version")) == ["version"]
+
+    def judge_end(
+        self, generation: Generation, request: JsonObject, response: JsonObject, choice: JsonObject
+    ) -> None:
+        """Up to 0.28, a stream that has begun a call says `tool_calls` however it ends."""
+        if (
+            generation.finish_reason != "tool_calls"
+            or generation.stop_reason is not None
+            or not request.get("stream")
+            or EVIDENCE in choice
+            or _TRUE_FINISHES.match(str(response.get("system_fingerprint")))
+        ):
+            return
+        generation.stop_tokens = 0  # Attribution marks it if the tokenizer knows it for a stop.
+        limit = request.get("max_completion_tokens") or request.get("max_tokens")
+        written = "".join(
+            str(name_and_arguments(call)[1]) for call in calls_of(generation.message)[-1:]
+        )
+        entries = objects(as_object(choice.get("logprobs")).get("content"))
+        last = str(entries[-1].get("token")) if entries else ""
+        if generation.token_ids is not None and len(generation.token_ids) == limit:
+            generation.finish_reason = "length"
+        elif jsonio.load_object(written) is None and not _may_end_turn(last, written):
+            generation.finish_reason = "abort"
 
     def tokenize_request(self, chat_request: JsonObject) -> JsonObject:
         # Unlike Chat, this route reads reasoning under one name only.
@@ -139,7 +171,11 @@ class _VllmRequest(EvidenceRequest):
                 self.switches["top_logprobs"] = 0  # A null there turns logprobs off.
         # Ids in place of token text would show to a caller who reads the logprobs too.
         if extras.top_logprobs and "logprobs" in self.switches:
-            self._ask_for_top(protocol, extras.top_logprobs)
+            # Chat counts the sampled token among them. One more may be more than is allowed.
+            needs_one_more = (
+                protocol is Protocol.CHAT and extras.top_logprobs != _DEFAULT_MAX_LOGPROBS
+            )
+            self._ask_for_top(protocol, extras.top_logprobs + needs_one_more)
             self._turn_on(request, "return_tokens_as_token_ids")
         self._blanked += [
             field
@@ -203,6 +239,11 @@ class _VllmRequest(EvidenceRequest):
         for finish in self._finish_chunks if self._engine.fingerprint else ():
             finish["system_fingerprint"] = self._engine.fingerprint
         return has_choices
+
+
+def _may_end_turn(piece: str, arguments: str) -> bool:
+    """Such a token is neither part of a call nor, as far as we can tell, spelled as its id."""
+    return not (piece.strip() in arguments or piece.startswith("token_id:"))
 
 
 def _without_billing_header(texts: list[str]) -> list[str]:

@@ -6,11 +6,11 @@ sampling masks and a stream's routed experts, and new releases open it only on r
 
 import base64
 import io
-from operator import itemgetter
+from itertools import zip_longest
 
 import numpy as np
 
-from tokentape.engines.evidence import ids_in_pieces, read_ids
+from tokentape.engines.evidence import likeliest, read_ids
 from tokentape.engines.token_calls import Order, Output, TokenCall, UnservableError
 from tokentape.model import jsonio
 from tokentape.model.exchange import Experts
@@ -75,7 +75,7 @@ class VllmTokenCall(TokenCall):
         return self.path == _GENERATE and status in (403, 404)
 
     @staticmethod
-    def decode_experts(encoded: str, shape: tuple[int, int, int]) -> Experts:
+    def decode_experts(encoded: str, layers: int, per_token: int) -> Experts:
         experts: Experts = np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)
         return experts
 
@@ -116,13 +116,13 @@ class VllmTokenCall(TokenCall):
             entries = logprobs["content"] or []
             output.logprobs += [entry["logprob"] for entry in entries]
             rows = [{_name(top): top["logprob"] for top in e["top_logprobs"]} for e in entries]
+            # Only the older releases cut the list, and only they spell the token.
+            leading = [entry.get("token") for entry in entries]
         else:
             output.logprobs += logprobs["token_logprobs"]
-            rows = logprobs["top_logprobs"]
-        for row in rows if count else ():
-            # The sampled token is among them, however unlikely it was.
-            pairs = zip(row.values(), ids_in_pieces(list(row)) or (), strict=True)
-            output.top_logprobs.append(sorted(pairs, key=itemgetter(0), reverse=True)[:count])
+            rows, leading = logprobs["top_logprobs"], []
+        for row, token in zip_longest(rows, leading) if count else ():
+            output.top_logprobs.append([pair[::-1] for pair in likeliest(row, count, token)])
 
 
 def _name(entry: JsonObject) -> object:

@@ -59,9 +59,10 @@ def _choice(generation: Generation, *, is_chat: bool) -> JsonObject:
     tokens = [f"token_id:{token}" for token in generation.token_ids.tolist()]
     # The SDK's types know no other reasons.
     known = ("length", "content_filter", *(("tool_calls",) if is_chat else ()))
+    other = "length" if generation.is_cut_short else "stop"
     choice = {
         "index": generation.index,
-        "finish_reason": generation.finish_reason if generation.finish_reason in known else "stop",
+        "finish_reason": generation.finish_reason if generation.finish_reason in known else other,
         "stop_reason": generation.stop_reason,
         "prompt_token_ids": generation.prompt_token_ids,
         "token_ids": generation.token_ids,

@@ -8,6 +8,7 @@ import numpy as np
 
 from tokentape.formats.selection import Material, Takes, TrajectoryData, imitation_mask
 from tokentape.model import clock, jsonio
+from tokentape.model.exchange import NATURAL_FINISHES
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.record import Record, TokenFlag
 
@@ -101,16 +102,22 @@ def verl(record: Record, source: TrajectoryData) -> JsonObject:
     }
 
 
+def _has_ended(record: Record) -> bool:
+    """Where the tokenizer has had its say, the last id must bear the engine's word out."""
+    if record.generations[-1].finish_reason not in (*NATURAL_FINISHES, None):
+        return False
+    return not record.content_attribution_complete or bool(record.flags[-1] & TokenFlag.STOP.value)
+
+
 def slime(record: Record, source: TrajectoryData) -> JsonObject:
     whole, info = _Sequence(record), source.trajectory
-    was_cut = record.generations[-1].finish_reason == "length"
     kept = whole.sampling_mask()
     return {
         "tokens": whole.ids,
         "response_length": len(whole.ids) - whole.start,
         "loss_mask": whole.mask[whole.start :],
         "rollout_log_probs": whole.logprobs[whole.start :],
-        "status": "truncated" if was_cut else "completed",
+        "status": "completed" if _has_ended(record) else "truncated",
         "index": _number(record.id),
         "rollout_id": _number(info.id),
         "group_index": _number(info.run, info.group) if info.group else _number(info.id),

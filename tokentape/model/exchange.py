@@ -45,6 +45,9 @@ _LOGPROB_CLAMP = -9999.0
 PRESERVE_NOTE = "preserve_history"
 """The topic under which an exchange's notes say which ids the engine was sent."""
 
+GRAMMAR = "grammar"
+"""The sampling setting that lists what constrained a reply."""
+
 NATURAL_FINISHES = ("stop", "tool_calls", "function_call")
 """The finish reasons of a reply that was not cut short."""
 
@@ -88,6 +91,8 @@ class EvidenceProblem(StrEnum):
     PROMPT_COUNT_MISMATCH = "prompt_count_mismatch"
     CHOICES_MALFORMED = "choices_malformed"
     NOT_A_SAMPLE = "not_a_sample"
+    ECHO_AMBIGUOUS = "echo_ambiguous"
+    HIDDEN_INPUT = "hidden_input"
     LOGPROBS_MISSING = "logprobs_missing"
     LOGPROB_COUNT_MISMATCH = "logprob_count_mismatch"
     LOGPROBS_NOT_FINITE = "logprobs_not_finite"

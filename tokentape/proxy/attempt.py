@@ -124,8 +124,17 @@ class Dispatcher:
         )
 
     async def route(self, call: Call, trajectory_id: str) -> list[Upstream]:
-        pinned = call.request | self.controls.pins(trajectory_id, call.identity.run, call.wire, {})
-        return await self.pool.route(pinned.get("model"), trajectory_id, call.headers)
+        return await self.pool.route(self._model(call, trajectory_id), trajectory_id, call.headers)
+
+    async def get_ready(self, call: Call, trajectory_id: str, upstream: Upstream) -> None:
+        """Find out what planning the call needs to know, or raise RefusalError."""
+        await upstream.get_ready(model := self._model(call, trajectory_id), call.headers)
+        if per_token := self.extras.experts_per_token:
+            await upstream.count_expert_layers(model, per_token, call.headers)
+
+    def _model(self, call: Call, trajectory_id: str) -> object:
+        pins = self.controls.pins(trajectory_id, call.identity.run, call.wire, {})
+        return (call.request | pins).get("model")
 
     def plan(self, call: Call, trajectory_id: str, upstream: Upstream) -> Attempt:
         engine = upstream.engine
@@ -135,13 +144,15 @@ class Dispatcher:
         wire = CHAT if translation else call.wire
         request = translation.chat_request if translation else call.request
         pins = self.controls.pins(trajectory_id, call.identity.run, wire, request)
-        request = request | pins
-        evidence = EvidenceRequest()
+        pins = pins | engine.weights_fields(wire.protocol, request | pins)
+        request, evidence, extras = request | pins, EvidenceRequest(), self.extras
+        if upstream.expert_layers:
+            extras = replace(extras, expert_layers=upstream.expert_layers)
         if wire.translate is None:
-            evidence = engine.request_evidence(wire.protocol, request, self.extras)
+            evidence = engine.request_evidence(wire.protocol, request, extras)
         base_model = upstream.base_model(request.get("model"))
         version = self.controls.weight_version
-        return Attempt(call, engine, translation, pins, evidence, self.extras, base_model, version)
+        return Attempt(call, engine, translation, pins, evidence, extras, base_model, version)
 
     async def with_history(self, attempt: Attempt, upstream: Upstream) -> Attempt:
         """Add the prompt that `--preserve-history` finds, if that is on."""

@@ -96,6 +96,7 @@ class Relay:
 
     async def _plan_and_send(self, upstream: Upstream) -> Response:
         call, dispatcher = self._call, self._dispatcher
+        await dispatcher.get_ready(call, self._placement.trajectory_id, upstream)
         if call.untranslatable and dispatcher.translates_for(upstream):
             self._attempt = Attempt(call, upstream.engine)
             raise call.untranslatable

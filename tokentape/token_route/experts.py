@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
+from tokentape.engines.base import Extras
 from tokentape.engines.token_calls import Output, TokenCall, pack
 from tokentape.model.exchange import TokenIds
 from tokentape.model.jsonio import JsonObject
@@ -19,18 +20,17 @@ class _Turn(NamedTuple):
 
     length: int
     digest: bytes
-    layers: int
 
 
 class RoutedTurns:
     def __init__(self) -> None:
         self._turns: LRUCache[str, deque[_Turn]] = LRUCache(_TRAJECTORIES_KEPT)
 
-    def routing(self, trajectory_id: str, prompt: TokenIds, per_token: int) -> "Routing":
+    def routing(self, trajectory_id: str, prompt: TokenIds, extras: Extras) -> "Routing":
         turns = self._turns.setdefault(trajectory_id, deque(maxlen=_TURNS_KEPT))
         longest_first = sorted(turns, reverse=True)
         earlier = next((t for t in longest_first if _digest(prompt[: t.length]) == t.digest), None)
-        return Routing(turns, earlier, per_token)
+        return Routing(turns, earlier, extras)
 
 
 class Routing(NamedTuple):
@@ -38,7 +38,7 @@ class Routing(NamedTuple):
 
     turns: deque[_Turn]
     earlier: _Turn | None
-    per_token: int
+    extras: Extras
 
     @property
     def first(self) -> int:
@@ -51,13 +51,13 @@ class Routing(NamedTuple):
             return {}
         ids = np.concatenate([call.order.prompt, output.ids], dtype=np.int32)
         count = len(ids) - 1 - self.first
-        shape = (-1, self.earlier.layers) if self.earlier else (count, -1)
-        rows = call.decode_experts(output.routed_experts, (*shape, self.per_token))
+        shape = (self.extras.expert_layers, self.extras.experts_per_token)
+        rows = call.decode_experts(output.routed_experts, *shape)
         # An older release sends them all, whatever it is asked.
         if rows.ndim != 3 or len(rows) not in (count, len(ids) - 1):
             raise ValueError("the routed experts are not those of these tokens")
         if output.finish_reason != "abort":
-            self.turns.append(_Turn(len(ids), _digest(ids), rows.shape[1]))
+            self.turns.append(_Turn(len(ids), _digest(ids)))
         return {"routed_experts": pack(rows[-count:].astype(np.int16)), "first_routed": self.first}
 
 

@@ -25,8 +25,13 @@ _ADVICE: dict[tuple[Topic, str], str] = {
     "out, raise its timeout.",
     (Topic.EVIDENCE, EvidenceProblem.TOKEN_IDS_MISSING): _NO_IDS,
     (Topic.EVIDENCE, EvidenceProblem.PROMPT_IDS_MISSING): _NO_IDS,
-    (Topic.EVIDENCE, EvidenceProblem.NOT_A_SAMPLE): "The call scored or filled in text instead of "
+    (
+        Topic.EVIDENCE,
+        EvidenceProblem.NOT_A_SAMPLE,
+    ): "The call scored, searched or filled in text instead of "
     "sampling, so there is nothing to train on.",
+    (Topic.EVIDENCE, EvidenceProblem.HIDDEN_INPUT): "The model read embeddings or a session that "
+    "the prompt's ids do not hold, so a trainer would see another prompt.",
     **{(Topic.EVIDENCE, p): _BAD_LOGPROBS for p in EvidenceProblem if p.spares_ids},
     **{(Topic.SPLIT, kind): text for kind, text in split.ADVICE.items()},
     **{(Topic.ATTRIBUTION, failure): text for failure, text in failures.ADVICE.items()},

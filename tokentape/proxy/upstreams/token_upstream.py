@@ -86,8 +86,8 @@ class TokenUpstream(Upstream):
         asked = plan.request.get(EVIDENCE)
         extras = Extras(**asked) if isinstance(asked, dict) else None
         wanted, routing = extras or NO_EXTRAS, None
-        if per_token := wanted.experts_per_token:
-            routing = self._route.routed.routing(trajectory_id, plan.prompt, per_token)
+        if wanted.experts_per_token:
+            routing = self._route.routed.routing(trajectory_id, plan.prompt, wanted)
         order = self._order(plan, pieces, wanted, routing.first if routing else None)
         if plan.constraint:
             order = replace(order, grammar=await self._grammar(plan, pieces, headers))

@@ -10,13 +10,18 @@ from contextlib import contextmanager
 from functools import partial
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 
-from tokentape.engines.base import Description, Engine
-from tokentape.engines.registry import detect, detect_behind_router, engine_named
+import numpy as np
+from cachetools import LRUCache
+
+from tokentape.engines.base import Description, Engine, Fetch
+from tokentape.engines.reading import MISREAD
+from tokentape.engines.registry import detect, detect_by_routes, engine_named, is_listed
+from tokentape.engines.token_calls import Order
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.names import upstream_name
 from tokentape.proxy.admission.routes import KEY_HEADERS, NAME_HEADERS, credential
-from tokentape.proxy.asgi import Headers, RefusalError, end_to_end, redact
+from tokentape.proxy.asgi import JSON_HEADERS, Headers, RefusalError, end_to_end, redact
 from tokentape.proxy.upstreams.connections import Connections, Response, UpstreamError
 
 logger = logging.getLogger(__name__)
@@ -25,6 +30,7 @@ _API_PATH = re.compile(r"/v\d+\w*(/openai)?$")
 _PROBE_HEADERS = (*KEY_HEADERS, b"anthropic-version")
 _PROBE_SECONDS = 10
 _REDISCOVER_SECONDS = 30
+_UNLISTED_KEPT = 256
 
 
 class _NotNowError(UpstreamError):
@@ -47,6 +53,7 @@ class Upstream:
         self.description = Description({})
         self.discovery_failure: RefusalError | None = None
         self.models: list[str] = []
+        self.expert_layers = 0
         self.is_healthy = True
         self.is_drained = False
         self._in_flight = 0
@@ -60,6 +67,11 @@ class Upstream:
             self._login = b"Basic " + base64.b64encode(login)
         self._detects = engine == "auto"
         self._context_lengths: dict[str, object] = {}
+        self._is_silent = False
+        self._announced: Engine | None = None
+        self._unlisted: LRUCache[str, asyncio.Task[None]] = LRUCache(_UNLISTED_KEPT)
+        self._counted_under: Description | None = None
+        self._counting = asyncio.Lock()
         self._discovered_at: float | None = None
         self._discovery: asyncio.Task[None] | None = None
         self._connections = Connections(self.name)
@@ -128,6 +140,56 @@ class Upstream:
         if self._discovered_at is None:
             await asyncio.shield(self._discovery)
 
+    async def get_ready(self, model: object, headers: Headers) -> None:
+        """Raise RefusalError rather than serve a call without its ids for want of an answer."""
+        is_unknown = self._detects and not (self.engine.gives_evidence or self._announced)
+        if self._is_silent and is_unknown:
+            message = f"{self.name} has not said which engine it is. Try again, or pass --engine."
+            raise RefusalError(503, "unknown_engine", message)
+        if isinstance(model, str) and self._is_unlisted(model):
+            if model not in self._unlisted:
+                self._unlisted[model] = asyncio.create_task(self._look_for(model, headers))
+            await asyncio.shield(self._unlisted[model])
+
+    async def _look_for(self, model: str, headers: Headers) -> None:
+        await self._discover(headers)  # It may be an adapter that has just been loaded.
+        if self._is_unlisted(model):
+            logger.warning(
+                "%s does not list the model %r, so it may refuse it or sample another. It has %r.",
+                *(self.name, model[:200], self.models[:10]),
+            )
+
+    async def count_expert_layers(self, model: object, per_token: int, headers: Headers) -> None:
+        """A reply to one token has one row, whichever rows the engine leaves out of others."""
+        if self.expert_layers or self.engine.shapes_experts or not self.engine.token_call:
+            return
+        async with self._counting:
+            if self._counted_under is self.description:
+                return
+            order = Order({"model": model, "max_tokens": 1}, np.zeros(1, np.int32), experts_from=0)
+            trial = self.engine.token_call(order)
+            sent = [header for header in headers if header[0] in KEY_HEADERS] + JSON_HEADERS
+            with await self.request(
+                "POST", trial.path, b"", sent, jsonio.dumps(trial.body)
+            ) as reply:
+                answer = await self.read(reply)
+            if reply.status in _NotNowError.STATUSES:
+                return
+            is_first, self._counted_under = self._counted_under is None, self.description
+            try:
+                trial.read(answer)
+                encoded = trial.outputs[0].routed_experts or ""
+                self.expert_layers = len(trial.decode_experts(encoded, 1, per_token))
+            except MISREAD:
+                self.expert_layers = 0
+            if not self.expert_layers and is_first:
+                logger.warning("%s gives no routed experts in rows of %d.", self.name, per_token)
+
+    def _is_unlisted(self, model: str) -> bool:
+        """Tinker's checkpoints are addresses, which no list holds."""
+        has_list = self.engine.gives_evidence and bool(self.models)
+        return has_list and "://" not in model and not is_listed(model, self.models)
+
     async def request(
         self,
         method: str,
@@ -146,7 +208,7 @@ class Upstream:
                 )
         except UpstreamError as error:
             # What comes up at this address next may be another engine.
-            self._discovered_at = None
+            self._discovered_at, self.expert_layers = None, 0
             self._set_health(False)
             raise self.failure(error) from error
         self._set_health(response.status != 503)
@@ -168,35 +230,53 @@ class Upstream:
     async def close(self) -> None:
         if self._discovery:
             self._discovery.cancel()
+        for looking in self._unlisted.values():
+            looking.cancel()
         self._connections.close_idle()
 
     async def _discover(self, headers: Headers) -> None:
+        """What was learned stands until the upstream says otherwise. Silence says nothing."""
         fetch = partial(self.fetch, headers)
+        cards: list[JsonObject] = []
+        failure: UpstreamError | TimeoutError | None = None
         try:
             cards = objects((await fetch("/v1/models")).get("data"))
-            if self._detects:
-                found = detect(cards)
-                # A router drops the ids on Chat, so only the token route has a use for this.
-                if found is Engine and self.by_tokens:
-                    found = await detect_behind_router(fetch)
-                if type(self.engine) is not found:
-                    self.engine = found(by_tokens=self.by_tokens)
-            self.models = [str(card.get("id")) for card in cards]
-            self._context_lengths = {str(c.get("id")): c.get("max_model_len") for c in cards}
-            self.description = await self.engine.describe(cards, fetch)
         except (UpstreamError, TimeoutError) as error:
-            self.discovery_failure = self.failure(error)
-            if (status := getattr(error, "status", None)) in (401, 403):
-                self.discovery_failure.status = status
-            if isinstance(error, TimeoutError):  # Or every call would wait this long.
-                self._discovered_at = time.monotonic()
-            return
-        self.discovery_failure = None
-        if self._discovered_at is None:
+            failure = error
+        try:
+            if self._detects:
+                await self._detect(cards, fetch)
+            if cards:
+                self.models = [str(card.get("id")) for card in cards]
+                self._context_lengths = {str(c.get("id")): c.get("max_model_len") for c in cards}
+            if cards or not (self.models or failure):
+                self.description = await self.engine.describe(cards, fetch)
+        except (UpstreamError, TimeoutError) as error:
+            failure = failure or error
+        self._is_silent = isinstance(failure, TimeoutError)
+        self.discovery_failure = self.failure(failure) if failure else None
+        if self.discovery_failure and (status := getattr(failure, "status", 0)) in (401, 403):
+            self.discovery_failure.status = status
+        if not failure or self._is_silent:
+            # Calls no longer wait for the answer. Without a list, the next one asks again.
+            self._discovered_at = time.monotonic() - _REDISCOVER_SECONDS * (not cards)
+        if not failure:
             self._announce()
-        self._discovered_at = time.monotonic()
+
+    async def _detect(self, cards: list[JsonObject], fetch: Fetch) -> None:
+        found = detect(cards)
+        if not cards and self.engine.gives_evidence:
+            return
+        # A router drops the ids on Chat, so only the token route looks behind one.
+        if found is Engine and (self.by_tokens or not cards):
+            found = await detect_by_routes(fetch)
+        if type(self.engine) is not found:
+            self.engine, self.expert_layers = found(by_tokens=self.by_tokens), 0
 
     def _announce(self) -> None:
+        if self._announced is self.engine:
+            return
+        self._announced = self.engine
         if self.engine.gives_evidence:
             logger.info("The upstream %s is %s.", self.name, self.engine.name)
         else:
