@@ -149,6 +149,15 @@ def test_a_grammar_holds_where_the_prompt_opens_the_reasoning(engine, start_tape
     assert list(json.loads(reply_to("No.", response_format=FORMAT)["content"])) == ["a"]
 
 
+def test_a_pattern_or_a_choice_is_all_of_the_content(route):
+    messages = [user("Hi " + lab("say", json.dumps(["<think>\nHm.\n</think>\n\n42"])))]
+
+    for constraint in ({"regex": "0|42"}, {"choice": ["0", "42"]}):
+        response, _ = ask(route, "", messages=messages, structured_outputs=constraint)
+
+        assert message_of(response)["content"] in ("0", "42")
+
+
 @pytest.mark.parametrize("engine", ["sglang-0.5.15"])
 def test_an_older_sglang_gives_ids_for_whole_replies_without_the_flag(engine, tape):
     request = {"model": MODEL, "messages": [user("Hi SAY[hello]")]}

@@ -1,6 +1,7 @@
 """A row says what was sampled, by which weights and how it ended, or it is left out."""
 
 import base64
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 from tests.proxy.test_steering import one_routed_token
 from tests.support import toy
 from tests.support.lab import WEATHER
+from tests.support.servers import run
 from tests.support.toy import user
+from tokentape import Client
 
 HELLO = [user("Hello")]
 STRICT = WEATHER | {"function": WEATHER["function"] | {"strict": True}}
@@ -183,3 +186,36 @@ def test_an_unknown_finish_reason_is_no_normal_end(upstream, tape):
     assert generation_of(tape, reply)["stop_tokens"] == 0
     assert rows(tape, "slime")[0][0]["status"] == "truncated"
     assert '"finish_reason":"length"' in tape.get("/api/v1/records?format=art").text
+
+
+def test_rl_rows_with_a_caveat_are_counted_and_can_be_left_out(tape, tmp_path):
+    tape.chat(HELLO, "/t/unversioned")
+    tape.put("/api/v1/weight-version", json={"weight_version": "1"})
+    tape.chat(HELLO, "/t/plain", top_p=1, top_k=-1, min_p=0)
+    tape.chat(HELLO, "/t/both", top_p=0.9, regex="OK.")
+    tape.chat(HELLO, "/t/top-k", top_k=20)
+    counts = {"grammar": 1, "truncation": 2, "no_weight_version": 1}
+
+    with Client(tape.url) as client:
+        kept, strict = client.rows("verl"), client.rows("verl", exclude=list(counts))
+        assert (len(list(kept)), kept.caveats) == (4, counts)
+        assert [row["trajectory_id"] for row in strict] == ["plain"]
+        assert (strict.left_out, strict.caveats) == (dict.fromkeys(counts, 1), {})
+    options = ["--data-dir", tmp_path / "data", "--format", "verl", "--exclude", "grammar"]
+    exported = run("export", tmp_path / "out", *options)
+    manifest = json.loads(next((tmp_path / "out").glob("*/manifest.json")).read_text())
+    assert "Left out: 1 grammar." in exported.stdout
+    assert manifest["caveats"] == {"truncation": 1, "no_weight_version": 1}
+    assert tape.get("/api/v1/records?exclude=grammar").status_code == 400
+
+
+def test_a_row_says_that_a_part_of_it_has_no_weight_version(tape):
+    reply = tape.chat(HELLO, "/t/a").json()["choices"][0]["message"]
+    tape.put("/api/v1/weight-version", json={"weight_version": "1"})
+    tape.chat([*HELLO, reply, user("More")], "/t/a")
+
+    (row,), _ = rows(tape, "verl")
+
+    assert row["weight_versions"] == [None, "1"]
+    (span,) = tape.exchanges("a")[0]["generations"][0]["weight_versions"]
+    assert span == {"version": None, "start": 0, "end": 4}

@@ -97,3 +97,39 @@ def test_an_older_sglang_stream_shows_where_the_weights_changed(engine, tape):
         {"version": "1", "start": 0, "end": 5},
         {"version": "2", "start": 5, "end": 9},
     ]
+
+
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_refused_masks_cost_neither_the_history_nor_the_top_logprobs(engine, start_route):
+    tape = start_route(sampling_masks=True, top_logprobs=2, preserve_history=True)
+
+    converse(engine, tape)
+
+    outcomes = [e["notes"]["preserve_history"]["outcome"] for e in tape.exchanges("one")]
+    assert outcomes == ["as_sent", "preserved", "preserved"]
+    assert engine.sampling["logprobs"] == 2
+
+
+@only_sglang
+def test_masks_that_are_passed_over_are_said_to_be_missing(engine, start_route, caplog):
+    answer = engine.answer
+
+    def as_a_router(seen, reply):
+        seen.body = seen.body.replace(b"return_sampling_mask", b"unknown")
+        answer(seen, reply)
+
+    engine.answer = as_a_router
+    tape = start_route(sampling_masks=True)
+
+    converse(engine, tape)
+
+    assert tape.exchanges("one")[0]["notes"] == {"extras_missing": ["sampling_mask_ids"]}
+    assert caplog.text.count("was asked for sampling_mask_ids") == 1
+
+
+def test_another_model_gets_all_its_routing(engine, start_route):
+    tape = start_route(routed_experts=EXPERTS_PER_TOKEN)
+
+    converse(engine, tape, turns=1, messages=converse(engine, tape), model="other")
+
+    assert [bool(record["routed_experts"]) for record in tape.records("one")] == [True, True]

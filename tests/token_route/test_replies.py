@@ -1,7 +1,10 @@
+import json
+from functools import partial
+
 import anthropic
 import pytest
 
-from tests.support import vocabularies
+from tests.support import token_engine, vocabularies
 from tests.support.lab import WEATHER
 from tests.support.recordings import chunks_of
 from tests.support.replies import message_of, whole
@@ -292,3 +295,23 @@ def test_a_prefill_of_messages_goes_on_as_text(engine, tape):
     reply = client.create(model="policy", messages=asked, max_tokens=9)
 
     assert [block.text for block in reply.content] == [" noon."]
+
+
+@pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+def test_an_abort_with_a_status_is_an_error(engine, tape, stream):
+    finish = {"type": "abort", "status_code": 503, "message": "The request queue is full."}
+    body = json.dumps(
+        {"output_ids": [], "meta_info": {"completion_tokens": 0, "finish_reason": finish}}
+    )
+    engine.answer = lambda _, r: r.stream([body.encode()]) if stream else r.send(body.encode())
+
+    assert whole(tape.chat(HI, stream=stream))["error"]["message"] == "The request queue is full."
+
+
+def test_a_hidden_token_inside_what_looks_like_a_tag_is_no_other_tokenizer(
+    engine, tape, monkeypatch
+):
+    monkeypatch.setattr(token_engine, "text_of", partial(text_of, skip_special_tokens=True))
+    engine.say("a<b", "<|im_start|>", "c> more text", END)
+
+    assert message_of(whole(tape.chat(HI)))["content"] == "a<bc> more text"

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import vocabularies
 from tests.support.lab import WEATHER
+from tests.support.servers import wait_until
 from tests.support.token_engine import END, text_of
 from tests.support.toy import user
 from tests.support.upstream import Upstream
@@ -228,3 +229,31 @@ def test_an_older_transformers_is_named(monkeypatch):
 
     with pytest.raises(ValueError, match=r"--token-route needs transformers 5\.25 or later"):
         ServerSettings(upstream="http://127.0.0.1:1", token_route=True)
+
+
+def test_the_routes_own_field_from_an_agent_is_no_fault(engine, tape):
+    engine.answer = lambda _, reply: reply.send({"error": {"message": "No."}}, 400)
+
+    assert refusal(tape.chat(HI, token_route={"x": 1})) == "No."
+    assert "token_route" in refusal(tape.chat(HI, token_route=3))
+
+
+@only_vllm
+def test_an_agents_own_call_to_tokenize_reaches_the_engine(engine, tape):
+    engine.answer = lambda _, reply: reply.send({"token_strs": ["Hi"]})
+
+    assert tape.post("/tokenize", json={"messages": HI}).json() == {"token_strs": ["Hi"]}
+
+
+@only_sglang
+def test_a_learned_context_is_forgotten_when_the_engine_is_asked_again(
+    engine, start_route, monkeypatch
+):
+    monkeypatch.setattr("tokentape.proxy.upstreams.upstream._REDISCOVER_SECONDS", 0)
+    message = "Requested token count exceeds the length of 100 tokens: 9 tokens from the input"
+    answer, tape = engine.answer, start_route()
+    engine.answer = lambda _, reply: reply.send({"error": {"message": message}}, 400)
+    tape.chat(HI)
+    engine.answer = answer
+
+    wait_until(lambda: tape.chat(HI) and engine.sampling["max_new_tokens"] > 100, patience=20)

@@ -20,6 +20,7 @@ FAMILIES = [*TEMPLATES, "gpt-oss", "deepseek-v4"]
 PROPERTIES = {"text": {"type": "string"}, "count": {"type": "integer"}, "tags": {"type": "array"}}
 FUNCTION = {"name": "write", "description": "Write.", "parameters": {"properties": PROPERTIES}}
 TOOLS = [{"type": "function", "function": FUNCTION}]
+GLM_TEXT = "<arg_key>text</arg_key><arg_value>"
 ARGUMENTS = {"text": '  if a < b:\n\tprint("é {1}")\n', "count": 12, "tags": ["1", {"a": None}]}
 
 
@@ -102,6 +103,12 @@ def test_a_call_that_is_cut_anywhere_is_never_repaired(name):
         ("qwen3_coder", "<tool_call><function=write><parameter=text>a</function></tool_call>"),
         ("qwen3_coder", "<tool_call><function=write>text=a</function></tool_call>"),
         ("glm4_7", "<tool_call>write<arg_key>text</arg_key></tool_call>"),
+        ("glm4_7", f"<tool_call>write{GLM_TEXT}1{GLM_TEXT}2</arg_value></tool_call>"),
+        ("glm4_7", f"<tool_call>write{GLM_TEXT}1</arg_value>{GLM_TEXT}2</arg_value></tool_call>"),
+        (
+            "qwen3_coder",
+            "<tool_call><function=f><parameter=a>1<parameter=b>2</parameter></function></tool_call>",
+        ),
         ("llama3_1", '{"name": "Ada", "age": 36}'),
         ("gpt-oss", '<|channel|>commentary to=functions.write<|message|>{"count": 1'),
         ("deepseekv3_v6", "<｜tool▁call▁begin｜>write<｜tool▁sep｜>{,}<｜tool▁call▁end｜>"),
@@ -152,3 +159,27 @@ def test_a_tokenizers_own_template_comes_first_if_it_holds():
     )
 
     assert without == own != with_tools
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"$ref": "#/$defs/Point"}, '{"x": 1}', {"x": 1}),
+        ({"anyOf": [{"$ref": "#/$defs/Point"}, {"type": "null"}]}, "null", None),
+        ({"allOf": [{"type": "array"}]}, "[1]", [1]),
+        ({"enum": [1, 2, 3]}, "3", 3),
+        ({"enum": ["1", "2"]}, "2", "2"),
+        ({"type": "number"}, "12345678901234567891", 12345678901234567891),
+        ({"type": "number"}, "0.5", 0.5),
+        ({"$ref": "#/$defs/Loop"}, "1", "1"),
+    ],
+)
+def test_an_argument_has_the_type_that_its_schema_leads_to(schema, text, value):
+    known = {"Point": {"properties": {"x": {}}}, "Loop": {"$ref": "#/$defs/Loop"}}
+    parameters = {"properties": {"a": schema}, "$defs": known}
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    call = f"<tool_call>f<arg_key>a</arg_key><arg_value>{text}</arg_value></tool_call>"
+
+    ((_, read_call),) = ReplyParser(template_of("glm4_7"), "", tools).finish(call, "", is_cut=False)
+
+    assert read_call.arguments == json.dumps({"a": value})

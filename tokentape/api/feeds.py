@@ -25,7 +25,7 @@ from tokentape.capture_store import queries
 from tokentape.capture_store.overview import collect_stats
 from tokentape.capture_store.records import stale_ids
 from tokentape.formats.registry import Format, FormatOptions, Shaper
-from tokentape.formats.selection import FormatError, Include, LeftOut, TrajectoryData
+from tokentape.formats.selection import Caveat, FormatError, Include, LeftOut, TrajectoryData
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.trajectory import TrajectoryInfo
 
@@ -33,7 +33,7 @@ router = api_router()
 
 _MAX_PAGE_TOKENS = 2_000_000
 _CATCH_UP_SECONDS = 5.0
-_FORMAT_OPTIONS = ("format", "max_tokens", "include", "scale_advantages")
+_FORMAT_OPTIONS = ("format", "max_tokens", "include", "exclude", "scale_advantages")
 
 
 class RowPage(BaseModel):
@@ -41,6 +41,7 @@ class RowPage(BaseModel):
     next_cursor: str
     has_more: bool
     left_out: dict[LeftOut, int]
+    caveats: dict[Caveat, int]
 
 
 def _format_options(
@@ -48,11 +49,12 @@ def _format_options(
     format: Format = Format.RECORDS,
     max_tokens: Annotated[int | None, Query(ge=1)] = None,
     include: Annotated[list[Include] | None, Query()] = None,
+    exclude: Annotated[list[Caveat] | None, Query()] = None,
     scale_advantages: bool = False,
 ) -> FormatOptions:
     with _refusing():
-        wanted = frozenset(include or ())
-        return FormatOptions(format, filters.model, max_tokens, wanted, scale_advantages)
+        wanted, unwanted = frozenset(include or ()), frozenset(exclude or ())
+        return FormatOptions(format, filters.model, max_tokens, wanted, scale_advantages, unwanted)
 
 
 @router.get(
@@ -73,6 +75,7 @@ def feed_records(
     shaper = Shaper(options, model or None)
     found: list[JsonObject] = []
     left_out: Counter[LeftOut] = Counter()
+    caveats: Counter[Caveat] = Counter()
     tokens = 0
     has_more = False
     after = (revision, name)
@@ -84,6 +87,7 @@ def feed_records(
             shaped = shaper.shape(source)
         if not start:
             left_out += shaped.left_out
+            caveats += shaped.caveats
         longest = max((len(record.token_ids) for record in source.records), default=1)
         room = min(limit - len(found), max(1, (_MAX_PAGE_TOKENS - tokens) // longest))
         rows = shaped.rows[start : start + room]
@@ -95,9 +99,8 @@ def feed_records(
         if has_more:
             break
     position = encode_cursor(revision, name, delivered, shaper.model or "")
-    return Json(
-        {"data": found, "next_cursor": position, "has_more": has_more, "left_out": dict(left_out)}
-    )
+    counts = {"left_out": dict(left_out), "caveats": dict(caveats)}
+    return Json({"data": found, "next_cursor": position, "has_more": has_more} | counts)
 
 
 @router.get(

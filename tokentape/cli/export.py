@@ -21,7 +21,7 @@ from tokentape.export import run
 from tokentape.export.files import ExportError, FileType
 from tokentape.export.run import DEFAULT_IDLE_SECONDS, DEFAULT_SHARD_MB, ExportRequest
 from tokentape.formats.registry import Format, FormatOptions
-from tokentape.formats.selection import FormatError, Include, LeftOut
+from tokentape.formats.selection import Caveat, FormatError, Include, LeftOut
 from tokentape.model.names import check_name, counted, printable
 from tokentape.model.trajectory import Filters
 
@@ -50,6 +50,9 @@ class ExportOptions(BuildSettings):
     include: list[Include] | None = Field(
         default=None, description="What a trainer's format should keep too. May be repeated."
     )
+    exclude: list[Caveat] | None = Field(
+        default=None, description="What an RL format should leave out too. May be repeated."
+    )
     scale_advantages: bool = Field(
         default=False, description="Divide advantages by their group's standard deviation."
     )
@@ -70,13 +73,13 @@ class ExportOptions(BuildSettings):
         return text
 
     def to_request(self, destination: str, filters: Filters) -> ExportRequest:
-        wanted = frozenset(self.include or ())
+        wanted, unwanted = frozenset(self.include or ()), frozenset(self.exclude or ())
         idle = DEFAULT_IDLE_SECONDS if self.cursor else 0
         return ExportRequest(
             destination,
             self.file_type or FileType.default_for(self.format),
             FormatOptions(
-                self.format, filters.model, self.max_tokens, wanted, self.scale_advantages
+                self.format, filters.model, self.max_tokens, wanted, self.scale_advantages, unwanted
             ),
             filters,
             self.cursor,
@@ -171,6 +174,8 @@ def _report(result: run.Exported, request: ExportRequest) -> None:
     for title, counts in (("Left out", result.left_out), ("Withdrawn", result.withdrawn)):
         if counts:
             out.print(f"{title}: {_listed(counts)}.")
+    if result.caveats:
+        out.print(f"Kept, unless named with --exclude: {_listed(result.caveats)}.")
     if result.left_out[LeftOut.NO_RECORDS] and format in (Format.RECORDS, Format.TRL_SFT):
         out.print("Calls without ids, such as imported chats, need a tokenizer: see --tokenizer.")
     if result.waiting:

@@ -7,13 +7,13 @@ from typing import Any, SupportsFloat, TypeVar
 
 from tokentape.client.tokenizing import Options, built_records, one_model, tokenizers_for
 from tokentape.formats.registry import Format, FormatOptions, Shaper
-from tokentape.formats.selection import Baseline, Include, TrajectoryData
+from tokentape.formats.selection import Baseline, Caveat, Include, TrajectoryData
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.record import Record, labelled
 from tokentape.model.trajectory import TrajectoryInfo
 
-_Name = TypeVar("_Name", Format, Include)
+_Name = TypeVar("_Name", Format, Include, Caveat)
 
 
 class RowOptions(Options, total=False):
@@ -22,6 +22,8 @@ class RowOptions(Options, total=False):
     """A longer record is left out whole."""
     include: Collection[str]
     """Any of `side-calls`, `retries` and `images`."""
+    exclude: Collection[str]
+    """Any of `grammar`, `truncation` and `no_weight_version`."""
     scale_advantages: bool
     records: Sequence[Record]
     """Records that you made, as of edited histories, to shape in place of the trajectories' own."""
@@ -34,6 +36,8 @@ class Rows(list[JsonObject]):
         super().__init__()
         self.left_out: Counter[str] = Counter()
         """How many records have no row, by reason."""
+        self.caveats: Counter[str] = Counter()
+        """How many records of an RL format are kept with each caveat."""
 
 
 def to_rows(
@@ -52,6 +56,7 @@ def to_rows(
         rest.pop("max_tokens", None),
         frozenset(_member(Include, name) for name in names_in(rest.pop("include", ()))),
         rest.pop("scale_advantages", False),
+        frozenset(_member(Caveat, name) for name in names_in(rest.pop("exclude", ()))),
     )
     tokenizers = tokenizers_for(rest)
     infos = [TrajectoryInfo(**labels) for labels, _ in members]
@@ -74,6 +79,7 @@ def to_rows(
         shaped = shaper.shape(source)
         rows += shaped.rows
         rows.left_out.update({str(reason): count for reason, count in shaped.left_out.items()})
+        rows.caveats.update({str(caveat): count for caveat, count in shaped.caveats.items()})
     return rows
 
 

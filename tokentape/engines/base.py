@@ -157,6 +157,8 @@ class Engine:
 
     def advice_on_ids(self, protocol: Protocol) -> str:
         """What the log and `doctor` say if a call in this protocol got none."""
+        if protocol is Protocol.CHAT and self.by_tokens:
+            return "Check the call's settings, and read the engine's log."
         if protocol is Protocol.CHAT or not self.gives_evidence:
             return self.ids_advice
         return "Use a chat protocol with --token-route, or a newer release of the engine."
@@ -224,7 +226,8 @@ class Engine:
     def tokenize_request(self, chat_request: JsonObject) -> JsonObject:
         """Return the body with which `tokenize_path` gives the prompt that Chat would get."""
         names = ("model", "messages", *PROMPT_FIELDS)
-        return {name: chat_request[name] for name in names if name in chat_request}
+        body = {name: chat_request[name] for name in names if name in chat_request}
+        return body | ({EVIDENCE: {}} if self.by_tokens else {})
 
     def prompt_fields(self, request: JsonObject, ids: TokenIds | list[int]) -> JsonObject | None:
         """Return what makes `ids` the prompt of this Chat request, or None if nothing does."""

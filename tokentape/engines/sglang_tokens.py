@@ -125,7 +125,7 @@ class SglangTokenCall(TokenCall):
 
     def _finish(self, output: Output, finish: JsonObject, meta: JsonObject) -> None:
         status = finish.get("status_code")
-        if finish["type"] == "abort" and isinstance(status, int) and status < 500:
+        if finish["type"] == "abort" and isinstance(status, int):
             self.error = error_body(status, "", str(finish.get("message")))
             self.error["error"]["code"] = status
             return

@@ -67,6 +67,7 @@ class ExportRequest:
             "filters": filters,
             "max_tokens": self.options.max_tokens,
             "include": sorted(kind.value for kind in self.options.include),
+            "exclude": sorted(caveat.value for caveat in self.options.exclude),
             "scale_advantages": self.options.scale_advantages,
         }
 
@@ -92,6 +93,7 @@ class Exported:
     unrelated: int = 0
     """Earlier exports in the destination that this one does not continue, and so may repeat."""
     left_out: Counter[str] = field(default_factory=Counter)
+    caveats: Counter[str] = field(default_factory=Counter)
     withdrawn: Counter[str] = field(default_factory=Counter)
     models: Counter[str] = field(default_factory=Counter)
 
@@ -115,7 +117,9 @@ def export(
 
 def _check_settings(cursor: Cursor, settings: JsonObject) -> None:
     """Under other settings, what the cursor has marked as written would be missing."""
-    for name, before in (cursor.state.settings or {}).items():
+    stored = cursor.state.settings or {}
+    unstated: JsonObject = {"exclude": []} if stored else {}  # Older cursors lack it.
+    for name, before in (unstated | stored).items():
         if settings.get(name) != before:
             raise ExportError(
                 f"The cursor {cursor.name!r} was made with {name} {dumps(before)}, not "
@@ -228,6 +232,7 @@ class _Run:
             result.trajectories += 1
             result.rows += len(shaped.rows)
             result.left_out.update(shaped.left_out)
+            result.caveats.update(shaped.caveats)
             result.models.update(row["model"] for row in shaped.rows if row.get("model"))
             yield from shaped.rows
 
@@ -272,6 +277,7 @@ class _Run:
             "counts": {name: getattr(result, name) for name in ("rows", "trajectories", "waiting")},
             "models": result.models,
             "left_out": result.left_out,
+            "caveats": result.caveats,
             "withdrawn": result.withdrawn,
             "shards": shards,
             "index": index.describe(),

@@ -15,6 +15,7 @@ from tokentape.formats.art import art_rows
 from tokentape.formats.dump import dump_trajectory
 from tokentape.formats.openai_chat import chat_rows
 from tokentape.formats.selection import (
+    Caveat,
     FormatError,
     Include,
     LeftOut,
@@ -22,6 +23,7 @@ from tokentape.formats.selection import (
     Takes,
     TrajectoryData,
     Wanted,
+    caveats_of,
     select,
 )
 from tokentape.model.jsonio import JsonObject
@@ -161,14 +163,19 @@ class FormatOptions:
     include: frozenset[Include] = frozenset()
     scale_advantages: bool = False
     """Whether to divide an advantage by the standard deviation of its group's rewards."""
+    exclude: frozenset[Caveat] = frozenset()
 
     def __post_init__(self) -> None:
+        if self.exclude and not self.format.is_rl:
+            raise FormatError(f"Only the RL formats can exclude rows, and {self.format} is none.")
         if self.format is Format.EXCHANGES and self.max_tokens is not None:
             raise FormatError("The format exchanges is lossless, so it takes no token limit.")
 
     @property
     def wanted(self) -> Wanted:
-        return Wanted(self.format.shape.takes, self.model, self.max_tokens, self.include)
+        return Wanted(
+            self.format.shape.takes, self.model, self.max_tokens, self.include, self.exclude
+        )
 
 
 @dataclass(slots=True)
@@ -176,6 +183,8 @@ class Shaped:
     rows: list[JsonObject]
     """Token lists are numpy arrays."""
     left_out: Counter[LeftOut]
+    caveats: Counter[Caveat]
+    """Of the records that the rows hold."""
 
 
 class Shaper:
@@ -188,7 +197,7 @@ class Shaper:
 
     def shape(self, source: TrajectoryData) -> Shaped:
         """Return a trajectory's rows. Raise FormatError if they would mix two models."""
-        left_out: Counter[LeftOut] = Counter()
+        shaped = Shaped([], Counter(), Counter())
         info = source.trajectory
         labels = {"trajectory_id": info.id, "revision": info.revision}
         labels |= {"run": info.run, "group": info.group, "reward": info.reward}
@@ -196,9 +205,12 @@ class Shaper:
             labels["advantage"] = source.advantage
         if self.options.format is Format.ART and info.reward is None:
             del labels["reward"]  # ART refuses null, and a judge may score the trajectory later.
-        return Shaped([row | labels for row in self._rows(source, left_out)], left_out)
+        shaped.rows = [row | labels for row in self._rows(source, shaped.left_out, shaped.caveats)]
+        return shaped
 
-    def _rows(self, source: TrajectoryData, left_out: Counter[LeftOut]) -> list[JsonObject]:
+    def _rows(
+        self, source: TrajectoryData, left_out: Counter[LeftOut], caveats: Counter[Caveat]
+    ) -> list[JsonObject]:
         format, wanted = self.options.format, self.options.wanted
         records = []
         if source.trajectory.set_aside and format is not Format.EXCHANGES:
@@ -211,6 +223,7 @@ class Shaper:
             records = list(select(source, wanted, left_out))
         if format.is_rl:
             self._check_models(records)
+            caveats.update(caveat for record in records for caveat in caveats_of(record))
         return list(format.shape.rows(Material(source, wanted, records, left_out)))
 
     def _check_models(self, records: list[Record]) -> None:

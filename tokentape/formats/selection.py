@@ -13,8 +13,8 @@ from enum import Enum, StrEnum, auto
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentape.model.exchange import Exchange
-from tokentape.model.jsonio import objects
+from tokentape.model.exchange import GRAMMAR, Exchange
+from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.names import column_text
 from tokentape.model.record import REPLACED_RETRY, Record, TokenFlag
 from tokentape.model.trajectory import TrajectoryInfo
@@ -40,6 +40,14 @@ class Include(StrEnum):
     IMAGES = "images"
 
 
+class Caveat(StrEnum):
+    """What a trainer should know of an RL row. Such rows are counted, or left out on request."""
+
+    GRAMMAR = "grammar"
+    TRUNCATION = "truncation"
+    NO_WEIGHT_VERSION = "no_weight_version"
+
+
 class LeftOut(StrEnum):
     """Why a record, or a whole trajectory, has no row."""
 
@@ -59,6 +67,9 @@ class LeftOut(StrEnum):
     INEXACT = "inexact"
     LOGPROBS_MISSING = "logprobs_missing"
     NO_LOSS = "no_loss"
+    GRAMMAR = "grammar"
+    TRUNCATION = "truncation"
+    NO_WEIGHT_VERSION = "no_weight_version"
 
 
 class FormatError(ValueError):
@@ -72,6 +83,7 @@ class Wanted:
     max_tokens: int | None
     """A longer record is left out whole."""
     include: frozenset[Include]
+    exclude: frozenset[Caveat]
 
 
 GenerationKey = tuple[str, int]
@@ -128,6 +140,29 @@ def imitation_mask(record: Record) -> NDArray[np.uint8]:
     return mask
 
 
+def caveats_of(record: Record) -> list[Caveat]:
+    trained = [generation for generation in record.generations if generation.trained]
+    spans = [span for g in trained for span in g.weight_versions or [{}]]
+    holds = {
+        Caveat.GRAMMAR: any(GRAMMAR in g.sampling for g in trained),
+        Caveat.TRUNCATION: any(_truncates(g.sampling) for g in trained),
+        Caveat.NO_WEIGHT_VERSION: any(span.get("version") is None for span in spans),
+    }
+    return [caveat for caveat in Caveat if holds[caveat]]
+
+
+def _truncates(sampling: JsonObject) -> bool:
+    """Whether some tokens could not be drawn at all."""
+    everything = {"top_p": (1,), "top_k": (0, -1), "min_p": (0,)}
+    lists = sampling.get("allowed_token_ids") or sampling.get("bad_words")
+    is_greedy = sampling.get("temperature") == 0
+    return (
+        bool(lists)
+        or is_greedy
+        or any(sampling.get(name, off[0]) not in off for name, off in everything.items())
+    )
+
+
 def unwanted_purpose(purpose: str | None, wanted: Wanted) -> LeftOut | None:
     if purpose == REPLACED_RETRY:
         return None if Include.RETRIES in wanted.include else LeftOut.REPLACED_RETRY
@@ -160,7 +195,10 @@ def _why_not(record: Record, source: TrajectoryData, wanted: Wanted) -> LeftOut 
     last = source.exchanges[record.generations[-1].exchange_id]
     if Include.IMAGES not in wanted.include and _has_media(last):
         return LeftOut.IMAGES
-    return _why_not_on_policy(record, mask) if wanted.takes is Takes.ON_POLICY else None
+    if wanted.takes is not Takes.ON_POLICY:
+        return None
+    excluded = (LeftOut(caveat) for caveat in caveats_of(record) if caveat in wanted.exclude)
+    return _why_not_on_policy(record, mask) or next(excluded, None)
 
 
 def _why_not_on_policy(record: Record, mask: NDArray[np.bool_]) -> LeftOut | None:

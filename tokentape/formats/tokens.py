@@ -60,11 +60,12 @@ def _common(record: Record, takes: Takes) -> JsonObject:
 def _policy(record: Record) -> JsonObject:
     """What a trainer needs to tell how far off-policy the row's trained tokens are."""
     trained = [generation for generation in record.generations if generation.trained]
-    versions = (str(span.get("version")) for g in trained for span in g.weight_versions or ())
+    named = [span.get("version") for g in trained for span in g.weight_versions or [{}]]
+    versions = [None if version is None else str(version) for version in named]
     modes = {generation.logprobs_mode for generation in trained}
     settings = {jsonio.dumps(generation.sampling): generation.sampling for generation in trained}
     return {
-        "weight_versions": list(dict.fromkeys(versions)),
+        "weight_versions": list(dict.fromkeys(versions)) if any(versions) else [],
         "logprobs_mode": modes.pop() if len(modes) == 1 else "unknown",
         "sampling": list(settings.values()),
     }

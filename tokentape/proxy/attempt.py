@@ -35,6 +35,8 @@ class Attempt:
     base_model: str | None = None
     weight_version: str | None = None
     preserved: Prompt | None = None
+    withheld: Prompt | None = None
+    """The preserved prompt, while a try without it shows whether it was to blame."""
     refused: tuple[str, str] | None = None
     """Which switches were taken out again, as the name of a note, and the engine's reason."""
 
@@ -63,15 +65,19 @@ class Attempt:
         message = error_message(jsonio.load_object(refusal) or {}) or f"HTTP {status}"
         if self.preserved and self.preserved.fields:
             detail = f"The preserved prompt got HTTP {status}."
-            return replace(self, preserved=self.preserved.as_sent(Miss.REFUSED, detail))
+            as_sent = self.preserved.as_sent(Miss.REFUSED, detail)
+            return replace(self, preserved=as_sent, withheld=self.preserved)
         if self.wire is CHAT and "max_tokens" in self.pins and self.engine.lacks_room(message):
             # The context ends before the cap does, so it holds without being sent.
             pins = {name: value for name, value in self.pins.items() if name not in OUTPUT_LIMITS}
             return replace(self, pins=pins)
-        plain = self.engine.request_evidence(self.wire.protocol, self.request)
-        if plain.switches != self.evidence.switches:
-            refused = ("extras_refused", message)
-            return replace(self, evidence=plain, extras=NO_EXTRAS, refused=refused)
+        for extras in (Extras(self.extras.top_logprobs), NO_EXTRAS):
+            less = self.engine.request_evidence(self.wire.protocol, self.request, extras)
+            if less.switches != self.evidence.switches:
+                again = replace(self, preserved=self.withheld or self.preserved, withheld=None)
+                return replace(
+                    again, evidence=less, extras=extras, refused=("extras_refused", message)
+                )
         return replace(self, evidence=EvidenceRequest(), refused=("switches_refused", message))
 
     def answer(self, outcome: Outcome) -> JsonObject | None:

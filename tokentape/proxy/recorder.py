@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.cluster.controls import Controls
+from tokentape.engines.base import Extras
 from tokentape.engines.exchanges import Outcome, read_exchange
 from tokentape.model import jsonio
 from tokentape.model.capture import Capture
@@ -115,6 +116,7 @@ class CallRecorder:
         if attempt.engine.gives_evidence and exchange.status is Status.COMPLETE:
             if attempt.refused:
                 self._note_refusal(exchange, *attempt.refused, attempt.call.secret)
+            self._note_missing(exchange, attempt.extras)
             self._tell_of_problem(exchange, attempt.engine.advice_on_ids(attempt.wire.protocol))
         self._count(exchange)
         return self._recorder.record(
@@ -137,6 +139,23 @@ class CallRecorder:
                 *(exchange.engine, note, exchange.id),
                 _redacted(reason, secret)[:500],
             )
+
+    def _note_missing(self, exchange: Exchange, extras: Extras) -> None:
+        """An engine or a router may pass over a switch without a word."""
+        asked = {
+            "routed_experts": extras.experts_per_token,
+            "sampling_mask_ids": extras.sampling_masks,
+        }
+        for name in filter(asked.get, asked):
+            if any(g.has_exact_ids and getattr(g, name) is None for g in exchange.generations):
+                exchange.notes.setdefault("extras_missing", []).append(name)
+                if name not in self._problems_told:
+                    self._problems_told.add(name)
+                    logger.warning(
+                        "%s was asked for %s, and gave none that fit (exchange %s). See "
+                        '"More evidence" in docs/online-rl.md.',
+                        *(exchange.engine, name, exchange.id),
+                    )
 
     def _tell_of_problem(self, exchange: Exchange, advice: str) -> None:
         problem = exchange.evidence_problem

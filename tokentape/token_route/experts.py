@@ -24,10 +24,13 @@ class _Turn(NamedTuple):
 
 class RoutedTurns:
     def __init__(self) -> None:
-        self._turns: LRUCache[str, deque[_Turn]] = LRUCache(_TRAJECTORIES_KEPT)
+        self._turns: LRUCache[tuple[str, str], deque[_Turn]] = LRUCache(_TRAJECTORIES_KEPT)
 
-    def routing(self, trajectory_id: str, prompt: TokenIds, extras: Extras) -> "Routing":
-        turns = self._turns.setdefault(trajectory_id, deque(maxlen=_TURNS_KEPT))
+    def routing(
+        self, trajectory_id: str, model: object, prompt: TokenIds, extras: Extras
+    ) -> "Routing":
+        """A record holds one model's tokens, so another model's turns are of no use to it."""
+        turns = self._turns.setdefault((trajectory_id, str(model)), deque(maxlen=_TURNS_KEPT))
         longest_first = sorted(turns, reverse=True)
         earlier = next((t for t in longest_first if _digest(prompt[: t.length]) == t.digest), None)
         return Routing(turns, earlier, extras)

@@ -14,6 +14,7 @@ from tokentape.tokenization.templates.reply_syntax import CallSyntax, Lead, Repl
 
 TAG = "structural_tag"
 _ANY_OBJECT = {"type": "object"}
+_OPTIONS = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
 _NEWLINES = {"type": "regex", "pattern": r"\n{0,3}"}
 
 
@@ -71,6 +72,8 @@ def _answer_format(request: JsonObject) -> JsonObject | None:
     asked = as_object(request.get("response_format"))
     # Beside OpenAI's field, vLLM has an object and SGLang two fields of its own.
     own = as_object(request.get("structured_outputs")) | jsonio.fields_set(request, "regex", "ebnf")
+    if options := [name for name in _OPTIONS if own.get(name)]:
+        raise UnservableError(f"The token route cannot honour {', '.join(options)}.")
     match asked.get("type", "text"):
         case "json_schema":
             return _json(as_object(asked.get("json_schema")).get("schema"))
@@ -129,7 +132,10 @@ def _after(lead: str, body: JsonObject) -> JsonObject:
 
 def _after_reasoning(lead: Lead, body: JsonObject) -> JsonObject:
     """Not every template shows the blank line that its model writes there."""
-    return _sequence(_NEWLINES, _after(lead.after_reasoning.lstrip("\n"), body))
+    rest = _after(lead.after_reasoning.lstrip("\n"), body)
+    # It would stay in the content, where JSON allows it and a pattern or a choice does not.
+    may_be_blank = lead.after_reasoning.strip() or body.get("type") == "json_schema"
+    return _sequence(_NEWLINES, rest) if may_be_blank else rest
 
 
 def _grammar(whole: JsonObject) -> Grammar:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import BaseModel, Field, StrictBool, ValidationError
 from typing_extensions import TypedDict
 
+from tokentape.engines.base import Extras
 from tokentape.engines.continuation import holds_media
 from tokentape.engines.evidence import read_ids
 from tokentape.engines.token_calls import UnservableError
@@ -73,6 +74,7 @@ class _Settings(BaseModel):
     include_reasoning: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    token_route: Extras | None = None
 
 
 def checked(request: JsonObject, unsupported: tuple[str, ...]) -> JsonObject:

@@ -37,10 +37,14 @@ class Pieces(dict[int, bytes]):
 
     def agrees_with(self, output: Output) -> bool:
         """Whether the engine spells the start of a reply as we do."""
-        spelled = b"".join(map(self.__getitem__, output.ids[:_COMPARED_TOKENS]))
-        texts = (spelled.decode(errors="replace"), output.text)
-        ours, theirs = (_NOT_COMPARED.sub("", text)[:_COMPARED_CHARACTERS] for text in texts)
-        return ours.startswith(theirs) or theirs.startswith(ours)
+        ids = output.ids[:_COMPARED_TOKENS]
+        theirs = _NOT_COMPARED.sub("", output.text)[:_COMPARED_CHARACTERS]
+        for shown in ([token for token in ids if token not in self._special], ids):
+            spelled = b"".join(map(self.__getitem__, shown)).decode(errors="replace")
+            ours = _NOT_COMPARED.sub("", spelled)[:_COMPARED_CHARACTERS]
+            if ours.startswith(theirs) or theirs.startswith(ours):
+                return True
+        return False
 
 
 class Speller:

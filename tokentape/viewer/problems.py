@@ -30,6 +30,10 @@ _ADVICE: dict[tuple[Topic, str], str] = {
         EvidenceProblem.NOT_A_SAMPLE,
     ): "The call scored, searched or filled in text instead of "
     "sampling, so there is nothing to train on.",
+    (
+        Topic.EVIDENCE,
+        EvidenceProblem.ECHO_AMBIGUOUS,
+    ): "The reply cannot be told from the echo of its prompt. Leave echo off.",
     (Topic.EVIDENCE, EvidenceProblem.HIDDEN_INPUT): "The model read embeddings or a session that "
     "the prompt's ids do not hold, so a trainer would see another prompt.",
     **{(Topic.EVIDENCE, p): _BAD_LOGPROBS for p in EvidenceProblem if p.spares_ids},

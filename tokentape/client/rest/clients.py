@@ -129,6 +129,11 @@ class _Pages(Generic[T]):
         """For a trainer's rows: how many records the pages so far left out, by reason."""
         return self._listing.left_out
 
+    @property
+    def caveats(self) -> Counter[str]:
+        """For RL rows: how many records the pages so far kept with each caveat."""
+        return self._listing.caveats
+
 
 class Pages(_Pages[T]):
     """A list that is fetched as it is read. Reading a feed again gives what has changed since."""

@@ -82,11 +82,13 @@ class Listing(Generic[T]):
     params: Mapping[str, Any] = field(default_factory=dict)
     cursor: str | None = None
     left_out: Counter[str] = field(default_factory=Counter)
+    caveats: Counter[str] = field(default_factory=Counter)
 
     def page(self) -> Steps[tuple[list[T], str | None, bool]]:
         """Return the items after `cursor`, the next cursor, and whether more items follow."""
         page = yield Request("GET", self.path, {**self.params, "cursor": self.cursor})
         self.left_out.update(page.get("left_out"))
+        self.caveats.update(page.get("caveats"))
         return [self.parse(item) for item in page["data"]], page["next_cursor"], page["has_more"]
 
     def whole(self) -> Steps[list[T]]:

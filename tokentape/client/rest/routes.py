@@ -137,13 +137,14 @@ def rows(
     *,
     max_tokens: int | None = None,
     include: Collection[str] = (),
+    exclude: Collection[str] = (),
     scale_advantages: bool = False,
     cursor: str | None = None,
     **filters: Unpack[Filters],
 ) -> Listing[JsonObject]:
     """List records in a trainer's format, as a feed. Its `left_out` counts what has no row."""
     options = {"format": format, "max_tokens": max_tokens, "scale_advantages": scale_advantages}
-    params = query(filters) | options | {"include": names_in(include)}
+    params = query(filters) | options | {"include": names_in(include), "exclude": names_in(exclude)}
     return Listing(f"{API}/records", dict, params, cursor)
 
 

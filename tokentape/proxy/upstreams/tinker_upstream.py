@@ -15,7 +15,7 @@ from tinker.lib.retry_handler import RetryConfig
 
 from tokentape.engines.base import REFUSED
 from tokentape.engines.tinker import is_checkpoint, tokenizer_of
-from tokentape.engines.token_calls import Grammar, TokenCall, UnservableError
+from tokentape.engines.token_calls import EVIDENCE, Grammar, TokenCall, UnservableError
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.protocols.chat import CHAT
@@ -96,7 +96,7 @@ class TinkerUpstream(TokenUpstream):
         trajectory_id: str = "",
     ) -> Response:
         counted = jsonio.load_object(body) if path == self.engine.tokenize_path else None
-        if method == "POST" and (path == f"/v1{CHAT.path}" or "messages" in (counted or {})):
+        if method == "POST" and (path == f"/v1{CHAT.path}" or EVIDENCE in (counted or {})):
             return await super().request(method, path, query, headers, body, trajectory_id)
         if method == "GET" and path.startswith(("/health", "/v1/models")):
             try:

@@ -1,7 +1,7 @@
 """An upstream that answers Chat requests by its token route. Nothing above it can tell."""
 
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tokentape.engines.base import NO_EXTRAS, Description, Extras
 from tokentape.engines.reading import MISREAD
@@ -27,15 +27,21 @@ _UNLIKELY = "~"
 _PAST_THE_ROUTER = "Give the engines behind it as --upstream, once for each."
 
 
+@dataclass(slots=True)
+class _Learned:
+    """What calls have shown of an engine, which it does not say of itself."""
+
+    context_length: int | None = None
+    do_tags_bind: bool | None = None
+
+
 class TokenUpstream(Upstream):
     by_tokens = True
 
     def __init__(self, url: str, engine: str, key: str | None, *, route: TokenRoute) -> None:
         super().__init__(url, engine, key)
         self._route = route
-        self._stated_context: int | None = None
-        self._tags_bind: tuple[Description, bool] | None = None
-        """It holds until the engine is next asked about itself."""
+        self._learned: tuple[Description, _Learned] = (self.description, _Learned())
 
     async def request(
         self,
@@ -50,7 +56,7 @@ class TokenUpstream(Upstream):
         request = jsonio.load_object(body) if method == "POST" and (is_chat or is_count) else None
         if is_chat and request is None:
             raise RefusalError(400, "invalid_json", "The request body must be a JSON object.")
-        if request is None or not (is_chat or "messages" in request):
+        if request is None or not (is_chat or EVIDENCE in request):
             return await super().request(method, path, query, headers, body)
         try:
             plan, pieces = await self._plan(request, body)
@@ -60,6 +66,13 @@ class TokenUpstream(Upstream):
             return await self._chat(plan, pieces, headers, trajectory_id)
         except UnservableError as error:
             raise RefusalError(400, "unsupported_on_token_route", str(error)) from None
+
+    @property
+    def _known(self) -> _Learned:
+        """It is forgotten whenever the engine is asked about itself, since it may be another."""
+        if self._learned[0] is not self.description:
+            self._learned = (self.description, _Learned())
+        return self._learned[1]
 
     async def _plan(self, request: JsonObject, body: bytes) -> tuple[Plan, Pieces]:
         if self.engine.token_call is None or not self.is_discovered:
@@ -84,17 +97,19 @@ class TokenUpstream(Upstream):
         if dropped := [name for name in self.description.dropped if plan.request.get(name)]:
             raise UnservableError(f"The router drops {', '.join(dropped)}. {_PAST_THE_ROUTER}")
         asked = plan.request.get(EVIDENCE)
-        extras = Extras(**asked) if isinstance(asked, dict) else None
+        extras = None if asked is None else Extras(**asked)
         wanted, routing = extras or NO_EXTRAS, None
         if wanted.experts_per_token:
-            routing = self._route.routed.routing(trajectory_id, plan.prompt, wanted)
+            routing = self._route.routed.routing(
+                trajectory_id, plan.request.get("model"), plan.prompt, wanted
+            )
         order = self._order(plan, pieces, wanted, routing.first if routing else None)
         if plan.constraint:
             order = replace(order, grammar=await self._grammar(plan, pieces, headers))
         call = self._call(order)
         source, body = await self._start(call, headers)
         if not source.ok and (room := call.room_in(body.decode(errors="replace"))) and room > 0:
-            self._stated_context = len(plan.prompt) + room
+            self._known.context_length = len(plan.prompt) + room
             call = self._call(replace(order, room=room))
             source, body = await self._start(call, headers)
         if call.unavailable(source.status):
@@ -124,7 +139,7 @@ class TokenUpstream(Upstream):
 
     def _order(self, plan: Plan, pieces: Pieces, extras: Extras, experts_from: int | None) -> Order:
         request, described = plan.request, self.description
-        length = self._stated_context or self.context_length(request.get("model"))
+        length = self._known.context_length or self.context_length(request.get("model"))
         return Order(
             request,
             plan.prompt,
@@ -157,7 +172,7 @@ class TokenUpstream(Upstream):
 
     async def _do_tags_bind(self, plan: Plan, pieces: Pieces, headers: Headers) -> bool:
         """Neither an engine nor a router says so, so one token is sampled under such a tag."""
-        if not self._tags_bind or self._tags_bind[0] is not self.description:
+        if (known := self._known).do_tags_bind is None:
             request = jsonio.fields_set(plan.request, "model", "top_k") | {"max_tokens": 1}
             trial = self._call(Order(request, plan.prompt, grammar=grammars.only(_UNLIKELY)))
             source, body = await self._start(trial, headers)
@@ -168,8 +183,8 @@ class TokenUpstream(Upstream):
                 cause = error_message(jsonio.load_object(body) or {}) or f"HTTP {source.status}"
                 status = source.status if not source.ok else 502
                 raise RefusalError(status, "upstream_error", cause) from None
-            self._tags_bind = (self.description, sampled == _UNLIKELY)
-        return self._tags_bind[1]
+            known.do_tags_bind = sampled == _UNLIKELY
+        return known.do_tags_bind
 
     def _call(self, order: Order) -> TokenCall:
         assert self.engine.token_call

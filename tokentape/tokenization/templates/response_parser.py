@@ -5,7 +5,7 @@ field as plain text, which cannot fail. Each call is then parsed alone, and stay
 """
 
 import json
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, Literal, NamedTuple
 
 import regex
@@ -13,13 +13,16 @@ from transformers.utils.chat_parsing import ResponseParser, parse_response
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from tokentape.model import jsonio
-from tokentape.model.jsonio import JsonObject, as_object
+from tokentape.model.jsonio import JsonObject, as_object, objects
 
 _CALLS = "tool_calls"
 _REASONING = ("thinking", "reasoning", "reasoning_content")
 _DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
 # Their values are all text, so only a tool's schema says which is a number.
 _UNTYPED = ("xml-inline", "kv-lines")
+_REFERENCES = 4
+_TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", type(None): "null"}
+_SLICE = 2048
 _MORE_THAN_PUNCTUATION = regex.compile(r"[\w<]")
 
 
@@ -89,11 +92,16 @@ class ResponseTemplate:
         """Return none if it is malformed."""
         assert self._calls
         text = opening + body + closing * self._needs_close
-        schemas = tools if self._calls.content in _UNTYPED else None
+        schemas: Any = (
+            list(map(_with_plain_types, tools)) if self._calls.content in _UNTYPED else None
+        )
         try:
             if tags := self._calls.content_args.get("tag_pattern"):
                 skipped = regex.sub(tags, "", body, flags=regex.DOTALL)
-                if _MORE_THAN_PUNCTUATION.search(skipped):
+                keys = [found["key"] for found in regex.finditer(tags, body, flags=regex.DOTALL)]
+                may_repeat = self._calls.content_args.get("merge_duplicates")
+                is_repeated = len(set(keys)) < len(keys) and not may_repeat
+                if is_repeated or _MORE_THAN_PUNCTUATION.search(skipped):
                     return []
             return _calls_of(parse_response(text, self._one_call, prefix="", tools=schemas)[_CALLS])
         except (ValueError, LookupError, TypeError, RecursionError, regex.error):
@@ -117,6 +125,9 @@ class ReplyParser:
         self._is_in_text = self._has_called = False
 
     def feed(self, text: str) -> list[Part]:
+        if len(text) > _SLICE:  # Some searches take quadratic time in what they are given at once.
+            slices = (text[at : at + _SLICE] for at in range(0, len(text), _SLICE))
+            return [part for piece in slices for part in self.feed(piece)]
         events = self._parser.feed(text)
         # Nearly every token only adds to the newest text.
         if len(events) == 1 and (text := events[0].get("text", "")) and not self._prefilled:
@@ -128,7 +139,7 @@ class ReplyParser:
 
     def finish(self, text: str, terminator: str, *, is_cut: bool) -> list[Part]:
         """Take the last text. A template may need the token that ended the turn to close a call."""
-        parts = self._parts(self._parser.feed(text))
+        parts = self.feed(text)
         events = self._parser.feed(terminator)
         # Only here is a call closed for no other reason than that the text has run out.
         events += [event | {"is_last": True} for event in self._parser.finalize()[1]]
@@ -186,6 +197,33 @@ class ReplyParser:
 def _loaded(fields: JsonObject) -> Any:
     """The prefix that these are given is cut already."""
     return load_response_template({"start_anchor_pattern": r"\A", "fields": fields})
+
+
+def _with_plain_types(tool: JsonObject) -> JsonObject:
+    """transformers follows no `$ref`, and reads no type from an `enum`."""
+    function = tool["function"]
+    root = as_object(function.get("parameters"))
+    named = as_object(root.get("properties")).items()
+    properties = {name: {"type": _types(schema, root, _REFERENCES)} for name, schema in named}
+    return {"name": function["name"], "parameters": {"properties": properties}}
+
+
+def _types(schema: Any, root: JsonObject, depth: int) -> list[Any]:
+    schema = as_object(schema)
+    stated = schema.get("type") or []
+    types = list(stated) if isinstance(stated, list) else [stated]
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    if not types and isinstance(values, list):
+        types = [_TYPE_NAMES[type(value)] for value in values if type(value) in _TYPE_NAMES]
+    types += ["object"] * ("properties" in schema) + ["array"] * ("items" in schema)
+    types += ["null"] * bool(schema.get("nullable"))
+    inner = [part for key in ("anyOf", "oneOf", "allOf") for part in objects(schema.get(key))]
+    if str(schema.get("$ref")).startswith("#"):
+        path = schema["$ref"].split("/")[1:]
+        inner.append(reduce(lambda place, key: as_object(place.get(key)), path, root))
+    types += [name for part in inner if depth for name in _types(part, root, depth - 1)]
+    # A float would round a long integer.
+    return ["integer"] * ("number" in types) + types
 
 
 def _calls_of(value: Any) -> list[ToolCall]:

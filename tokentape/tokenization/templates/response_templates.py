@@ -33,6 +33,11 @@ def _tagged(opening: str, argument: str, closing: str, **reading: object) -> Jso
     )
 
 
+def _value(next_argument: str) -> str:
+    """One that is never closed must not take the next argument in."""
+    return rf"(?P<value>(?:(?!{next_argument}).)*?)"
+
+
 def _last_or_before(block_end: str, next_call: str) -> str:
     """DeepSeek puts a block around its calls. The first takes its start, and the last its end."""
     return rf"{_BLANK}(?:{block_end}|(?={next_call}|<｜end▁of▁sentence｜>)|\Z)"
@@ -53,12 +58,12 @@ _CALLS = {
     ),
     "Qwen3-Coder, Qwen3.5 and 3.6": _tagged(
         rf"<tool_call>{_BLANK}<function={_NAME}>",
-        r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
+        rf"<parameter=(?P<key>[^<>\n]+)>\n?{_value('<parameter=')}\n?</parameter>",
         rf"</function>{_BLANK}</tool_call>",
     ),
     "GLM": _tagged(
         rf"<tool_call>{_NAME}(?![^\s<])",
-        r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+        rf"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>{_value('<arg_key>')}</arg_value>",
         "</tool_call>",
     ),
     "Llama 3": _call(
@@ -75,7 +80,7 @@ _CALLS = {
     "DeepSeek V3.2 and V4": _tagged(
         rf'(?:(?:\n\n)?<{_DSML_BLOCK}{_BLANK})?<｜DSML｜ ?invoke name="{_NAME}">',
         r'<｜DSML｜ ?parameter name="(?P<key>[^"]+)" string="(?P<is_text>true|false)">'
-        r"(?P<value>.*?)</｜DSML｜ ?parameter>",
+        f"{_value('<｜DSML｜')}</｜DSML｜ ?parameter>",
         "</｜DSML｜ ?invoke>" + _last_or_before(f"</{_DSML_BLOCK}", "<｜DSML｜ ?invoke"),
         value_parser_by={"group": "is_text", "parsers": {"false": {"name": "json"}}},
     ),
