@@ -7,11 +7,14 @@ import pytest
 from tests.support import toy, toy_tokenizer
 from tests.support.postgres import free_port
 from tests.support.servers import run
+from tests.support.toy_model import ToyModel
 from tokentape.app.doctor import examine
 
 
 def engine(*, drops=(), reads_ids=True, takes_tools=True):
     """Return an `answer` that runs the toy tokenizer, and leaves the fields `drops` out."""
+
+    scoring = ToyModel()
 
     def without(value):
         if isinstance(value, dict):
@@ -20,6 +23,8 @@ def engine(*, drops=(), reads_ids=True, takes_tools=True):
 
     def answer(seen, reply):
         request = seen.json
+        if request.get("ignore_eos") or "prompt_logprobs" in request:
+            return scoring.answer(seen, reply)
         if "tools" in request and not takes_tools:
             return reply.send({"error": {"message": "no tool parser"}}, 400)
         for call in (c for m in request.get("messages", []) for c in m.get("tool_calls", [])):
@@ -29,6 +34,8 @@ def engine(*, drops=(), reads_ids=True, takes_tools=True):
         )
         ids = sent if isinstance(sent, list) and reads_ids else toy_tokenizer.prompt_ids(request)
         whole = toy.completion(request, {"content": "x"}, ids=(ids, [20, 2]))
+        for at, entry in enumerate(whole["choices"][0]["logprobs"]["content"]):
+            entry["logprob"] = scoring.logprobs([*ids, 20][: len(ids) + at])[[20, 2][at]]
         chunks = toy.chunks(whole)
         if "prompt" in request:
             choice = {"index": 0, "text": "x", "finish_reason": "stop", "token_ids": [20, 2]}
@@ -52,7 +59,10 @@ def test_a_sound_engine_passes_and_the_users_store_is_left_alone(upstream, tmp_p
 
     result = run("doctor", f"--upstream={upstream.url}", cwd=tmp_path)
 
-    assert [line.split()[0] for line in result.stdout.splitlines()[1:]] == ["ok"] * 9, result.stdout
+    assert [line.split()[0] for line in result.stdout.splitlines()[1:]] == ["ok"] * 10, (
+        result.stdout
+    )
+    assert "pass --logprobs-mode raw" in result.stdout
     assert (result.returncode, [path.name for path in tmp_path.iterdir()]) == (0, ["tokenizer"])
 
 

@@ -9,7 +9,10 @@ pytestmark = pytest.mark.live
 def test_a_stock_engine_passes_every_check(engine):
     result = run("doctor", f"--upstream={engine_url(engine)}")
 
-    assert [line.split()[0] for line in result.stdout.splitlines()[1:]] == ["ok"] * 9, result.stdout
+    assert [line.split()[0] for line in result.stdout.splitlines()[1:]] == ["ok"] * 10, (
+        result.stdout
+    )
+    assert f"--logprobs-mode {'raw' if engine == 'vllm' else 'processed'}" in result.stdout
     assert result.returncode == 0
 
 

@@ -169,21 +169,6 @@ def test_an_older_sglang_gives_ids_for_whole_replies_without_the_flag(engine, ta
     assert tape.records(proxied)[0]["content_attribution_complete"]
 
 
-@pytest.fixture(scope="module")
-def special():
-    """Starts an engine with other flags, and stops it once the next one is wanted."""
-    running = []
-
-    def start(*arguments):
-        if arguments not in running:
-            lab.__wrapped__("down", "--port", "18105")
-            running[:] = [arguments]
-        return lab.__wrapped__("up", "--port", "18105", *arguments)
-
-    yield start
-    lab.__wrapped__("down", "--port", "18105")
-
-
 def three_turns(tape, model, **fields):
     messages = [user("Hi SAY[hello]")]
     for turn in range(3):

@@ -12,6 +12,9 @@ import httpx
 from tokentape.app.server import App
 from tokentape.app.serving import bind, serving
 from tokentape.app.settings import ServerSettings
+from tokentape.app.verifying.run import verify
+from tokentape.app.verifying.scorer import WHOLE_DISTRIBUTION, ScoringError, scoring
+from tokentape.client.record import Record
 from tokentape.engines.registry import engine_named, is_listed
 from tokentape.model import jsonio
 from tokentape.model.exchange import EvidenceProblem, Protocol
@@ -60,21 +63,22 @@ def examine(values: dict[str, Any], model: str | None) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory() as folder:
         own: dict[str, Any] = {"data_dir": Path(folder), "db": None, "no_worker": True}
         # Not from the environment, whose keys, pins and database are those of a real server.
-        app = App(ServerSettings.model_construct(**values | own))
+        settings = ServerSettings.model_construct(**values | own)
+        app = App(settings)
         with (
             serving(app, bind("127.0.0.1", 0)) as url,
             httpx.Client(base_url=url, timeout=120, trust_env=False) as client,
         ):
             try:
-                yield from _Examination(client, model, values.get("token_route")).findings()
+                yield from _Examination(client, model, settings).findings()
             except httpx.HTTPError as error:
                 fix = "Try again when the engine is less busy, and read its log."
                 yield Finding("Engine", Verdict.FAILED, f"A call broke off: {error!r}", fix)
 
 
 class _Examination:
-    def __init__(self, client: httpx.Client, model: str | None, by_tokens: Any) -> None:
-        self._by_tokens = bool(by_tokens)
+    def __init__(self, client: httpx.Client, model: str | None, settings: ServerSettings) -> None:
+        self._settings, self._by_tokens = settings, settings.token_route
         self._client = client
         self._model = model
 
@@ -98,6 +102,37 @@ class _Examination:
             # Not the ids that the messages give, or an engine that ignores them would pass.
             yield from self._token_in(chat["engine"], ids[:1] + ids)
             yield self._parity(has_tools=tools["status"] == "complete")
+            if (
+                engine_named(chat["engine"]).has_completions
+                and not chat["generations"][0]["evidence_problem"]
+            ):
+                yield self._logprobs(self._call(_CHAT, messages=_QUESTION, **WHOLE_DISTRIBUTION))
+
+    def _logprobs(self, exchange: JsonObject) -> Finding:
+        """Verify one record, as `tokentape verify` would."""
+        settings, check = self._settings, "Logprobs"
+        records = map(Record.from_json, self._read(exchange["trajectory_id"], "records"))
+        try:
+            with scoring(settings.upstream[0], exchange["engine"], settings.upstream_key) as scorer:
+                result = verify(
+                    scorer, records, 1, weight_version=None, announced_version=None, tolerance=None
+                )
+        except ScoringError as error:
+            fix = "This matters only to tokentape verify, which needs the engine to score a prompt."
+            return Finding(check, Verdict.WARNING, f"Not scored again: {error}", fix)
+        if result is None:
+            return Finding(check, Verdict.WARNING, "The call gave no record.")
+        mode = (
+            f"They are {result.calibration.mode}: pass --logprobs-mode {result.calibration.mode}."
+        )
+        if not result.compared:
+            fix = "Serve some calls, and run tokentape verify."
+            return Finding(check, Verdict.WARNING, f"None could be compared. {mode}", fix)
+        detail = f"Scored again, {len(result.errors)} are within {result.errors.max():.0e}. {mode}"
+        if result.mismatches:
+            fix = "That is more than the engine's noise. Check that all its workers have one model."
+            return Finding(check, Verdict.FAILED, detail, fix)
+        return Finding(check, Verdict.OK, detail)
 
     def _reach(self) -> Finding:
         response = self._client.get("/v1/models")

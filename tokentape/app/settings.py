@@ -158,7 +158,7 @@ def parse_pins(pairs: list[str]) -> JsonObject:
         raise ValueError(f"{problem['loc'][0]}: {cause}") from None
 
 
-class UpstreamSettings(Settings):
+class EngineSettings(Settings):
     upstream: Annotated[list[str], BeforeValidator(_as_list), AfterValidator(_check_upstreams)] = (
         Field(
             default=[],
@@ -170,6 +170,9 @@ class UpstreamSettings(Settings):
     engine: Literal["auto", *ENGINES] = Field(  # type: ignore[valid-type]
         default="auto", description="What the upstreams are. By default they are asked."
     )
+
+
+class UpstreamSettings(EngineSettings):
     token_route: bool = Field(
         default=False,
         description="Render prompts and parse replies here, and send the engine only token ids. "

@@ -2,7 +2,6 @@
 
 import os
 import signal
-from collections import Counter
 from datetime import UTC, datetime, timedelta
 from time import sleep
 from typing import Annotated
@@ -16,7 +15,7 @@ from tokentape.app.store import synced_database
 from tokentape.capture_store.database import StoreError, StoreUnavailableError
 from tokentape.capture_store.export_cursors import CursorBusyError
 from tokentape.cli.options import FilterOptions
-from tokentape.cli.output import CommandError, err, out
+from tokentape.cli.output import CommandError, err, listed, out
 from tokentape.export import run
 from tokentape.export.files import ExportError, FileType
 from tokentape.export.run import DEFAULT_IDLE_SECONDS, DEFAULT_SHARD_MB, ExportRequest
@@ -173,19 +172,15 @@ def _report(result: run.Exported, request: ExportRequest) -> None:
         )
     for title, counts in (("Left out", result.left_out), ("Withdrawn", result.withdrawn)):
         if counts:
-            out.print(f"{title}: {_listed(counts)}.")
+            out.print(f"{title}: {listed(counts)}.")
     if result.caveats:
-        out.print(f"Kept, unless named with --exclude: {_listed(result.caveats)}.")
+        out.print(f"Kept, unless named with --exclude: {listed(result.caveats)}.")
     if result.left_out[LeftOut.NO_RECORDS] and format in (Format.RECORDS, Format.TRL_SFT):
         out.print("Calls without ids, such as imported chats, need a tokenizer: see --tokenizer.")
     if result.waiting:
         out.print(f"Neither finished nor idle yet: {counted(result.waiting, 'trajectory')}.")
     if format is Format.TRL_SFT and len(result.models) > 1:
-        models = _listed(result.models)
+        models = listed(result.models)
         out.print(
             f"The ids are of several models: {models}. If their vocabularies differ, pass --model."
         )
-
-
-def _listed(counts: Counter[str]) -> str:
-    return ", ".join(f"{count:,} {printable(name)}" for name, count in counts.most_common())

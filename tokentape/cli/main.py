@@ -8,7 +8,7 @@ import typer
 
 from tokentape.app import logs
 from tokentape.capture_store.database import StoreError
-from tokentape.cli import demo, doctor, export, imports, inspect, maintenance, serve
+from tokentape.cli import demo, doctor, export, imports, inspect, maintenance, serve, verify
 from tokentape.cli.options import with_settings
 from tokentape.cli.output import CommandError, err, out
 from tokentape.model.libraries import LibraryVersionError
@@ -28,6 +28,7 @@ for _command in (
     maintenance.prune,
     maintenance.migrate,
     serve.serve,
+    verify.verify,
 ):
     app.command(_command.__name__.removesuffix("_"))(with_settings(_command))
 

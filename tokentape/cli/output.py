@@ -1,6 +1,11 @@
 """What commands print."""
 
+from collections import Counter
+from typing import Any
+
 from rich.console import Console
+
+from tokentape.model.names import printable
 
 # Markup and emoji codes are off, so that users' text stays text.
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -13,3 +18,7 @@ class CommandError(Exception):
     def __init__(self, message: str, status: int = 1) -> None:
         super().__init__(message)
         self.status = status
+
+
+def listed(counts: Counter[Any]) -> str:
+    return ", ".join(f"{count:,} {printable(name)}" for name, count in counts.most_common())

@@ -148,6 +148,10 @@ class Engine:
     )
     """What `doctor` says if they are missing."""
     token_call: type[TokenCall] | None = None
+    processes_raw_logprobs = False
+    """Whether even its raw logprobs are from after grammars, penalties and biases."""
+    truncates_processed_logprobs = True
+    """Whether its processed ones are normalized over what `top_p` and `top_k` have left."""
     shapes_experts = True
     """Whether its routed experts say how many layers they have."""
 

@@ -87,7 +87,8 @@ class Sglang(Engine):
         "the logprobs of tokens that have no text."
     )
     token_call = SglangTokenCall
-    shapes_experts = False
+    processes_raw_logprobs = True
+    shapes_experts = truncates_processed_logprobs = False
 
     def __init__(self, *, by_tokens: bool = False) -> None:
         super().__init__(by_tokens=by_tokens)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tokentape.engines.token_calls import Order, Output, TokenCall
+from tokentape.engines.token_calls import Order, Output, Score, TokenCall
 from tokentape.model import jsonio
-from tokentape.model.exchange import Experts
+from tokentape.model.exchange import Experts, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, fields_set, without_nulls
 from tokentape.protocols.choices import error_body
 
@@ -60,8 +60,7 @@ class SglangTokenCall(TokenCall):
             "return_logprob": True,
             "top_logprobs_num": order.top_logprobs,
         }
-        if adapter := str(request.get("model")).partition(":")[2].strip():
-            self.body["lora_path"] = adapter
+        self.body |= _adapter(request)
         if order.experts_from is not None:
             self.body["return_routed_experts"] = True
             self.body["routed_experts_start_len"] = order.experts_from
@@ -96,6 +95,23 @@ class SglangTokenCall(TokenCall):
     def decode_experts(encoded: str, layers: int, per_token: int) -> Experts:
         numbers = np.frombuffer(base64.b64decode(encoded), "<i4")
         return numbers.reshape(-1, layers, per_token).astype(np.int16)
+
+    @staticmethod
+    def scoring(weights: JsonObject, ids: TokenIds, start: int, top: int) -> tuple[str, JsonObject]:
+        body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 1}, "return_logprob": True}
+        # The first token from there on gets no score.
+        body |= {"logprob_start_len": start - 1, "top_logprobs_num": top}
+        return "/generate", weights | _adapter(weights) | body
+
+    @staticmethod
+    def scores_in(response: Any, ids: TokenIds, start: int) -> list[Score]:
+        meta = response["meta_info"]
+        scores = meta["input_token_logprobs"][1:]
+        if [score[1] for score in scores] != ids[start:].tolist():
+            raise ValueError("it scored other ids")
+        rows = (meta.get("input_top_logprobs") or [None])[1:] or [[]] * len(scores)
+        pairs = zip(scores, rows, strict=True)
+        return [Score(float(score[0]), [top[0] for top in row or ()]) for score, row in pairs]
 
     def _read(self, body: JsonObject) -> None:
         meta, ids = body["meta_info"], body["output_ids"]
@@ -138,6 +154,11 @@ class SglangTokenCall(TokenCall):
             "completion_tokens": sum(self._sampled),
             "prompt_tokens_details": {"cached_tokens": cached or meta.get("cached_tokens", 0)},
         }
+
+
+def _adapter(request: JsonObject) -> JsonObject:
+    name = str(request.get("model")).partition(":")[2].strip()
+    return {"lora_path": name} if name else {}
 
 
 def _update(held: list[Any], last: list[Any], total: int) -> None:

@@ -83,6 +83,13 @@ class Output:
     routed_experts: str | None = None
 
 
+class Score(NamedTuple):
+    """The raw logprob of a token that the engine was given, and those of the likeliest there."""
+
+    logprob: float
+    top: list[float]
+
+
 class TokenCall:
     """One request for an order, and the reader of its response. No I/O."""
 
@@ -127,6 +134,15 @@ class TokenCall:
     @staticmethod
     def decode_experts(encoded: str, layers: int, per_token: int) -> Experts:
         """Raise ValueError if they have no shape of their own, and do not fit this one."""
+        raise NotImplementedError
+
+    @staticmethod
+    def scoring(weights: JsonObject, ids: TokenIds, start: int, top: int) -> tuple[str, JsonObject]:
+        """Return the path and body that ask for the scores of `ids[start:]` under these weights."""
+        raise NotImplementedError
+
+    @staticmethod
+    def scores_in(response: Any, ids: TokenIds, start: int) -> list[Score]:
         raise NotImplementedError
 
     def _read(self, body: JsonObject) -> None:

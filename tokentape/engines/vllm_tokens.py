@@ -7,13 +7,14 @@ sampling masks and a stream's routed experts, and new releases open it only on r
 import base64
 import io
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 
 from tokentape.engines.evidence import likeliest, read_ids
-from tokentape.engines.token_calls import Order, Output, TokenCall, UnservableError
+from tokentape.engines.token_calls import Order, Output, Score, TokenCall, UnservableError
 from tokentape.model import jsonio
-from tokentape.model.exchange import Experts
+from tokentape.model.exchange import Experts, TokenIds
 from tokentape.model.jsonio import JsonObject, fields_set
 
 _GENERATE = "/inference/v1/generate"
@@ -78,6 +79,22 @@ class VllmTokenCall(TokenCall):
     def decode_experts(encoded: str, layers: int, per_token: int) -> Experts:
         experts: Experts = np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)
         return experts
+
+    @staticmethod
+    def scoring(weights: JsonObject, ids: TokenIds, start: int, top: int) -> tuple[str, JsonObject]:
+        return "/v1/completions", weights | {"prompt": ids, "max_tokens": 1, "prompt_logprobs": top}
+
+    @staticmethod
+    def scores_in(response: Any, ids: TokenIds, start: int) -> list[Score]:
+        rows = response["choices"][0]["prompt_logprobs"][start:]
+        return [
+            Score(
+                float(row[str(token)]["logprob"]),
+                # The given token is listed too, however unlikely it is.
+                [each["logprob"] for each in row.values() if each["rank"] <= len(row)],
+            )
+            for token, row in zip(ids[start:].tolist(), rows, strict=True)
+        ]
 
     def _max_tokens(self) -> object:
         """Unlike Chat, Completions takes no limit for a limit of 16."""

@@ -145,13 +145,13 @@ def caveats_of(record: Record) -> list[Caveat]:
     spans = [span for g in trained for span in g.weight_versions or [{}]]
     holds = {
         Caveat.GRAMMAR: any(GRAMMAR in g.sampling for g in trained),
-        Caveat.TRUNCATION: any(_truncates(g.sampling) for g in trained),
+        Caveat.TRUNCATION: any(truncates(g.sampling) for g in trained),
         Caveat.NO_WEIGHT_VERSION: any(span.get("version") is None for span in spans),
     }
     return [caveat for caveat in Caveat if holds[caveat]]
 
 
-def _truncates(sampling: JsonObject) -> bool:
+def truncates(sampling: JsonObject) -> bool:
     """Whether some tokens could not be drawn at all."""
     everything = {"top_p": (1,), "top_k": (0, -1), "min_p": (0,)}
     lists = sampling.get("allowed_token_ids") or sampling.get("bad_words")

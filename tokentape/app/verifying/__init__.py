@@ -1,0 +1,1 @@
+"""`tokentape verify`: having an engine score stored tokens again."""
