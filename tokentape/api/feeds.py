@@ -25,7 +25,7 @@ from tokentape.capture_store import queries
 from tokentape.capture_store.overview import collect_stats
 from tokentape.capture_store.records import stale_ids
 from tokentape.formats.registry import Format, FormatOptions, Shaper
-from tokentape.formats.selection import Caveat, FormatError, Include, LeftOut, TrajectoryData
+from tokentape.formats.selection import Caveat, FormatError, Include, LeftOut, TrajectoryData, named
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.trajectory import TrajectoryInfo
 
@@ -99,7 +99,7 @@ def feed_records(
         if has_more:
             break
     position = encode_cursor(revision, name, delivered, shaper.model or "")
-    counts = {"left_out": dict(left_out), "caveats": dict(caveats)}
+    counts = {"left_out": named(left_out), "caveats": named(caveats)}
     return Json({"data": found, "next_cursor": position, "has_more": has_more} | counts)
 
 

@@ -7,7 +7,7 @@ from typing import Any, SupportsFloat, TypeVar
 
 from tokentape.client.tokenizing import Options, built_records, one_model, tokenizers_for
 from tokentape.formats.registry import Format, FormatOptions, Shaper
-from tokentape.formats.selection import Baseline, Caveat, Include, TrajectoryData
+from tokentape.formats.selection import Baseline, Caveat, Include, TrajectoryData, named
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.record import Record, labelled
@@ -78,8 +78,8 @@ def to_rows(
             )
         shaped = shaper.shape(source)
         rows += shaped.rows
-        rows.left_out.update({str(reason): count for reason, count in shaped.left_out.items()})
-        rows.caveats.update({str(caveat): count for caveat, count in shaped.caveats.items()})
+        rows.left_out.update(named(shaped.left_out))
+        rows.caveats.update(named(shaped.caveats))
     return rows
 
 

@@ -140,6 +140,11 @@ def imitation_mask(record: Record) -> NDArray[np.uint8]:
     return mask
 
 
+def named(counts: Counter[LeftOut] | Counter[Caveat]) -> dict[str, int]:
+    """With other keys than plain strings, orjson would leave a whole page to the slow encoder."""
+    return {str(name): count for name, count in counts.items()}
+
+
 def caveats_of(record: Record) -> list[Caveat]:
     trained = [generation for generation in record.generations if generation.trained]
     spans = [span for g in trained for span in g.weight_versions or [{}]]
