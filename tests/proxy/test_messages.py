@@ -18,6 +18,7 @@ from tests.support.messages import (
     tool_use,
     turn,
 )
+from tokentape.engines import exchanges
 from tokentape.proxy import downstream
 
 HI = request(toy.user("Hi"))
@@ -227,3 +228,23 @@ def test_a_request_that_offers_only_a_hosted_search_is_refused(tape, upstream, s
         client_of(tape).messages.create(**HI, tools=[WEB_SEARCH], stream=stream)
 
     assert not upstream.seen
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_agent_is_told_the_stored_end_and_not_the_engines_word(
+    tape, upstream, monkeypatch, stream
+):
+    def judged_as_cut(*arguments, read=exchanges.read_generations):
+        (generation,) = read(*arguments)
+        generation.finish_reason = "length"
+        return [generation]
+
+    monkeypatch.setattr(exchanges, "read_generations", judged_as_cut)
+    whole = toy.completion(HI, {"tool_calls": [toy.tool_call("a", '{"a": 1}')]}, "tool_calls")
+    upstream.answer = lambda _, r: r.stream(toy.chunks(whole)) if stream else r.send(whole)
+
+    answer = tape.post("/v1/messages", json=HI | {"stream": stream})
+
+    ending = checked_events(answer.content)[-2]["delta"] if stream else answer.json()
+    assert ending["stop_reason"] == "max_tokens"
+    assert tape.only_exchange()["response"]["content"][0]["input"] == {"INVALID_JSON": '{"a": 1'}

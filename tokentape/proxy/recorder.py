@@ -17,6 +17,7 @@ from tokentape.model.exchange import PRESERVE_NOTE, EvidenceProblem, Exchange, S
 from tokentape.model.jsonio import Document, JsonObject
 from tokentape.model.names import new_id
 from tokentape.preserve.preserver import Preserver
+from tokentape.protocols.replies import first_choice
 from tokentape.proxy.admission.previous import Responses
 from tokentape.proxy.asgi import RefusalError, redact
 from tokentape.proxy.attempt import Attempt
@@ -198,6 +199,11 @@ def exchange_of(
     exchange.protocol = call.wire.protocol
     if call.translation and (attempt.translation or not call.translation.has_stand_ins):
         exchange.chat_body = Document.of(call.translation.chat_request)
+    if attempt.translation and exchange.generations:
+        # An engine may misreport its end. The agent is told the end that is stored.
+        first_choice(outcome.response or {})["finish_reason"] = exchange.generations[
+            0
+        ].finish_reason
     response = attempt.answer(outcome)
     is_untouched = response is outcome.response and outcome.raw
     body = outcome.raw if response is None or is_untouched else jsonio.dumps(response)
