@@ -92,6 +92,22 @@ def test_a_response_that_is_continued_in_another_run_stays_in_its_own(tape):
     assert by_run(tape) == {"s1": 1, "s2": 1}
 
 
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_call_that_names_only_a_response_stays_in_that_ones_run(
+    tape, start_tape, upstream, db_url, tmp_path, elsewhere
+):
+    other = tape
+    if elsewhere:
+        other = start_tape(upstream=upstream.url, db=db_url, data_dir=tmp_path / "other")
+    body = {"model": "policy", "input": "Go"}
+    firsts = [tape.post(f"/r/{run}/t/a/v1/responses", json=body).json() for run in ("s1", "s2")]
+
+    for first in firsts:
+        other.post("/v1/responses", json=body | {"previous_response_id": first["id"]})
+
+    assert by_run(tape) == {"s1": 2, "s2": 2}
+
+
 def test_a_call_that_names_only_its_run_joins_that_runs_trajectory(tape):
     for base in ("/r/s1/t/a", "/r/s2/t/a"):
         tape.chat(GO, base)

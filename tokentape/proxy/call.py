@@ -71,9 +71,10 @@ async def with_translation(call: Call, responses: Responses, *, needed: bool) ->
         request, previous, caller = call.request, None, call.identity.caller
         if (response_id := request.get("previous_response_id")) is not None:
             async with asyncio.timeout(None if needed else _NATIVE_LOOKUP_SECONDS):
-                exchange = await responses.find(str(response_id), caller)
-            if exchange:
+                exchange, run = await responses.find(str(response_id), caller) or (None, None)
+            if exchange and call.identity.trajectory is None:
                 identity = call.identity.or_in(exchange.trajectory_id, GroupedBy.PREVIOUS_RESPONSE)
+                identity = identity._replace(run=identity.run or run)
                 call = replace(call, identity=identity)
             previous = _continuable(exchange, response_id)
         if needed and (named := referenced_responses(request)):

@@ -113,7 +113,7 @@ class CallRecorder:
         if self._preserver and attempt.preserved:
             links.reply_keys += self._preserver.settle(attempt.preserved, exchange)
         with sparing_the_call("A response could not be kept in memory."):
-            self.responses.remember(exchange, identity.caller)
+            self.responses.remember(exchange, identity.run, identity.caller)
         if attempt.engine.gives_evidence and exchange.status is Status.COMPLETE:
             if attempt.refused:
                 self._note_refusal(exchange, *attempt.refused, attempt.call.secret)

@@ -2,11 +2,13 @@
 
 import asyncio
 from contextlib import suppress
+from typing import NamedTuple
 
 from cachetools import FIFOCache
 
 from tokentape.capture_store.database import StoreError
 from tokentape.capture_store.queries import find_response
+from tokentape.capture_store.trajectories import find_row
 from tokentape.cluster.membership import Cluster
 from tokentape.model.exchange import Exchange, Protocol, Status
 from tokentape.proxy.asgi import RefusalError
@@ -14,35 +16,44 @@ from tokentape.proxy.asgi import RefusalError
 _MAX_BYTES = 32 << 20
 
 
+class Answered(NamedTuple):
+    exchange: Exchange
+    run: str | None
+    """Without it, the exchange's trajectory may be a name that several runs use."""
+
+
 class Responses:
     """Keeps the newest in memory, so that a conversation goes on while the database is away."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._recent: FIFOCache[tuple[str, str], Exchange] = FIFOCache(_MAX_BYTES, _size)
+        self._recent: FIFOCache[tuple[str, str], Answered] = FIFOCache(_MAX_BYTES, _size)
 
-    def remember(self, exchange: Exchange, caller: str) -> None:
+    def remember(self, exchange: Exchange, run: str | None, caller: str) -> None:
         is_complete = exchange.status is Status.COMPLETE
         if exchange.protocol is Protocol.RESPONSES and is_complete and exchange.response_id:
             with suppress(ValueError):  # It is larger than the whole cache.
-                self._recent[exchange.response_id, caller] = exchange
+                self._recent[exchange.response_id, caller] = Answered(exchange, run)
 
-    async def find(self, response_id: str, caller: str) -> Exchange | None:
+    async def find(self, response_id: str, caller: str) -> Answered | None:
         recent = self._recent.get((response_id, caller))
         return recent or await asyncio.to_thread(self._lookup, response_id, caller)
 
     async def body(self, response_id: str, caller: str) -> bytes:
-        exchange = await self.find(response_id, caller)
-        return exchange.response_body.raw if exchange else b""
+        found = await self.find(response_id, caller)
+        return found.exchange.response_body.raw if found else b""
 
-    def _lookup(self, response_id: str, caller: str) -> Exchange | None:
-        def stored() -> Exchange | None:
+    def _lookup(self, response_id: str, caller: str) -> Answered | None:
+        def stored() -> Answered | None:
             with self._cluster.database.reading() as connection:
-                return find_response(connection, response_id, caller)
+                if (exchange := find_response(connection, response_id, caller)) is None:
+                    return None
+                row = find_row(connection, exchange.trajectory_id)
+            return Answered(exchange, row.named_run if row else None)
 
         try:
-            if exchange := stored():
-                return exchange
+            if found := stored():
+                return found
             self._cluster.sync()  # It may still be in a journal.
             return stored()
         except StoreError as error:
@@ -50,7 +61,8 @@ class Responses:
             raise RefusalError(503, "store_unavailable", message) from error
 
 
-def _size(exchange: Exchange) -> int:
+def _size(answered: Answered) -> int:
+    exchange = answered.exchange
     bodies = (exchange.request_body, exchange.response_body, exchange.chat_body)
     # Twice the bodies, for the ids that come with them.
     return 2 * sum(len(body.raw) for body in bodies if body)
