@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.draws import A, B, draw, trained_ids
-from tests.support.toy_tokenizer import a, b, chat, chat_model
+from tests.support.toy_tokenizer import TEMPLATE, a, b, chat, chat_model
 from tokentape import TokenFlag
 from tokentape.model.exchange import EvidenceProblem, Protocol
 from tokentape.tokenization.composer import tokenize_messages
@@ -62,6 +62,7 @@ def test_prompt_ids_are_kept_and_only_the_output_is_rendered():
         pytest.param("xy", [b"w", b"x", b"y"], [20, 21], [-2, -3], id="one run"),
         pytest.param("x", [b"x", b"x"], [20], [NAN], id="two runs"),
         pytest.param("xy", [b"xy"], [20, 21], [NAN, NAN], id="a piece that is no token"),
+        pytest.param("xyz", [b" x", b"y", b"z"], [20, 21, 22], [NAN, -2, -3], id="trimmed"),
         pytest.param("xy", [b"x", b"z"], [20, 21], [NAN, NAN], id="other text"),
         pytest.param("xy", [b"x", b"y", b"\xff"], [20, 21], [NAN, NAN], id="invalid bytes"),
     ],
@@ -150,3 +151,20 @@ def test_a_plain_message_list_has_content_but_no_evidence():
 
     assert record.token_ids.tolist() == A[0] + A[1]
     assert record.flags.tolist() == [0, C, 0, ASSISTANT | C, ASSISTANT | C, ASSISTANT | X | C]
+
+
+def test_logprobs_outlast_a_template_that_trims_the_reply():
+    trimming = chat_model(TEMPLATE.replace("{{ m.content }}", "{{ m.content | trim }}"))
+    call = a(reply={"content": "xy\n"}, generation=scored(b"x", b"y", b"\n"))
+
+    (record,) = build_records([call], Tokenizers(trimming))
+
+    assert record.token_ids[3:].tolist() == [20, 21, 2]
+    assert record.logprobs[3:5].tolist() == [-1, -2]
+
+
+def test_a_refusal_beside_content_is_kept_with_its_logprobs():
+    (record,) = build(a(reply={"content": "x", "refusal": "y"}, generation=scored(b"x", b"y")))
+
+    assert record.token_ids[3:].tolist() == [20, 21, 2]
+    assert record.logprobs[3:5].tolist() == [-1, -2]

@@ -51,6 +51,9 @@ def tokenize_messages(
     exchanges = [samples[index].exchange for index in sorted(samples)]
     chat_model = _find(tokenizers, model, list(samples.values()))
     request = tokenizers.applied_to(request) | {"add_generation_prompt": False}
+    if samples:
+        numbered = enumerate(request["messages"])
+        request["messages"] = [_with_refusal(m) if at in samples else m for at, m in numbered]
     renderer = chat_model.renderer(
         exchanges[-1].engine if exchanges else None,
         request["chat_template"],
@@ -114,6 +117,12 @@ def tokenize_text(
     record = composer.record(model)
     record.attribution_failure = AttributionFailure.RAW_COMPLETIONS
     return record
+
+
+def _with_refusal(reply: JsonObject) -> JsonObject:
+    """Templates print a refusal only in place of content, and the model wrote both."""
+    has_both = reply.get("content") and isinstance(reply.get("refusal"), str)
+    return reply | {"content": text_of(reply) + reply["refusal"]} if has_both else reply
 
 
 def _after_prefill(
@@ -251,7 +260,8 @@ def recover(generation: Generation, turn: str, encode: Callable[[str], Tokens]) 
     pieces = [piece.encode("latin-1") for piece in generation.pieces or []]
     if logprobs is None or len(logprobs) != len(pieces) or _decoded(b"".join(pieces)) is None:
         return None
-    for text in (turn, text_of(generation.message)):
+    said = text_of(_with_refusal(generation.message))
+    for text in (turn, said, said.strip(), _between_blanks(pieces, said.strip())):
         run = _only_run(pieces, text_bytes(text))
         start = turn.find(text)
         if run and start >= 0 and start == turn.rfind(text):
@@ -259,6 +269,17 @@ def recover(generation: Generation, turn: str, encode: Callable[[str], Tokens]) 
             known = np.where(are_known(logprobs), logprobs, np.nan)
             return None if ids is None else Recovered(start, start + len(text), ids, known[run])
     return None
+
+
+def _between_blanks(pieces: list[bytes], text: str) -> str:
+    """Leave out a first or last token from which a parser or a template has trimmed white space."""
+    joined, wanted = b"".join(pieces), text_bytes(text)
+    if (start := joined.find(wanted)) < 0 or joined.strip() != wanted:
+        return text
+    edges = [
+        at for at in accumulate(map(len, pieces), initial=0) if start <= at <= start + len(wanted)
+    ]
+    return (_decoded(joined[edges[0] : edges[-1]]) if edges else None) or text
 
 
 def _only_run(pieces: list[bytes], wanted: bytes) -> slice | None:
