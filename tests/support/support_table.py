@@ -4,6 +4,7 @@ import re
 
 from tests.support import ROOT, native_encoders
 from tests.support.conversations import CONVERSATIONS
+from tests.support.generated import survey
 from tests.support.judge import judge
 from tests.support.parity import ARGUMENTS, parity
 from tests.support.rollouts import TEXT, WITH_TOOLS, rollout
@@ -53,6 +54,28 @@ def template_rows():
         yield [title, str(len(names)), ", ".join(names)]
 
 
+def survey_tables(found):
+    def counts(title, verdicts):
+        tests = (lambda v: v.proved and not (v.refused or v.wrong), lambda v: v.wrong)
+        attributed, wrong = (sum(bool(holds(v)) for v in verdicts) for holds in tests)
+        records = sum(len(v.proved) + len(v.refused) for v in verdicts)
+        return [title, *(f"{n:,}" for n in (len(verdicts), attributed, wrong, records))]
+
+    def reasons(verdict):
+        failures = sorted({f"`{line.rpartition(' ')[2]}`" for line in verdict.refused})
+        total = len(verdict.proved) + len(verdict.refused)
+        return [f"{len(verdict.refused)} of {total}", ", ".join(failures)]
+
+    head = ["Generated agents", "Templates", "Every record attributed", "Mislabelled", "Records"]
+    rows = [
+        counts(title, [verdict for verdict, has_tools in found.values() if has_tools is wanted])
+        for title, wanted in (("With tools", True), ("Without tools", False))
+    ]
+    refused = [[name, *reasons(v)] for name, (v, _) in found.items() if v.refused]
+    tables = [table(head, *rows)]
+    return tables + [table(["Template", "Records refused", "Why"], *refused)] * bool(refused)
+
+
 def main():
     checks = ["Text", "Tools", "History kept", "Ids equal `renderers`", "`CONTENT` agrees"]
     unverified = ([name, *["unverified"] * len(checks)] for name in UNVERIFIED)
@@ -63,6 +86,7 @@ def main():
             *map(encoder_row, native_encoders.VOCABULARIES),
         ),
         table(["TRL's templates", "Count", "Names"], *template_rows()),
+        *survey_tables(survey()),
     ]
     text = "\n\n".join(tables)
     place = re.compile(r"(?<=<!-- support table -->\n).*?(?=<!-- end -->)", re.DOTALL)

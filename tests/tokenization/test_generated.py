@@ -24,6 +24,13 @@ def test_labels_and_losses_are_right(name, of_vllm):
     assert len(verdict.proved) >= 8
 
 
+@pytest.mark.parametrize("name", ["gemma4", "diffusion_gemma"])
+def test_a_reply_may_follow_text_that_was_moved_behind_the_results(name):
+    verdict = judge_agents(template(name), seeds=[3])
+
+    assert (verdict.wrong, verdict.refused) == ([], [])
+
+
 def test_the_judge_notices_one_wrong_token_anywhere():
     engine = Engine(template("qwen3"), preserves=True)
     Agent(engine, 1, with_tools=True).run(4)

@@ -256,3 +256,36 @@ def test_a_fault_in_rendering_a_call_without_ids_costs_no_exact_record(monkeypat
 
     assert trained_ids(record) == [20, 21, 2]
     assert "A fault of ours." in caplog.text
+
+
+def as_sglang_renders(encoder, messages, **request):
+    model = ChatModel(Vocabulary(byte_vocabulary("")), {}, {}, encoder)
+    return model.renderer("sglang").render({"messages": messages, **request}).text
+
+
+@pytest.mark.parametrize("encoder", ["deepseek_v32", "deepseek_v4"])
+@pytest.mark.parametrize(
+    ("arguments", "tag"),
+    [({}, "</think>"), ({"enable_thinking": True}, "</think>"), ({"thinking": True}, "<think>")],
+)
+def test_sglang_lets_deepseek_think_only_when_asked(encoder, arguments, tag):
+    assert as_sglang_renders(encoder, [user("Hi")], chat_template_kwargs=arguments).endswith(tag)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "role"),
+    [("deepseek_v32", "system"), ("deepseek_v4", "system"), ("deepseek_v4", "developer")],
+)
+def test_sglang_puts_deepseeks_tools_after_the_system_text(encoder, role):
+    text = as_sglang_renders(encoder, [{"role": role, "content": "Brief"}, user("Hi")], tools=TOOLS)
+
+    assert text.partition(">")[2].startswith("Brief\n\n## Tools")
+    assert text.count("## Tools") == 1
+
+
+def test_sglang_gives_deepseek_v4_three_fields_of_each_tool():
+    tools = [{"type": "function", "function": {"strict": False, "name": "f"}}]
+
+    text = as_sglang_renders("deepseek_v4", [user("Hi")], tools=tools)
+
+    assert '\n{"name": "f", "description": "", "parameters": {}}\n' in text

@@ -40,6 +40,10 @@ class Preprocessing:
             request.get("chat_template_kwargs")
         )
 
+    def encoder_arguments(self, arguments: JsonObject) -> JsonObject:
+        """Return what a native encoder is told, given what a template would be."""
+        return arguments
+
     def last_message(self, message: JsonObject) -> JsonObject:
         """Prepare the message before the generation prompt."""
         return message

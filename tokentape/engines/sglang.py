@@ -66,6 +66,11 @@ class _Preprocessing(Preprocessing):
         implied = {} if thinks is None else {"thinking": thinks, "enable_thinking": thinks}
         return implied | super().arguments(request | {"reasoning_effort": effort})
 
+    def encoder_arguments(self, arguments: JsonObject) -> JsonObject:
+        # It heeds one switch, which is off by default, and calls DeepSeek's own encoders.
+        switches = dict.fromkeys(("thinking", "enable_thinking"), bool(arguments.get("thinking")))
+        return arguments | switches | {"as_deepseek_does": True}
+
     def last_message(self, message: JsonObject) -> JsonObject:
         is_text = message["role"] == "assistant" and isinstance(message["content"], str)
         if is_text and "reasoning_content" not in message:

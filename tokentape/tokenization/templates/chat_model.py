@@ -16,7 +16,7 @@ from tokentape.tokenization.templates.harmony import Harmony
 from tokentape.tokenization.templates.jinja import JinjaFormat
 from tokentape.tokenization.templates.patches import preserving_template, stock_template
 from tokentape.tokenization.templates.renderer import Renderer
-from tokentape.tokenization.templates.vocabulary import Vocabulary
+from tokentape.tokenization.templates.vocabulary import SlowVocabulary, Vocabulary
 
 NATIVE_FORMATS: dict[str, Callable[[bool], ChatFormat]] = {
     "harmony": Harmony,
@@ -60,8 +60,8 @@ class ChatModel:
     @classmethod
     def of(cls, tokenizer: Any) -> "ChatModel":
         """Take what is needed from a transformers tokenizer."""
-        if getattr(tokenizer, "backend_tokenizer", None) is None:
-            detail = f"{type(tokenizer).__name__} cannot say which characters a token holds."
+        if not hasattr(tokenizer, "get_added_vocab"):
+            detail = f"{type(tokenizer).__name__} has no chat template. Name its folder instead."
             raise AttributionError(AttributionFailure.NO_TOKENIZER, detail)
         vocabulary = _vocabulary_of(tokenizer)
         given = tokenizer.chat_template or {}
@@ -108,6 +108,8 @@ class ChatModel:
 
 def _vocabulary_of(tokenizer: Any) -> Vocabulary:
     """A tokenizer that last padded or truncated has to be copied, which takes seconds."""
+    if getattr(tokenizer, "backend_tokenizer", None) is None:
+        return SlowVocabulary(tokenizer)
     known = _copies.get(tokenizer)
     if known and known.added == tokenizer.get_added_vocab():
         return known

@@ -3,12 +3,13 @@
 # ruff: noqa: RUF001
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 
 from tokentape.engines.preprocessing import texts_of
 from tokentape.model.jsonio import JsonObject
-from tokentape.model.marked import concat, join, to_json
-from tokentape.tokenization.templates.conversation import Conversation
+from tokentape.model.marked import concat, join, mark_json, to_json
+from tokentape.tokenization.templates.conversation import SCHEMA, Conversation
 from tokentape.tokenization.templates.patches import preserves
 
 DSML = "｜DSML｜"
@@ -51,7 +52,9 @@ class DeepSeekV32(_DeepSeek):
         messages, arguments = conversation.messages, conversation.arguments
         thinks = bool(arguments.get("thinking") or arguments.get("enable_thinking"))
         keeps, last_question = self._keeps(conversation), _last(messages, _ASKING)
-        parts = [_BEGIN, _tools(conversation, V32_TOOLS)]
+        tools = _tools(conversation, V32_TOOLS)
+        has_host = arguments.get("as_deepseek_does") and messages[0]["role"] == "system"
+        parts = [_BEGIN, "" if has_host else tools]
         header, at = _ASSISTANT, 0
         for role, run in groupby(messages, lambda message: message["role"]):
             group = list(run)
@@ -65,6 +68,7 @@ class DeepSeekV32(_DeepSeek):
                     parts += [header, self._reply(message, shown)]
                 elif role != "tool":
                     parts += [_V32_OPENERS[role], self._text(message)]
+                    parts += [tools] if has_host and at == 0 else []
                 header, at = "\n\n" if role == "tool" else _ASSISTANT, at + 1
                 if role in _ASKING and messages[at:] and messages[at]["role"] != "assistant":
                     parts += [header, "</think>"]
@@ -80,6 +84,8 @@ class DeepSeekV4(_DeepSeek):
     _between_parts = "\n\n"
 
     def render(self, conversation: Conversation) -> str:
+        if conversation.arguments.get("as_deepseek_does"):
+            conversation = _as_the_recipe_has_it(conversation)
         arguments, tools = conversation.arguments, _tools(conversation, V4_TOOLS)
         switches = [
             arguments[name] for name in ("thinking", "enable_thinking") if name in arguments
@@ -113,6 +119,19 @@ class DeepSeekV4(_DeepSeek):
         if conversation.add_generation_prompt:
             parts += [_ASSISTANT, "<think>" if thinks else "</think>"]
         return concat(parts)
+
+
+def _as_the_recipe_has_it(conversation: Conversation) -> Conversation:
+    """`deepseek-recipe` knows no developer, and writes three fields of each tool."""
+    messages = [
+        m | {"role": "system"} if m["role"] == "developer" else m for m in conversation.messages
+    ]
+    blank = {"name": "", "description": "", "parameters": {}}
+    tools = [
+        {"function": mark_json({k: t["function"].get(k) or v for k, v in blank.items()}, SCHEMA)}
+        for t in conversation.tools or []
+    ]
+    return replace(conversation, messages=messages, tools=tools)
 
 
 def _effort_text(effort: object) -> str:

@@ -32,7 +32,11 @@ def get_tokenizer(base_model: str | Path, revision: str | None = None, **kwargs:
     name = _without_variant(str(base_model))
     removal = {option: kwargs.pop(option) for option in PRESERVING if option in kwargs}
     template = kwargs.pop("chat_template", None)
-    tokenizer = _from_pretrained(name, {"trust_remote_code": False, "revision": revision, **kwargs})
+    options = {"trust_remote_code": False, "revision": revision, **kwargs}
+    tokenizer = _from_pretrained(name, options)
+    if not hasattr(tokenizer, "get_added_vocab"):
+        # Where mistral-common is installed, tekken.json gets a class that takes no template.
+        tokenizer = _from_pretrained(name, options | {"mistral_format": False})
     own = tokenizer.chat_template
     native = native_name(tokenizer.get_added_vocab(), bool(own), name)
     tokenizer.chat_template = template or own

@@ -81,6 +81,8 @@ class Renderer:
         no rendering, or none that passes the check.
         """
         arguments = self.special_tokens | (defaults or {}) | self.preprocessing.arguments(request)
+        if self.chat_format.source is None:
+            arguments = self.preprocessing.encoder_arguments(arguments)
         continues = bool(request.get("continue_final_message"))
         opens = request.get("add_generation_prompt", True) is not False and not continues
         tools = self.preprocessing.tools(request)

@@ -115,7 +115,9 @@ class TurnShape:
             high = starts[last] if last < len(marks) else len(text)
             opening = self._openings.get(previous, self._openings["user"])
             if first and (marks[first - 1].label.message or 0) < index - 1 and previous == "tool":
-                opening = self._after_late_text(text, low, opening)
+                opening = self._after_late_text(
+                    text[low : starts[first] if last > first else high], opening
+                )
             if turn := self._turn(text, index, opening, marks[first:last], low, high):
                 self._check(text, turn, marks[first:last])
                 turns.append(turn)
@@ -124,14 +126,13 @@ class TurnShape:
                 raise AttributionError(AttributionFailure.AMBIGUOUS_BOUNDARY, detail)
         return turns
 
-    def _after_late_text(self, text: str, at: int, opening: _Opening) -> _Opening:
-        """Gemma 4 closes the text that it has put after the results, and may open no other turn."""
-        if not (closed := self._terminator.match(text, at)):
-            return opening
+    def _after_late_text(self, gap: str, opening: _Opening) -> _Opening:
+        """Gemma 4 puts a call's text after its results, and may then open no other turn."""
         usual = self._openings["user"]
-        if text.startswith(usual.headers[0], at):
+        if any(header in gap for header in usual.headers):
             return usual
-        return _Opening([closed[0] + "\n", closed[0]], opening.prefill)
+        closed = re.match(rf"(?:{self._terminator.pattern})?\s*", gap)
+        return _Opening([closed[0] if closed else ""], opening.prefill)
 
     def _check(self, text: str, turn: AssistantTurn, own: list[Mark]) -> None:
         """A turn that was found by a part of its header may have begun at another role's."""

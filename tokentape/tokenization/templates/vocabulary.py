@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokentape.model.exchange import TokenIds
+from tokentape.tokenization.failures import AttributionError, AttributionFailure
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -77,6 +79,10 @@ class Vocabulary:
         """Encode text in which nothing counts as an added token."""
         words = self.tokenizer.pre_tokenizer.pre_tokenize_str(text)
         ids = [token.id for word, _ in words for token in self.tokenizer.model.tokenize(word)]
+        return self._laid_over(text, ids)
+
+    def _laid_over(self, text: str, ids: list[int]) -> Tokens:
+        """Find the characters of tokens whose bytes spell the text."""
         sizes = np.cumsum([0, *map(len, self.pieces(ids))])
         # The character that each byte belongs to.
         characters = np.cumsum(np.frombuffer(text.encode(), np.uint8) & 0xC0 != 0x80) - 1
@@ -90,8 +96,7 @@ class Vocabulary:
 
     @cached_property
     def all_pieces(self) -> list[bytes]:
-        size = max([self.tokenizer.get_vocab_size() - 1, *self._added_texts]) + 1
-        return list(map(self._piece, range(size)))
+        return list(map(self._piece, range(max([self._size() - 1, *self._added_texts]) + 1)))
 
     def special_ids(self) -> list[int]:
         """Return the tokens that an engine leaves out of a reply's text."""
@@ -100,8 +105,14 @@ class Vocabulary:
     def added_text(self, token_id: int) -> str | None:
         return self._added_texts.get(token_id)
 
+    def _size(self) -> int:
+        return int(self.tokenizer.get_vocab_size())
+
+    def _token(self, token_id: int) -> str:
+        return self.tokenizer.id_to_token(token_id) or ""
+
     def _piece(self, token_id: int) -> bytes:
-        token: str = self.tokenizer.id_to_token(token_id) or ""
+        token = self._token(token_id)
         if token_id in self._added_texts:
             return token.encode()
         if self._is_byte_level:
@@ -109,6 +120,41 @@ class Vocabulary:
         if byte := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(byte[1])
         return token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+
+class SlowVocabulary(Vocabulary):
+    """A tokenizer that is written in Python, like Kimi's. Its tokens must spell their text."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._slow = tokenizer
+        self._added_texts = {n: t.content for n, t in tokenizer.added_tokens_decoder.items()}
+        self.added = {text: n for n, text in self._added_texts.items()}
+        self._bytes = {}
+        self._is_byte_level = "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}" in tokenizer.tokenize(" ")
+        framed, bare = tokenizer.encode("a"), self.ids_of("a").tolist()
+        self.leading_ids = framed[: framed.index(bare[0])] if bare and bare[0] in framed else []
+
+    def encode(self, text: str, after: str = "") -> Tokens:
+        ids, text = self.ids_of(text, after).tolist(), _encodable(text)
+        if b"".join(self.pieces(ids)) != text.encode():
+            detail = f"{type(self._slow).__name__} cannot say which characters a token holds."
+            raise AttributionError(AttributionFailure.LABELS_UNPROVED, detail)
+        return self._laid_over(text, ids)
+
+    def ids_of(self, text: str, after: str = "") -> TokenIds:
+        tokens = self._slow.tokenize(_encodable(after + text))
+        return np.array(self._slow.convert_tokens_to_ids(tokens)[bool(after) :], np.int32)
+
+    def special_ids(self) -> list[int]:
+        return [n for n, token in self._slow.added_tokens_decoder.items() if token.special]
+
+    def _size(self) -> int:
+        return len(self._slow)
+
+    def _token(self, token_id: int) -> str:
+        with suppress(LookupError, ValueError):
+            return self._slow.convert_ids_to_tokens(token_id) or ""
+        return ""
 
 
 def _encodable(text: str) -> str:
