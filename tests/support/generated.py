@@ -221,7 +221,7 @@ def wrong_labels(engine, record):
             # Without a token that ends it, the turn may have what closes it, but not what opens.
             low = start + len(re.match(r"(?:[\s\"'})\]]|</[^<>]*>|<[^<>]*>(?!\w))*", gap)[0])
         may_be_content[start:low] = True
-        if after is not None and before is None:
+        if after is not None:
             asked = engine.render(request | {"messages": messages[:after]})
             header = shared(after_bodies(asked), gap)
             high = start + len(re.sub(r"(</?think>|<\|channel>thought|\s)*$", "", header))

@@ -26,7 +26,7 @@ def test_labels_and_losses_are_right(name, of_vllm):
 
 @pytest.mark.parametrize("name", ["gemma4", "diffusion_gemma"])
 def test_a_reply_may_follow_text_that_was_moved_behind_the_results(name):
-    verdict = judge_agents(template(name), seeds=[3])
+    verdict = judge_agents(template(name), seeds=[3, 7])
 
     assert (verdict.wrong, verdict.refused) == ([], [])
 

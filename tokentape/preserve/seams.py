@@ -126,7 +126,7 @@ class Seams:
             for mark in rendering.marks
             if turn.end <= mark.start < mark.end and not mark.label.is_name
         }
-        if any(index is None or index < message for index in after):
+        if any(index is None or index <= message for index in after):
             raise MissError(Miss.NO_SEAM, "The template moves earlier text into the newest turn.")
         for index, new in enumerate(request["messages"][message:], message):
             if new.get("role") in SYSTEM_ROLES and text_of(new).strip() and index not in after:
