@@ -53,7 +53,7 @@ def row(stack, *, token_route):
     cells = [
         _modes(has_ids),
         _modes([g["top_logprobs"] for g in found]),
-        _modes([g["weight_versions"] for g in found]),
+        _modes([(g["weight_versions"] or [{}])[0].get("version") for g in found]),
         "yes" if error is not None and error < 1e-3 else "no",
     ]
     return [STACKS[stack], "token" if token_route else "Chat", *cells, *grammars], error
