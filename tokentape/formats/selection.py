@@ -83,7 +83,7 @@ class Wanted:
     max_tokens: int | None
     """A longer record is left out whole."""
     include: frozenset[Include]
-    exclude: frozenset[Caveat]
+    exclude: frozenset[Caveat] = frozenset()
 
 
 GenerationKey = tuple[str, int]
