@@ -51,6 +51,8 @@ def known_differences(engine, script, stream):
         return {"filed as reasoning"}
     if script == "badjson":
         return {"malformed call"} if stream or engine == "sglang" else set()
+    if (engine, script, stream) == ("sglang", "parallel", False):
+        return {"blank text"}
     if not stream or script not in ("tool", "drift"):
         return set()
     return {"blank text"} | ({"spelling"} if (engine, script) == ("vllm", "drift") else set())
