@@ -1,9 +1,8 @@
 """Checking a Chat request, as the engine's Chat route would have. Its token route checks little."""
 
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, StrictBool, ValidationError
-from typing_extensions import TypedDict
 
 from tokentape.engines.base import Extras
 from tokentape.engines.continuation import holds_media
@@ -21,21 +20,20 @@ _Number = Annotated[float, Field(allow_inf_nan=False)]
 _Text = Annotated[str, Field(min_length=1)]
 
 
-# Not models, which would be built for each message of a long conversation.
-class _Function(TypedDict):
+class _Function(BaseModel):
     name: _Text
-    parameters: NotRequired[JsonObject | None]
+    parameters: JsonObject | None = None
 
 
-class _Tool(TypedDict):
-    type: NotRequired[Literal["function"]]
+class _Tool(BaseModel):
+    type: Literal["function"] = "function"
     function: _Function
 
 
-class _Message(TypedDict):
+class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: NotRequired[str | list[Any] | None]
-    tool_calls: NotRequired[list[_Tool] | None]
+    content: str | list[Any] | None = None
+    tool_calls: list[_Tool] | None = None
 
 
 class _Shape(BaseModel):
