@@ -47,7 +47,7 @@ class App:
             database.check_schema()
         except StoreUnavailableError as error:
             logger.warning("%s. Calls will wait in the journal.", error)
-        self._recorder = recorder = open_recorder(settings, database, settings.max_journal_mb << 20)
+        self._recorder = recorder = open_recorder(settings, database)
         self._worker = WorkerProcess(settings, background=not settings.no_worker)
         # It starts on first use. Calls wait for it, so it has the relay's own priority.
         self._renderer = WorkerProcess(settings, background=False, niceness=0)

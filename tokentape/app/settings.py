@@ -286,6 +286,11 @@ class ProxySettings(UpstreamSettings):
     max_journal_mb: int = Field(
         default=10_240, ge=1, description="How large the journal may grow while SQL is away."
     )
+    no_journal_sync: bool = Field(
+        default=False,
+        description="End a reply before its call is on the disk. A power cut can then lose the "
+        "newest calls.",
+    )
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
-from tokentape.app.settings import StoreSettings
+from tokentape.app.settings import ServerSettings, StoreSettings
 from tokentape.capture_store.database import Database, StoreError
 from tokentape.capture_store.ingest.journal import Journal
 from tokentape.capture_store.ingest.recorder import Recorder
@@ -20,9 +20,10 @@ def open_database(settings: StoreSettings) -> Database:
     return Database(settings.db or settings.sqlite_file)
 
 
-def open_recorder(settings: StoreSettings, database: Database, max_bytes: int) -> Recorder:
+def open_recorder(settings: ServerSettings, database: Database) -> Recorder:
     """Open a server's journal, which from now on is for this database."""
-    journal = Journal(settings.data_dir / "journal", max_bytes)
+    max_bytes = settings.max_journal_mb << 20
+    journal = Journal(settings.data_dir / "journal", max_bytes, syncs=not settings.no_journal_sync)
     name = _name_of(database, settings)
     if _owner_of(journal) != name:
         with suppress(OSError):  # The recorder tells of a journal that cannot be written.

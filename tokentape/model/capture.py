@@ -88,3 +88,5 @@ class Capture:
     """The process that served the call. Times are exactly comparable only within one origin."""
     caller: str = ""
     """A digest of the caller's credential, so that one caller cannot continue another's calls."""
+    entry_number: int | None = field(default=None, compare=False)
+    """Set once the call is in this process's journal. It is not stored."""

@@ -1,7 +1,7 @@
 """The journal: append-only segment files of checksummed entries.
 
 An entry is with the operating system before `append` returns, so it survives the death of the
-process. It is not synced to the disk, so a power cut can lose what has not yet reached SQL.
+process. After `flush` it is on the disk, and survives a power cut.
 
 A process holds a lock on the segment that it appends to. Any process may read any segment, and
 whoever gets the lock may delete it once its entries are in SQL.
@@ -38,23 +38,34 @@ class Segment:
 
 
 class Journal:
-    def __init__(self, folder: Path, max_bytes: int | None = None) -> None:
+    def __init__(self, folder: Path, max_bytes: int | None = None, *, syncs: bool = True) -> None:
         self.folder = folder
+        self.syncs = syncs
         self.backlog_bytes = 0
         """As last measured, plus what this process has appended since."""
+        self.failed_up_to = 0
+        """The number of the last entry that a failed sync may have lost."""
+        self.sync_error: OSError | None = None
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
+        self._flushing = threading.Lock()
         self._file: int | None = None
+        self._ended: list[int] = []
+        """Segments that get no more entries, and stay open until they are synced."""
         self._size = 0
+        self._count = 0
+        self._flushed = 0
+        self._has_new_name = False
 
-    def append(self, entry: bytes) -> None:
-        """Write one entry, or raise OSError."""
+    def append(self, entry: bytes) -> int:
+        """Write one entry and return its number, from 1. Or raise OSError."""
         data = memoryview(frame(entry))
         with self._lock:
             self._check_limit(len(data))
             self.backlog_bytes += len(data)
             if self._file is None:
                 self._file, self._size = self._create_segment(), 0
+                self._has_new_name = True
             try:
                 self._size += len(data)
                 while data:
@@ -62,12 +73,38 @@ class Journal:
             finally:
                 # After a failed write too, so that a torn entry is always a segment's last.
                 if data or self._size >= _SEGMENT_BYTES:
-                    self._close()
+                    self._end_segment()
+            self._count += 1
+            return self._count
+
+    def flush(self) -> None:
+        """Put every entry so far on the disk. A failure moves `failed_up_to`."""
+        with self._flushing:
+            with self._lock:
+                ended, self._ended = self._ended, []
+                files = ended if self._file is None else [*ended, self._file]
+                has_new_name, self._has_new_name = self._has_new_name, False
+                flushed, self._flushed = self._flushed, self._count
+            try:
+                if self.syncs and flushed < self._flushed:
+                    for file in files:
+                        os.fdatasync(file)
+                if self.syncs and has_new_name:
+                    _sync_folder(self.folder)
+            except OSError as error:
+                # The kernel reports a lost page once, so a later sync of this file proves nothing.
+                with self._lock:
+                    self.sync_error, self.failed_up_to = error, self._count
+                    self._end_segment()
+            finally:
+                for file in ended:
+                    os.close(file)
 
     def seal(self) -> None:
         """End the current segment, so that it can be drained and deleted."""
         with self._lock:
-            self._close()
+            self._end_segment()
+        self.flush()
 
     def create_folder(self) -> None:
         self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -115,9 +152,11 @@ class Journal:
         folder.mkdir(0o700, exist_ok=True)
         return folder
 
-    def _close(self) -> None:
+    def _end_segment(self) -> None:
         file, self._file = self._file, None
-        if file is not None:
+        if file is not None and self.syncs:
+            self._ended.append(file)
+        elif file is not None:
             os.close(file)
 
     def _create_segment(self) -> int:
@@ -169,6 +208,14 @@ def parse(data: bytes) -> tuple[list[bytes], bool]:
         elif len(entry) == length:
             is_damaged = True
     return entries, is_damaged
+
+
+def _sync_folder(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
 
 
 def _claim(file: int) -> bool:

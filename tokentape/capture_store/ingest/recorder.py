@@ -2,10 +2,12 @@
 
 import logging
 import threading
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tokentape.capture_store.database import Database, StoreError
 from tokentape.capture_store.encoding.codec import decode_capture, encode_capture
+from tokentape.capture_store.ingest.group_commit import GroupCommit
 from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.capture_store.ingest.journal import Gaps, Journal, Segment, open_segment
 from tokentape.model.capture import Capture, Links
@@ -25,14 +27,15 @@ class Recorder:
         self.lost_calls = 0
         self._ingester = Ingester(database)
         self._gaps = Gaps(journal)
+        self._commits = GroupCommit(self._commit)
         self._draining = threading.Lock()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
     def record(self, capture: Capture) -> bool:
-        """Make a call durable, and return whether it is. This never raises or waits for SQL."""
+        """Append a call, and return whether that worked. It never raises or waits for SQL."""
         try:
-            self.journal.append(encode_capture(capture))
+            capture.entry_number = self.journal.append(encode_capture(capture))
         except Exception as error:
             if isinstance(error, OSError):
                 self.journal_error = str(error)
@@ -41,6 +44,12 @@ class Recorder:
             return False
         self.journal_error = None
         return True
+
+    async def synced(self, capture: Capture) -> bool:
+        """Wait until a recorded call is on the disk, and return whether it is."""
+        if capture.entry_number is None or not self.journal.syncs:
+            return capture.entry_number is not None
+        return await self._commits.join(capture)
 
     def record_gap(self, trajectory_id: str, run: str | None, cause: str) -> None:
         """Note a call that was served but not captured."""
@@ -64,6 +73,7 @@ class Recorder:
         self._stopping.set()
         if self._thread:
             self._thread.join()
+        self._commits.stop()
         try:
             self._drain(even_if_in_use=False)
         except (StoreError, OSError):
@@ -72,6 +82,16 @@ class Recorder:
             self.journal.seal()
             self._gaps.close()
         return True
+
+    def _commit(self, captures: Sequence[Capture]) -> list[bool]:
+        self.journal.flush()
+        results = [(c.entry_number or 0) > self.journal.failed_up_to for c in captures]
+        for capture, is_synced in zip(captures, results, strict=True):
+            if not is_synced:
+                self.journal_error = str(self.journal.sync_error)
+                cause = f"cannot sync the journal: {self.journal.sync_error}"
+                self.record_gap(capture.exchange.trajectory_id, capture.run, cause)
+        return results
 
     def _run(self) -> None:
         failure = None
