@@ -3,13 +3,15 @@
 import random
 
 import pytest
+import sqlalchemy as sa
 
 from tests.support.draws import A, draw
 from tests.support.toy import tool_call, user
 from tokentape.capture_store import queries
-from tokentape.capture_store.ingest import linking
+from tokentape.capture_store.encoding import bodies
+from tokentape.capture_store.ingest import ingester, linking
 from tokentape.capture_store.ingest.ingester import Ingester
-from tokentape.capture_store.trajectories import set_labels
+from tokentape.capture_store.trajectories import delete_trajectory, set_labels
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import Protocol
 from tokentape.model.trajectory import Filters
@@ -58,9 +60,9 @@ def test_equal_rollouts_come_apart_in_whatever_order_they_arrive(database, seed)
     arriving = [capture for rollout in captures for capture in rollout]
     rng.shuffle(arriving)
 
-    ingester = Ingester(database)
+    store = Ingester(database)
     while arriving:
-        ingester.ingest([arriving.pop() for _ in range(min(rng.randint(1, 4), len(arriving)))])
+        store.ingest([arriving.pop() for _ in range(min(rng.randint(1, 4), len(arriving)))])
 
     found = members(database)
     # The first turns are equal, so any of them may head any rollout.
@@ -96,6 +98,81 @@ def test_a_reply_does_not_wake_the_calls_that_began_before_it(database):
     Ingester(database).ingest([waiting])
 
     with database.reading() as connection:
-        woken = [linking._waiting_for(connection, [capture]) for capture in (earlier, later)]
+        woken = [list(linking.read_neighbours(connection, [c]).waiting) for c in (earlier, later)]
 
     assert woken == [[waiting.exchange.id], []]
+
+
+def meanwhile(database, monkeypatch, action):
+    """Run `action` once, after the next batch is planned and before it takes the write lock."""
+
+    def writing():
+        monkeypatch.delattr(database, "writing")
+        action()
+        return database.writing()
+
+    monkeypatch.setattr(database, "writing", writing, raising=False)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_batch_is_linked_with_what_another_replica_stores_meanwhile(database, monkeypatch, seed):
+    rng = random.Random(seed)
+    captures = rollouts(3, 4, rng)
+    arriving = [capture for rollout in captures for capture in rollout]
+    rng.shuffle(arriving)
+
+    meanwhile(database, monkeypatch, lambda: Ingester(database).ingest(arriving[5:]))
+    count = Ingester(database).ingest(arriving[:7])
+
+    assert count == 5
+    assert sorted(ids[1:] for ids in members(database)) == sorted(
+        [capture.exchange.id for capture in rollout[1:]] for rollout in captures
+    )
+
+
+def test_a_call_can_be_read_though_its_base_is_deleted_meanwhile(database, monkeypatch):
+    first, second = (draw(*A, request={"text": "shared " * 50 + end}) for end in "ab")
+    second.trajectory_id, second.parent_id = "other", first.id
+    Ingester(database).ingest([Capture(first)])
+
+    def delete():
+        with database.writing() as write:
+            delete_trajectory(write, "t")
+
+    meanwhile(database, monkeypatch, delete)
+    Ingester(database).ingest([Capture(second)])
+
+    with database.reading() as connection:
+        [stored] = queries.list_exchanges(connection, "other")
+    assert stored.request_body.raw == second.request_body.raw
+
+
+def test_an_unrelated_write_leaves_no_linking_or_compressing_for_the_lock(database, monkeypatch):
+    arriving = [capture for rollout in rollouts(3, 4, random.Random(0)) for capture in rollout]
+    Ingester(database).ingest(arriving[::2])
+
+    def label():
+        Ingester(database).ingest([Capture(draw(*A))])
+        for module, name in ((ingester, "Linker"), (bodies, "make_patch"), (bodies, "compress")):
+            monkeypatch.delattr(module, name)
+
+    meanwhile(database, monkeypatch, label)
+
+    assert Ingester(database).ingest(arriving[1::2]) == 6
+
+
+def test_the_queries_of_a_batch_do_not_grow_with_its_calls(database):
+    selects, counts = [], []
+    sa.event.listen(
+        database._engine,
+        "after_cursor_execute",
+        lambda _, __, statement, *___: selects.append(statement.lstrip().startswith("SELECT")),
+    )
+    for count in (2, 20):
+        arriving = [call for rollout in rollouts(count, 6, random.Random(0)) for call in rollout]
+        Ingester(database).ingest(arriving[1::2])
+        selects.clear()
+        Ingester(database).ingest(arriving[::2])
+        counts.append(sum(selects))
+
+    assert 0 < counts[1] <= counts[0] + 1  # One more if some call needs its weaker keys.

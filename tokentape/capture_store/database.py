@@ -38,6 +38,7 @@ _SILENCE_SECONDS = 30
 # SQLSTATEs that fault the database and not the data: it is a read-only standby, our rights or our
 # tables are gone, or its files are damaged.
 _UNUSABLE_STATES = ("25006", "42501", "42P01", "XX")
+_REVISION = schema.revision_counter.select()
 
 
 class StoreError(Exception):
@@ -187,6 +188,12 @@ class Database:
                 raise
             cause = str(getattr(error, "orig", error)).partition("\n")[0]
             raise StoreUnavailableError(f"{self.name} is unavailable: {cause}") from error
+
+
+def revision_of(connection: Connection) -> int:
+    """Return the revision of the last write that this transaction sees."""
+    revision: int = connection.execute(_REVISION).scalar_one()
+    return revision
 
 
 def batches(items: Sequence[_T], size: int = 500) -> Iterator[Sequence[_T]]:

@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
+from tokentape.capture_store.bulk import among
 from tokentape.capture_store.schema import trajectories, trajectory_aliases
 from tokentape.model.names import column_text
 
@@ -19,11 +20,8 @@ NO_RUN = ""
 """Picks the trajectory that has no run, where None leaves the run open."""
 
 _RUNS_TOLD = 5
-_NAMES = sa.bindparam("names", type_=sa.Text, expanding=True)
-_ALIASES = trajectory_aliases.select().where(trajectory_aliases.c.alias.in_(_NAMES))
-_NAMED = trajectories.select().where(
-    trajectories.c.id.in_(_NAMES) | trajectories.c.name.in_(_NAMES)
-)
+_ALIASES = trajectory_aliases.select().where(among(trajectory_aliases.c.alias))
+_NAMED = trajectories.select().where(among(trajectories.c.id) | among(trajectories.c.name, "names"))
 
 
 class AmbiguousNameError(ValueError):
@@ -37,7 +35,7 @@ class AmbiguousNameError(ValueError):
 
 def resolve_aliases(connection: Connection, names: Collection[str]) -> dict[str, str]:
     """Map each name to the id of its trajectory. A name that is no alias stands for itself."""
-    rows = connection.execute(_ALIASES, {"names": list(names)})
+    rows = connection.execute(_ALIASES, {"keys": names}).all()
     found = {row.alias: row.trajectory_id for row in rows}
     return {name: found.get(name, name) for name in names}
 
@@ -46,7 +44,7 @@ def namesakes_of(connection: Connection, names: Collection[str]) -> dict[str, li
     """Return, for each name, the trajectories that have it as their name, id or alias."""
     ids = resolve_aliases(connection, names)
     found: dict[str, list[Row]] = {key: [] for key in (*ids, *ids.values())}
-    for row in connection.execute(_NAMED, {"names": list(found)}):
+    for row in connection.execute(_NAMED, {"keys": found, "names": found}).all():
         for key in {row.id, row.name} & found.keys():
             found[key].append(row)
     return {name: found[name] + (found[key] if key != name else []) for name, key in ids.items()}

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from cachetools import LRUCache
 from sqlalchemy import Connection
 
+from tokentape.capture_store.bulk import among
 from tokentape.capture_store.database import batches
 from tokentape.capture_store.encoding import codec
 from tokentape.capture_store.encoding.sections import (
@@ -37,6 +38,9 @@ _MAX_READ_FACTOR = 16
 _LINK_COST = 512
 _MIN_READ_BUDGET = 1 << 18
 _CACHE_BYTES = 48 << 20
+_CHAIN_COSTS = sa.select(bodies.c.exchange_id, bodies.c.chain_cost).where(
+    among(bodies.c.exchange_id)
+)
 
 
 class BodyReader:
@@ -126,26 +130,35 @@ class BodyWriter:
     def __init__(self) -> None:
         self._recent: LRUCache[str, Sections] = LRUCache(_CACHE_BYTES, _size)
 
-    def write(self, connection: Connection, based: Sequence[tuple[Exchange, str | None]]) -> None:
-        """Store each exchange against its base. A base is stored already or comes before it."""
-        costs = _chain_costs(connection, (base for _, base in based if base))
-        fresh: dict[str, Sections] = {}
+    def encode(
+        self, connection: Connection, based: Sequence[tuple[Exchange, str | None]]
+    ) -> list[dict[str, Any]]:
+        """Return each exchange's row. Its base is stored already or comes before it."""
+        bases = {base for _, base in based if base}
+        costs = _chain_costs(connection, bases - {exchange.id for exchange, _ in based})
+        fresh = {key: self._recent.pop(key) for key in costs if key in self._recent}
+        reader = BodyReader(connection, list(costs.keys() - fresh))
         rows = []
         for exchange, base_id in based:
             own = codec.to_sections(exchange)
             resent = {name: own.pop(name) for name in codec.RESENT if name in own}
             row = None
             if base_id in costs:
-                base = fresh.get(base_id) or self._recent.pop(base_id, None)
-                base = base or BodyReader(connection, [base_id]).resent(base_id)
+                base = fresh.get(base_id) or reader.resent(base_id)
                 row = _patched(resent, base_id, base, costs[base_id])
             row = row or _whole(resent)
             rows.append(row | {"exchange_id": exchange.id, "own": compress(pack(own))})
             fresh[exchange.id], costs[exchange.id] = resent, row["chain_cost"]
-        connection.execute(bodies.insert(), rows)
-        for key in fresh.keys() - {base for _, base in based}:
+        for key in fresh.keys() - bases:
             with suppress(ValueError):  # It is larger than the whole cache.
                 self._recent[key] = fresh[key]
+        return rows
+
+
+def lack_a_base(connection: Connection, rows: Sequence[dict[str, Any]]) -> bool:
+    """Whether a base has been deleted since these rows were encoded."""
+    bases = {row["base_id"] for row in rows} - {None, *(row["exchange_id"] for row in rows)}
+    return len(_chain_costs(connection, bases)) < len(bases)
 
 
 def detach_dependents(connection: Connection, doomed: sa.Select[Any]) -> None:
@@ -174,13 +187,9 @@ def _whole(sections: Sections) -> dict[str, Any]:
     return {"base_id": None, "chain_cost": len(patches), "patches": patches}
 
 
-def _chain_costs(connection: Connection, exchange_ids: Iterable[str]) -> dict[str, int]:
-    query = sa.select(bodies.c.exchange_id, bodies.c.chain_cost)
-    return {
-        key: cost
-        for ids in batches(list(exchange_ids))
-        for key, cost in connection.execute(query.where(bodies.c.exchange_id.in_(ids)))
-    }
+def _chain_costs(connection: Connection, ids: Collection[str]) -> dict[str, int]:
+    rows = connection.execute(_CHAIN_COSTS, {"keys": ids}).all() if ids else []
+    return {row[0]: row[1] for row in rows}
 
 
 def _with_bases(exchange_ids: Sequence[str]) -> sa.Select[Any]:

@@ -1,16 +1,24 @@
-"""Putting captured calls into SQL. A call that is already there is skipped."""
+"""Putting captured calls into SQL. A call that is already there is skipped.
 
-from collections import Counter
+A batch is linked and compressed from a snapshot, without the write lock. If anyone has written
+since, what the batch depends on is read again under the lock, and only a difference makes it be
+linked again.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from tokentape.capture_store.database import Database, Write, batches
-from tokentape.capture_store.encoding.bodies import BodyWriter
-from tokentape.capture_store.ingest import linking
-from tokentape.capture_store.naming import Row, namesakes_of, resolve_aliases
+from tokentape.capture_store import bulk
+from tokentape.capture_store.bulk import among
+from tokentape.capture_store.database import Database, Write, batches, revision_of
+from tokentape.capture_store.encoding.bodies import BodyWriter, lack_a_base
+from tokentape.capture_store.ingest.linking import Linker, Neighbours, read_neighbours
+from tokentape.capture_store.naming import Row, for_call, namesakes_of, resolve_aliases
 from tokentape.capture_store.schema import (
     exchange_bodies,
     exchanges,
@@ -18,11 +26,35 @@ from tokentape.capture_store.schema import (
     tombstones,
     trajectories,
 )
-from tokentape.capture_store.trajectories import claim, find_row, set_aside_of, touched
+from tokentape.capture_store.trajectories import (
+    claim,
+    find_row,
+    merge_labels,
+    set_aside_of,
+    touched,
+)
 from tokentape.model import clock
 from tokentape.model.capture import Capture
-from tokentape.model.exchange import Exchange, Status
+from tokentape.model.exchange import Exchange
 from tokentape.model.names import column_text, id_in_run, name_in
+
+_CALLS_AT_ONCE = 500
+_FROM_CALLS = ("run", "named_run", "group_name", "created_at")
+"""The columns of a trajectory that its calls decide."""
+
+_STORED = sa.select(exchanges.c.id).where(among(exchanges.c.id))
+_GRAVES = tombstones.select().where(among(tombstones.c.trajectory_id))
+_TRAJECTORIES = trajectories.select().where(among(trajectories.c.id))
+_DELETE = trajectories.delete().where(among(trajectories.c.id))
+_NEWEST = sa.select(
+    trajectories.c.id,
+    sa.select(exchanges.c.id)
+    .where(exchanges.c.trajectory_id == trajectories.c.id)
+    .where(exchanges.c.thread.is_not_distinct_from(sa.bindparam("thread")))
+    .order_by(exchanges.c.started_at.desc())
+    .limit(1)
+    .scalar_subquery(),
+).where(among(trajectories.c.id))
 
 
 class Ingester:
@@ -35,13 +67,7 @@ class Ingester:
 
         With `by_id`, each gives its trajectory's id, and not a name that runs may share.
         """
-        count = 0
-        for batch in batches(captures, 200):
-            with self._database.writing() as write:
-                if new := _not_yet_stored(write.connection, batch):
-                    self._store(write, new, (_owners_by_id if by_id else _owners)(write, new))
-                count += len(new)
-        return count
+        return sum(self._ingest(batch, by_id) for batch in batches(captures, _CALLS_AT_ONCE))
 
     def mark_gaps(self, names: Collection[tuple[str, str | None]]) -> None:
         """Note that the trajectory of each name and run lacks a call that its agent made."""
@@ -51,130 +77,213 @@ class Ingester:
                 change = trajectories.update().where(is_it).values(has_gap=True, **touched(write))
                 write.connection.execute(change)
 
-    def _store(self, write: Write, captures: list[Capture], named: dict[str, str]) -> None:
-        """`named` has the trajectory's id for each exchange's."""
-        connection = write.connection
-        created = _upsert_trajectories(write, captures, named)
-        connection.execute(exchanges.insert(), [_exchange_row(c, named) for c in captures])
-        keys = [
-            {"key": key, "exchange_id": c.exchange.id}
-            for c in captures
-            for key in set(c.links.reply_keys)
-        ]
-        if keys:
-            connection.execute(offered_keys.insert(), keys)
-        parents = linking.link(write, captures)
+    def _ingest(self, batch: Sequence[Capture], by_id: bool) -> int:
+        by_age = sorted(batch, key=lambda capture: capture.exchange.started_at)
+        captures = {capture.exchange.id: capture for capture in by_age}
+        with self._database.reading() as connection:
+            revision = revision_of(connection)
+            bulk.use_indexes(connection)
+            facts = _read(connection, captures, by_id, write=None)
+            if not facts.owners:
+                return 0
+            plan = _Plan(captures, facts)
+            bodies = self._bodies.encode(connection, plan.based(connection))
+        with self._database.writing() as write:
+            connection = write.connection
+            bulk.use_indexes(connection)
+            if write.revision != revision + 1 or not facts.is_settled:
+                # A call that was found stored or deleted needs no second look.
+                captures = {key: captures[key] for key in facts.owners}
+                if (now := _read(connection, captures, by_id, write)) != facts:
+                    facts, plan = now, _Plan(captures, now)
+                bodies = [row for row in bodies if row["exchange_id"] in facts.owners]
+                if lack_a_base(connection, bodies):
+                    bodies = self._bodies.encode(connection, plan.based(connection))
+            plan.save(write, bodies)
+        return len(facts.owners)
 
-        based = []
-        newest: dict[tuple[str, str | None], str] = {}
-        for exchange in (capture.exchange for capture in captures):
-            conversation = (named[exchange.id], exchange.thread)
-            base = parents.get(exchange.id) or exchange.parent_id or newest.get(conversation)
-            if base is None and conversation[0] not in created:
-                base = _newest_stored(connection, conversation[0], exchange)
-            based.append((exchange, base))
-            newest[conversation] = exchange.id
-        self._bodies.write(connection, based)
+
+@dataclass(slots=True)
+class _Facts:
+    """All that storing a batch depends on."""
+
+    owners: dict[str, str]
+    """The id of each new call's trajectory, which may not exist yet. The oldest call is first."""
+    is_settled: bool
+    """Whether those are final. Some are known only after a write, which claims a trajectory."""
+    neighbours: Neighbours
+    trajectories: dict[str, Row]
 
 
-def _not_yet_stored(connection: Connection, captures: Sequence[Capture]) -> list[Capture]:
-    by_id = {capture.exchange.id: capture for capture in captures}
-    for key in connection.scalars(sa.select(exchanges.c.id).where(exchanges.c.id.in_(by_id))):
-        del by_id[key]
-    ids = {
-        key: (c.exchange.trajectory_id, id_in_run(c.exchange.trajectory_id, c.run))
-        for key, c in by_id.items()
-    }
-    is_theirs = tombstones.c.trajectory_id.in_({name for pair in ids.values() for name in pair})
-    graves = {r.trajectory_id: r for r in connection.execute(tombstones.select().where(is_theirs))}
-    alive = (
-        capture
-        for key, capture in by_id.items()
+def _read(
+    connection: Connection, captures: dict[str, Capture], by_id: bool, write: Write | None
+) -> _Facts:
+    stored = set(connection.scalars(_STORED, {"keys": captures}).all())
+    new = [capture for key, capture in captures.items() if key not in stored]
+    if not new:
+        return _Facts({}, True, Neighbours(), {})
+    new, buried = _not_deleted(connection, new)
+    if by_id:
+        ids = resolve_aliases(connection, {c.exchange.trajectory_id for c in new})
+        owners, is_settled = {c.exchange.id: ids[c.exchange.trajectory_id] for c in new}, True
+    else:
+        owners, is_settled = _owners(connection, new, buried, write)
+    neighbours = read_neighbours(connection, new)
+    keys = {owners.get(key) or call.trajectory_id for key, call in neighbours.calls.items()}
+    rows = connection.execute(_TRAJECTORIES, {"keys": keys}).all()
+    return _Facts(owners, is_settled, neighbours, {row[0]: row for row in rows})
+
+
+def _not_deleted(
+    connection: Connection, captures: list[Capture]
+) -> tuple[list[Capture], Collection[str]]:
+    """Return the calls that did not go with their trajectory, and the ids that have tombstones."""
+    names = {(c.exchange.trajectory_id, c.run) for c in captures}
+    ids = {(name, run): (name, id_in_run(name, run)) for name, run in names}
+    found = connection.execute(_GRAVES, {"keys": [key for pair in ids.values() for key in pair]})
+    if not (graves := {row.trajectory_id: row for row in found}):
+        return captures, ()
+    alive = [
+        c
+        for c in captures
         if not any(
-            capture.exchange.ended_at <= grave.deleted_at
-            and (capture.run == grave.run or None in (capture.run, grave.run))
-            for grave in filter(None, map(graves.get, ids[key]))
+            c.exchange.ended_at <= grave.deleted_at
+            and (c.run == grave.run or None in (c.run, grave.run))
+            for grave in filter(None, map(graves.get, ids[c.exchange.trajectory_id, c.run]))
         )
-    )
-    return sorted(alive, key=lambda capture: capture.exchange.started_at)
+    ]
+    return alive, graves
 
 
-def _owners_by_id(write: Write, captures: list[Capture]) -> dict[str, str]:
-    ids = resolve_aliases(write.connection, {c.exchange.trajectory_id for c in captures})
-    return {c.exchange.id: ids[c.exchange.trajectory_id] for c in captures}
-
-
-def _owners(write: Write, captures: list[Capture]) -> dict[str, str]:
-    """Return the id of each call's trajectory. One with a name of its own may not exist yet."""
-    connection = write.connection
+def _owners(
+    connection: Connection, captures: list[Capture], buried: Collection[str], write: Write | None
+) -> tuple[dict[str, str], bool]:
+    """Return the id of each call's trajectory, and whether none had to be guessed."""
     wanted = dict.fromkeys((c.exchange.trajectory_id, c.run) for c in captures)
     runs = Counter(name for name, _ in wanted)
     stored = namesakes_of(connection, runs)
-    buried = tombstones.c.trajectory_id
-    spent = set(connection.scalars(sa.select(buried).where(buried.in_(runs))))
+    is_settled = True
     ids = {}
     rows: dict[tuple[str, str | None], Row | None] = {}
     for key in wanted:
         name, run = key
-        row = next((row for row in stored[name] if run and row.named_run == run), None)
+        row = next((row for row in stored[name] if row.named_run == run), None) if run else None
         if run is None and runs[name] == len(stored[name]) == 1:
             row = stored[name][0]
         # The usual two cases take no query of their own.
         if row:
             ids[key], rows[key] = row.id, row
-        elif runs[name] == 1 and not (stored[name] or name in spent or name_in(name)):
+        elif runs[name] == 1 and not (stored[name] or name in buried or name_in(name)):
             ids[key] = name
-        else:
+        elif write:
             ids[key] = claim(write, name, run)
             rows[key] = find_row(connection, ids[key])
+        else:
+            row = for_call(stored[name], run)
+            ids[key], is_settled = row.id if row else id_in_run(name, run), False
+    restarted = {key: row for key, row in rows.items() if row and row.restarted_at}
     owners = {}
     for capture in captures:
         exchange = capture.exchange
-        row = rows.get(key := (exchange.trajectory_id, capture.run))
+        owners[exchange.id] = ids[key := (exchange.trajectory_id, capture.run)]
         # It was still running at the restart, or waited in a dead replica's journal.
-        is_late = row and exchange.started_at < (row.restarted_at or 0)
-        owners[exchange.id] = set_aside_of(write, row) if row and is_late else ids[key]
-    return owners
+        if (row := restarted.get(key)) and exchange.started_at < row.restarted_at:
+            if write:
+                owners[exchange.id] = set_aside_of(write, row)
+            else:
+                is_settled = False
+    return owners, is_settled
 
 
-def _upsert_trajectories(write: Write, captures: list[Capture], named: dict[str, str]) -> set[str]:
-    """Create or touch the calls' trajectories, and return the ids of the new ones."""
-    column = trajectories.c
-    query = sa.select(column.id, column.run, column.named_run, column.group_name, column.created_at)
-    query = query.add_columns(column.set_aside).where(column.id.in_(set(named.values())))
-    found = write.connection.execute(query)
-    stored = {row.id: row._asdict() for row in found}
-    set_aside = {key for key, row in stored.items() if row.pop("set_aside")}
-    rows: dict[str, dict[str, Any]] = {}
-    for capture in captures:
-        key = named[capture.exchange.id]
-        blank = {"id": key, "created_at": clock.now()} | dict.fromkeys(
-            ("run", "named_run", "group_name")
-        )
-        row = rows.setdefault(key, stored.get(key, blank) | touched(write, exchanges_changed=True))
-        row["run"] = row["run"] or capture.run
-        row["named_run"] = row["named_run"] or capture.run
-        if key not in set_aside:
-            row["group_name"] = row["group_name"] or capture.group
-        row["created_at"] = min(row["created_at"], capture.exchange.started_at)
-    if new := [row for key, row in rows.items() if key not in stored]:
-        write.connection.execute(trajectories.insert(), new)
-    if old := [row | {"key": key} for key, row in rows.items() if key in stored]:
-        write.connection.execute(trajectories.update().where(column.id == sa.bindparam("key")), old)
-    return rows.keys() - stored.keys()
+class _Plan:
+    """The rows that store a batch, but for its bodies."""
+
+    def __init__(self, captures: dict[str, Capture], facts: _Facts) -> None:
+        self._captures = [captures[key] for key in facts.owners]
+        self._owners, self._stored = facts.owners, facts.trajectories
+        self._linker = linker = Linker(facts.neighbours, facts.owners)
+        self._exchanges = [
+            _exchange_row(capture) | linker.columns_of(capture.exchange.id)
+            for capture in self._captures
+        ]
+        self._keys = [
+            {"key": key, "exchange_id": capture.exchange.id}
+            for capture in self._captures
+            for key in set(capture.links.reply_keys)
+        ]
+        self._trajectories = self._trajectory_rows()
+
+    def based(self, connection: Connection) -> list[tuple[Exchange, str | None]]:
+        """Pair each exchange with the one that it is most like."""
+        calls = [capture.exchange for capture in self._captures]
+        bases = {call.id: self._linker.parent_of(call.id) or call.parent_id for call in calls}
+        asking: dict[str | None, set[str]] = defaultdict(set)
+        for call in calls:
+            if bases[call.id] is None and self._owners[call.id] in self._stored:
+                asking[call.thread].add(self._owners[call.id])
+        newest = {
+            (owner, thread): key
+            for thread, keys in asking.items()
+            for owner, key in connection.execute(
+                _NEWEST, {"keys": keys, "thread": column_text(thread)}
+            )
+        }
+        based = []
+        for call in calls:
+            conversation = self._owners[call.id], call.thread
+            based.append((call, bases[call.id] or newest.get(conversation)))
+            newest[conversation] = call.id
+        return based
+
+    def save(self, write: Write, bodies: Sequence[bulk.Values]) -> None:
+        connection, stored = write.connection, self._stored
+        changed, rows = touched(write, exchanges_changed=True), self._trajectories.items()
+        new = [{"id": key, **row, **changed} for key, row in rows if key not in stored]
+        bulk.insert(connection, trajectories, new)
+        old = [{"old_id": key, **row, **changed} for key, row in rows if key in stored]
+        bulk.update(connection, trajectories, ["id"], old)
+        bulk.insert(connection, exchanges, self._exchanges)
+        bulk.insert(connection, exchange_bodies, bodies)
+        bulk.insert(connection, offered_keys, self._keys)
+        self._linker.save(connection, stored)
+        merged = self._linker.merged
+        gone = sorted(merged.keys() & stored, key=lambda key: stored[key].created_at)
+        for row in map(stored.__getitem__, gone):
+            if row.reward is not None or row.metrics or row.metadata or row.finished or row.has_gap:
+                merge_labels(write, row.id, merged[row.id])
+        if gone:
+            connection.execute(_DELETE, {"keys": gone})
+
+    def _trajectory_rows(self) -> dict[str, dict[str, Any]]:
+        blank: dict[str, Any] = dict.fromkeys(_FROM_CALLS) | {"created_at": clock.now()}
+        rows = {key: dict(blank) for key in self._linker.touched}
+        set_aside = set()
+        for key in rows.keys() & self._stored:
+            rows[key] = {name: getattr(self._stored[key], name) for name in _FROM_CALLS}
+            if self._stored[key].set_aside:
+                set_aside.add(key)
+
+        def add(key: str, run: str | None, group: str | None, created_at: int) -> None:
+            row = rows[key]
+            row["run"] = row["run"] or run
+            row["created_at"] = min(row["created_at"], created_at)
+            if key not in set_aside:
+                row["group_name"] = row["group_name"] or group
+
+        for capture in self._captures:
+            key = self._owners[capture.exchange.id]
+            add(key, capture.run, capture.group, capture.exchange.started_at)
+            rows[key]["named_run"] = rows[key]["named_run"] or capture.run
+        for source, target in self._linker.merged.items():
+            row = rows.pop(source)
+            add(target, row["run"], row["group_name"], row["created_at"])
+        return rows
 
 
-def _exchange_row(capture: Capture, named: dict[str, str]) -> dict[str, Any]:
+def _exchange_row(capture: Capture) -> dict[str, Any]:
     exchange = capture.exchange
-    # The relay's guess at an inferred parent counts only once `linking` has confirmed it.
-    parent_id = None if linking.is_inferred(capture) else exchange.parent_id
     return {
         "id": exchange.id,
-        "trajectory_id": named[exchange.id],
-        "parent_id": parent_id,
-        "succeeds_parent": parent_id is not None and exchange.status is Status.COMPLETE,
-        "grouped_by": exchange.grouped_by.value,
-        "grouping_tie": exchange.grouping_tie,
         "thread": column_text(exchange.thread),
         "origin": capture.origin,
         "caller": capture.caller,
@@ -186,15 +295,3 @@ def _exchange_row(capture: Capture, named: dict[str, str]) -> dict[str, Any]:
         "started_at": exchange.started_at,
         "ended_at": exchange.ended_at,
     }
-
-
-def _newest_stored(connection: Connection, trajectory_id: str, like: Exchange) -> str | None:
-    newest: str | None = connection.scalar(
-        sa.select(exchanges.c.id)
-        .join(exchange_bodies)
-        .where(exchanges.c.trajectory_id == trajectory_id)
-        .where(exchanges.c.thread == column_text(like.thread))
-        .order_by(exchanges.c.started_at.desc())
-        .limit(1)
-    )
-    return newest
