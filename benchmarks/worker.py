@@ -24,6 +24,7 @@ from tokentape.app.building import make_builder, make_tokenizers
 from tokentape.app.settings import BuildSettings
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.ingest.ingester import Ingester
+from tokentape.capture_store.schema import records
 from tokentape.model import clock
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import Exchange, Generation, Protocol, Status
@@ -116,12 +117,13 @@ def measure(settings: BuildSettings, role: str, turns: int, seed: int) -> Measur
                 ingester.ingest([Capture(call)])
             builder = make_builder(settings, database)
             began = time.process_time()
-            built = builder.update("rollout")
+            builder.update("rollout")
             seconds = time.process_time() - began
-        assert built and built.outlines, "no records were built"
-        assert all(outline.content_attribution_complete for outline in built.outlines)
-        tokens = built.outlines[-1].runs.length
-        return Measure(len(built.outlines), tokens, seconds, path.stat().st_size - empty)
+            with database.reading() as connection:
+                built = connection.execute(records.select().order_by("ordinal")).all()
+        assert built, "no records were built"
+        assert not any(row.attribution_failure for row in built)
+        return Measure(len(built), built[-1].token_count, seconds, path.stat().st_size - empty)
 
 
 def lab_tokenizer() -> str:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 
 from tests.capture_store.test_linking import serve
@@ -16,7 +18,7 @@ from tokentape.export.run import ExportRequest
 from tokentape.model import clock
 from tokentape.proxy.grouping.grouper import Grouper
 from tokentape.tokenization.records import build_outlines
-from tokentape.worker.builder import Builder
+from tokentape.worker.builder import Builder, derive
 from tokentape.worker.reader import RecordReader
 
 NIGHTLY = "--cursor=nightly"
@@ -28,7 +30,7 @@ def names(folder):
 
 def export_while(store, meanwhile, tokenize=build_outlines):
     """Export, and call `meanwhile` after the first trajectory."""
-    reader = RecordReader(store.database, Builder(store.database, tokenize).build)
+    reader = RecordReader(Builder(store.database, partial(derive, store.database, tokenize)))
     request = ExportRequest(str(store.out), cursor="nightly")
     return run.export(reader, request, lambda done, _: done == 1 and meanwhile())
 

@@ -18,8 +18,8 @@ class InlineWorker(WorkerProcess):
 
     def stop(self):
         super().stop()
-        if self._answers and "builder" in vars(self._answers):
-            self._answers.builder.database.close()
+        if self._answers and "database" in vars(self._answers):
+            self._answers.database.close()
 
     def _ask(self, request):
         if self._background:

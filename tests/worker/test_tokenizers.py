@@ -9,13 +9,12 @@ from tests.support.draws import A
 from tests.support.servers import run
 from tests.support.toy_tokenizer import a
 from tests.support.upstream import Upstream
-from tokentape.app.building import make_builder, make_tokenizers
+from tokentape.app.building import make_reader, make_tokenizers
 from tokentape.app.settings import BuildSettings
 from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import EvidenceProblem
 from tokentape.tokenization.failures import AttributionError
-from tokentape.worker.reader import RecordReader
 from tokentape.worker.scheduler import Requeuer
 
 
@@ -62,7 +61,7 @@ def test_records_are_completed_once_the_folder_is_there(database, folder, tmp_pa
     late = {"base_model": str(tmp_path / "late")}
     calls = [a(**late), a(trajectory_id="hosted", generation=no_ids, **late)]
     Ingester(database).ingest([Capture(call) for call in calls])
-    reader = RecordReader(database, make_builder(BuildSettings(), database).build)
+    reader = make_reader(BuildSettings(), database)
     completion = Requeuer(database, make_tokenizers(BuildSettings()))
     (before,), without_ids = reader.read("t").records, reader.read("hosted").records
     completion.requeue()
@@ -79,13 +78,13 @@ def test_records_are_completed_once_the_folder_is_there(database, folder, tmp_pa
 
 
 def test_a_worker_keeps_completing_what_a_server_without_the_tokenizer_builds(database, folder):
-    server, settings = make_builder(BuildSettings(), database), BuildSettings(tokenizer=[folder])
-    worker = RecordReader(database, make_builder(settings, database).build)
+    server, settings = make_reader(BuildSettings(), database), BuildSettings(tokenizer=[folder])
+    worker = make_reader(settings, database)
     completion = Requeuer(database, make_tokenizers(settings))
 
     for name in ("first", "second"):
         Ingester(database).ingest([Capture(a(trajectory_id=name))])
-        assert server.build(name).records[0].attribution_failure == "no_tokenizer"
+        assert server.read(name).records[0].attribution_failure == "no_tokenizer"
         completion.requeue()
         assert worker.read(name).records[0].content_attribution_complete
 

@@ -1,17 +1,16 @@
 """Wiring the parts that build records."""
 
-import threading
 from collections.abc import Callable
 from functools import partial
 
-from tokentape.app.settings import BuildSettings, WorkerSettings, split_tokenizer
+from tokentape.app.settings import BuildSettings, split_tokenizer
 from tokentape.capture_store.database import Database
+from tokentape.capture_store.records import Draft
 from tokentape.model import jsonio
 from tokentape.tokenization.failures import AttributionError
 from tokentape.tokenization.records import build_outlines
 from tokentape.tokenization.templates.catalog import Tokenizers
-from tokentape.worker import scheduler
-from tokentape.worker.builder import Builder
+from tokentape.worker.builder import Builder, derive
 from tokentape.worker.reader import RecordReader
 from tokentape.worker.scheduler import Requeuer
 
@@ -38,25 +37,17 @@ def token_bytes(
         return None
 
 
-def make_builder(settings: BuildSettings, database: Database) -> Builder:
+def make_derive(settings: BuildSettings, database: Database) -> Callable[[str], Draft | None]:
     """Records that waited for a tokenizer which is now there count as behind from here on."""
     tokenizers = make_tokenizers(settings)
     Requeuer(database, tokenizers).requeue()
-    return Builder(database, partial(build_outlines, tokenizers=tokenizers))
+    return partial(derive, database, partial(build_outlines, tokenizers=tokenizers))
+
+
+def make_builder(settings: BuildSettings, database: Database) -> Builder:
+    """Return a builder that derives records in this process."""
+    return Builder(database, make_derive(settings, database))
 
 
 def make_reader(settings: BuildSettings, database: Database) -> RecordReader:
-    """Return a reader that builds in this process whatever is behind."""
-    return RecordReader(database, make_builder(settings, database).build)
-
-
-def work(
-    settings: WorkerSettings,
-    builder: Builder,
-    stop: threading.Event,
-    beat: Callable[[], None] = lambda: None,
-) -> None:
-    requeuer = Requeuer(builder.database, make_tokenizers(settings))
-    # In a thread of its own, since the hub can take long to answer.
-    threading.Thread(target=requeuer.run, args=[stop], name="requeuer", daemon=True).start()
-    scheduler.run(builder, settings.build_after, stop, beat)
+    return RecordReader(make_builder(settings, database))

@@ -35,9 +35,12 @@ from tokentape.proxy.upstreams.upstream import Upstream
 from tokentape.tokenization.templates.process import RenderProcess
 from tokentape.viewer.app import create_viewer
 from tokentape.viewer.pages import PageData
+from tokentape.worker.builder import Builder
 from tokentape.worker.reader import RecordReader
 
 logger = logging.getLogger(__name__)
+
+_READ_PATIENCE_SECONDS = 30
 
 
 class App:
@@ -86,7 +89,8 @@ class App:
             run=settings.run,
         )
 
-        reader = RecordReader(database, self._worker.build)
+        self._builder = Builder(database, self._worker.derive)
+        reader = RecordReader(self._builder, _READ_PATIENCE_SECONDS)
         backend = Backend(database, recorder, reader, cluster, pool.describe, settings.admin_key)
         api = create_api(backend, metrics)
         spell = partial(self._worker.call, token_bytes)
@@ -110,7 +114,7 @@ class App:
     async def lifespan(self, _: object = None) -> AsyncIterator[None]:
         """Run the background parts. An ASGI server does this itself."""
         self._recorder.start()
-        self._worker.start()
+        self._worker.start(self._builder)
         await self._replica.start()
         watching = asyncio.create_task(self._pool.watch())
         try:

@@ -1,7 +1,8 @@
-"""The server's worker: a child process, so that building records never holds up the relay.
+"""Child processes for the work that needs a tokenizer, so that it never holds up the relay.
 
-It builds on request, over its standard input and output, and in the background unless told not
-to. It ends when its input closes, which also happens if the server is killed.
+A child does one job at a time, over its standard input and output, so a job that kills it or hangs
+takes no other along. One child is the rule. While all are in slow jobs, the next job gets another,
+which ends when it is spare. A child also ends when its input closes, as when the server is killed.
 
 No process pool would do. The standard library's runs a user's script again in the child. loky's
 imports from the working folder, and its child outlives a server that is killed.
@@ -12,29 +13,68 @@ import functools
 import logging
 import os
 import pickle
+import select
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import suppress
 from subprocess import PIPE
 from typing import IO, Any, TypeVar, cast
 
 from tokentape.app import logs
-from tokentape.app.building import make_builder, make_tokenizers, work
+from tokentape.app.building import make_derive, make_tokenizers
 from tokentape.app.settings import WorkerSettings
 from tokentape.app.store import open_database
-from tokentape.capture_store.database import StoreError, StoreUnavailableError
-from tokentape.capture_store.records import Built
-from tokentape.worker.builder import Builder
+from tokentape.capture_store.database import Database, StoreError, StoreUnavailableError
+from tokentape.capture_store.records import Draft
+from tokentape.worker import scheduler
+from tokentape.worker.builder import AT_ONCE, LIMIT_SECONDS, Builder, BuildError
 
 logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
-_RESTART_SECONDS = 1.0
+_WATCH_SECONDS = 1.0
+_SLOW_SECONDS = 5.0
+_STOP_SECONDS = 2.0
 # -P keeps files in the user's working folder from shadowing modules.
 _COMMAND = [sys.executable, "-P", "-m", __name__]
+
+
+class _Child:
+    def __init__(self, greeting: Any) -> None:
+        try:
+            self.process = subprocess.Popen(_COMMAND, stdin=PIPE, stdout=PIPE)
+            assert self.process.stdin and self.process.stdout
+            self._input, self._output = self.process.stdin, self.process.stdout
+            _widen(self._input, self._output)
+            _send(self._input, greeting)
+        except OSError as error:
+            raise StoreUnavailableError(f"The worker cannot start: {error}") from error
+        self.busy_since: float | None = None
+
+    @property
+    def busy_seconds(self) -> float:
+        return 0 if (since := self.busy_since) is None else time.monotonic() - since
+
+    def ask(self, request: Any) -> Any:
+        try:
+            _send(self._input, request)
+            return pickle.load(self._output)
+        except (OSError, EOFError, ValueError, pickle.UnpicklingError) as error:
+            self.end()
+            if self.busy_seconds > LIMIT_SECONDS:
+                raise BuildError(f"The worker was stopped after {LIMIT_SECONDS:g} s.") from error
+            status = self.process.returncode
+            why = f"The worker died with status {status}, perhaps for lack of memory."
+            raise BuildError(why) from error
+
+    def end(self) -> None:
+        with suppress(OSError), self.process:
+            self.process.kill()
 
 
 class WorkerProcess:
@@ -44,75 +84,113 @@ class WorkerProcess:
         self._settings = {name: getattr(settings, name) for name in WorkerSettings.model_fields}
         self._background = background
         self._niceness = niceness
-        self._process: subprocess.Popen[bytes] | None = None
-        self._spawning = threading.Lock()
-        self._asking = threading.Lock()
+        self._children: list[_Child] = []
+        self._changed = threading.Condition()
         self._stopping = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="supervise", daemon=True)
+        self._builder: Builder | None = None
 
-    def start(self) -> None:
+    def start(self, builder: Builder, beat: Callable[[], None] = lambda: None) -> None:
+        """Build in the background, unless told not to. `builder` derives through this."""
+        self._builder = builder
         if self._background:
-            threading.Thread(target=self._supervise, name="supervise", daemon=True).start()
+            with self._changed, suppress(StoreUnavailableError):
+                self._spawn()
+            arguments = (builder, self._settings["build_after"], self._stopping, beat)
+            threading.Thread(None, scheduler.run, "schedule", arguments, daemon=True).start()
 
     def stop(self) -> None:
         self._stopping.set()
-        with self._spawning:
-            self._end()  # A build is one transaction, so there is nothing to wait for.
+        with self._changed:
+            for child in self._children:
+                # A child writes no records, so there is nothing to wait for.
+                child.end() if child.busy_since is None else child.process.kill()
+            self._changed.notify_all()
+        if self._builder:
+            wait(self._builder.jobs(), _STOP_SECONDS)  # They give their leases back.
 
-    def build(self, trajectory_id: str) -> Built | None:
-        return cast(Built | None, self._answer(trajectory_id))
+    def derive(self, trajectory_id: str) -> Draft | None:
+        return cast(Draft | None, self._answer(trajectory_id))
 
     def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """Run a top-level `function(tokenizers, *arguments)` in the child."""
-        return cast(_T, self._answer((function, *arguments)))
+        """Run a top-level `function(tokenizers, *arguments)` in a child."""
+        began = time.monotonic()
+        try:
+            try:
+                return cast(_T, self._answer((function, *arguments)))
+            except BuildError:
+                if time.monotonic() - began > LIMIT_SECONDS:
+                    raise
+                # It may have died just before we asked.
+                return cast(_T, self._answer((function, *arguments)))
+        except BuildError as error:
+            raise StoreUnavailableError(str(error)) from error
 
     def _answer(self, request: Any) -> Any:
-        with self._asking:
-            try:
-                answer = self._ask(request)
-            except StoreUnavailableError:
-                answer = self._ask(request)  # It may have died just before we asked.
-        if isinstance(answer, Exception):
+        if isinstance(answer := self._ask(request), Exception):
             raise answer
         return answer
 
     def _ask(self, request: Any) -> Any:
-        process = self._running()
-        assert process.stdin and process.stdout
+        child = self._borrow()
         try:
-            _send(process.stdin, request)
-            return pickle.load(process.stdout)
-        except (OSError, EOFError, ValueError, pickle.UnpicklingError) as error:
-            process.kill()
-            process.wait()
-            raise StoreUnavailableError("The worker ended while building records.") from error
+            return child.ask(request)
+        except BuildError:
+            self._check_running()
+            raise
+        finally:
+            with self._changed:
+                child.busy_since = None
+                if self._stopping.is_set():
+                    child.end()
+                self._changed.notify()
 
-    def _supervise(self) -> None:
-        while not self._stopping.is_set():
-            with suppress(StoreUnavailableError):
-                status = self._running().wait()
-                if not self._stopping.is_set():
-                    logger.error("The worker ended with status %s. Starting it again.", status)
-            self._stopping.wait(_RESTART_SECONDS)
+    def _borrow(self) -> _Child:
+        with self._changed:
+            while True:
+                self._check_running()
+                self._drop_dead()
+                child = next(iter(self._idle()), None)
+                are_slow = all(one.busy_seconds > _SLOW_SECONDS for one in self._children)
+                if child or (are_slow and len(self._children) < AT_ONCE):
+                    child = child or self._spawn()
+                    child.busy_since = time.monotonic()
+                    return child
+                self._changed.wait(_WATCH_SECONDS)
 
-    def _running(self) -> subprocess.Popen[bytes]:
-        with self._spawning:
-            if self._stopping.is_set():
-                raise StoreUnavailableError("The server is shutting down.")
-            if self._process is None or self._process.poll() is not None:
-                self._end()
-                try:
-                    self._process = subprocess.Popen(_COMMAND, stdin=PIPE, stdout=PIPE)
-                    assert self._process.stdin and self._process.stdout
-                    _widen(self._process.stdin, self._process.stdout)
-                    _send(self._process.stdin, (self._settings, self._background, self._niceness))
-                except OSError as error:
-                    raise StoreUnavailableError(f"The worker cannot start: {error}") from error
-            return self._process
+    def _watch(self) -> None:
+        while not self._stopping.wait(_WATCH_SECONDS):
+            with self._changed, suppress(StoreUnavailableError):
+                self._check_running()
+                self._drop_dead()
+                for spare in self._idle()[1:]:
+                    self._children.remove(spare)
+                    spare.end()
+                for child in self._children:
+                    if child.busy_seconds > LIMIT_SECONDS:
+                        child.process.kill()
+                if self._background and not self._children:
+                    self._spawn()
 
-    def _end(self) -> None:
-        if self._process:
-            with suppress(OSError), self._process:
-                self._process.kill()
+    def _idle(self) -> list[_Child]:
+        return [child for child in self._children if child.busy_since is None]
+
+    def _drop_dead(self) -> None:
+        for child in self._idle():
+            if (status := child.process.poll()) is not None:
+                logger.error("The worker ended with status %s. Starting it again.", status)
+                self._children.remove(child)
+                child.end()
+
+    def _spawn(self) -> _Child:
+        if self._watcher.ident is None:
+            self._watcher.start()
+        self._children.append(child := _Child((self._settings, self._background, self._niceness)))
+        return child
+
+    def _check_running(self) -> None:
+        if self._stopping.is_set():
+            raise StoreUnavailableError("The server is shutting down.")
 
 
 def _widen(*pipes: IO[bytes]) -> None:
@@ -134,20 +212,31 @@ class Answers:
         self.settings = WorkerSettings.model_construct(**values)
 
     @functools.cached_property
-    def builder(self) -> Builder:
-        """Made on first use, since a child that only renders needs no database."""
-        return make_builder(self.settings, open_database(self.settings))
+    def database(self) -> Database:
+        """Opened on first use, since a child that only renders needs none."""
+        return open_database(self.settings)
+
+    @functools.cached_property
+    def derive(self) -> Callable[[str], Draft | None]:
+        return make_derive(self.settings, self.database)
 
     def to(self, request: Any) -> Any:
         try:
             if isinstance(request, str):
-                return self.builder.build(request)
+                return self.derive(request)
             return request[0](make_tokenizers(self.settings), *request[1:])
-        except StoreError as error:
+        except (StoreError, BuildError) as error:
             return error
         except Exception as error:
             logger.exception("The worker could not answer.")
             return RuntimeError(repr(error))  # Not every exception can be pickled.
+
+
+def _exit_with_parent() -> None:
+    """Even in the middle of a job."""
+    (poller := select.poll()).register(sys.stdin, select.POLLHUP)
+    poller.poll()
+    os._exit(0)
 
 
 def _main() -> None:
@@ -158,16 +247,11 @@ def _main() -> None:
     values, background, niceness = pickle.load(sys.stdin.buffer)
     os.nice(niceness)
     answers = Answers(values)
-
-    def work_or_exit(builder: Builder) -> None:
-        try:
-            work(answers.settings, builder, threading.Event())
-        except Exception:
-            logger.exception("The worker failed.")
-            os._exit(1)
-
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     if background:
-        threading.Thread(target=work_or_exit, args=[answers.builder], daemon=True).start()
+        # In a thread of its own, since the hub can take long to answer.
+        requeuer = scheduler.Requeuer(answers.database, make_tokenizers(answers.settings))
+        threading.Thread(target=requeuer.run, name="requeuer", daemon=True).start()
     with suppress(EOFError, BrokenPipeError):
         while request := pickle.load(sys.stdin.buffer):
             _send(output, answers.to(request))

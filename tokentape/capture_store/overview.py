@@ -27,6 +27,8 @@ _SINGLE_CALLS = (
     "or send the header X-Trajectory-Id."
 )
 
+_HAS_FAILED = trajectories.c.build_error.is_not(None) & ~trajectories.c.stale
+
 
 class Topic(StrEnum):
     STATUS = "status"
@@ -190,7 +192,7 @@ def _has(problem: Problem) -> sa.ColumnElement[bool]:
     if problem.topic is Topic.GAP:
         return trajectories.c.has_gap
     if problem.topic is Topic.BUILD:
-        return trajectories.c.build_error.is_not(None)
+        return _HAS_FAILED
     column = {
         Topic.STATUS: exchanges.c.status,
         Topic.EVIDENCE: exchanges.c.evidence_problem,
@@ -252,7 +254,7 @@ def collect_stats(connection: Connection, filters: Filters) -> JsonObject:
     return {
         "trajectories": trajectory_count,
         "trajectories_pending": count(trajectories.c.stale),
-        "trajectories_failed": count(trajectories.c.build_error.is_not(None)),
+        "trajectories_failed": count(_HAS_FAILED),
         "trajectories_with_gap": count(trajectories.c.has_gap),
         "trajectories_single_call": single_calls,
         "grouping_advice": _SINGLE_CALLS if single_calls > max(1, trajectory_count / 4) else None,

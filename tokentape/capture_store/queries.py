@@ -177,7 +177,7 @@ def describe(connection: Connection, rows: Sequence[sa.Row[Any]]) -> list[Trajec
             created_at=row.created_at,
             updated_at=row.updated_at,
             record_count=None if row.stale else row.record_count,
-            build_error=row.build_error,
+            build_error=None if row.stale else row.build_error,
             name=row.name or row.id,
             set_aside=row.set_aside,
         )

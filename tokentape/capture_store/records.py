@@ -1,7 +1,7 @@
 """Stored records, and marking them as behind their exchanges."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -28,6 +28,18 @@ from tokentape.tokenization.outlines import Outline
 
 RecordRow = dict[str, Any]
 
+_NO_LEASE: dict[str, Any] = {"leased_until": 0, "leases": 0}
+_BUILT = _NO_LEASE | {"stale": False}
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """A trajectory's records as they are to be stored, and what it was like when they were made."""
+
+    trajectory: TrajectoryInfo
+    exchanges_revision: int
+    rows: list[RecordRow]
+
 
 @dataclass(slots=True)
 class Built:
@@ -53,6 +65,17 @@ class StoredRecords:
         exchanges = self._exchanges_of(trajectory_id)
         layouts = _unpatched(self._layouts[trajectory_id])
         return [decode_record(sections, exchanges) for sections in layouts], exchanges
+
+
+def read_draft(connection: Connection, draft: Draft) -> Built | None:
+    """Return None if some of its calls have moved to another trajectory."""
+    exchanges = fetch_exchanges(connection, [key := draft.trajectory.id])(key)
+    try:
+        layouts = _unpatched([row["layout"] for row in draft.rows])
+        found = [decode_record(sections, exchanges) for sections in layouts]
+    except KeyError:
+        return None
+    return Built(replace(draft.trajectory), found)
 
 
 def newest_split(connection: Connection, filters: Filters, kind: str) -> SplitReason | None:
@@ -90,30 +113,60 @@ def to_rows(outlines: Sequence[Outline]) -> list[RecordRow]:
     return rows
 
 
-def save_records(
-    write: Write, source: sa.Row[Any], rows: list[RecordRow], error: str | None
-) -> int:
-    """Store what was built from the trajectory row `source`, unless its exchanges have changed.
+def save_records(write: Write, draft: Draft, *, is_final: bool = True) -> bool:
+    """Store a draft, unless its trajectory's exchanges have changed. Return whether they have not.
 
-    Return the revision under which these records may be handed out.
+    One that is not final leaves the trajectory stale, and replaces no records of the same calls.
     """
-    connection, is_it = write.connection, trajectories.c.id == source.id
-    current = connection.execute(trajectories.select().where(is_it)).first()
-    values: dict[str, Any] = {"leased_until": 0, "leases": 0}
-    revision: int = source.revision
-    if current is not None and current.exchanges_revision == source.exchanges_revision:
-        values |= {"stale": False, "record_count": len(rows), "build_error": column_text(error)}
-        if _stored_layouts(connection, [source.id])[source.id] != [row["layout"] for row in rows]:
-            connection.execute(records.delete().where(records.c.trajectory_id == source.id))
-            if rows:
-                connection.execute(records.insert().values(trajectory_id=source.id), rows)
-            # Other records from the same exchanges: whoever has the old ones must hear of it.
-            if current.built_revision == source.exchanges_revision:
-                values["revision"] = write.revision
-                revision = write.revision if current.revision == revision else revision
-        values["built_revision"] = source.exchanges_revision
-    connection.execute(trajectories.update().where(is_it).values(values))
-    return revision
+    current = _row(write, key := draft.trajectory.id)
+    if current is None or current.exchanges_revision != draft.exchanges_revision:
+        _update(write, key, _NO_LEASE)
+        return False
+    values = _BUILT | {"build_error": None} if is_final else {}
+    if is_final or not _has_current_records(current):
+        values |= _replace(write, current, draft.rows)
+    if values:
+        _update(write, key, values)
+    return True
+
+
+def save_failure(write: Write, key: str, error: str) -> None:
+    """Take a trajectory out of the queue. It keeps its records if its calls have not changed."""
+    if (current := _row(write, key)) and current.stale:
+        values = {} if _has_current_records(current) else _replace(write, current, [])
+        _update(write, key, values | _BUILT | {"build_error": column_text(error)})
+
+
+def has_current_records(connection: Connection, key: str) -> bool:
+    """Whether it has records of the calls that it has now, even if they are to be built again."""
+    row = connection.execute(trajectories.select().filter_by(id=key)).first()
+    return row is not None and _has_current_records(row)
+
+
+def _has_current_records(row: sa.Row[Any]) -> bool:
+    return bool(row.built_revision == row.exchanges_revision and row.record_count)
+
+
+def _replace(write: Write, current: sa.Row[Any], rows: list[RecordRow]) -> dict[str, Any]:
+    """Put these records in place of the stored ones. Return what changes in the trajectory."""
+    connection, key = write.connection, current.id
+    values = {"record_count": len(rows), "built_revision": current.exchanges_revision}
+    if differ := _stored_layouts(connection, [key])[key] != [row["layout"] for row in rows]:
+        connection.execute(records.delete().where(records.c.trajectory_id == key))
+        if rows:
+            connection.execute(records.insert().values(trajectory_id=key), rows)
+    # Whoever got other records under this revision, or went on without any, must hear of these.
+    is_other = differ and current.built_revision == current.exchanges_revision
+    was_missed = current.build_error is not None and not _has_current_records(current)
+    return values | {"revision": write.revision} if is_other or was_missed else values
+
+
+def _row(write: Write, key: str) -> sa.Row[Any] | None:
+    return write.connection.execute(trajectories.select().filter_by(id=key)).first()
+
+
+def _update(write: Write, key: str, values: dict[str, Any]) -> None:
+    write.connection.execute(trajectories.update().filter_by(id=key).values(values))
 
 
 def stale_ids(connection: Connection, filters: Filters, limit: int | None = None) -> list[str]:

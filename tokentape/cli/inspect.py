@@ -11,6 +11,7 @@ from tokentape.app.building import make_reader, make_tokenizers, token_bytes
 from tokentape.app.settings import ENV_PREFIX, BuildSettings
 from tokentape.app.store import synced_database
 from tokentape.capture_store import overview, queries
+from tokentape.capture_store.database import batches
 from tokentape.cli.options import FilterOptions
 from tokentape.cli.output import CommandError, err, out
 from tokentape.model import jsonio
@@ -19,6 +20,7 @@ from tokentape.model.record import Record
 from tokentape.viewer import terminal
 from tokentape.viewer.conversations import Branch, main_conversation
 from tokentape.viewer.tokens import Speller
+from tokentape.worker.builder import LIMIT_SECONDS
 
 # Not a settings field, since pydantic keeps the name `json` for itself.
 _AsJson = Annotated[
@@ -43,14 +45,14 @@ def list_(settings: ListOptions, selection: FilterOptions, as_json: _AsJson = Fa
                 connection, selection.to_filters(), settings.limit + 1
             )
         reader = make_reader(settings, database)
-        infos = [
-            built.trajectory
-            if info.record_count is None and (built := reader.build(info.id))
-            else info
-            for info in found[: settings.limit]
-        ]
+        infos = found[: settings.limit]
+        reader.catch_up([info.id for info in infos if info.record_count is None], LIMIT_SECONDS)
         with database.reading() as connection:
-            rows = overview.with_totals(connection, infos)
+            ids = [info.id for info in infos]
+            now = {
+                i.id: i for part in batches(ids) for i in queries.get_trajectories(connection, part)
+            }
+            rows = overview.with_totals(connection, [now[key] for key in ids if key in now])
     if as_json:
         _print_json([row.to_json() for row in rows])
     elif rows:

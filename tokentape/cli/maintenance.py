@@ -3,25 +3,27 @@
 import re
 import signal
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from pydantic import Field, field_validator
 from rich.progress import track
 
 from tokentape.app import logs
-from tokentape.app.building import make_builder, work
+from tokentape.app.building import make_builder
 from tokentape.app.settings import BuildSettings, StoreSettings, WorkerSettings
 from tokentape.app.store import open_database, synced_database
+from tokentape.app.worker_process import WorkerProcess
 from tokentape.capture_store import pruning
-from tokentape.capture_store.database import Database
-from tokentape.capture_store.queries import conditions
+from tokentape.capture_store.database import Database, StoreUnavailableError
+from tokentape.capture_store.queries import conditions, get_trajectory
 from tokentape.capture_store.records import mark_stale, stale_ids
 from tokentape.cli.options import FilterOptions
 from tokentape.cli.output import CommandError, err, out
 from tokentape.model import clock
 from tokentape.model.names import counted
 from tokentape.model.trajectory import Filters
+from tokentape.worker.builder import Builder, BuildPendingError
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600, "w": 7 * 24 * 3600}
 
@@ -64,7 +66,12 @@ def worker(settings: WorkerOptions) -> None:
         signal.signal(number, lambda *_: stop.set())
     with closing(open_database(settings)) as database:
         beat = settings.heartbeat_file.touch if settings.heartbeat_file else lambda: None
-        work(settings, make_builder(settings, database), stop, beat)
+        with suppress(StoreUnavailableError):  # It waits for a database that is only away.
+            database.check_schema()
+        process = WorkerProcess(settings, background=True, niceness=0)
+        process.start(Builder(database, process.derive), beat)
+        stop.wait()
+        process.stop()
 
 
 def rebuild(settings: BuildSettings, selection: FilterOptions) -> None:
@@ -73,7 +80,8 @@ def rebuild(settings: BuildSettings, selection: FilterOptions) -> None:
     with synced_database(settings) as database:
         with database.writing() as write:
             mark_stale(write, *conditions(filters))
-        _catch_up(settings, database, filters)
+        # A running worker may get to some first, with other settings.
+        _catch_up(settings, database, filters, force=True)
 
 
 def prune(settings: PruneOptions, selection: FilterOptions) -> None:
@@ -99,15 +107,26 @@ def migrate(settings: StoreSettings) -> None:
         out.print(f"{database.name} is up to date.")
 
 
-def _catch_up(settings: BuildSettings, database: Database, filters: Filters) -> None:
+def _catch_up(
+    settings: BuildSettings, database: Database, filters: Filters, *, force: bool = False
+) -> None:
     builder = make_builder(settings, database)
     with database.reading() as connection:
         behind = stale_ids(connection, filters)
     records, failed = 0, []
     for name in track(behind, "Building", console=err, transient=True, disable=not err.is_terminal):
-        if built := builder.update(name):
-            records += len(built.outlines)
-            failed += [name] if built.trajectory.build_error else []
+        try:
+            draft = builder.start(name, force=True).result() if force else None
+            draft = draft or builder.update(name)
+        except BuildPendingError:
+            failed.append(name)
+            continue
+        with database.reading() as connection:
+            info = get_trajectory(connection, name)
+        if info and info.build_error:
+            failed.append(name)
+        elif info:
+            records += len(draft.rows) if draft else info.record_count or 0
     built_from = counted(len(behind) - len(failed), "trajectory")
     out.print(f"Built {counted(records, 'record')} from {built_from}.")
     if failed:

@@ -29,6 +29,7 @@ from tokentape.model import clock, jsonio
 from tokentape.model.fields import Fields
 from tokentape.model.jsonio import JsonObject, without_nulls
 from tokentape.model.trajectory import Filters
+from tokentape.worker.builder import BuildPendingError
 from tokentape.worker.reader import Baselines, RecordReader
 
 DEFAULT_IDLE_SECONDS = 900
@@ -213,7 +214,10 @@ class _Run:
         if not row.stale or self._request.options.format is Format.EXCHANGES:
             return True
         # Its tokenizer may have turned up. Only building tells whether that changes its records.
-        built = self._reader.read(row.id)
+        try:
+            built = self._reader.read(row.id)
+        except BuildPendingError:
+            return False
         return built is None or bool(built.trajectory.revision == row.revision)
 
     def _rows(

@@ -216,6 +216,9 @@ class Shaper:
         if source.trajectory.set_aside and format is not Format.EXCHANGES:
             left_out[LeftOut.SET_ASIDE] += 1
             return []
+        if source.is_pending:
+            left_out[LeftOut.BUILD_PENDING] += 1
+            return []
         if wanted.takes is not Takes.CALLS:
             if reason := _why_not(source, format):
                 left_out[reason] += 1

@@ -54,6 +54,7 @@ class LeftOut(StrEnum):
     GAP = "gap"
     SET_ASIDE = "set_aside"
     BUILD_ERROR = "build_error"
+    BUILD_PENDING = "build_pending"
     NO_RECORDS = "no_records"
     NO_ADVANTAGE = "no_advantage"
     OTHER_MODEL = "other_model"
@@ -101,6 +102,8 @@ class TrajectoryData:
     exchanges: Mapping[str, Exchange] = field(default_factory=dict)
     """By id, oldest first. Every format but `records` needs them."""
     advantage: float | None = None
+    is_pending: bool = False
+    """Whether it has no records only because they are not built yet."""
 
 
 @dataclass(slots=True)

@@ -1,65 +1,179 @@
-"""Bringing one trajectory's stored records up to date."""
+"""Bringing a trajectory's stored records up to date: once, however many wait for them."""
 
 import logging
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 
-from tokentape.capture_store import queries, records
-from tokentape.capture_store.database import Database, StoreError
-from tokentape.capture_store.records import Built
+from tokentape.capture_store import leases, queries, records
+from tokentape.capture_store.database import Database, StoreError, StoreUnavailableError
+from tokentape.capture_store.records import Draft
 from tokentape.capture_store.trajectories import find_row
 from tokentape.model.exchange import Exchange
-from tokentape.model.trajectory import TrajectoryInfo
+from tokentape.tokenization.failures import AttributionFailure
 from tokentape.tokenization.outlines import Outline
 
 logger = logging.getLogger(__name__)
 
 Tokenize = Callable[[Sequence[Exchange]], list[Outline]]
 
+LIMIT_SECONDS = 600.0
+"""A build that takes longer counts as hung."""
+AT_ONCE = 4
 
-class Updated(NamedTuple):
-    trajectory: TrajectoryInfo
-    outlines: list[Outline]
-    exchanges: list[Exchange]
+_SHORT_PAUSE_SECONDS = 1.0
+_POLL_SECONDS = 0.05
+
+
+class BuildError(Exception):
+    """One try has failed, and the trajectory may be why."""
+
+
+class BuildPendingError(StoreUnavailableError):
+    """The records are not there yet. Their trajectory's revision rises when they are."""
+
+
+def derive(database: Database, tokenize: Tokenize, key: str) -> Draft | None:
+    """Make a trajectory's records, and write nothing. Return None if it is gone."""
+    try:
+        with database.reading() as connection:
+            if (source := find_row(connection, key)) is None or source.id != key:
+                return None
+            (info,) = queries.describe(connection, [source])
+            exchanges = queries.list_exchanges(connection, key)
+        return Draft(info, source.exchanges_revision, records.to_rows(tokenize(exchanges)))
+    except StoreError:
+        raise
+    except Exception as fault:
+        logger.exception("The records of %r could not be built.", key)
+        raise BuildError(f"{type(fault).__name__}: {fault}") from fault
 
 
 class Builder:
-    def __init__(self, database: Database, tokenize: Tokenize) -> None:
+    """Leases trajectories, has their records derived here or in a child, and stores them."""
+
+    def __init__(self, database: Database, derive: Callable[[str], Draft | None]) -> None:
         self.database = database
-        self._tokenize = tokenize
+        self._derive = derive
+        self._jobs: dict[str, Future[Draft | None]] = {}
+        self._lock = threading.Lock()
+        self._slots = threading.Semaphore(AT_ONCE)
 
-    def build(self, name: str) -> Built | None:
-        """Update a trajectory's records, and return them with their tokens."""
-        if (updated := self.update(name)) is None:
-            return None
-        by_id = {exchange.id: exchange for exchange in updated.exchanges}
-        return Built(updated.trajectory, [outline.assemble(by_id) for outline in updated.outlines])
+    def update(
+        self, key: str, patience: float = LIMIT_SECONDS, *, waits_again: bool = True
+    ) -> Draft | None:
+        """Wait until a trajectory is not stale, or raise BuildPendingError.
 
-    def update(self, name: str) -> Updated | None:
-        """Derive and store a trajectory's records. Return None if there is no such trajectory.
-
-        A trajectory that cannot be built gets no records and a `build_error`, and leaves the queue.
+        If calls came during the build, return what was built: it has all those from before.
+        `waits_again` is whether to wait for a build that has already kept a reader waiting.
         """
-        exchanges: list[Exchange] = []
-        built: list[Outline] = []
-        rows: list[records.RecordRow] = []
-        error = None
-        source = None
-        try:
+        deadline, asked_at = time.monotonic() + patience, None
+        while True:
             with self.database.reading() as connection:
-                source = find_row(connection, name)
-                if source is None:
+                if (state := leases.state(connection, key)) is None:
                     return None
-                info = queries.describe(connection, [source])[0]
-                exchanges = queries.list_exchanges(connection, source.id)
-            built = self._tokenize(exchanges)
-            rows = records.to_rows(built)
-        except Exception as fault:
-            if source is None or isinstance(fault, StoreError):
-                raise
-            logger.exception("The records of %r could not be built.", source.id)
-            built, error = [], f"{type(fault).__name__}: {fault}"
+            asked_at = asked_at or state.revision
+            left = deadline - time.monotonic()
+            is_slow = state.held_seconds > 0 and state.note == leases.UNDER_WAY
+            if state.is_pausing and state.held_seconds > _SHORT_PAUSE_SECONDS:
+                raise _pending(key, f"It will be tried again, after: {state.note}")
+            if is_slow and (left <= 0 or not waits_again):
+                raise _pending(key, leases.UNDER_WAY)
+            if left <= 0:
+                with self.database.writing() as write:
+                    is_behind = leases.pass_over(write, key)
+                if is_behind:
+                    raise _pending(key, leases.UNDER_WAY)
+            elif job := (self._jobs.get(key) if state.held_seconds else self.start(key)):
+                draft = job.result() if wait([job], left).done else None
+                if draft and draft.trajectory.revision >= asked_at:
+                    return draft
+            else:
+                time.sleep(_POLL_SECONDS)
+
+    def start(self, key: str, *, force: bool = False) -> Future[Draft | None]:
+        """Begin one try, or join this process's. It gives a draft only if that came too late."""
+        with self._lock:
+            if key not in self._jobs:
+                job = Future[Draft | None]()
+                # Not a pool's thread: a build that hangs must not keep the process from ending.
+                arguments = (job, key, force)
+                threading.Thread(None, self._run, "build", arguments, daemon=True).start()
+                self._jobs[key] = job
+            return self._jobs[key]
+
+    def jobs(self) -> list[Future[Draft | None]]:
+        with self._lock:
+            return list(self._jobs.values())
+
+    def _run(self, job: Future[Draft | None], key: str, force: bool) -> None:
+        try:
+            try:
+                with self._slots:
+                    draft = self._try(key, force)
+            finally:
+                with self._lock:
+                    del self._jobs[key]
+        except BaseException as error:
+            job.set_exception(error)
+        else:
+            job.set_result(draft)
+
+    def _try(self, key: str, force: bool) -> Draft | None:
         with self.database.writing() as write:
-            info.revision = records.save_records(write, source, rows, error)
-        info.build_error = error
-        return Updated(info, built, exchanges)
+            if (tries := leases.take(write, key, force=force)) is None:
+                return None
+            if tries > leases.TRIES:
+                error = f"{leases.TRIES} tries have failed, and the last one's process died."
+                records.save_failure(write, key, error)
+                return None
+        try:
+            with self._renewing(key, tries):
+                draft = self._derive(key)
+            return self._save(draft, tries) if draft else None
+        except StoreError:
+            with suppress(StoreError), self.database.writing() as write:
+                leases.give_back(write, key, tries)
+            raise
+        except Exception as fault:
+            error = str(fault) if isinstance(fault, BuildError) else repr(fault)
+            with self.database.writing() as write:
+                if tries < leases.TRIES:
+                    leases.pause(write, key, tries, error)
+                else:
+                    records.save_failure(write, key, error)
+            return None
+
+    def _save(self, draft: Draft, tries: int) -> Draft | None:
+        fault = AttributionFailure.INTERNAL_ERROR
+        is_final = tries == leases.TRIES or all(
+            row["attribution_failure"] != fault for row in draft.rows
+        )
+        with self.database.writing() as write:
+            if not records.save_records(write, draft, is_final=is_final):
+                return draft
+            if not is_final:
+                leases.pause(write, draft.trajectory.id, tries, "Labelling failed.")
+        return None
+
+    @contextmanager
+    def _renewing(self, key: str, tries: int) -> Iterator[None]:
+        done, deadline = threading.Event(), time.monotonic() + LIMIT_SECONDS
+
+        def renew() -> None:
+            while not done.wait(leases.LEASE_SECONDS / 4) and time.monotonic() < deadline:
+                with suppress(StoreError), self.database.writing() as write:
+                    leases.renew(write, key, tries)
+
+        (thread := threading.Thread(target=renew, name="lease", daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+
+def _pending(key: str, why: str) -> BuildPendingError:
+    return BuildPendingError(f"The records of {key!r} are not built yet. {why}")

@@ -1,21 +1,23 @@
 """Reading records that are never stale."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from itertools import chain, islice
 
 import sqlalchemy as sa
 
-from tokentape.capture_store import queries
+from tokentape.capture_store import leases, queries
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.queries import Position
-from tokentape.capture_store.records import Built, StoredRecords
+from tokentape.capture_store.records import Built, StoredRecords, has_current_records, read_draft
 from tokentape.capture_store.schema import trajectories
 from tokentape.formats.registry import Format, FormatOptions
 from tokentape.formats.selection import Baseline, TrajectoryData
 from tokentape.model.record import labelled
 from tokentape.model.trajectory import Filters
+from tokentape.worker.builder import LIMIT_SECONDS, Builder, BuildPendingError
 
 _REMEMBERED_GROUPS = 4096
 
@@ -42,32 +44,50 @@ class Baselines:
             return Baseline.of(connection.scalars(query).all())
 
 
-Build = Callable[[str], Built | None]
-
 _READ_TOGETHER = 16
+_RETRY_WAIT_SECONDS = 1.0
 
 
 class RecordReader:
-    def __init__(self, database: Database, build: Build) -> None:
-        self.database = database
-        self.build = build
+    def __init__(self, builder: Builder, patience: float = LIMIT_SECONDS) -> None:
+        """`patience` is for how many seconds a read waits for one trajectory's records."""
+        self.database, self._builder, self._patience = builder.database, builder, patience
 
-    def read(self, name: str) -> Built | None:
-        """Return a trajectory's records, having them built first if they are behind."""
-        with self.database.reading() as connection:
-            info = queries.get_trajectory(connection, name)
-            if info is None:
-                return None
-            if info.record_count is not None:
-                return Built(info, StoredRecords(connection, [info.id]).of(info.id)[0])
-        return self.build(name)
+    def read(self, name: str, *, waits_again: bool = True) -> Built | None:
+        """Return a trajectory's records, having them built first if they are behind.
+
+        Raise BuildPendingError if there are none of its present calls yet.
+        """
+        pending = None
+        while True:
+            with self.database.reading() as connection:
+                if (info := queries.get_trajectory(connection, name)) is None:
+                    return None
+                is_fresh = info.record_count is not None
+                if is_fresh or (pending and has_current_records(connection, info.id)):
+                    return Built(info, StoredRecords(connection, [info.id]).of(info.id)[0])
+            if pending:
+                raise pending
+            try:
+                draft = self._builder.update(info.id, self._patience, waits_again=waits_again)
+            except BuildPendingError as error:
+                draft, pending = None, error
+            if draft:
+                with self.database.reading() as connection:
+                    if built := read_draft(connection, draft):
+                        return built
 
     def catch_up(self, behind: Iterable[str], seconds: float) -> None:
         """Build the records of as many of these trajectories as the time allows."""
         deadline = time.monotonic() + seconds
-        for name in behind:
-            if time.monotonic() < deadline:
-                self.build(name)
+        for key in behind:
+            if (left := deadline - time.monotonic()) <= 0:
+                return
+            with self.database.reading() as connection:
+                state = leases.state(connection, key)
+            if state and not state.is_pausing:
+                with suppress(TimeoutError):
+                    self._builder.start(key).result(left)
 
     def sources(
         self, ids: Iterable[str], options: FormatOptions, baselines: Baselines
@@ -89,6 +109,10 @@ class RecordReader:
 
         One that changes meanwhile is met again later, under its new revision.
         """
+        # There may be no worker to build those that the feed has gone past.
+        with self.database.reading() as connection:
+            missed = leases.missed(connection, 1)
+        self.catch_up(missed, _RETRY_WAIT_SECONDS)
         baselines = Baselines(self.database, options)
         first = [[after]] if again else []
         for page in chain(first, queries.changes(self.database, filters, after)):
@@ -119,7 +143,17 @@ class RecordReader:
                 yield self._behind(name, options)
 
     def _behind(self, name: str, options: FormatOptions) -> TrajectoryData | None:
-        while built := self.read(name):
+        while True:
+            with self.database.reading() as connection:
+                if (before := queries.get_trajectory(connection, name)) is None:
+                    return None
+            try:
+                built = self.read(name, waits_again=self._patience >= LIMIT_SECONDS)
+            except BuildPendingError:
+                # As it was before the wait, so that the records come under a higher revision.
+                return TrajectoryData(before, [], is_pending=True)
+            if built is None:
+                return None
             info, records = built.trajectory, built.records
             if options.format is Format.RECORDS:
                 return TrajectoryData(info, records)
@@ -128,4 +162,3 @@ class RecordReader:
             # Otherwise a call has just moved to another trajectory.
             if all(g.exchange_id in exchanges for record in records for g in record.generations):
                 return TrajectoryData(info, records, exchanges)
-        return None

@@ -2,29 +2,29 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import suppress
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from tokentape.capture_store.database import Database, StoreError, StoreUnavailableError, Write
+from tokentape.capture_store import leases
+from tokentape.capture_store.database import Database, StoreError, Write
 from tokentape.capture_store.queries import get_exchange
-from tokentape.capture_store.records import mark_stale, save_records
+from tokentape.capture_store.records import mark_stale
 from tokentape.capture_store.schema import exchanges, records, trajectories
-from tokentape.model import clock
 from tokentape.model.exchange import NO_IDS, Exchange
 from tokentape.model.names import column_text
 from tokentape.tokenization.failures import AttributionFailure
 from tokentape.tokenization.templates.catalog import RETRY_SECONDS, Tokenizers
-from tokentape.worker.builder import Builder
+from tokentape.worker.builder import AT_ONCE, Builder
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 _BATCH = 16
-_MAX_LEASES = 4
-_LEASE = 60 * clock.SECOND
 
 
 def run(
@@ -40,54 +40,25 @@ def run(
     failure = None
     while not stop.is_set():
         try:
-            taken = _take(builder, clock.now() - int(idle_seconds * clock.SECOND))
-            for trajectory_id in taken:
-                builder.update(trajectory_id)
+            with builder.database.reading() as connection:
+                due = leases.due(connection, idle_seconds, _BATCH)
+            for key in due:
+                # One slot stays free for reads.
+                while len(jobs := builder.jobs()) >= AT_ONCE - 1 and not stop.is_set():
+                    wait(jobs, _POLL_SECONDS, FIRST_COMPLETED)
+                if not stop.is_set():
+                    # A slow build goes on beside the next ones.
+                    with suppress(TimeoutError):
+                        builder.start(key).result(_POLL_SECONDS)
             beat()
             failure = None
-        except StoreUnavailableError as error:
-            if str(error) != failure:
-                logger.error("The worker waits: %s", error)
-            taken, failure = [], str(error)
-        if not taken:
+        except Exception as error:  # Nobody would start this thread again.
+            if str(error) != failure and not stop.is_set():
+                is_fault = not isinstance(error, StoreError)
+                logger.error("The worker waits: %s", error, exc_info=is_fault)
+            due, failure = [], str(error)
+        if not due:
             stop.wait(_POLL_SECONDS)
-
-
-def _take(builder: Builder, idle_since: int) -> list[str]:
-    # Looking first keeps an idle worker from writing.
-    with builder.database.reading() as connection:
-        if not due(connection, idle_since, limit=1):
-            return []
-    with builder.database.writing() as write:
-        return lease(write, idle_since, clock.now() + _LEASE, _BATCH)
-
-
-def due(connection: Connection, idle_since: int, limit: int) -> list[str]:
-    """Return trajectories that are behind, finished or idle, and that no worker has taken."""
-    column = trajectories.c
-    query = sa.select(column.id).where(
-        column.stale,
-        column.leased_until < clock.now(),
-        sa.or_(column.finished, column.updated_at <= idle_since),
-    )
-    return list(connection.scalars(query.order_by(column.updated_at).limit(limit)))
-
-
-def lease(write: Write, idle_since: int, until: int, limit: int) -> list[str]:
-    """Take due trajectories. If this worker dies, another takes them once the lease is over."""
-    connection, column = write.connection, trajectories.c
-    ids = due(connection, idle_since, limit)
-    abandoned = trajectories.select().where(column.id.in_(ids), column.leases > 0)
-    # It may be what killed its last worker, so it must not take others with it again.
-    if suspect := connection.execute(abandoned).first():
-        if suspect.leases >= _MAX_LEASES:
-            error = f"{suspect.leases} workers died while building it, perhaps for lack of memory."
-            save_records(write, suspect, [], error)
-            return []
-        ids = [suspect.id]
-    taken = trajectories.update().where(column.id.in_(ids))
-    connection.execute(taken.values(leased_until=until, leases=column.leases + 1))
-    return ids
 
 
 class Requeuer:
@@ -111,9 +82,10 @@ class Requeuer:
                         requeue(write, key[0])
                     self._done.add(key)
 
-    def run(self, stop: threading.Event) -> None:
-        while not stop.wait(RETRY_SECONDS):
+    def run(self) -> None:
+        while True:
             self.requeue()
+            time.sleep(RETRY_SECONDS)
 
 
 def _key(call: Exchange) -> tuple[str | None, str | None]:
@@ -161,4 +133,5 @@ def requeue(write: Write, model: str | None) -> None:
         sa.select(records.c.trajectory_id).where(records.c.model == name, _IS_UNATTRIBUTED),
         sa.select(exchanges.c.trajectory_id).where(exchanges.c.model == name, _HAS_NO_RECORD),
     )
-    mark_stale(write, trajectories.c.id.in_(waiting))
+    # One that has used up its tries would otherwise get new ones each minute.
+    mark_stale(write, trajectories.c.id.in_(waiting), trajectories.c.build_error.is_(None))
