@@ -153,27 +153,62 @@ def test_what_is_no_sample_under_its_ids_gives_no_row(tape, fields, problem):
     [
         ("0.24.0", '{"a": "rm bu', " bu", 2, "length", 0),
         ("0.24.0", '{"a": "rm bu', " bu", 9, "abort", 0),
+        ("0.24.0", '{"a": "rm bu"}', " bu", 2, "length", 0),
+        ("0.24.0", '{"a": "rm bu"}', " bu", 9, "abort", 0),
+        ("0.24.0", '{"a": "<|im_end|> ends it"}', "<|im_end|>", 9, "tool_calls", 0),
+        ("0.24.0", '{"a": "b"}', "", 9, "tool_calls", 0),
         ("0.24.0", '{"a": oops}', "<|im_end|>", 9, "tool_calls", 0),
         ("0.24.0", "{}", "<|im_end|>", 9, "tool_calls", 0),
         ("0.35.0", "{}", "<|im_end|>", 2, "tool_calls", 1),
     ],
 )
+@pytest.mark.parametrize("stream", [True, False])
 def test_an_older_vllms_tool_calls_is_no_proof_of_an_end(
-    upstream, tape, release, arguments, last, limit, finish, stop_tokens
+    upstream, tape, release, arguments, last, limit, finish, stop_tokens, stream
 ):
     def answer(seen, reply):
         message = {"tool_calls": [toy.tool_call("c", arguments)]}
         whole = toy.completion(seen.json, message, "tool_calls", ids=([5], [6, 7]))
         whole["choices"][0]["logprobs"]["content"][-1]["token"] = last
-        reply.stream([c | {"system_fingerprint": f"vllm-{release}"} for c in toy.chunks(whole)])
+        signed = {"system_fingerprint": f"vllm-{release}"}
+        if stream:
+            reply.stream([chunk | signed for chunk in toy.chunks(whole)])
+        else:
+            reply.send(whole | signed)
 
     upstream.answer = answer
 
-    generation = generation_of(tape, tape.chat(HELLO, stream=True, max_tokens=limit))
+    generation = generation_of(tape, tape.chat(HELLO, stream=stream, max_tokens=limit))
 
     assert (generation["finish_reason"], generation["stop_tokens"]) == (finish, stop_tokens)
-    statuses = {"length": ["truncated"], "abort": [], "tool_calls": ["completed"]}
-    assert [row["status"] for row in rows(tape, "slime")[0]] == statuses[finish]
+    # There is no tokenizer here to know the last id for a stop.
+    statuses = [] if finish == "abort" else ["completed" if stop_tokens else "truncated"]
+    assert [row["status"] for row in rows(tape, "slime")[0]] == statuses
+
+
+@pytest.mark.parametrize(("context", "stop_reason"), [(5, "max_tokens"), (6, "tool_use")])
+def test_a_call_that_fills_an_older_vllms_context_was_cut(
+    upstream, start_tape, context, stop_reason
+):
+    message = {"tool_calls": [toy.tool_call("c", '{"a": "rm bu"}')]}
+    upstream.answer = lambda seen, reply: reply.send(
+        toy.completion(seen.json, message, "tool_calls", ids=([5, 5, 5], [6, 7]))
+        | {"system_fingerprint": "vllm-0.24.0"}
+    )
+    upstream.adapters = [{"id": "other", "max_model_len": context}]
+    tape = start_tape(upstream=upstream.url)
+
+    reply = tape.post("/v1/messages", json={"model": "other", "max_tokens": 99, "messages": HELLO})
+
+    assert reply.json()["stop_reason"] == stop_reason
+
+
+def test_a_reply_with_no_finish_reason_is_not_exported_as_completed(upstream, tape):
+    upstream.answer = lambda seen, r: r.send(toy.completion(seen.json, {"content": "x"}, None))
+
+    tape.chat(HELLO)
+
+    assert [row["status"] for row in rows(tape, "slime")[0]] == ["truncated"]
 
 
 def test_an_unknown_finish_reason_is_no_normal_end(upstream, tape):
@@ -217,5 +252,64 @@ def test_a_row_says_that_a_part_of_it_has_no_weight_version(tape):
     (row,), _ = rows(tape, "verl")
 
     assert row["weight_versions"] == [None, "1"]
-    (span,) = tape.exchanges("a")[0]["generations"][0]["weight_versions"]
-    assert span == {"version": None, "start": 0, "end": 4}
+    assert tape.exchanges("a")[0]["generations"][0]["weight_versions"] is None
+
+
+@pytest.mark.parametrize(("version", "named"), [("default", []), ("7", ["7"]), (0, ["0"])])
+def test_an_engines_default_is_no_weight_version(upstream, tape, version, named):
+    spans = [{"version": version, "start": 0, "end": 4}]
+    upstream.answer = lambda seen, reply: reply.send(
+        toy.completion(seen.json, {"content": "OK."}) | {"metadata": {"weight_versions": spans}}
+    )
+
+    reply = tape.chat(HELLO)
+
+    page = tape.api("/records", format="verl")
+    assert [row["weight_versions"] for row in page["data"]] == [named]
+    assert page["caveats"] == ({} if named else {"no_weight_version": 1})
+    assert generation_of(tape, reply)["weight_versions"] == spans
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "prompt_embeds", "data": "AAAA"},
+        {"type": "image_embeds", "image_embeds": "AAAA"},
+        {"audio_embeds": "AAAA"},
+    ],
+)
+def test_embeddings_in_a_message_are_a_hidden_input(upstream, tape, part):
+    upstream.answer = lambda _, reply: reply.send(
+        toy.completion({"model": "policy"}, {"content": "x"}, ids=([5], [6]))
+    )
+
+    reply = tape.chat([{"role": "user", "content": [part]}, *HELLO])
+
+    assert generation_of(tape, reply)["evidence_problem"] == "hidden_input"
+
+
+def test_a_strict_tool_in_a_system_message_is_a_grammar(tape):
+    reply = tape.chat([{"role": "system", "content": "", "tools": [STRICT]}, *HELLO])
+
+    assert tape.exchanges(reply)[0]["sampling"] == {"grammar": ["strict_tools"]}
+
+
+@pytest.mark.parametrize(
+    ("server", "grammar"),
+    [
+        ({"tool_call_parser": "glm47"}, ["tool_parser"]),
+        ({"tool_call_parser": "glm47", "version": "0.5.15.post1"}, None),
+        ({"tool_call_parser": "kimi_k3", "grammar_backend": "xgrammar"}, ["tool_parser"]),
+        ({"tool_call_parser": "kimi_k3", "grammar_backend": "llguidance"}, None),
+        ({"tool_call_parser": "qwen"}, None),
+    ],
+)
+def test_a_grammar_that_sglangs_parser_adds_is_recorded(upstream, start_tape, server, grammar):
+    def grammar_of(**fields):
+        return tape.exchanges(tape.chat(HELLO, **fields))[-1]["sampling"].get("grammar")
+
+    upstream.owner, upstream.server_info = "sglang", {"version": "1.0.1"} | server
+    tape = start_tape(upstream=upstream.url)
+
+    assert grammar_of(tools=[WEATHER]) == grammar
+    assert grammar_of(tools=[WEATHER], tool_choice="none") is grammar_of() is None

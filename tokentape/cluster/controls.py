@@ -83,14 +83,9 @@ class Controls:
         return pins
 
     def stamp(self, generation: Generation, at_start: str | None) -> None:
-        """Give a generation the weight versions that were set while it was sampled.
-
-        If none was, and the engine has named none, its one span says so with a null.
-        """
+        """Give a generation the weight versions that were set while it was sampled, if any was."""
         at_end = self.weight_version
-        if at_start is at_end is None and (
-            generation.weight_versions or generation.token_ids is None
-        ):
+        if at_start is at_end is None:
             return
         end = None if generation.token_ids is None else len(generation.token_ids)
         generation.weight_versions = [{"version": at_start, "start": 0, "end": end}]

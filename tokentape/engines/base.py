@@ -33,6 +33,16 @@ class Extras:
 NO_EXTRAS = Extras()
 
 
+def version_name(version: object) -> str | None:
+    """vLLM and SGLang both say "default" until a version is set, also through a gateway."""
+    return None if version in (None, "", "default") else str(version)
+
+
+def version_names(spans: list[JsonObject] | None) -> list[str | None]:
+    """Return the weight versions that sampled a generation, with None for one that has no name."""
+    return [version_name(span.get("version")) for span in spans or [{}]]
+
+
 class OwnFields(NamedTuple):
     """What an engine says of one choice in fields that only it has. Nothing is checked yet."""
 
@@ -207,9 +217,9 @@ class Engine:
     ) -> None:
         """Correct a Chat reply's finish reason and stop, where the engine's word is not enough."""
 
-    def names_weight_version(self, generation: Generation) -> bool:
-        """vLLM and SGLang both say "default" until a version is set, also through a gateway."""
-        return any(span.get("version") != "default" for span in generation.weight_versions or ())
+    def constrains_every_call(self) -> bool:
+        """Whether its tool parser is known to apply a grammar even to tools that are not strict."""
+        return False
 
     def refusal_in(self, first_line: bytes) -> tuple[int, bytes] | None:
         """Return the status and body of a refusal that comes as a stream's first event.

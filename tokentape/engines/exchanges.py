@@ -99,7 +99,7 @@ def read_exchange(
         "generations": generations,
         "response_id": response_id if isinstance(response_id, str) else None,
         "error": error,
-        "sampling": sampling_settings(request, response),
+        "sampling": sampling_settings(engine, request, response),
         "engine": engine.name,
     }
     return Exchange(**values | fields)

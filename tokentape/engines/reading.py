@@ -86,10 +86,14 @@ def _read_choices(
     return generations
 
 
-def sampling_settings(request: JsonObject, response: JsonObject) -> JsonObject:
+def sampling_settings(engine: Engine, request: JsonObject, response: JsonObject) -> JsonObject:
     """Return the request's own, and the model's defaults where the token route has sent them."""
     defaults = as_object(as_object(first_choice(response).get(EVIDENCE)).get("defaults"))
-    return defaults | settings_of(request, obeys_strict=EVIDENCE not in request)
+    return defaults | settings_of(
+        request,
+        obeys_strict=EVIDENCE not in request,
+        constrains_every_call=engine.constrains_every_call(),
+    )
 
 
 def _read_chat(engine: Engine, response: JsonObject, read: _Choice) -> None:

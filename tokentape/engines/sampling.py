@@ -24,10 +24,13 @@ GRAMMARS = ("structured_outputs", "json_schema", "regex", "ebnf")
 SEARCHES = ("use_beam_search",)
 HIDDEN_INPUTS = ("prompt_embeds", "mm_payload", "session_params")
 """The model reads them, and the prompt's ids do not hold them."""
+_HIDDEN_PARTS = frozenset(f"{kind}_embeds" for kind in ("prompt", "image", "audio", "video"))
 
 
-def settings_of(request: JsonObject, *, obeys_strict: bool) -> JsonObject:
-    """`obeys_strict` is whether a strict tool constrains a call that the model chose to make."""
+def settings_of(
+    request: JsonObject, *, obeys_strict: bool, constrains_every_call: bool = False
+) -> JsonObject:
+    """The flags say whether a strict tool, or any, constrains a call that the model chose."""
     settings = fields_set(request, *SETTINGS) | {
         name: True for name in PROGRAMS if request.get(name)
     }
@@ -35,13 +38,18 @@ def settings_of(request: JsonObject, *, obeys_strict: bool) -> JsonObject:
     native = (as_object(request.get(name)).get("format") for name in ("text", "output_config"))
     for asked in objects([request.get("response_format"), *native]):
         kinds += [asked["type"]] if asked.get("type") not in (None, "text") else []
-    choice, tools = request.get("tool_choice"), objects(request.get("tools"))
+    choice = request.get("tool_choice")
     choice = choice.get("type", "function") if isinstance(choice, dict) else choice
     if choice not in (None, "auto", "none"):
         kinds.append("tool_choice")
     elif obeys_strict and choice != "none":
-        is_strict = any(as_object(tool.get("function", tool)).get("strict") for tool in tools)
-        kinds += ["strict_tools"] * is_strict
+        # SGLang also takes those of a system message.
+        holders = [request, *objects(request.get("messages"))]
+        tools = [tool for each in holders if "tools" in each for tool in objects(each["tools"])]
+        if any(as_object(tool.get("function", tool)).get("strict") for tool in tools):
+            kinds.append("strict_tools")
+        elif tools and constrains_every_call:
+            kinds.append("tool_parser")
     return settings | ({GRAMMAR: kinds} if kinds else {})
 
 
@@ -49,7 +57,18 @@ def problem_of(request: JsonObject) -> EvidenceProblem | None:
     """Return why no reply to this request is a sample under its prompt's ids, if none is."""
     if any(request.get(name) for name in SEARCHES):
         return EvidenceProblem.NOT_A_SAMPLE
-    return EvidenceProblem.HIDDEN_INPUT if any(map(request.get, HIDDEN_INPUTS)) else None
+    is_hidden = any(map(request.get, HIDDEN_INPUTS)) or _has_embeddings(request)
+    return EvidenceProblem.HIDDEN_INPUT if is_hidden else None
+
+
+def _has_embeddings(request: JsonObject) -> bool:
+    """vLLM knows such a content part by its type, or else by its key."""
+    return any(
+        str(part.get("type")) in _HIDDEN_PARTS or not _HIDDEN_PARTS.isdisjoint(part)
+        for message in objects(request.get("messages") or request.get("input"))
+        if isinstance(content := message.get("content"), list)
+        for part in objects(content)
+    )
 
 
 def sampled_model(request: JsonObject) -> object:

@@ -32,6 +32,13 @@ _SGLEXT_FIELDS = {
 }
 _SERVER_INFO_SECONDS = 3
 _BEFORE_SGLEXT = re.compile(r"0\.5\.1?\d\b")
+_BEFORE_PARSER_GRAMMARS = re.compile(r"0\.5\.(1[0-5]|\d)\b")
+_EBNF_PARSERS = ("glm47", "flint")
+_XGRAMMAR_PARSERS = ("kimi_k3", "inkling", "ergo")
+_SERVER_FIELDS = (
+    *("version", "sampling_defaults", "router_manager"),
+    *("tool_call_parser", "grammar_backend"),
+)
 _CHAT_ID_SWITCHES = ("return_input_ids_in_sglext", "return_output_ids_in_sglext")
 
 
@@ -153,6 +160,13 @@ class Sglang(Engine):
         takes_path = protocol in (Protocol.CHAT, Protocol.COMPLETIONS)
         return {"lora_path": model} if takes_path else {"model": f"{parent}:{model}"}
 
+    def constrains_every_call(self) -> bool:
+        server = self._server
+        has_xgrammar = server.get("grammar_backend", "xgrammar") == "xgrammar"
+        parsers = _EBNF_PARSERS + _XGRAMMAR_PARSERS * has_xgrammar
+        is_older = _BEFORE_PARSER_GRAMMARS.match(str(server.get("version")))
+        return server.get("tool_call_parser") in parsers and not is_older
+
     def lacks_room(self, refusal: str) -> bool:
         # It has no code for this. vLLM shortens the reply instead.
         return refusal.startswith(TOO_LONG)
@@ -173,8 +187,8 @@ class Sglang(Engine):
         # Its scheduler answers this one, and no call is to wait for a scheduler that is busy.
         with suppress(Exception):
             async with asyncio.timeout(_SERVER_INFO_SECONDS):
-                names = ("version", "sampling_defaults", "router_manager")
-                self._server = fields_set(await fetch("/get_server_info"), *names)
+                self._server = fields_set(await fetch("/get_server_info"), *_SERVER_FIELDS)
+        self._server |= fields_set(info, "tool_call_parser")  # Newer releases say it here too.
         server = self._server
         return Description(
             # The one base model serves every name, known or not.

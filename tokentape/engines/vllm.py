@@ -73,6 +73,7 @@ class Vllm(Engine):
     logprobs_advice = "Check that --max-logprobs and speculative decoding allow logprobs."
     token_call = VllmTokenCall
     fingerprint: str | None = None
+    _context_lengths: tuple[object, ...] = ()
 
     def _own_switches(
         self, protocol: Protocol, request: JsonObject, extras: Extras
@@ -99,26 +100,32 @@ class Vllm(Engine):
     def judge_end(
         self, generation: Generation, request: JsonObject, response: JsonObject, choice: JsonObject
     ) -> None:
-        """Up to 0.28, a stream that has begun a call says `tool_calls` however it ends."""
+        """Up to 0.28, a reply that has begun a call says `tool_calls` however it ends."""
         if (
             generation.finish_reason != "tool_calls"
             or generation.stop_reason is not None
-            or not request.get("stream")
             or EVIDENCE in choice
             or _TRUE_FINISHES.match(str(response.get("system_fingerprint")))
         ):
             return
         generation.stop_tokens = 0  # Attribution marks it if the tokenizer knows it for a stop.
-        limit = request.get("max_completion_tokens") or request.get("max_tokens")
         written = "".join(
             str(name_and_arguments(call)[1]) for call in calls_of(generation.message)[-1:]
         )
         entries = objects(as_object(choice.get("logprobs")).get("content"))
         last = str(entries[-1].get("token")) if entries else ""
-        if generation.token_ids is not None and len(generation.token_ids) == limit:
+        if self._is_at_limit(generation, request):
             generation.finish_reason = "length"
-        elif jsonio.load_object(written) is None and not _may_end_turn(last, written):
+        elif _ends_in_call(last, written):
             generation.finish_reason = "abort"
+
+    def _is_at_limit(self, generation: Generation, request: JsonObject) -> bool:
+        prompt, output = generation.prompt_token_ids, generation.token_ids
+        if output is None:
+            return False
+        fills_context = prompt is not None and len(prompt) + len(output) in self._context_lengths
+        limit = request.get("max_completion_tokens") or request.get("max_tokens")
+        return fills_context or len(output) == limit
 
     def tokenize_request(self, chat_request: JsonObject) -> JsonObject:
         # Unlike Chat, this route reads reasoning under one name only.
@@ -140,6 +147,7 @@ class Vllm(Engine):
         return {"kv_transfer_params": transfer | {"prompt_token_ids": ids}}
 
     async def describe(self, cards: list[JsonObject], fetch: Fetch) -> Description:
+        self._context_lengths = tuple(card.get("max_model_len") for card in cards)
         roots = {card.get("id"): card.get("root") for card in cards}
         # A LoRA's own root is the adapter, which need not hold a tokenizer.
         found = {card.get("id"): roots.get(card.get("parent") or card.get("id")) for card in cards}
@@ -241,9 +249,13 @@ class _VllmRequest(EvidenceRequest):
         return has_choices
 
 
-def _may_end_turn(piece: str, arguments: str) -> bool:
-    """Such a token is neither part of a call nor, as far as we can tell, spelled as its id."""
-    return not (piece.strip() in arguments or piece.startswith("token_id:"))
+def _ends_in_call(piece: str, arguments: str) -> bool:
+    """Whether a reply's last token is part of a call's arguments, and so is no stop token."""
+    piece = piece.strip()
+    if (closed := jsonio.load_object(arguments)) is None:
+        return piece in arguments or piece.startswith("token_id:")  # Its id tells nothing here.
+    # Some parsers close the JSON of a call that was cut.
+    return bool(piece and closed) and str([*closed.values()][-1]).rstrip().endswith(piece)
 
 
 def _without_billing_header(texts: list[str]) -> list[str]:

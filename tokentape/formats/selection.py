@@ -13,6 +13,7 @@ from enum import Enum, StrEnum, auto
 import numpy as np
 from numpy.typing import NDArray
 
+from tokentape.engines.base import version_names
 from tokentape.model.exchange import GRAMMAR, Exchange
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.names import column_text
@@ -150,11 +151,10 @@ def named(counts: Counter[LeftOut] | Counter[Caveat]) -> dict[str, int]:
 
 def caveats_of(record: Record) -> list[Caveat]:
     trained = [generation for generation in record.generations if generation.trained]
-    spans = [span for g in trained for span in g.weight_versions or [{}]]
     holds = {
         Caveat.GRAMMAR: any(GRAMMAR in g.sampling for g in trained),
         Caveat.TRUNCATION: any(truncates(g.sampling) for g in trained),
-        Caveat.NO_WEIGHT_VERSION: any(span.get("version") is None for span in spans),
+        Caveat.NO_WEIGHT_VERSION: any(None in version_names(g.weight_versions) for g in trained),
     }
     return [caveat for caveat in Caveat if holds[caveat]]
 

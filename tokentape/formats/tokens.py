@@ -6,6 +6,7 @@ from itertools import accumulate, chain
 
 import numpy as np
 
+from tokentape.engines.base import version_names
 from tokentape.formats.selection import Material, Takes, TrajectoryData, imitation_mask
 from tokentape.model import clock, jsonio
 from tokentape.model.exchange import NATURAL_FINISHES
@@ -60,8 +61,7 @@ def _common(record: Record, takes: Takes) -> JsonObject:
 def _policy(record: Record) -> JsonObject:
     """What a trainer needs to tell how far off-policy the row's trained tokens are."""
     trained = [generation for generation in record.generations if generation.trained]
-    named = [span.get("version") for g in trained for span in g.weight_versions or [{}]]
-    versions = [None if version is None else str(version) for version in named]
+    versions = [name for g in trained for name in version_names(g.weight_versions)]
     modes = {generation.logprobs_mode for generation in trained}
     settings = {jsonio.dumps(generation.sampling): generation.sampling for generation in trained}
     return {
@@ -104,10 +104,9 @@ def verl(record: Record, source: TrajectoryData) -> JsonObject:
 
 
 def _has_ended(record: Record) -> bool:
-    """Where the tokenizer has had its say, the last id must bear the engine's word out."""
-    if record.generations[-1].finish_reason not in (*NATURAL_FINISHES, None):
-        return False
-    return not record.content_attribution_complete or bool(record.flags[-1] & TokenFlag.STOP.value)
+    """The engine's word is not enough: it or the tokenizer must know the last id for a stop."""
+    is_natural = record.generations[-1].finish_reason in NATURAL_FINISHES
+    return is_natural and bool(record.flags[-1] & TokenFlag.STOP.value)
 
 
 def slime(record: Record, source: TrajectoryData) -> JsonObject:

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.cluster.controls import Controls
-from tokentape.engines.base import Extras
+from tokentape.engines.base import Extras, version_names
 from tokentape.engines.exchanges import Outcome, read_exchange
 from tokentape.model import jsonio
 from tokentape.model.capture import Capture
@@ -107,7 +107,7 @@ class CallRecorder:
         identity, links = attempt.call.identity, placement.links
         exchange.logprobs_mode = self._logprobs_mode
         for generation in exchange.generations:
-            if not attempt.engine.names_weight_version(generation):
+            if not any(version_names(generation.weight_versions)):
                 self._controls.stamp(generation, attempt.weight_version)
         self.grouper.settle(placement, exchange)
         if self._preserver and attempt.preserved:

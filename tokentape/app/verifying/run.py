@@ -10,6 +10,7 @@ import numpy as np
 
 from tokentape.app.verifying.comparison import Tolerance, errors_of, is_comparable
 from tokentape.app.verifying.scorer import Calibration, Scorer
+from tokentape.engines.base import version_name, version_names
 from tokentape.engines.token_calls import Score
 from tokentape.formats.registry import Format, FormatOptions
 from tokentape.formats.selection import Include, LeftOut, TrajectoryData, select
@@ -18,7 +19,6 @@ from tokentape.model.record import Record, RecordGeneration
 
 _CALIBRATING_PROMPTS = 4
 _TOP = 20
-_UNNAMED = (None, "default")
 _USUAL_TEMPERATURES = np.arange(0.1, 1, 0.05).round(2).tolist()
 _LEAST_SLACK = 0.02
 
@@ -83,9 +83,9 @@ def verify(
     model = first[0].model
     prompts = [r.token_ids[: r.generations[0].start] for r in first if r.model == model]
     calibration = scorer.calibrate(model, prompts)
-    named = None if calibration.weight_version in _UNNAMED else calibration.weight_version
+    version = version_name(weight_version or calibration.weight_version or announced_version)
     allowed = Tolerance(tolerance, tolerance) if tolerance else Tolerance.above(calibration.errors)
-    result = Verification(calibration, allowed, weight_version or named or announced_version)
+    result = Verification(calibration, allowed, version)
     for part in (first, records):
         for record in part:
             if len(result.compared) == count:
@@ -99,8 +99,7 @@ def _compare(scorer: Scorer, record: Record, result: Verification) -> None:
     for generation in (g for g in record.generations if g.trained):
         mode, sampling = generation.logprobs_mode, generation.sampling
         mode = result.calibration.mode if mode == "unknown" else mode
-        versions = (span.get("version") for span in generation.weight_versions or [{}])
-        if {None if v in _UNNAMED else str(v) for v in versions} != {result.weight_version}:
+        if set(version_names(generation.weight_versions)) != {result.weight_version}:
             result.skipped["other_weight_version"] += generation.end - generation.start
         elif not is_comparable(scorer.engine, sampling, mode):
             result.skipped["processed_logprobs"] += generation.end - generation.start

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokentape.engines.base import version_names
 from tokentape.engines.reading import MISREAD
 from tokentape.engines.token_calls import Order, Output, Score, TokenCall
 from tokentape.model import jsonio
@@ -72,8 +73,7 @@ class Scorer:
         # Only processed logprobs change with the temperature.
         hot, output = self._resample(model, prompts[0], 2, _HOT_TOKENS)
         mode = "raw" if hot.mean() <= max(10 * errors.mean(), 0.01) else "processed"
-        versions = [span.get("version") for span in objects(output.weight_versions)]
-        return Calibration(errors, mode, str(versions[-1]) if versions else None)
+        return Calibration(errors, mode, version_names(objects(output.weight_versions))[-1])
 
     def _resample(
         self, model: str | None, prompt: TokenIds, temperature: float, count: int
