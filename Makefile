@@ -43,11 +43,11 @@ fuzz: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet atheris
 	$(BIN)/python -m tests.fuzz.run
 
-# Needs nginx. The peer gets an environment of its own.
+# Needs nginx. The peers get an environment of their own.
 bench: $(INSTALLED)
-	test -x .venv/peer/bin/rllm-model-gateway || { $(PYTHON) -m venv .venv/peer && \
+	test -x .venv/peer/bin/smg || { $(PYTHON) -m venv .venv/peer && \
 		.venv/peer/bin/python -m pip install --quiet --requirement benchmarks/peer.txt; }
-	$(BIN)/python -m benchmarks.peers --rllm .venv/peer/bin/rllm-model-gateway
+	$(BIN)/python -m benchmarks.peers --peers .venv/peer/bin
 	$(BIN)/python -m benchmarks.worker
 	$(BIN)/python -m benchmarks.preserve
 	$(BIN)/python -m benchmarks.token_route

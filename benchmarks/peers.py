@@ -1,4 +1,4 @@
-"""Tokentape beside rllm-model-gateway and nginx, in interleaved rounds. `make bench` runs this.
+"""Tokentape beside rllm-model-gateway, smg and nginx, in interleaved rounds. `make bench` runs this.
 
 Every measurement gets a fresh process and an empty store. CPU is that of the whole process tree,
 counted until background writes have settled, and the store is then checked to hold every call.
@@ -27,7 +27,7 @@ import psutil
 LOADTOOL = [sys.executable, str(Path(__file__).with_name("loadtool.py"))]
 HOST = "127.0.0.1"
 WARMUP_CALLS = 16
-WORKLOADS = ("SMALL", "STREAM", "AGENT")
+WORKLOADS = ("SMALL", "STREAM", "AGENT", "LONG")
 NGINX_CONFIG = """
 daemon off; master_process off; pid nginx.pid; error_log error.log;
 events { worker_connections 4096; }
@@ -55,6 +55,7 @@ class Proxy:
     table: str | None = None
     """The table with a row for each call."""
     driver_flags: tuple[str, ...] = ()
+    health: str = "/health"
 
 
 def tokentape(*flags: str) -> Callable[[Path, int, int], list[str]]:
@@ -68,6 +69,16 @@ def rllm(program: str, folder: Path, port: int, engine: int) -> list[str]:
     return [
         *(program, f"--host={HOST}", f"--port={port}", f"--worker=http://{HOST}:{engine}/v1"),
         *("--store=sqlite", f"--db-path={folder / 'traces.db'}", "--log-level=WARNING"),
+    ]
+
+
+def smg(program: str, _: Path, port: int, engine: int) -> list[str]:
+    """Unless told otherwise it listens on every address, on both of its ports."""
+    return [
+        *(program, "launch", f"--host={HOST}", f"--port={port}", "--policy=round_robin"),
+        *(f"--prometheus-host={HOST}", f"--prometheus-port={free_port()}", "--log-level=warn"),
+        *(f"--worker-urls=http://{HOST}:{engine}", "--disable-tokenizer-autoload"),
+        "--history-backend=none",
     ]
 
 
@@ -85,12 +96,12 @@ def free_port() -> int:
 
 
 @contextmanager
-def running(command: list[str], port: int) -> Iterator[tuple[int, float]]:
+def running(command: list[str], port: int, health: str = "/health") -> Iterator[tuple[int, float]]:
     """Start a server, and give its process id and the seconds until it first answered."""
     started = time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
-            while not answers(port):
+            while not answers(port, health):
                 if process.poll() is not None or time.monotonic() - started > 120:
                     raise SystemExit(f"This did not start: {' '.join(command)}")
                 time.sleep(0.02)
@@ -99,9 +110,9 @@ def running(command: list[str], port: int) -> Iterator[tuple[int, float]]:
             process.terminate()
 
 
-def answers(port: int) -> bool:
+def answers(port: int, path: str) -> bool:
     with suppress(OSError), closing(HTTPConnection(HOST, port, timeout=60)) as connection:
-        connection.request("GET", "/health")
+        connection.request("GET", path)
         return connection.getresponse().status == 200
     return False
 
@@ -110,7 +121,7 @@ def measure(proxy: Proxy, workload: str, engine: int, tag: str) -> dict[str, flo
     port = free_port()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with running(proxy.command(folder, port, engine), port) as (pid, ready):
+        with running(proxy.command(folder, port, engine), port, proxy.health) as (pid, ready):
             idle = psutil.Process(pid).memory_info().rss
             drive = [*LOADTOOL, "drive", workload, f"--url=http://{HOST}:{port}{proxy.base}"]
             drive += [f"--pid={pid}", f"--upstream=http://{HOST}:{engine}", f"--tag={tag}"]
@@ -151,7 +162,7 @@ def check_stored(folder: Path, table: str, calls: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rllm", required=True, help="the rllm-model-gateway program")
+    parser.add_argument("--peers", type=Path, required=True, help="the folder of their programs")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="*", help="names of proxies or workloads to keep")
     options = parser.parse_args()
@@ -159,9 +170,21 @@ def main() -> None:
     ours = partial(Proxy, tokentape("--no-worker"), "/v1", "exchanges")
     # Building without delay, so that the worker really competes with the streams.
     busy = Proxy(tokentape("--build-after=0"), "/v1", "exchanges")
+    their = options.peers.resolve()
     runs = {
         "tokentape": (ours(), WORKLOADS),
-        "rllm": (Proxy(partial(rllm, options.rllm), "/sessions/{session}/v1", "traces"), WORKLOADS),
+        "rllm": (
+            Proxy(
+                partial(rllm, str(their / "rllm-model-gateway")), "/sessions/{session}/v1", "traces"
+            ),
+            WORKLOADS,
+        ),
+        "smg": (
+            Proxy(
+                partial(smg, str(their / "smg")), driver_flags=("--evidence",), health="/readiness"
+            ),
+            WORKLOADS,
+        ),
         "nginx": (Proxy(nginx, driver_flags=("--evidence",)), WORKLOADS),
         "with-worker": (busy, ("STREAM",)),
         "messages": (ours(("--protocol=messages",)), ("STREAM", "AGENT")),
@@ -194,6 +217,7 @@ def report(results: dict[tuple[str, str], list[dict[str, float]]]) -> None:
     print("\nRatios within a round: median (lowest to highest)")
     for workload, measure, above, below in [
         *((workload, "CPU ms per call", "rllm", "tokentape") for workload in WORKLOADS),
+        *((workload, "CPU ms per call", "tokentape", "smg") for workload in WORKLOADS),
         ("STREAM", "event lag p99 ms", "rllm", "with-worker"),
         ("AGENT", "MB on disk", "rllm", "tokentape"),
         *(
