@@ -48,6 +48,7 @@ bench: $(INSTALLED)
 	test -x .venv/peer/bin/smg || { $(PYTHON) -m venv .venv/peer && \
 		.venv/peer/bin/python -m pip install --quiet --requirement benchmarks/peer.txt; }
 	$(BIN)/python -m benchmarks.peers --peers .venv/peer/bin
+	$(BIN)/python -m benchmarks.stalls
 	$(BIN)/python -m benchmarks.worker
 	$(BIN)/python -m benchmarks.preserve
 	$(BIN)/python -m benchmarks.token_route

@@ -1,4 +1,4 @@
-"""Tokentape beside rllm-model-gateway, smg and nginx, in interleaved rounds. `make bench` runs this.
+"""Tokentape beside rllm-model-gateway, smg and nginx, in interleaved rounds.
 
 Every measurement gets a fresh process and an empty store. CPU is that of the whole process tree,
 counted until background writes have settled, and the store is then checked to hold every call.

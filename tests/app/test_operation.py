@@ -134,3 +134,23 @@ def test_the_metrics_cover_the_store(tape):
         "tokentape_journal_backlog_bytes 0.0",
         "tokentape_worker_lag_seconds 0.0",
     } <= set(lines)
+
+
+@pytest.mark.parametrize(
+    ("path", "asked", "last"),
+    [
+        ("messages", {"messages": [user("x" * 300_000)], "max_tokens": 9}, "error"),
+        ("responses", {"input": "x" * 300_000}, "response.failed"),
+    ],
+    ids=["messages", "responses"],
+)
+def test_require_capture_fails_a_translated_stream_too(upstream, start_tape, path, asked, last):
+    tape = start_tape(
+        upstream=upstream.url, db=no_database(), max_journal_mb=1, require_capture=True
+    )
+
+    text = tape.post(f"/v1/{path}", json=asked | {"model": "m", "stream": True}).text
+
+    assert text.rpartition("event: ")[2].startswith(last)
+    assert "--require-capture" in text
+    assert "output_item.done" not in text

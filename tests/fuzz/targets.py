@@ -20,8 +20,8 @@ from tokentape.protocols.registry import WIRES
 from tokentape.proxy.admission.routes import Identity
 from tokentape.proxy.attempt import Attempt
 from tokentape.proxy.call import Call
+from tokentape.proxy.conclusion import Progress, exchange_of
 from tokentape.proxy.grouping.grouper import Grouper
-from tokentape.proxy.recorder import Progress, exchange_of
 from tokentape.proxy.stream import Stream
 from tokentape.tokenization.records import build_records
 

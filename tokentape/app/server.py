@@ -29,6 +29,7 @@ from tokentape.proxy.admission.access import Access
 from tokentape.proxy.admission.previous import Responses
 from tokentape.proxy.app import Proxy
 from tokentape.proxy.attempt import Dispatcher
+from tokentape.proxy.offloading import ParsingProcess
 from tokentape.proxy.recorder import CallRecorder
 from tokentape.proxy.upstreams.pool import Pool
 from tokentape.proxy.upstreams.upstream import Upstream
@@ -54,6 +55,7 @@ class App:
         self._worker = WorkerProcess(settings, background=not settings.no_worker)
         # It starts on first use. Calls wait for it, so it has the relay's own priority.
         self._renderer = WorkerProcess(settings, background=False, niceness=0)
+        self._parser = WorkerProcess(settings, background=False, niceness=0)
         self._rendering = RenderProcess(self._renderer.call)
         kind = _token_upstream(settings, self._rendering) if settings.token_route else Upstream
         connect = partial(kind, engine=settings.engine, key=settings.upstream_key)
@@ -74,18 +76,20 @@ class App:
                 restores_calls=settings.restore_tool_calls,
             )
         extras = Extras(settings.top_logprobs, settings.routed_experts, settings.sampling_masks)
+        self._calls = CallRecorder(
+            recorder,
+            registry_for_calls(metrics),
+            controls,
+            Responses(cluster),
+            self._preserver,
+            ParsingProcess(self._parser.call),
+            logprobs_mode=settings.logprobs_mode,
+            required=settings.require_capture,
+        )
         self._proxy = Proxy(
             Access(settings.api_key, settings.admin_key, any_host=settings.insecure),
             Dispatcher(pool, controls, extras, self._preserver, native=settings.native),
-            CallRecorder(
-                recorder,
-                registry_for_calls(metrics),
-                controls,
-                Responses(cluster),
-                self._preserver,
-                logprobs_mode=settings.logprobs_mode,
-                required=settings.require_capture,
-            ),
+            self._calls,
             run=settings.run,
         )
 
@@ -121,6 +125,7 @@ class App:
             yield
         finally:
             watching.cancel()
+            await self._calls.close()
             await self._replica.stop()
             if self._preserver:
                 await self._preserver.close()
@@ -131,6 +136,7 @@ class App:
     def _stop_storing(self) -> None:
         self._worker.stop()
         self._renderer.stop()
+        self._parser.stop()
         if self._recorder.stop():
             self._replica.cluster.leave()
         self._database.close()

@@ -78,6 +78,8 @@ class Translation(Interface):
 
 @dataclass(frozen=True, slots=True)
 class Wire:
+    """It goes to another process with a large reply, so it holds no lambdas."""
+
     protocol: Protocol
     path: str
     """The route, below `/v1`."""

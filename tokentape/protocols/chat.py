@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import zstandard
+
 from tokentape.model import jsonio
 from tokentape.model.exchange import Protocol
 from tokentape.model.jsonio import JsonObject, as_object, objects
@@ -11,7 +13,7 @@ from tokentape.protocols.choices import ChoicesAssembler, choice_count, error_bo
 SENT_WHOLE = frozenset({"role", "id", "type", "format"})
 """Some servers repeat these in every fragment; all other strings arrive in pieces."""
 
-_WORTH_PACKING = 512
+_WORTH_PACKING = 128
 
 
 class _Pieces(list[str]):
@@ -35,12 +37,13 @@ class ChatAssembler(ChoicesAssembler):
         return super().response() | {"object": "chat.completion"}
 
     def _pack_logprobs(self) -> None:
-        """As objects they take five times the memory, and thousands of long streams are open."""
+        """As objects they take many times the memory, and thousands of long streams are open."""
         for index, choice in self._choices.items():
             entries = as_object(choice.get("logprobs")).get("content")
             if isinstance(entries, list) and len(entries) >= _WORTH_PACKING:
-                # Copied, since orjson leaves much spare room in what it returns.
-                self._packed.setdefault(index, []).append(bytes(memoryview(jsonio.dumps(entries))))
+                packed = zstandard.compress(jsonio.dumps(entries), level=1)
+                # Copied, since zstandard leaves the input's size reserved behind what it returns.
+                self._packed.setdefault(index, []).append(bytes(memoryview(packed)))
                 entries.clear()
 
     def _merge_field(self, choice: JsonObject, key: str, value: Any) -> None:
@@ -55,7 +58,8 @@ class ChatAssembler(ChoicesAssembler):
         if message.get("tool_calls"):
             message["content"] = message["content"] or None
         if index in self._packed and isinstance(logprobs := choice["logprobs"], dict):
-            entries = [entry for packed in self._packed[index] for entry in jsonio.loads(packed)]
+            lists = map(jsonio.loads, map(zstandard.decompress, self._packed[index]))
+            entries = [entry for part in lists for entry in part]
             choice["logprobs"] = logprobs | {"content": entries + (logprobs.get("content") or [])}
         return super()._complete(index, choice | {"message": message})
 

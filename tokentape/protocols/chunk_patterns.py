@@ -18,7 +18,8 @@ from tokentape.protocols.chat import SENT_WHOLE
 _TEXT_KEYS = ("content", "reasoning", "reasoning_content", "arguments")
 _TEXT, _LOGPROBS, _IDS = "\0text", "\0logprobs", "\0ids"
 _HOLE = re.compile(rb'"\\u0000(text|logprobs|ids)"')
-_MAX_MERGED = 1024
+# Thousands of streams hold this much each, and parse it in one turn of the event loop.
+_MAX_MERGED_BYTES = 64 << 10
 
 _STRING = rb'"(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+"'
 _LIST = rb'\[(?:[^"\[\]\r\n]++|%b|%%b)*+\]' % _STRING
@@ -76,12 +77,14 @@ class PatternReader:
         self._other_form = _form(other_event)
         self._pick = itemgetter(*map(holes.index, _HOLE.findall(other_event)))
         self.taken: list[tuple[bytes, ...]] = []
+        self.size = 0
 
     def take(self, event: bytes) -> bytes | None:
         """Return the other event with this one's values, or None if it does not fit."""
-        fits = len(self.taken) < _MAX_MERGED and event.startswith(self._start)
+        fits = self.size < _MAX_MERGED_BYTES and event.startswith(self._start)
         if fits and (found := self._match(event, len(self._start))):
             self.taken.append(values := found.groups())
+            self.size += len(event)
             other_event: bytes = self._other_form % self._pick(values)
             return other_event
         return None

@@ -30,6 +30,10 @@ class Parser:
         self._saw_cr = False
         self.is_between_events = True
 
+    @property
+    def pending_bytes(self) -> int:
+        return len(self._pending)
+
     def feed(self, data: bytes) -> list[Event]:
         """Return the events that `data` completes."""
         pending = self._pending

@@ -20,9 +20,10 @@ from tokentape.proxy.admission.access import Access
 from tokentape.proxy.asgi import ClientLeftError, RefusalError
 from tokentape.proxy.attempt import Dispatcher
 from tokentape.proxy.call import Call, parse_request, with_translation
+from tokentape.proxy.conclusion import Progress
 from tokentape.proxy.grouping.grouper import sparing_the_call
 from tokentape.proxy.grouping.sessions import Clients
-from tokentape.proxy.recorder import CallRecorder, Progress
+from tokentape.proxy.recorder import CallRecorder
 from tokentape.proxy.relay import Relay
 from tokentape.proxy.side_routes import SideRoutes
 

@@ -1,8 +1,9 @@
-"""Turning a finished call into an exchange, and handing that to the journal."""
+"""Handing a finished call to the journal, and to all that remembers or counts it."""
 
+import asyncio
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -10,34 +11,21 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.cluster.controls import Controls
 from tokentape.engines.base import Extras, version_names
-from tokentape.engines.exchanges import Outcome, read_exchange
-from tokentape.model import jsonio
 from tokentape.model.capture import Capture
-from tokentape.model.exchange import PRESERVE_NOTE, EvidenceProblem, Exchange, Status
-from tokentape.model.jsonio import Document, JsonObject
+from tokentape.model.exchange import NO_IDS, PRESERVE_NOTE, Exchange, Status
 from tokentape.model.names import new_id
 from tokentape.preserve.preserver import Preserver
-from tokentape.protocols.replies import first_choice
+from tokentape.proxy import offloading
 from tokentape.proxy.admission.previous import Responses
-from tokentape.proxy.asgi import RefusalError, redact
+from tokentape.proxy.asgi import RefusalError
 from tokentape.proxy.attempt import Attempt
+from tokentape.proxy.conclusion import Conclusion, Progress, Received, conclude, redacted
 from tokentape.proxy.grouping.grouper import Grouper, Placement, sparing_the_call
+from tokentape.proxy.offloading import ParsingProcess, off_loop
 
 logger = logging.getLogger(__name__)
 
-_NO_IDS = (EvidenceProblem.TOKEN_IDS_MISSING, EvidenceProblem.PROMPT_IDS_MISSING)
 _LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
-
-
-@dataclass(slots=True)
-class Progress:
-    """What the relay learns while it passes the reply on. Only the relay writes it."""
-
-    started_at: int
-    own_seconds: float = 0.0
-    """The time spent here before the request went up and after its reply came down."""
-    first_byte_at: int | None = None
-    streamed: bool = False
 
 
 class CallRecorder:
@@ -48,6 +36,7 @@ class CallRecorder:
         controls: Controls,
         responses: Responses,
         preserver: Preserver | None,
+        parsing: ParsingProcess,
         *,
         logprobs_mode: str,
         required: bool,
@@ -57,6 +46,8 @@ class CallRecorder:
         self._recorder = recorder
         self._controls = controls
         self._preserver = preserver
+        self._parsing = parsing
+        self._unfinished: set[asyncio.Task[Conclusion]] = set()
         self._logprobs_mode = logprobs_mode
         self._required = required
         self._origin = new_id("proxy")
@@ -79,31 +70,57 @@ class CallRecorder:
         if self._required and (error := self._recorder.journal_error):
             raise _not_captured(error)
 
-    def record(
-        self, attempt: Attempt, placement: Placement, progress: Progress, outcome: Outcome
-    ) -> bytes:
-        """Journal a call, and return the body for an agent that does not stream.
+    async def record(
+        self, attempt: Attempt, placement: Placement, progress: Progress, received: Received
+    ) -> Conclusion:
+        """Return once a call is in the journal. It gets there also if this is cancelled.
 
-        This never waits. It raises RefusalError if capture is required and has failed.
+        Raise RefusalError if capture is required and has failed.
         """
+        size = len(attempt.call.body) + received.size
+        work = self._record(attempt, placement, progress, received, size)
+        if size < offloading.THREAD_BYTES:
+            return await work  # It appends the call before it first waits.
+        self._unfinished.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._unfinished.discard)
+        return await asyncio.shield(task)
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._unfinished, return_exceptions=True)
+
+    async def _record(
+        self,
+        attempt: Attempt,
+        placement: Placement,
+        progress: Progress,
+        received: Received,
+        size: int,
+    ) -> Conclusion:
         began = time.perf_counter()
+        if received.size < offloading.PROCESS_BYTES:
+            ended = await off_loop(size, conclude, attempt, placement, progress, received)
+        else:
+            portable = (_portable(attempt), replace(placement, keys=None))
+            ended = await self._parsing.run(conclude, *portable, progress, received)
+        capture, fault = None, ended.fault
         try:
-            exchange, body = exchange_of(attempt, placement, progress, outcome)
-            is_journaled = self._journal(attempt, placement, exchange)
+            capture = ended.exchange and self._settle(attempt, placement, ended.exchange)
         except Exception as error:
-            logger.exception("A reply could not be read.")
-            self._recorder.record_gap(
-                placement.trajectory_id, attempt.call.identity.run, repr(error)
-            )
-            body, is_journaled = _plain_answer(attempt, outcome), False
+            logger.exception("A call could not be captured.")
+            fault = repr(error)
+        if capture:
+            await off_loop(size, self._recorder.record, capture)
+        else:
+            self._recorder.record_gap(placement.trajectory_id, attempt.call.identity.run, fault)
+        is_journaled = capture and await self._recorder.synced(capture)
         self._latency.observe(progress.own_seconds + time.perf_counter() - began)
         if not is_journaled:
             self._lost.inc()
-            if self._required and outcome.succeeded and not outcome.disconnected:
+            if self._required and ended.is_reply:
                 raise _not_captured(self._recorder.journal_error or "the reply could not be read")
-        return body
+        return ended
 
-    def _journal(self, attempt: Attempt, placement: Placement, exchange: Exchange) -> bool:
+    def _settle(self, attempt: Attempt, placement: Placement, exchange: Exchange) -> Capture:
         identity, links = attempt.call.identity, placement.links
         exchange.logprobs_mode = self._logprobs_mode
         for generation in exchange.generations:
@@ -120,9 +137,7 @@ class CallRecorder:
             self._note_missing(exchange, attempt.extras)
             self._tell_of_problem(exchange, attempt.engine.advice_on_ids(attempt.wire.protocol))
         self._count(exchange)
-        return self._recorder.record(
-            Capture(exchange, identity.run, identity.group, links, self._origin, identity.caller)
-        )
+        return Capture(exchange, identity.run, identity.group, links, self._origin, identity.caller)
 
     def _count(self, exchange: Exchange) -> None:
         self._calls.labels(exchange.protocol, exchange.status).inc()
@@ -138,7 +153,7 @@ class CallRecorder:
             logger.warning(
                 "%s served a call only once we asked for less (%s, exchange %s). It had said: %r",
                 *(exchange.engine, note, exchange.id),
-                _redacted(reason, secret)[:500],
+                redacted(reason, secret)[:500],
             )
 
     def _note_missing(self, exchange: Exchange, extras: Extras) -> None:
@@ -167,74 +182,14 @@ class CallRecorder:
                 "%s. /api/v1/stats counts them. %sTo find the cause, run: tokentape doctor",
                 *(exchange.engine, exchange.model, problem, exchange.id),
                 "are fit for SFT only" if problem.spares_ids else "cannot be trained on",
-                f"{advice} " if problem in _NO_IDS else "",
+                f"{advice} " if problem in NO_IDS else "",
             )
 
 
-def exchange_of(
-    attempt: Attempt, placement: Placement, progress: Progress, outcome: Outcome
-) -> tuple[Exchange, bytes]:
-    """Return the exchange, and the body that the agent gets if the reply is not streamed."""
-    call = attempt.call
-    exchange = read_exchange(
-        attempt.wire.protocol,
-        call.body,
-        attempt.request | attempt.evidence.switches,
-        outcome,
-        attempt.engine,
-        attempt.extras,
-        trajectory_id=placement.trajectory_id,
-        started_at=progress.started_at,
-        first_byte_at=progress.first_byte_at,
-        streamed=progress.streamed,
-        grouped_by=placement.grouped_by,
-        grouping_tie=placement.tie,
-        parent_id=placement.parent.exchange_id if placement.parent else None,
-        thread=call.identity.thread,
-        purpose=call.identity.purpose,
-        translated=attempt.translation is not None,
-        overrides=attempt.pins | attempt.evidence.switches,
-        base_model=attempt.base_model,
-    )
-    exchange.protocol = call.wire.protocol
-    if call.translation and (attempt.translation or not call.translation.has_stand_ins):
-        exchange.chat_body = Document.of(call.translation.chat_request)
-    if attempt.translation and exchange.generations:
-        # An engine may misreport its end. The agent is told the end that is stored.
-        first_choice(outcome.response or {})["finish_reason"] = exchange.generations[
-            0
-        ].finish_reason
-    response = attempt.answer(outcome)
-    is_untouched = response is outcome.response and outcome.raw
-    body = outcome.raw if response is None or is_untouched else jsonio.dumps(response)
-    if attempt.translation and response:
-        exchange.response_id = response.get("id")
-        exchange.notes |= attempt.translation.notes
-    exchange.response_body = Document(_to_store(response, body, exchange, call.secret))
-    if exchange.error:
-        exchange.error = _redacted(exchange.error, call.secret)
-    return exchange, body
-
-
-def _to_store(response: JsonObject | None, body: bytes, exchange: Exchange, secret: bytes) -> bytes:
-    if response and any(g.routed_experts is not None for g in exchange.generations):
-        # They cover the whole conversation, and the generations hold them in linear space.
-        choices = [c | {"routed_experts": None} for c in jsonio.objects(response.get("choices"))]
-        return jsonio.dumps(response | {"choices": choices}) if choices else body
-    return redact(body, secret) if exchange.error else body
-
-
-def _redacted(text: str, secret: bytes) -> str:
-    return redact(jsonio.text_bytes(text), secret).decode(errors="replace")
-
-
-def _plain_answer(attempt: Attempt, outcome: Outcome) -> bytes:
-    """A fault in capture must not cost the agent its reply."""
-    try:
-        answer = attempt.answer(outcome)
-    except Exception:
-        answer = None
-    return outcome.raw if answer is None else jsonio.dumps(answer)
+def _portable(attempt: Attempt) -> Attempt:
+    """Leave out what reading a reply does not need, and what cannot be copied to a process."""
+    call = replace(attempt.call, untranslatable=None)
+    return replace(attempt, call=call, preserved=None, withheld=None)
 
 
 def _not_captured(cause: str) -> RefusalError:

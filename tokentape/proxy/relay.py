@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import replace
+from functools import partial
 
 from starlette.types import Send
 
@@ -15,9 +16,11 @@ from tokentape.proxy import asgi
 from tokentape.proxy.asgi import RefusalError
 from tokentape.proxy.attempt import Attempt, Dispatcher
 from tokentape.proxy.call import Call
+from tokentape.proxy.conclusion import Conclusion, Progress, Received
 from tokentape.proxy.downstream import Downstream
 from tokentape.proxy.grouping.grouper import Placement
-from tokentape.proxy.recorder import CallRecorder, Progress
+from tokentape.proxy.offloading import off_loop
+from tokentape.proxy.recorder import CallRecorder
 from tokentape.proxy.stream import Stream
 from tokentape.proxy.upstreams.connections import Response, UpstreamError
 from tokentape.proxy.upstreams.upstream import Upstream
@@ -53,31 +56,30 @@ class Relay:
     async def run(self) -> None:
         relay = asyncio.current_task() if self._call.request.get("stream") else None
         watch = asyncio.create_task(self._watch(relay)) if relay else None
+        controls, has_entered = self._dispatcher.controls, False
         try:
             try:
+                await controls.enter()
+                has_entered = True
                 await self._serve()
             except RefusalError as refusal:
                 await self._refuse(refusal)
         except asyncio.CancelledError:
             if not self._is_recorded:
-                stream = self._stream
-                left = stream.outcome(disconnected=True) if stream else Outcome(disconnected=True)
-                self._record(left)
+                left = Received(partial(Outcome, disconnected=True))
+                await self._record(self._stream.close(disconnected=True) if self._stream else left)
             raise
         finally:
+            if has_entered:  # Only now, so that whoever paused can read this call.
+                controls.leave()
             if watch:
                 watch.cancel()
 
     async def _serve(self) -> None:
-        controls = self._dispatcher.controls
-        await controls.enter()
-        try:
-            upstream, response = await self._send_with_failover()
-            while refusal := await self._pass(upstream, response):
-                self._attempt = self._attempt.with_less(*refusal)
-                response = await self._send(upstream)
-        finally:
-            controls.leave()
+        upstream, response = await self._send_with_failover()
+        while refusal := await self._pass(upstream, response):
+            self._attempt = self._attempt.with_less(*refusal)
+            response = await self._send(upstream)
 
     async def _send_with_failover(self) -> tuple[Upstream, Response]:
         """Nothing of a reply has reached the agent yet, so failing over cannot duplicate one."""
@@ -113,7 +115,7 @@ class Relay:
         """Return the response once its headers are in, or raise RefusalError."""
         while True:
             began = time.perf_counter()
-            request = self._attempt.http_request()
+            request = await off_loop(len(self._call.body), self._attempt.http_request)
             self._progress.own_seconds += time.perf_counter() - began
             rollout = id_in_run(self._placement.trajectory_id, self._call.identity.run)
             response = await upstream.request("POST", *request, rollout)
@@ -143,21 +145,16 @@ class Relay:
 
     async def _pass_body(self, upstream: Upstream, response: Response) -> None:
         raw = await upstream.read(response)
-        began = time.perf_counter()
-        outcome = Outcome.of_body(response.status, raw)
-        self._progress.own_seconds += time.perf_counter() - began
-        body = self._record(outcome)
         status, headers = response.status, asgi.end_to_end(response.headers)
+        ended = await self._record(Received(partial(Outcome.of_body, status, raw), len(raw)))
         if self._agent.has_started:
             status = status if status >= 400 else 502
-            raise RefusalError(status, "upstream_error", outcome.failure or "No stream.")
-        if translation := self._attempt.translation:
-            if outcome.succeeded and (
-                failure := translation.failure(outcome.response or {}, outcome.failure)
-            ):
-                raise RefusalError(502, "upstream_error", failure)
+            raise RefusalError(status, "upstream_error", ended.failure or "No stream.")
+        if self._attempt.translation:
+            if ended.is_reply and ended.failure:
+                raise RefusalError(502, "upstream_error", ended.failure)
             headers = [h for h in headers if h[0] != b"content-type"] + asgi.JSON_HEADERS
-        await self._agent.respond(status, headers, body)
+        await self._agent.respond(status, headers, ended.rest)
 
     async def _pass_stream(self, upstream: Upstream, response: Response, stream: Stream) -> None:
         try:
@@ -168,41 +165,41 @@ class Relay:
             ):
                 ready = stream.feed(data)
                 if stream.is_done:
-                    ready += self._end(stream)
+                    ready += await self._end(stream)
                 if ready:
                     await self._agent.write(ready)
         except UpstreamError as error:
-            ending = self._end(stream, upstream.failure(error).message)
+            ending = await self._end(stream, upstream.failure(error).message)
             # Left unfinished, a relayed stream breaks for the agent just as it did for us.
             await self._agent.write(ending, last=self._attempt.translation is not None)
         else:
-            await self._agent.write(stream.feed(b"") + self._end(stream), last=True)
+            await self._agent.write(stream.feed(b"") + await self._end(stream), last=True)
 
     async def _read_while_holding(self, response: Response, stream: Stream) -> bytes:
         try:
             async with asyncio.timeout(HOLD_SECONDS):
                 return await response.read_some()
         except TimeoutError:
-            await self._agent.write(self._end(stream))
+            await self._agent.write(await self._end(stream))
         return await response.read_some()
 
-    def _end(self, stream: Stream, broken_by: str | None = None) -> bytes:
+    async def _end(self, stream: Stream, broken_by: str | None = None) -> bytes:
         """Journal the call, once, and only then give out the events that end its reply."""
         if self._is_recorded:
             return b""
-        outcome = stream.outcome(broken_by=broken_by)
-        self._record(outcome)
-        return stream.ending(outcome)
+        ended = await self._record(stream.close(broken_by=broken_by))
+        stream.release()
+        return ended.rest
 
-    def _record(self, outcome: Outcome) -> bytes:
+    async def _record(self, received: Received) -> Conclusion:
         self._is_recorded = True
-        return self._recorder.record(self._attempt, self._placement, self._progress, outcome)
+        return await self._recorder.record(self._attempt, self._placement, self._progress, received)
 
     async def _refuse(self, refusal: RefusalError) -> None:
         wire, translation = self._call.wire, self._call.translation
         error = wire.error_body(refusal.status, refusal.code, refusal.message)
         if not self._is_recorded:
-            self._record(Outcome(refusal.status, error, is_ours=True))
+            await self._record(Received(partial(Outcome, refusal.status, error, is_ours=True)))
         if not self._agent.has_started:
             await self._agent.respond(refusal.status, asgi.JSON_HEADERS, jsonio.dumps(error))
         elif translation and (self._attempt.translation or not self._progress.streamed):

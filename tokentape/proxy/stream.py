@@ -6,6 +6,7 @@ that chunk. So what ends the reply is held, until the relay has journaled the ca
 
 import logging
 from contextlib import suppress
+from functools import partial
 
 from tokentape.engines.base import EvidenceRequest
 from tokentape.engines.exchanges import Outcome
@@ -13,9 +14,12 @@ from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.protocols import sse
 from tokentape.protocols.base import Translation
+from tokentape.protocols.choices import choice_count
 from tokentape.protocols.chunk_patterns import ChunkPattern, PatternReader
 from tokentape.protocols.replies import first_choice
+from tokentape.proxy import offloading
 from tokentape.proxy.attempt import Attempt
+from tokentape.proxy.conclusion import Received
 
 logger = logging.getLogger(__name__)
 
@@ -34,26 +38,46 @@ class Stream:
         self._held: list[tuple[sse.Event, JsonObject | None]] = []
         self._fault: str | None = None
         self._repeats = Repeats(attempt.evidence, attempt.translation)
+        self._size = 0
+        self._is_single = choice_count(attempt.request) == 1
+        self._unread: list[bytes] = []
+        """All that has come since an event proved too large to be parsed on the event loop."""
+        self._late = b""
 
     def feed(self, data: bytes) -> bytes:
         """Take bytes from the upstream, or none at its end. Return what the agent gets now."""
+        if self._unread or self._ends_in_a_large_event(data):
+            self._unread.append(data)
+            return b""
         if self._parser.is_between_events and (ready := self._repeats.take(data)) is not None:
             return ready
-        events = self._parser.feed(data) if data else self._parser.close()
-        return b"".join(map(self._take, events))
+        return self._read(data)
 
     @property
     def is_holding(self) -> bool:
-        return self._is_over and not self._has_ended
+        return self._is_over and not (self._has_ended or self._unread)
+
+    def close(self, *, broken_by: str | None = None, disconnected: bool = False) -> Received:
+        """Nothing may be fed from now until `release`."""
+        self._assemble_repeats()
+        outcome = partial(self.outcome, broken_by=broken_by, disconnected=disconnected)
+        size = self._size + self._parser.pending_bytes + sum(map(len, self._unread))
+        return Received(outcome, size, self.ending)
+
+    def release(self) -> None:
+        """Pass on whatever still comes, and hold nothing."""
+        self._has_ended = True
 
     def ending(self, outcome: Outcome) -> bytes:
-        """Return the events that end the reply. Nothing is held after that."""
-        self._has_ended = True
+        """Return the events that end the reply."""
         if self._translation:
-            return self._translation.last_events(outcome.response or {}, outcome.failure)
-        return b"".join(self._encode(event, chunk) for event, chunk in self._held)
+            last = self._translation.last_events(outcome.response or {}, outcome.failure)
+            return self._late + last
+        return self._late + b"".join(self._encode(event, chunk) for event, chunk in self._held)
 
     def outcome(self, *, broken_by: str | None = None, disconnected: bool = False) -> Outcome:
+        unread, self._unread = self._unread, []
+        self._late += b"".join(map(self._read, unread))
         self._assemble_repeats()
         try:
             outcome = Outcome.of_stream(
@@ -64,10 +88,21 @@ class Stream:
         outcome.error = self._fault or outcome.error
         return outcome
 
+    def _ends_in_a_large_event(self, data: bytes) -> bool:
+        """Routed experts come in one. Unlike a prompt's scores, they come last."""
+        is_large = self._parser.pending_bytes + len(data) >= offloading.PROCESS_BYTES
+        is_last = self._is_over or (self._is_single and self._size > 0)
+        return is_large and is_last and not self._has_ended
+
+    def _read(self, data: bytes) -> bytes:
+        events = self._parser.feed(data) if data else self._parser.close()
+        return b"".join(map(self._take, events))
+
     def _take(self, event: sse.Event) -> bytes:
         if (ready := self._repeats.take(event.raw)) is not None:
             return ready
         self._assemble_repeats()
+        self._size += len(event.raw)
         if event.data == sse.DONE:
             self.is_done = self._is_over = True
         chunk = None if self.is_done or not event.data else jsonio.load_object(event.data)
@@ -85,6 +120,7 @@ class Stream:
             return b"" if self._translation else self._pass(event, None)
 
     def _assemble_repeats(self) -> None:
+        self._size += self._repeats.size
         try:
             if chunk := self._repeats.end():
                 self._assembler.add(chunk)
@@ -99,7 +135,7 @@ class Stream:
     def _pass(self, event: sse.Event, chunk: JsonObject | None) -> bytes:
         if chunk is not None and not self._evidence.hide(chunk):
             return b""
-        if self._is_over and self.is_holding:
+        if self._is_over and not self._has_ended:
             self._held.append((event, chunk))
             return b""
         return self._encode(event, chunk)
@@ -145,6 +181,10 @@ class Repeats:
         if ready and self._translation and self._pattern:
             return self._translation.events(self._pattern.chunk_with(_text_in(ready)))
         return ready
+
+    @property
+    def size(self) -> int:
+        return self._reader.size if self._reader else 0
 
     def end(self) -> JsonObject | None:
         """Stop taking events, and return those taken as one chunk, or raise ValueError."""

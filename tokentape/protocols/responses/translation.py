@@ -80,6 +80,9 @@ class ResponsesTranslation:
         return b"".join(self._event(kind, {"response": self._begun}) for kind in kinds)
 
     def last_events(self, chat_response: JsonObject, error: str | None) -> bytes:
+        if error and self._closing is not None and self._ending["status"] != "failed":
+            # The reply was whole, but is to be withheld.
+            self._closing, self._ending = b"", _ending(chat_response, error, self._reply.parts)
         response = self.response(chat_response, error)
         return (self._closing or b"") + self._event(response["status"], {"response": response})
 
