@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from tests.support.postgres import free_port
@@ -5,6 +6,7 @@ from tests.support.servers import run
 from tests.support.tampering import with_one_id_changed
 from tests.support.toy import user
 from tests.support.toy_model import ToyModel
+from tokentape.app.verifying.comparison import Tolerance
 
 
 @pytest.fixture
@@ -115,3 +117,25 @@ def test_verifying_nothing_is_no_success(model, upstream, tape, verify, tmp_path
         "verify", f"--upstream=http://127.0.0.1:{free_port()}", "--data-dir", tmp_path / "data"
     )
     assert (absent.returncode, "cannot connect" in absent.stderr) == (2, True)
+
+
+def test_an_engine_that_disagrees_with_itself_verifies_nothing(model, tape, verify):
+    model.noise = 0.3
+    collect(tape, 1)
+
+    status, output = verify()
+    assert (status, "disagrees with itself" in output) == (1, True), output
+    assert verify("--tolerance", "3")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("noise", "errors", "is_allowed"),
+    [
+        ([0.01] * 255 + [1], [0.01] * 999 + [3], True),
+        ([0.01] * 255 + [1], [0.01] * 999 + [5], False),
+        ([0.09] * 256, [0.15] * 99, True),
+        ([0.09] * 256, [0.3] * 99, False),
+    ],
+)
+def test_no_noise_widens_the_tolerance_without_end(noise, errors, is_allowed):
+    assert Tolerance.above(np.array(noise)).allows(np.array(errors)) == is_allowed

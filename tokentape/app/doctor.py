@@ -122,6 +122,10 @@ class _Examination:
             return Finding(check, Verdict.WARNING, f"Not scored again: {error}", fix)
         if result is None:
             return Finding(check, Verdict.WARNING, "The call gave no record.")
+        if result.disagrees_with_itself:
+            off = result.calibration.errors.mean()
+            detail = f"The engine disagrees with itself, by {off:.1e} as a mean."
+            return Finding(check, Verdict.FAILED, detail, "Check that its workers have one model.")
         mode = (
             f"They are {result.calibration.mode}: pass --logprobs-mode {result.calibration.mode}."
         )

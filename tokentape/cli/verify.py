@@ -88,6 +88,12 @@ def _report(result: "Verification") -> None:
     weights = "are not named" if version is None else f"are {printable(version)}"
     out.print(f"The engine's logprobs are {result.calibration.mode}, and its weights {weights}.")
     out.print(f"Its own noise, over {counted(len(noise), 'fresh token')}: {_spread(noise)}.")
+    if result.disagrees_with_itself:
+        raise CommandError(
+            "The engine disagrees with itself, by more than rounding explains: it samples with "
+            "other logprobs than it scores. Check that all its workers have the same weights, "
+            "and its speculative decoding and quantization. --tolerance compares all the same."
+        )
     if result.skipped:
         out.print(f"Tokens passed over: {listed(result.skipped)}.")
     for temperature in result.temperatures:

@@ -17,6 +17,9 @@ _PROCESSORS = (
     *("custom_logit_processor", "watermark", "watermarking"),
 )
 _TOKEN_FLOOR, _MEAN_FLOOR = 1e-3, 2e-4
+# Trainers report means of 0.01 (dense) to 0.06 (MoE) against their engines in bf16, and a few
+# nats for a token that went to other experts. An engine should be no further from itself.
+_TOKEN_CEILING, _MEAN_CEILING, _MOST_NOISE = 4.0, 0.2, 0.1
 # Fewer tokens than this say too little about a mean.
 _TOKENS_FOR_A_MEAN = 32
 
@@ -28,11 +31,19 @@ class Tolerance(NamedTuple):
     @classmethod
     def above(cls, noise: Logprobs) -> "Tolerance":
         """Stored tokens were sampled in other batches, and are many more than those of `noise`."""
-        return cls(max(10 * noise.max(), _TOKEN_FLOOR), max(5 * noise.mean(), _MEAN_FLOOR))
+        return cls(
+            np.clip(10 * noise.max(), _TOKEN_FLOOR, _TOKEN_CEILING),
+            np.clip(5 * noise.mean(), _MEAN_FLOOR, _MEAN_CEILING),
+        )
 
     def allows(self, errors: Logprobs) -> bool:
         is_mean_off = len(errors) >= _TOKENS_FOR_A_MEAN and errors.mean() > self.mean
         return not (is_mean_off or (errors > self.token).any())
+
+
+def is_noise(errors: Logprobs) -> bool:
+    """Whether rounding can explain how far an engine's scores are from its own fresh samples."""
+    return bool(errors.mean() <= _MOST_NOISE and errors.max() <= _TOKEN_CEILING)
 
 
 def is_comparable(engine: Engine, sampling: JsonObject, mode: str) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokentape.app.verifying.comparison import Tolerance, errors_of, is_comparable
+from tokentape.app.verifying.comparison import Tolerance, errors_of, is_comparable, is_noise
 from tokentape.app.verifying.scorer import Calibration, Scorer
 from tokentape.engines.base import version_name, version_names
 from tokentape.engines.token_calls import Score
@@ -34,6 +34,8 @@ class Verification:
     calibration: Calibration
     tolerance: Tolerance
     weight_version: str | None
+    disagrees_with_itself: bool
+    """If the engine does, and no tolerance was given, nothing is compared."""
     compared: list[Compared] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
     """Trained tokens, by reason."""
@@ -85,7 +87,10 @@ def verify(
     calibration = scorer.calibrate(model, prompts)
     version = version_name(weight_version or calibration.weight_version or announced_version)
     allowed = Tolerance(tolerance, tolerance) if tolerance else Tolerance.above(calibration.errors)
-    result = Verification(calibration, allowed, version)
+    is_unsound = not (tolerance or is_noise(calibration.errors))
+    result = Verification(calibration, allowed, version, is_unsound)
+    if is_unsound:
+        return result
     for part in (first, records):
         for record in part:
             if len(result.compared) == count:
