@@ -37,7 +37,7 @@ def rollout(task: str) -> None:
         reply = tape.post(f"/r/{run}/g/{task}/t/{name}/v1/chat/completions", json=body)
         messages.append(reply.raise_for_status().json()["choices"][0]["message"])
     labels = {"reward": -len(messages[-1]["content"] or ""), "finished": True}
-    tape.patch(f"/api/v1/trajectories/{name}", json=labels).raise_for_status()
+    tape.patch(f"/api/v1/trajectories/{name}?run={run}", json=labels).raise_for_status()
 
 
 with ThreadPoolExecutor(8) as pool:

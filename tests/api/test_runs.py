@@ -211,12 +211,96 @@ def test_a_call_with_no_run_joins_none_of_several(tape):
     assert tape.api("/trajectories/a", run="")["run"] is None
 
 
-def test_a_finished_rollout_with_no_run_is_not_taken_over_by_one(tape):
+@pytest.mark.parametrize("result", [{"finished": True}, {"reward": 0}])
+def test_a_finished_rollout_with_no_run_is_not_taken_over_by_one(tape, result):
     tape.chat(GO, "/t/a")
-    tape.label("a", reward=1, finished=True)
+    tape.label("a", **result)
     tape.chat(GO, "/r/s2/t/a")
 
-    assert by_run(tape, "reward") == {None: 1, "s2": None}
+    assert by_run(tape) == {None: 1, "s2": 1}
+
+
+@pytest.mark.parametrize("base", ["/r/s1/t/a", None])
+@pytest.mark.parametrize("result", [{"finished": True}, {"reward": 0}])
+def test_the_next_runs_labels_never_land_on_a_rollout_with_a_result(tape, base, result):
+    tape.label("a", run="s1", group="one")
+    if base:
+        tape.chat(GO, base)
+    tape.label("a", run="s1", **result)
+    (before,) = tape.trajectories()
+    labels = {"run": "s2", "group": "two", "reward": 2}
+
+    refused = tape.patch(PATH, json=labels)
+    assert (refused.status_code, "?run=" in refused.json()["error"]["message"]) == (409, True)
+    with tokentape.Client(tape.url) as client:
+        client.update("a", in_run="s2", **labels)
+    tape.chat(ON, "/r/s2/t/a")
+
+    assert by_run(tape) == {"s1": 1 if base else 0, "s2": 1}
+    assert by_run(tape, "reward") == {"s1": before["reward"], "s2": 2}
+    assert by_run(tape, "group") == {"s1": "one", "s2": "two"}
+
+
+def test_a_rewarded_rollout_can_still_be_moved_to_another_run(tape):
+    tape.chat(GO, "/r/s1/t/a")
+    tape.label("a", run="first", reward=1)
+    tape.label("a", run="first", reward=2)
+    tape.label("a", run="second")
+    tape.patch(PATH, params={"run": "s1"}, json={"run": "third", "reward": 3})
+
+    assert by_run(tape, "reward") == {"third": 3}
+
+
+def test_calls_take_up_a_trajectory_that_was_only_labelled_with_another_run(tape):
+    tape.label("a", run="exp-7", group="g")
+    tape.chat(GO, "/r/s1/t/a")
+    tape.chat(ON, "/r/s1/t/a")
+    tape.label("a", reward=1)
+    tape.label("a", run="exp-7", reward=2)
+
+    assert (by_run(tape), by_run(tape, "reward")) == ({"exp-7": 2}, {"exp-7": 2})
+
+
+@pytest.mark.parametrize("is_labelled_first", [False, True])
+def test_calls_leave_a_trajectory_that_the_query_gave_another_run(tape, is_labelled_first):
+    if is_labelled_first:
+        tape.label("a", run="s1")
+    tape.patch(PATH, params={"run": "s1"}, json={"group": "g"})
+    tape.chat(GO, "/r/s2/t/a")
+
+    assert by_run(tape) == {"s1": 0, "s2": 1}
+
+
+def test_calls_leave_another_runs_rollout_that_was_rewarded_without_any(tape):
+    tape.label("a", run="s1", reward=0)
+    tape.chat(GO, "/r/s2/t/a")
+
+    assert by_run(tape, "reward") == {"s1": 0, "s2": None}
+
+
+@pytest.mark.parametrize(("method", "route"), [("PATCH", ""), ("POST", "/restart")])
+def test_a_query_never_picks_a_trajectory_labelled_with_another_run(tape, method, route):
+    tape.label("a", run="s1", group="g")
+    tape.request(method, f"{PATH}{route}?run=s2", json={})
+
+    assert by_run(tape, "group") == {"s1": "g", "s2": None}
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+@pytest.mark.parametrize("name", ["a", "a" * MAX_NAME_LENGTH], ids=["short", "long"])
+def test_a_response_from_before_a_restart_is_continued_in_the_live_trajectory(
+    tape, start_tape, upstream, db_url, tmp_path, elsewhere, name
+):
+    body = {"model": "policy", "input": "Go"}
+    first = tape.post(f"/r/s1/t/{name}/v1/responses", json=body).json()
+    tape.post(f"/api/v1/trajectories/{name}/restart").raise_for_status()
+    other = tape
+    if elsewhere:
+        other = start_tape(upstream=upstream.url, db=db_url, data_dir=tmp_path / "other")
+
+    reply = other.post("/v1/responses", json=body | {"previous_response_id": first["id"]})
+
+    assert (reply.headers["x-trajectory-id"], by_run(tape)) == (name, {"s1": 1})
 
 
 def test_a_gap_is_marked_in_its_own_run(tape, monkeypatch):
@@ -291,8 +375,12 @@ def test_a_file_of_rewards_needs_the_run_of_a_shared_name(tape, store, tmp_path)
         store.command("reward", write(tmp_path / "rewards.jsonl", *rows))
 
     tape.chat(GO, "/r/s1/t/a")
+    reward({"trajectory_id": "a", "run": "s2", "reward": 3})
+    assert by_run(tape, "reward") == {"s1": 3}  # A run that nothing has is some other column.
+    tape.chat(GO, "/r/s2/t/b")
     with pytest.raises(CommandError, match="no trajectory 'a' in the run 's2'"):
         reward({"trajectory_id": "a", "run": "s2", "reward": 2})
+    tape.delete("/api/v1/trajectories/b")
     in_two_runs(tape)
     with pytest.raises(CommandError, match="Add the column run"):
         reward({"trajectory_id": "a", "reward": 1})

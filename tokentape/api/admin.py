@@ -144,7 +144,7 @@ def restart_trajectory(
         row = find_named(write.connection, id, run)
         if row and row.set_aside:
             raise invalid(f"{id!r} holds calls that were set aside, and cannot be restarted.")
-        key = row.id if row else claim(write, id, run)
+        key = row.id if row else claim(write, id, run, is_asked=True)
         earlier = restart(write, key, (body or RestartRequest()).reason)
         found = {i.id: i.to_json() for i in get_trajectories(write.connection, [key, earlier])}
     return Json({"trajectory": found[key], "earlier": found[earlier]})

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from fastapi import Depends, Request, Response
+from fastapi import Depends, HTTPException, Request, Response
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
 from sqlalchemy import Connection
 
@@ -27,9 +27,9 @@ from tokentape.api.parameters import (
 from tokentape.api.responses import Json, api_router, invalid, not_found
 from tokentape.capture_store import queries
 from tokentape.capture_store.controls import changed_controls
-from tokentape.capture_store.database import StoreUnavailableError
+from tokentape.capture_store.database import StoreUnavailableError, Write
 from tokentape.capture_store.ingest.imports import Imported, check_trajectories, import_trajectories
-from tokentape.capture_store.naming import find_named, namesakes
+from tokentape.capture_store.naming import find_named, is_earlier_rollout, namesakes
 from tokentape.capture_store.records import Built
 from tokentape.capture_store.trajectories import (
     MAX_LABEL_BYTES,
@@ -129,14 +129,29 @@ def update_trajectory(store: Store, id: str, changes: Changes, run: Run = None) 
         raise invalid(f"Invalid id: {error}.") from error
     try:
         with store.database.writing() as write:
-            # A name's only trajectory can be given another run. Among several, the run picks.
-            if run is None and len(namesakes(write.connection, id)) > 1:
-                run = changes.get("run")
-            row = find_named(write.connection, id, run)
-            key = set_labels(write, row.id if row else claim(write, id, run), changes)
+            key = set_labels(write, _to_label(write, id, run, changes), changes)
             return Json(queries.get_trajectories(write.connection, [key])[0].to_json())
     except LabelError as error:
         raise invalid(f"{error}.") from error
+
+
+def _to_label(write: Write, name: str, run: str | None, changes: dict[str, Any]) -> str:
+    label = changes.get("run")
+    # A name's only trajectory can be given another run. Among several, the run picks.
+    if run is None and len(namesakes(write.connection, name)) > 1:
+        run = label
+    if (row := find_named(write.connection, name, run)) is None:
+        return claim(write, name, run, is_asked=True)
+    if run is None and label and len(changes) > 1 and is_earlier_rollout(row, label):
+        raise HTTPException(
+            409,
+            f"{name!r} is a finished or rewarded rollout of the run {row.run or row.named_run!r}. "
+            f"Say which run's you mean with ?run= (in_run= in Python): {label!r} for a new one, "
+            "or its own to move it.",
+        )
+    if run and not (row.named_run or row.exchanges_revision) and changes.get("run", run) == run:
+        return claim(write, name, run)  # From here on, no other run's calls take it up.
+    return str(row.id)
 
 
 @router.delete("/trajectories/{id}", status_code=204)

@@ -75,8 +75,23 @@ def for_call(rows: Sequence[Row], run: str | None) -> Row | None:
     for row in rows:
         if (row.named_run or row.run) == run:
             return row
-    # Labels often come before the first call, and give no run.
-    is_open = only and not (
-        only.named_run or only.run or (only.finished and only.exchanges_revision)
-    )
-    return only if is_open else None
+    if only is None or only.named_run:
+        return None
+    # Labels often come before the first call, and calls need name no run. So it takes two signs.
+    signs_of_another_rollout = (only.run, only.exchanges_revision, has_result(only))
+    return only if sum(map(bool, signs_of_another_rollout)) <= 1 else None
+
+
+def has_result(row: Row) -> bool:
+    return bool(row.finished) or row.reward is not None
+
+
+def is_earlier_rollout(row: Row, run: str) -> bool:
+    """Whether labels that name this run may well be meant for a later rollout of the same name."""
+    own = row.named_run or (None if row.exchanges_revision else row.run)
+    return own is not None and run not in (own, row.run) and has_result(row)
+
+
+def known_runs(connection: Connection) -> set[str]:
+    query = sa.select(trajectories.c.run, trajectories.c.named_run).distinct()
+    return {run for row in connection.execute(query) for run in row if run}

@@ -31,6 +31,7 @@ RESTARTED = "restarted"
 MAX_LABEL_BYTES = 1 << 20
 _MAX_LABEL_KEYS = 1000
 _MAX_LABEL_DEPTH = 32
+_ID_KEPT, _BEFORE = 200, ".before-"
 _MERGED_BY_KEY = ("metrics", "metadata")
 
 _NAME = sa.bindparam("name", type_=sa.Text)
@@ -68,16 +69,20 @@ def ensure_trajectory(write: Write, name: str) -> str:
     return name
 
 
-def claim(write: Write, name: str, run: str | None, *, keeps_id: bool = False) -> str:
+def claim(
+    write: Write, name: str, run: str | None, *, keeps_id: bool = False, is_asked: bool = False
+) -> str:
     """Return the id of the trajectory for calls of this name and run, creating it if need be.
 
-    With `keeps_id`, a new one has the name as its id wherever that is free.
+    With `keeps_id`, a new one has the name as its id wherever that is free. With `is_asked`, a user
+    has picked the run, so one that is labelled with another will not do.
     """
     connection = write.connection
     rows = namesakes(connection, name)
-    if row := for_call(rows, run):
+    row = for_call(rows, run)
+    if row and not (is_asked and run and row.run and not of_run([row], run)):
         if run and row.named_run is None:
-            _change(write, row.id, named_run=run, run=run)
+            _change(write, row.id, named_run=run, run=row.run or run)
         return str(row.id)
     if run and (relabelled := of_run(rows, run)):
         # It was labelled with a run that turns out to have a rollout of its own.
@@ -119,11 +124,22 @@ def restart(write: Write, key: str, reason: str) -> str:
 
 def set_aside_of(write: Write, row: Row, reason: str = RESTARTED) -> str:
     """Return the id of the trajectory for the calls that began before this one's last restart."""
-    key = f"{row.id[:200]}.before-{row.restarted_at}"
+    key = f"{row.id[:_ID_KEPT]}{_BEFORE}{row.restarted_at}"
     if find_row(write.connection, key) is None:
         labels = {"run": row.run, "metadata": load_labels(row.metadata), "finished": True}
         _set_labels(write, key, labels | {"set_aside": column_text(reason)}, _unchecked)
     return key
+
+
+def restarted_from(connection: Connection, aside: Row) -> Row | None:
+    """Return the trajectory whose restart set this one aside."""
+    start, _, moment = aside.id.rpartition(_BEFORE)
+    if len(start) < _ID_KEPT or not moment.isdecimal():
+        return find_row(connection, start)
+    column = trajectories.c
+    is_it = (sa.func.substr(column.id, 1, _ID_KEPT) == start) & (column.restarted_at >= int(moment))
+    query = trajectories.select().where(is_it).order_by(column.restarted_at).limit(1)
+    return connection.execute(query).first()
 
 
 def set_labels(write: Write, name: str, labels: Mapping[str, Any]) -> str:

@@ -11,7 +11,14 @@ from sqlalchemy import Connection
 
 from tokentape.capture_store.database import Database, Write, batches
 from tokentape.capture_store.ingest.ingester import Ingester
-from tokentape.capture_store.naming import NO_RUN, AmbiguousNameError, Row, namesakes, of_run
+from tokentape.capture_store.naming import (
+    NO_RUN,
+    AmbiguousNameError,
+    Row,
+    known_runs,
+    namesakes,
+    of_run,
+)
 from tokentape.capture_store.schema import exchanges, tombstones
 from tokentape.capture_store.trajectories import LabelError, checked_json, claim, set_labels
 from tokentape.formats.dump import IncomingTrajectory
@@ -75,10 +82,11 @@ def set_rewards(
     result = Rewarded()
     chosen: dict[str, Reward] = {}
     with database.reading() as connection:
+        runs = known_runs(connection) if any(reward.run for reward in rewards) else set()
         for reward in rewards:
             if reward.value is None:
                 result.blank += 1
-            elif key := _trajectory_of(connection, reward):
+            elif key := _trajectory_of(connection, reward, runs):
                 if (earlier := chosen.setdefault(key, reward)).value != reward.value:
                     cause = f"line {earlier.line} gives the trajectory {key!r} another reward"
                     raise InputError(reward.line, cause)
@@ -176,7 +184,8 @@ def _refusing_labels(line: int) -> Iterator[None]:
         raise InputError(line, str(error)) from None
 
 
-def _trajectory_of(connection: Connection, reward: Reward) -> str | None:
+def _trajectory_of(connection: Connection, reward: Reward, runs: set[str]) -> str | None:
+    run = reward.run if reward.run in runs else None  # The column may mean something else.
     if reward.kind is not IdKind.RESPONSE:
         # macOS spells an accented letter as two characters, which look like the one.
         for spelling in dict.fromkeys([reward.id, *(normalize(f, reward.id) for f in _FORMS)]):
@@ -184,7 +193,7 @@ def _trajectory_of(connection: Connection, reward: Reward) -> str | None:
             if len(rows) > 1 and reward.run is None:
                 cause = f"{AmbiguousNameError(spelling, rows)}. Add the column run"
                 raise InputError(reward.line, cause)
-            if row := _only_one(rows, reward.run) or of_run(rows, reward.run or NO_RUN):
+            if row := _only_one(rows, run) or of_run(rows, reward.run or NO_RUN):
                 return str(row.id)
     if reward.kind is IdKind.TRAJECTORY:
         return None

@@ -8,7 +8,7 @@ from cachetools import FIFOCache
 
 from tokentape.capture_store.database import StoreError
 from tokentape.capture_store.queries import find_response
-from tokentape.capture_store.trajectories import find_row
+from tokentape.capture_store.trajectories import find_row, restarted_from
 from tokentape.cluster.membership import Cluster
 from tokentape.model.exchange import Exchange, Protocol, Status
 from tokentape.proxy.asgi import RefusalError
@@ -49,6 +49,9 @@ class Responses:
                 if (exchange := find_response(connection, response_id, caller)) is None:
                     return None
                 row = find_row(connection, exchange.trajectory_id)
+                # As from memory, which knows of no restart.
+                if row and row.set_aside and (live := restarted_from(connection, row)):
+                    row, exchange.trajectory_id = live, live.id
             return Answered(exchange, row.named_run if row else None)
 
         try:
