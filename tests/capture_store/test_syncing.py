@@ -59,6 +59,7 @@ def store(tmp_path):
 @pytest.fixture
 def recorder(store, tmp_path):
     recorder = Recorder(Journal(tmp_path / "journal"), store)
+    recorder.journal.create_folder()
     yield recorder
     recorder.stop()
 

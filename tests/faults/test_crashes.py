@@ -1,9 +1,13 @@
 """Real processes die under load, and nothing that an agent saw finish is lost or doubled."""
 
+import json
 import random
 import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import httpx
 import psutil
 import psycopg
 import pytest
@@ -11,6 +15,8 @@ import pytest
 from tests.support.postgres import Postgres
 from tests.support.servers import wait_until
 from tests.support.toy import user
+from tokentape.capture_store.encoding.sections import unpack
+from tokentape.capture_store.ingest.journal import Journal, parse, writer_of
 
 
 def kill_9(server):
@@ -30,26 +36,58 @@ def catch_up(tape):
 
 
 @pytest.mark.migrates
-def test_after_kill_9_every_finished_call_is_in_sql_exactly_once(serve, load, db_url):
-    kill_and_restart(serve, load, db_url, rounds=2)
+def test_after_kill_9_every_finished_call_is_in_sql_exactly_once(serve, load, db_url, tmp_path):
+    kill_and_restart(serve, load, db_url, tmp_path, rounds=2)
 
 
 @pytest.mark.long
-def test_a_proxy_is_killed_100_times(serve, load, postgres):
-    kill_and_restart(serve, load, postgres.new_database(), rounds=100)
+@pytest.mark.parametrize("rounds", [30, 1000])
+def test_a_proxy_is_killed_again_and_again(serve, load, postgres, tmp_path, rounds):
+    seen = kill_and_restart(serve, load, postgres.new_database(), tmp_path, rounds)
+
+    print(f"Of {rounds:,} kills: {dict(seen)}")
+    assert len(+seen) == 3
 
 
-def kill_and_restart(serve, load, db_url, rounds):
-    rng = random.Random(0)
+def kill_and_restart(serve, load, db_url, tmp_path, rounds):
+    """Return how many kills left each kind of work for the next start."""
+    rng, seen = random.Random(0), Counter()
     for _ in range(rounds):
-        with serve(db_url) as tape, load.on(tape):
-            load.wait_for(20)
-            time.sleep(rng.uniform(0, 0.6))  # Anywhere in the cycle of appending and draining.
+        with serve(db_url) as tape, load.on(tape), ThreadPoolExecutor() as threads:
+            # Each read drains, so that a short life has many drains to be killed in.
+            reader = threads.submit(read_until_it_dies, tape, rng.choice([0, 0.05, None]))
+            load.wait_for(rng.randint(1, 40))
+            time.sleep(rng.uniform(0, 0.05))
             tape.process.kill()
+            tape.process.wait()
+        reader.result()
+        seen.update(left_behind(Journal(tmp_path / "proxy" / "journal")))
 
     with serve(db_url) as tape:
         catch_up(tape)
     load.audit(db_url)
+    assert not (tmp_path / "proxy" / "journal" / "rejected").exists()
+    return seen
+
+
+def read_until_it_dies(tape, pause):
+    with suppress(httpx.TransportError):
+        while pause is not None:
+            tape.get("/api/v1/trajectories?limit=1")
+            time.sleep(pause)
+
+
+def left_behind(journal):
+    paths = journal.all_paths()
+    paths = [path for path in paths if writer_of(path) == writer_of(paths[-1])]
+    entries = [unpack(entry) for path in paths for entry in parse(path.read_bytes())[0]]
+    ids = {json.loads(entry["head"])["id"] for entry in entries}
+    bases = {json.loads(entry["base"])[1] for entry in entries if "base" in entry}
+    return {
+        "in mid-drain": int(len(paths) > 1),
+        "left a delta with its base in the journal": int(bool(bases & ids)),
+        "left a delta with its base in SQL": int(bool(bases - ids)),
+    }
 
 
 @pytest.mark.parametrize("seconds", [0, pytest.param(60, marks=pytest.mark.long)])
@@ -88,7 +126,7 @@ def test_the_journal_is_torn_in_the_middle_of_an_entry(serve, load, postgres, tm
             load.wait_for(30)
         tape.process.kill()
         tape.process.wait()
-    segments = sorted((tmp_path / "proxy" / "journal").glob("*.journal"))
+    segments = Journal(tmp_path / "proxy" / "journal").paths()
     with segments[-1].open("ab") as segment:
         segment.write(segments[0].read_bytes()[:100])
 

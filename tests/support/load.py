@@ -1,6 +1,7 @@
 """Agents that keep calling while a test breaks things, and the audit of what was stored."""
 
 import itertools
+import random
 import socket
 import subprocess
 import sys
@@ -41,7 +42,10 @@ def load_engine():
 
 
 class Load:
-    """Each call ends in a number of its own, by which it is found again."""
+    """Each call ends in a number of its own, by which it is found again.
+
+    Half of the rollouts open with a long message, so that the journal has deltas.
+    """
 
     def __init__(self):
         self.finished, self.failures = [], []
@@ -74,7 +78,7 @@ class Load:
                 for exchange in queries.list_exchanges(connection, info.id):
                     messages = exchange.request["messages"]
                     rollouts.add(messages[0]["content"])
-                    stored[int(messages[-1]["content"]), exchange.status] += 1
+                    stored[_number_of(messages[-1]), exchange.status] += 1
                     if exchange.status == "complete":
                         ids = exchange.generations[0].prompt_token_ids
                         assert ids.tolist() == prompt_ids(messages)
@@ -89,7 +93,9 @@ class Load:
         while not stop.wait(0.005):
             number = next(self._numbers)
             messages = [*(messages if len(messages) < 2 * _TURNS else []), user(str(number))]
-            base = f"/t/{messages[0]['content']}" if is_named else ""
+            if len(messages) == 1 and number % 2:
+                messages = [user(f"{number} {random.Random(number).randbytes(2500).hex()}")]
+            base = f"/t/{_number_of(messages[0])}" if is_named else ""
             body = {"model": "policy", "messages": messages, "stream": stream}
             try:
                 with tape.stream("POST", f"{base}/v1/chat/completions", json=body) as reply:
@@ -101,3 +107,7 @@ class Load:
                 self.failures.append(error)
                 return
             messages = [*messages, {"role": "assistant", "content": "OK."}]
+
+
+def _number_of(message):
+    return int(message["content"].split()[0])

@@ -58,7 +58,8 @@ def write(path, engine, folder, postgres=None):
     with servers() as start:
         notes["responses"] |= _fill_journal(Session(start, engine, data, f"sqlite:///{broken}"))
 
-    files = {f"journal/{p.name}": p.read_bytes() for p in data.glob("journal/*.journal")}
+    paths = (path for path in data.glob("journal/*") if path.suffix in (".journal", ".index"))
+    files = {f"journal/{path.name}": path.read_bytes() for path in paths}
     if postgres:
         files["postgresql.sql"] = postgres.dump(db).encode()
     else:
@@ -69,7 +70,7 @@ def write(path, engine, folder, postgres=None):
 
     with servers() as start:
         notes["contents"] = contents(Session(start, engine, data, db).tape)
-    for name in ("journaled", "journaled-response", notes["unnamed"]["in the journal"]):
+    for name in ("journaled", "journaled-response", "deltas", notes["unnamed"]["in the journal"]):
         found = notes["contents"][name]
         found["records"] = list(map(trained, found["records"]))
     files["notes.json"] = json.dumps(notes).encode()
@@ -101,6 +102,9 @@ def _fill_database(session, out):
 def _fill_journal(session):
     session.chat("/r/other/g/late/t/journaled", user("j"), reply=THOUGHT, stream=True)
     session.chat("", *UNNAMED["in the journal"][:3], reply=UNNAMED["in the journal"][3])
+    long = user(" ".join(map(str, range(1200))))
+    session.chat("/t/deltas", long, reply=said("x"))
+    session.chat("/t/deltas", long, said("x"), user("r"), reply=said("y"))
     response = session.call("/t/journaled-response/v1/responses", input="m")
     return {"journaled-response": response.json()["id"]}
 

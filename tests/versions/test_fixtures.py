@@ -165,14 +165,15 @@ def _preserved_conversations_go_on(session):
 
 @pytest.fixture
 def entries():
-    """The journal entries that were written in today's format."""
+    """The journal entries that were written whole, in any format."""
     found = []
-    for path in (path for path in STORES if path.name.startswith(FORMAT)):
+    for path in STORES:
         with tarfile.open(path) as archive:
             for name in (name for name in archive.getnames() if name.endswith(".journal")):
                 found += journal.parse(archive.extractfile(name).read())[0]
-    assert found
-    return found
+    whole = [entry for entry in found if "base" not in unpack(entry)]
+    assert 0 < len(whole) < len(found)
+    return whole
 
 
 def parsed(entry):

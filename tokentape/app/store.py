@@ -2,35 +2,32 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 
 from tokentape.app.settings import ServerSettings, StoreSettings
 from tokentape.capture_store.database import Database, StoreError
 from tokentape.capture_store.ingest.journal import Journal
+from tokentape.capture_store.ingest.owner import claim, owner_of
 from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.cluster.membership import Cluster
 
 logger = logging.getLogger(__name__)
-
-_OWNER = "database"
-"""The file in which a server notes the database that its journal is for."""
 
 
 def open_database(settings: StoreSettings) -> Database:
     return Database(settings.db or settings.sqlite_file)
 
 
+def claim_journal(settings: StoreSettings, database: Database) -> ExitStack:
+    """Keep the data folder's journal for this database until the result is closed."""
+    return claim(Journal(settings.data_dir / "journal"), _name_of(database, settings))
+
+
 def open_recorder(settings: ServerSettings, database: Database) -> Recorder:
-    """Open a server's journal, which from now on is for this database."""
+    """Open a server's journal, or raise StoreError if it is for another database."""
     max_bytes = settings.max_journal_mb << 20
     journal = Journal(settings.data_dir / "journal", max_bytes, syncs=not settings.no_journal_sync)
-    name = _name_of(database, settings)
-    if _owner_of(journal) != name:
-        with suppress(OSError):  # The recorder tells of a journal that cannot be written.
-            journal.create_folder()
-            (journal.folder / _OWNER).touch(0o600)
-            (journal.folder / _OWNER).write_text(name)
-    return Recorder(journal, database)
+    return Recorder(journal, database, claim_journal(settings, database))
 
 
 @contextmanager
@@ -43,7 +40,7 @@ def synced_database(settings: StoreSettings, *, create: bool = False) -> Iterato
         )
     with closing(open_database(settings)) as database:
         journal = Journal(settings.data_dir / "journal")
-        owner = _owner_of(journal)
+        owner = owner_of(journal)
         if owner and owner != _name_of(database, settings):
             # Draining would take its calls away from the database that they are for.
             if journal.paths():
@@ -51,12 +48,6 @@ def synced_database(settings: StoreSettings, *, create: bool = False) -> Iterato
             journal = Journal(journal.folder / "none")
         Cluster(database, Recorder(journal, database), settings.replica_timeout).sync()
         yield database
-
-
-def _owner_of(journal: Journal) -> str:
-    with suppress(OSError):
-        return (journal.folder / _OWNER).read_text()
-    return ""
 
 
 def _name_of(database: Database, settings: StoreSettings) -> str:

@@ -122,6 +122,10 @@ class Database:
             finally:
                 connection.execute(sa.select(sa.func.pg_advisory_unlock_all()))
 
+    @property
+    def was_reached(self) -> bool:
+        return self._is_checked
+
     def check_schema(self) -> None:
         """Migrate SQLite or an empty database. A shared one is upgraded only on request."""
         with self._checking:

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 
 from tokentape.app import logs
 from tokentape.app.settings import ServerSettings
-from tokentape.app.store import open_database
+from tokentape.app.store import claim_journal, open_database
 from tokentape.capture_store.database import StoreUnavailableError
 from tokentape.cli.output import CommandError
 
@@ -26,6 +26,7 @@ def serve(settings: ServerSettings) -> None:
     listener = listen(settings.host, settings.port)
     # A store that is set up wrongly ends the command here. One that is only away does not.
     with closing(open_database(settings)) as database, suppress(StoreUnavailableError):
+        claim_journal(settings, database).close()
         database.check_schema()
     if settings.api_key and not settings.admin_key:
         logger.warning("Without --admin-key, an agent on this machine can set its own reward.")

@@ -4,11 +4,15 @@ The relay matches keys in memory, and ingest matches them again in SQL, where ev
 meet. Both choose by `choose_parent`.
 """
 
+import typing
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Generic, Protocol, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Generic, TypeVar
 
-from tokentape.model.exchange import Exchange
+from tokentape.model import clock
+from tokentape.model.exchange import Exchange, GroupedBy, Protocol, Status
+from tokentape.model.jsonio import Document
+from tokentape.model.names import new_id
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +42,7 @@ class Links:
     """The keys under which later requests find this call's replies."""
 
 
-class Candidate(Protocol):
+class Candidate(typing.Protocol):
     @property
     def has_successor(self) -> bool: ...
 
@@ -90,3 +94,40 @@ class Capture:
     """A digest of the caller's credential, so that one caller cannot continue another's calls."""
     entry_number: int | None = field(default=None, compare=False)
     """Set once the call is in this process's journal. It is not stored."""
+
+
+def lost_call(
+    trajectory_id: str,
+    started_at: int,
+    protocol: Protocol = Protocol.CHAT,
+    grouped_by: GroupedBy = GroupedBy.URL,
+    parent_id: str | None = None,
+) -> Exchange:
+    """Return the little that is known of a call that was served but not captured."""
+    return Exchange(
+        id=new_id("ex"),
+        trajectory_id=trajectory_id,
+        protocol=protocol,
+        model=None,
+        status=Status.ERROR,
+        http_status=None,
+        started_at=started_at,
+        ended_at=clock.now(),
+        request_body=Document(b"{}"),
+        response_body=Document(b"{}"),
+        error="This call was served, but could not be captured.",
+        grouped_by=grouped_by,
+        parent_id=parent_id,
+    )
+
+
+_STAND_IN = "_lost"
+
+
+def stand_in(lost: Capture) -> Capture:
+    """It has an id of its own, so that the call itself can still be stored if it turns up."""
+    return replace(lost, exchange=replace(lost.exchange, id=lost.exchange.id + _STAND_IN))
+
+
+def is_stand_in(exchange_id: str) -> bool:
+    return exchange_id.endswith(_STAND_IN)

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.cluster.controls import Controls
 from tokentape.engines.base import Extras, version_names
-from tokentape.model.capture import Capture
+from tokentape.model.capture import Capture, lost_call
 from tokentape.model.exchange import NO_IDS, PRESERVE_NOTE, Exchange, Status
 from tokentape.model.names import new_id
 from tokentape.preserve.preserver import Preserver
@@ -111,8 +111,9 @@ class CallRecorder:
         if capture:
             await off_loop(size, self._recorder.record, capture)
         else:
-            self._recorder.record_gap(placement.trajectory_id, attempt.call.identity.run, fault)
-        is_journaled = capture and await self._recorder.synced(capture)
+            capture = self._lost_call(attempt, placement, progress)
+            self._recorder.record_gap(capture, fault)
+        is_journaled = await self._recorder.synced(capture)
         self._latency.observe(progress.own_seconds + time.perf_counter() - began)
         if not is_journaled:
             self._lost.inc()
@@ -138,6 +139,12 @@ class CallRecorder:
             self._tell_of_problem(exchange, attempt.engine.advice_on_ids(attempt.wire.protocol))
         self._count(exchange)
         return Capture(exchange, identity.run, identity.group, links, self._origin, identity.caller)
+
+    def _lost_call(self, attempt: Attempt, placement: Placement, progress: Progress) -> Capture:
+        call, parent = attempt.call, placement.parent
+        where = call.wire.protocol, placement.grouped_by, parent.exchange_id if parent else None
+        lost, who = lost_call(placement.trajectory_id, progress.started_at, *where), call.identity
+        return Capture(lost, who.run, who.group, placement.links, self._origin, who.caller)
 
     def _count(self, exchange: Exchange) -> None:
         self._calls.labels(exchange.protocol, exchange.status).inc()

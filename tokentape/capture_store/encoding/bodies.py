@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from sqlalchemy import Connection
 
 from tokentape.capture_store.bulk import among
-from tokentape.capture_store.database import batches
+from tokentape.capture_store.database import Database, batches
 from tokentape.capture_store.encoding import codec
 from tokentape.capture_store.encoding.sections import (
     Sections,
@@ -24,6 +24,7 @@ from tokentape.capture_store.encoding.sections import (
     make_patch,
     pack,
     rewritten_bytes,
+    size_of,
     stands_alone,
     unpack,
 )
@@ -128,7 +129,19 @@ class BodyWriter:
     """Remembers the newest exchange of recent conversations, as the base of their next one."""
 
     def __init__(self) -> None:
-        self._recent: LRUCache[str, Sections] = LRUCache(_CACHE_BYTES, _size)
+        self._recent: LRUCache[str, Sections] = LRUCache(_CACHE_BYTES, size_of)
+
+    def resent(self, database: Database, exchange_id: str) -> Sections | None:
+        """Return a stored exchange's sections, and keep them for the one that is based on it."""
+        if exchange_id in self._recent:
+            return self._recent[exchange_id]
+        with database.reading() as connection:
+            if not _chain_costs(connection, [exchange_id]):
+                return None
+            sections = BodyReader(connection, [exchange_id]).resent(exchange_id)
+        with suppress(ValueError):
+            self._recent[exchange_id] = sections
+        return sections
 
     def encode(
         self, connection: Connection, based: Sequence[tuple[Exchange, str | None]]
@@ -177,7 +190,7 @@ def _patched(new: Sections, base_id: str, base: Sections, cost: int) -> dict[str
     cost += _LINK_COST + sum(
         len(patch) + rewritten_bytes(patch, len(new[name])) // 16 for name, patch in patches.items()
     )
-    if cost > max(_MAX_READ_FACTOR * _size(new), _MIN_READ_BUDGET):
+    if cost > max(_MAX_READ_FACTOR * size_of(new), _MIN_READ_BUDGET):
         return None
     return {"base_id": base_id, "chain_cost": cost, "patches": pack(patches)}
 
@@ -197,10 +210,6 @@ def _with_bases(exchange_ids: Sequence[str]) -> sa.Select[Any]:
     chain = link.where(bodies.c.exchange_id.in_(exchange_ids)).cte(recursive=True)
     chain = chain.union(link.join(chain, bodies.c.exchange_id == chain.c.base_id))
     return sa.select(chain.c.exchange_id)
-
-
-def _size(sections: Sections) -> int:
-    return sum(map(len, sections.values()))
 
 
 _MESSAGES = re.compile(rb'"messages"\s*:\s*\[')

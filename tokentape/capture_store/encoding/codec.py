@@ -2,17 +2,18 @@
 
 `head` is the exchange as JSON, less its bodies and its generations' arrays, which are a section
 each. In place of an array, a generation has its offset in that section and its shape. A journal
-entry adds the section `capture`.
+entry adds the section `capture`. A call's mark is the little that finds its trajectory without it.
 """
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from tokentape.capture_store.encoding.sections import Sections, pack, unpack
 from tokentape.model import jsonio
-from tokentape.model.capture import Capture, Links, Lookup
+from tokentape.model.capture import Capture, Links, Lookup, lost_call
 from tokentape.model.exchange import (
     ARRAY_TYPES,
     EXCHANGE_FIELDS,
@@ -68,22 +69,55 @@ def from_sections(sections: Mapping[str, Buffer], documents: Mapping[str, Docume
     return Exchange(**EXCHANGE_FIELDS.load(head), **_BODIES.load(documents))
 
 
-def encode_capture(capture: Capture) -> bytes:
+def capture_sections(capture: Capture) -> Sections:
     envelope = _CAPTURE.dump(capture) | {
         "offers": capture.links.reply_keys,
-        "seeks": [[s.key, s.conclusive, s.must_be_unique] for s in capture.links.lookups],
+        "seeks": _seeks(capture.links),
     }
-    return pack(to_sections(capture.exchange) | {"capture": jsonio.dumps(envelope)})
+    return to_sections(capture.exchange) | {"capture": jsonio.dumps(envelope)}
 
 
-def decode_capture(entry: bytes) -> Capture:
-    sections = unpack(entry)
+def capture_of(sections: Sections) -> Capture:
     envelope = jsonio.loads(sections["capture"])
-    lookups = [Lookup(key=s[0], conclusive=s[1], must_be_unique=s[2]) for s in envelope["seeks"]]
-    links = Links(lookups=lookups, reply_keys=envelope["offers"])
+    links = _links(envelope["seeks"], envelope["offers"])
     documents = {name: Document(sections[name]) for name in DOCUMENTS if name in sections}
     exchange = from_sections(sections, documents)
     return Capture(exchange, links=links, **_CAPTURE.load(envelope))
+
+
+def encode_capture(capture: Capture) -> bytes:
+    return pack(capture_sections(capture))
+
+
+def decode_capture(entry: bytes) -> Capture:
+    return capture_of(unpack(entry))
+
+
+def encode_mark(capture: Capture) -> bytes:
+    """A mark is a list, since marks must fit on a full disk. New items go at the end of a list."""
+    call, links = capture.exchange, capture.links
+    unnamed = None
+    if call.grouped_by in (GroupedBy.NEW, GroupedBy.REPLY):
+        unnamed = [call.parent_id, capture.origin, capture.caller, _seeks(links), links.reply_keys]
+    where = [call.trajectory_id, capture.run, capture.group, call.grouped_by, call.protocol]
+    return jsonio.dumps([call.id, call.started_at, call.ended_at, *where, unnamed])
+
+
+def decode_mark(mark: bytes) -> Capture:
+    items = jsonio.loads(mark)
+    key, started_at, ended_at, name, run, group, grouped_by, protocol, unnamed, *_ = items
+    parent_id, origin, caller, seeks, offers, *_ = unnamed or (None, "", "", [], [])
+    call = lost_call(name, started_at, Protocol(protocol), GroupedBy(grouped_by), parent_id)
+    call.id, call.ended_at = key, ended_at
+    return Capture(call, run, group, _links(seeks, offers), origin, caller)
+
+
+def _seeks(links: Links) -> list[list[int]]:
+    return [[s.key, s.conclusive, s.must_be_unique] for s in links.lookups]
+
+
+def _links(seeks: list[list[Any]], offers: list[int]) -> Links:
+    return Links([Lookup(key=s[0], conclusive=s[1], must_be_unique=s[2]) for s in seeks], offers)
 
 
 def _generation(described: JsonObject, sections: Mapping[str, Buffer]) -> Generation:

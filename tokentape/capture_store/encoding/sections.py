@@ -41,6 +41,10 @@ def unpack(blob: bytes) -> Sections:
     return sections
 
 
+def size_of(sections: Mapping[str, bytes]) -> int:
+    return sum(map(len, sections.values()))
+
+
 class _Contexts(threading.local):
     """Setting one up costs more than a small section does."""
 

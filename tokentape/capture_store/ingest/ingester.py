@@ -17,6 +17,7 @@ from tokentape.capture_store import bulk
 from tokentape.capture_store.bulk import among
 from tokentape.capture_store.database import Database, Write, batches, revision_of
 from tokentape.capture_store.encoding.bodies import BodyWriter, lack_a_base
+from tokentape.capture_store.encoding.sections import Sections
 from tokentape.capture_store.ingest.linking import Linker, Neighbours, read_neighbours
 from tokentape.capture_store.naming import Row, for_call, namesakes_of, resolve_aliases
 from tokentape.capture_store.schema import (
@@ -34,7 +35,7 @@ from tokentape.capture_store.trajectories import (
     touched,
 )
 from tokentape.model import clock
-from tokentape.model.capture import Capture
+from tokentape.model.capture import Capture, Links, stand_in
 from tokentape.model.exchange import Exchange
 from tokentape.model.names import column_text, id_in_run, name_in
 
@@ -69,13 +70,27 @@ class Ingester:
         """
         return sum(self._ingest(batch, by_id) for batch in batches(captures, _CALLS_AT_ONCE))
 
-    def mark_gaps(self, names: Collection[tuple[str, str | None]]) -> None:
-        """Note that the trajectory of each name and run lacks a call that its agent made."""
-        with self._database.writing() as write:
-            for name, run in names:
-                is_it = trajectories.c.id == claim(write, name, run)
-                change = trajectories.update().where(is_it).values(has_gap=True, **touched(write))
-                write.connection.execute(change)
+    def mark_gaps(self, lost: Sequence[Capture]) -> None:
+        """Note that the trajectory of each of these calls lacks it.
+
+        One that has links is stored as a stand-in, which is linked like any call. So it finds the
+        turn before it, the turn after it finds it, and the gap goes wherever it does.
+        """
+        self.ingest([stand_in(call) for call in lost if call.links != Links()])
+        for batch in batches([call for call in lost if call.links == Links()], _CALLS_AT_ONCE):
+            with self._database.writing() as write:
+                alive, buried = _not_deleted(write.connection, list(batch))
+                for name, run in dict.fromkeys((c.exchange.trajectory_id, c.run) for c in alive):
+                    claim(write, name, run)
+                _set_gaps(write, set(_owners(write.connection, alive, buried, write)[0].values()))
+
+    def stored(self, exchange_ids: Collection[str]) -> set[str]:
+        with self._database.reading() as connection:
+            return set(connection.scalars(_STORED, {"keys": exchange_ids}))
+
+    def sections_of(self, exchange_id: str) -> Sections | None:
+        """Return what a later call may repeat of a stored one."""
+        return self._bodies.resent(self._database, exchange_id)
 
     def _ingest(self, batch: Sequence[Capture], by_id: bool) -> int:
         by_age = sorted(batch, key=lambda capture: capture.exchange.started_at)
@@ -253,6 +268,7 @@ class _Plan:
                 merge_labels(write, row.id, merged[row.id])
         if gone:
             connection.execute(_DELETE, {"keys": gone})
+        _set_gaps(write, self._linker.with_gaps())
 
     def _trajectory_rows(self) -> dict[str, dict[str, Any]]:
         blank: dict[str, Any] = dict.fromkeys(_FROM_CALLS) | {"created_at": clock.now()}
@@ -278,6 +294,12 @@ class _Plan:
             row = rows.pop(source)
             add(target, row["run"], row["group_name"], row["created_at"])
         return rows
+
+
+def _set_gaps(write: Write, ids: Collection[str]) -> None:
+    if ids:
+        change = trajectories.update().where(trajectories.c.id.in_(ids))
+        write.connection.execute(change.values(has_gap=True, **touched(write)))
 
 
 def _exchange_row(capture: Capture) -> dict[str, Any]:

@@ -3,44 +3,79 @@
 An entry is with the operating system before `append` returns, so it survives the death of the
 process. After `flush` it is on the disk, and survives a power cut.
 
-A process holds a lock on the segment that it appends to. Any process may read any segment, and
-whoever gets the lock may delete it once its entries are in SQL.
+A process holds a lock on the segment that it appends to, and opens the next before it lets go.
+So it needs no free descriptor to write a call, and the lock shows that it is alive. Any process
+may read any segment, and whoever gets the lock may delete it once its entries are in SQL.
+
+Beside each segment is its index, with a mark for each entry that says whose call it is. Damage to
+the segment leaves the index to tell what is missing.
 """
 
 import errno
+import itertools
 import os
 import struct
 import tempfile
 import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tokentape.capture_store.locks import Mode, lock
 from tokentape.model.names import new_id
 
-_MAGIC = b"TTJ\x01"  # The last byte is the format version.
-_HEAD = struct.Struct("<4sII")  # magic, length of the entry, its CRC
+_MAGIC = b"TTJ"
+_VERSION = 2
+_READABLE = (1, 2)
+_HEAD = struct.Struct("<3sBII")  # magic, format version, length of the entry, its CRC
 _FRAME_SIZE = _HEAD.size + 4  # The head has its own CRC, to tell a torn entry from a wrong length.
 _SEGMENT_BYTES = 8 << 20
 _SUFFIX = ".journal"
+_INDEX_SUFFIX = ".index"
+_NO_DESCRIPTOR = (errno.EMFILE, errno.ENFILE)
 
 
 @dataclass(frozen=True, slots=True)
 class Segment:
     path: Path
+    marks: list[bytes]
     entries: list[bytes]
     is_damaged: bool
     is_ours: bool
     """Whether we hold its lock, so that nothing more can be appended."""
 
 
+@dataclass(slots=True)
+class _Open:
+    """A segment that this process writes, as descriptors."""
+
+    path: Path
+    file: int
+    index: int
+    folder: int
+    size: int = 0
+    synced_size: int = 0
+
+    def sync(self) -> None:
+        size = self.size
+        if size > self.synced_size:
+            os.fdatasync(self.file)
+            if not self.synced_size:
+                os.fsync(self.folder)
+            self.synced_size = size
+
+    def close(self) -> None:
+        for file in (self.index, self.folder, self.file):
+            os.close(file)
+
+
 class Journal:
     def __init__(self, folder: Path, max_bytes: int | None = None, *, syncs: bool = True) -> None:
         self.folder = folder
         self.syncs = syncs
+        self.writer = new_id("segment")
         self.backlog_bytes = 0
         """As last measured, plus what this process has appended since."""
         self.failed_up_to = 0
@@ -49,32 +84,35 @@ class Journal:
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
         self._flushing = threading.Lock()
-        self._file: int | None = None
-        self._ended: list[int] = []
+        self._current: _Open | None = None
+        self._ended: list[_Open] = []
         """Segments that get no more entries, and stay open until they are synced."""
-        self._size = 0
+        self._segment_numbers = itertools.count()
         self._count = 0
-        self._flushed = 0
-        self._has_new_name = False
 
-    def append(self, entry: bytes) -> int:
+    def open(self) -> None:
+        """Be ready for the next entry, or raise OSError."""
+        with self._lock:
+            self._current = self._current or self._create_segment()
+
+    def append(self, entry: bytes, mark: bytes | None = None) -> int:
         """Write one entry and return its number, from 1. Or raise OSError."""
-        data = memoryview(frame(entry))
+        data = frame(entry)
         with self._lock:
             self._check_limit(len(data))
+            self._current = segment = self._current or self._create_segment()
             self.backlog_bytes += len(data)
-            if self._file is None:
-                self._file, self._size = self._create_segment(), 0
-                self._has_new_name = True
             try:
-                self._size += len(data)
-                while data:
-                    data = data[os.write(self._file, data) :]
-            finally:
-                # After a failed write too, so that a torn entry is always a segment's last.
-                if data or self._size >= _SEGMENT_BYTES:
-                    self._end_segment()
+                _write(segment.file, data)
+                if mark:
+                    _write(segment.index, frame(mark))
+            except OSError:
+                self._end_segment(is_broken=True)  # A torn entry is always a segment's last.
+                raise
+            segment.size += len(data)
             self._count += 1
+            if segment.size >= _SEGMENT_BYTES:
+                self._end_segment()
             return self._count
 
     def flush(self) -> None:
@@ -82,52 +120,73 @@ class Journal:
         with self._flushing:
             with self._lock:
                 ended, self._ended = self._ended, []
-                files = ended if self._file is None else [*ended, self._file]
-                has_new_name, self._has_new_name = self._has_new_name, False
-                flushed, self._flushed = self._flushed, self._count
+                segments = [*ended, self._current] if self._current else ended
             try:
-                if self.syncs and flushed < self._flushed:
-                    for file in files:
-                        os.fdatasync(file)
-                if self.syncs and has_new_name:
-                    _sync_folder(self.folder)
+                for segment in segments if self.syncs else ():
+                    segment.sync()
             except OSError as error:
                 # The kernel reports a lost page once, so a later sync of this file proves nothing.
                 with self._lock:
                     self.sync_error, self.failed_up_to = error, self._count
-                    self._end_segment()
+                    self._end_segment(is_broken=True)
             finally:
-                for file in ended:
-                    os.close(file)
+                for segment in ended:
+                    segment.close()
 
     def seal(self) -> None:
         """End the current segment, so that it can be drained and deleted."""
         with self._lock:
-            self._end_segment()
+            segment = self._current
+            if segment and (segment.size or not os.fstat(segment.file).st_nlink):
+                self._end_segment()
+        self.flush()
+
+    def close(self) -> None:
+        with self._lock:
+            self._retire(self._current)
+            self._current = None
         self.flush()
 
     def create_folder(self) -> None:
-        self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-        self.folder.mkdir(0o700, exist_ok=True)
+        if not self.folder.is_dir():
+            self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self.folder.mkdir(0o700, exist_ok=True)
+            for above in self.folder.absolute().parents[:2] if self.syncs else ():
+                with suppress(PermissionError):  # It cannot be read, so we did not make it.
+                    sync_folder(above)
 
     def measure(self) -> None:
-        total = 0
-        for path in self.paths():
-            with suppress(FileNotFoundError):
-                total += path.stat().st_size
-        self.backlog_bytes = total
+        self.backlog_bytes = sum(map(_size_of, self.all_paths()))
 
     def check_room(self, size: int) -> None:
         """Raise OSError unless an entry of this size could be appended."""
         self._check_limit(size)
-        self.create_folder()
+        self.open()
         with tempfile.TemporaryFile(dir=self.folder) as trial:
             trial.write(bytes(size))
             trial.flush()
 
-    def paths(self) -> list[Path]:
-        """Return every process's segments, oldest first."""
+    def all_paths(self) -> list[Path]:
+        """Return every process's segments, each process's in the order of their writing."""
         return sorted(self.folder.glob(f"*{_SUFFIX}"))
+
+    def paths(self) -> list[Path]:
+        """Return the segments that hold anything."""
+        return [path for path in self.all_paths() if _size_of(path)]
+
+    def is_still_written(self, segment: Segment) -> bool:
+        """Whether the process that wrote this segment is alive."""
+        checked = {segment.path}
+        writer = writer_of(segment.path)
+        while segment.is_ours:
+            # It may move on to another segment while we look, so we look until there is none.
+            fresh = {path for path in self.all_paths() if writer_of(path) == writer} - checked
+            if not fresh:
+                return False
+            if any(map(_is_locked, sorted(fresh)[-2:])):
+                break
+            checked |= fresh
+        return True
 
     def set_aside(self, entry: bytes) -> Path:
         """Keep an entry that SQL refused. Moving its file back into the journal tries it again."""
@@ -136,9 +195,10 @@ class Journal:
         path.write_bytes(frame(entry))
         return path
 
-    def discard(self, segment: Segment) -> None:
-        """Remove a drained segment. A damaged one is kept aside, for what may be left in it."""
-        if segment.is_damaged:
+    def discard(self, segment: Segment, *, keep: bool) -> None:
+        """Remove a drained segment, or keep it aside for what may be left in it."""
+        segment.path.with_suffix(_INDEX_SUFFIX).unlink(missing_ok=True)
+        if keep:
             segment.path.rename(self._rejected() / segment.path.name)
         else:
             segment.path.unlink(missing_ok=True)
@@ -152,22 +212,44 @@ class Journal:
         folder.mkdir(0o700, exist_ok=True)
         return folder
 
-    def _end_segment(self) -> None:
-        file, self._file = self._file, None
-        if file is not None and self.syncs:
-            self._ended.append(file)
-        elif file is not None:
-            os.close(file)
+    def _end_segment(self, *, is_broken: bool = False) -> None:
+        try:
+            following = self._current and self._create_segment()
+        except OSError as error:
+            if error.errno in _NO_DESCRIPTOR and not is_broken:
+                return  # Better a long segment than none.
+            following = None
+        self._retire(self._current)
+        self._current = following
 
-    def _create_segment(self) -> int:
+    def _retire(self, segment: _Open | None) -> None:
+        if segment is None:
+            return
+        if not segment.size:
+            _remove(segment.path)
+        if segment.size and self.syncs:
+            self._ended.append(segment)
+        else:
+            segment.close()
+
+    def _create_segment(self) -> _Open:
         self.create_folder()
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
         while True:
-            path = self.folder / f"{new_id('segment')}{_SUFFIX}"
-            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
-            # A drain may have taken the empty file for an abandoned one before we could lock it.
-            if _claim(file):
-                return file
-            os.close(file)
+            path = self.folder / f"{self.writer}.{next(self._segment_numbers):012}{_SUFFIX}"
+            with ExitStack() as undo:
+                undo.callback(os.close, folder := os.open(self.folder, os.O_RDONLY))
+                undo.callback(os.close, file := os.open(path, flags, 0o600))
+                undo.callback(_remove, path)
+                # A drain may have taken the empty file for an abandoned one before we locked it.
+                if _claim(file):
+                    index = os.open(path.with_suffix(_INDEX_SUFFIX), flags, 0o600)
+                    undo.pop_all()
+                    return _Open(path, file, index, folder)
+
+
+def writer_of(path: Path) -> str:
+    return path.name.partition(".")[0]
 
 
 @contextmanager
@@ -180,11 +262,18 @@ def open_segment(path: Path, *, even_if_in_use: bool) -> Iterator[Segment | None
         return
     with file:
         is_ours = _claim(file.fileno())
-        yield Segment(path, *parse(file.read()), is_ours) if is_ours or even_if_in_use else None
+        if not (is_ours or even_if_in_use):
+            yield None
+            return
+        # The index is written last and read first, so that it never lists more than is there.
+        marks: list[bytes] = []
+        with suppress(FileNotFoundError):
+            marks, _ = parse(path.with_suffix(_INDEX_SUFFIX).read_bytes())
+        yield Segment(path, marks, *parse(file.read()), is_ours)
 
 
 def frame(entry: bytes) -> bytes:
-    head = _HEAD.pack(_MAGIC, len(entry), zlib.crc32(entry))
+    head = _HEAD.pack(_MAGIC, _VERSION, len(entry), zlib.crc32(entry))
     return b"".join((head, zlib.crc32(head).to_bytes(4, "little"), entry))
 
 
@@ -194,10 +283,11 @@ def parse(data: bytes) -> tuple[list[bytes], bool]:
     is_damaged = False
     position = 0
     while 0 <= position <= len(data) - _FRAME_SIZE:
-        _, length, checksum = _HEAD.unpack_from(data, position)
+        magic, version, length, checksum = _HEAD.unpack_from(data, position)
         start = position + _FRAME_SIZE
         head, head_checksum = data[position : start - 4], data[start - 4 : start]
-        if not head.startswith(_MAGIC) or zlib.crc32(head).to_bytes(4, "little") != head_checksum:
+        is_known = magic == _MAGIC and version in _READABLE
+        if not is_known or zlib.crc32(head).to_bytes(4, "little") != head_checksum:
             is_damaged = True
             position = data.find(_MAGIC, position + 1)
             continue
@@ -210,7 +300,7 @@ def parse(data: bytes) -> tuple[list[bytes], bool]:
     return entries, is_damaged
 
 
-def _sync_folder(path: Path) -> None:
+def sync_folder(path: Path) -> None:
     folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)
@@ -218,79 +308,31 @@ def _sync_folder(path: Path) -> None:
         os.close(folder)
 
 
+def _write(file: int, data: bytes) -> None:
+    written = os.write(file, data)
+    while written < len(data):
+        written += os.write(file, memoryview(data)[written:])
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):  # A drain will.
+        path.with_suffix(_INDEX_SUFFIX).unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
+
+
+def _size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+def _is_locked(path: Path) -> bool:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return not lock(file.fileno(), Mode.TRY_SHARED)
+    return False
+
+
 def _claim(file: int) -> bool:
     """Lock a segment, unless another process holds it or has deleted it."""
     return lock(file, Mode.TRY_EXCLUSIVE) and os.fstat(file).st_nlink > 0
-
-
-_RESERVED_BYTES = 128 << 10
-_GAPS_SUFFIX = ".gaps"
-
-
-class Gaps:
-    """The trajectories that lack a call, remembered until SQL knows of it.
-
-    Gaps arise when the disk is full, so the file that holds them gets its space beforehand.
-    """
-
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._names: dict[str, None] = {}
-        self._lock = threading.Lock()
-        self._path = journal.folder / f"{new_id('reserve')}{_GAPS_SUFFIX}"
-        self._file: int | None = None
-        self._size = 0
-
-    def reserve(self) -> None:
-        with suppress(OSError):
-            self._journal.create_folder()
-            # Locked before it gets its name, or a drain might take it for a dead process's.
-            partial = self._path.with_suffix(".new")
-            self._file = os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600)
-            lock(self._file, Mode.TRY_EXCLUSIVE)
-            partial.rename(self._path)
-            os.write(self._file, bytes(_RESERVED_BYTES))
-
-    def add(self, trajectory_id: str) -> None:
-        with self._lock:
-            if trajectory_id not in self._names:
-                self._names[trajectory_id] = None
-                self._append(f"{trajectory_id}\n".encode())
-
-    @contextmanager
-    def taken(self, *, even_if_in_use: bool) -> Iterator[set[str]]:
-        """Give every process's gaps. They are forgotten if the block succeeds."""
-        with self._lock:
-            own = set(self._names)
-        found, abandoned = set(own), []
-        for path in set(self._journal.folder.glob(f"*{_GAPS_SUFFIX}")) - {self._path}:
-            with suppress(FileNotFoundError), path.open("rb") as file:
-                if is_abandoned := lock(file.fileno(), Mode.TRY_EXCLUSIVE):
-                    abandoned.append(path)
-                if is_abandoned or even_if_in_use:
-                    found.update(_names_in(file.read()))
-        yield found
-        for path in abandoned:
-            path.unlink(missing_ok=True)
-        with self._lock:
-            if own and own == self._names.keys():
-                self._names.clear()
-                used, self._size = self._size, 0
-                self._append(bytes(used))
-                self._size = 0
-
-    def close(self) -> None:
-        if self._file is not None:
-            if not self._names:
-                self._path.unlink(missing_ok=True)
-            os.close(self._file)
-            self._file = None
-
-    def _append(self, data: bytes) -> None:
-        if self._file is not None:
-            with suppress(OSError):
-                self._size += os.pwrite(self._file, data, self._size)
-
-
-def _names_in(data: bytes) -> list[str]:
-    return [name.decode(errors="replace") for name in data.partition(b"\0")[0].split(b"\n")[:-1]]

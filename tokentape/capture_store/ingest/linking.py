@@ -20,7 +20,7 @@ from tokentape.capture_store import bulk
 from tokentape.capture_store.bulk import among
 from tokentape.capture_store.schema import exchanges, offered_keys, sought_keys, trajectory_aliases
 from tokentape.model import jsonio
-from tokentape.model.capture import Capture, Lookup, choose_parent
+from tokentape.model.capture import Capture, Lookup, choose_parent, is_stand_in
 from tokentape.model.exchange import GroupedBy, Status
 
 _MAX_CANDIDATES = 256
@@ -247,6 +247,10 @@ class Linker:
     def parent_of(self, exchange_id: str) -> str | None:
         return self._calls[exchange_id].parent_id
 
+    def with_gaps(self) -> set[str]:
+        """Return the trajectories that gain a lost call's stand-in."""
+        return set(map(self._trajectory_of, filter(is_stand_in, self._moved)))
+
     def columns_of(self, exchange_id: str) -> dict[str, Any]:
         """Return the values of a call's row that linking decides."""
         call = self._calls[exchange_id]
@@ -308,7 +312,7 @@ class Linker:
             self._successors[child.parent_id] -= child.succeeds_parent
         self._calls[key] = linked = child._replace(
             parent_id=parent.id,
-            succeeds_parent=match.firm and child.status == Status.COMPLETE,
+            succeeds_parent=match.firm and (child.status == Status.COMPLETE or is_stand_in(key)),
             grouped_by=GroupedBy.REPLY.value,
             grouping_tie=match.tie or child.grouping_tie,
         )

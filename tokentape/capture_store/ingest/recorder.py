@@ -2,30 +2,41 @@
 
 import logging
 import threading
+import time
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import ExitStack, suppress
 
 from tokentape.capture_store.database import Database, StoreError
-from tokentape.capture_store.encoding.codec import decode_capture, encode_capture
+from tokentape.capture_store.ingest.drain import Drain, LeftToItsWriterError
+from tokentape.capture_store.ingest.entries import Entries
+from tokentape.capture_store.ingest.gaps import Gaps
 from tokentape.capture_store.ingest.group_commit import GroupCommit
 from tokentape.capture_store.ingest.ingester import Ingester
-from tokentape.capture_store.ingest.journal import Gaps, Journal, Segment, open_segment
-from tokentape.model.capture import Capture, Links
+from tokentape.capture_store.ingest.journal import Journal
+from tokentape.capture_store.ingest.owner import note_reached
+from tokentape.model.capture import Capture
 
 logger = logging.getLogger(__name__)
 
 _BATCH_SECONDS = 1.0  # No reader waits for this: each drains the journal first.
+_WAITS_FOR_A_WRITER = 30
 _ROOM_FOR_A_CALL = 256 << 10
 
 
 class Recorder:
-    def __init__(self, journal: Journal, database: Database) -> None:
+    def __init__(
+        self, journal: Journal, database: Database, claim: ExitStack | None = None
+    ) -> None:
+        """A server gives its claim on the journal, which ends with `stop`."""
         self.journal = journal
+        self._database = database
+        self._claim = claim or ExitStack()
         self.journal_error: str | None = None
         """Why the latest call could not be journaled, if it could not."""
         self.database_error: str | None = None
         self.lost_calls = 0
-        self._ingester = Ingester(database)
+        self._entries = Entries(journal)
+        self._segments = Drain(journal, self._entries, Ingester(database), self._tell_of_loss)
         self._gaps = Gaps(journal)
         self._commits = GroupCommit(self._commit)
         self._draining = threading.Lock()
@@ -35,35 +46,36 @@ class Recorder:
     def record(self, capture: Capture) -> bool:
         """Append a call, and return whether that worked. It never raises or waits for SQL."""
         try:
-            capture.entry_number = self.journal.append(encode_capture(capture))
+            capture.entry_number = self._entries.append(capture)
         except Exception as error:
             if isinstance(error, OSError):
                 self.journal_error = str(error)
-            cause = f"cannot write the journal: {error}"
-            self.record_gap(capture.exchange.trajectory_id, capture.run, cause)
+            self.record_gap(capture, f"cannot write the journal: {error}")
             return False
         self.journal_error = None
         return True
 
     async def synced(self, capture: Capture) -> bool:
-        """Wait until a recorded call is on the disk, and return whether it is."""
-        if capture.entry_number is None or not self.journal.syncs:
+        """Wait until a recorded call, or else its gap, is on the disk. Return whether it is."""
+        if not self.journal.syncs:
             return capture.entry_number is not None
         return await self._commits.join(capture)
 
-    def record_gap(self, trajectory_id: str, run: str | None, cause: str) -> None:
+    def record_gap(self, capture: Capture, cause: str) -> None:
         """Note a call that was served but not captured."""
-        self.lost_calls += 1
-        # No trajectory's name holds a slash.
-        self._gaps.add(f"{trajectory_id}/{run}" if run else trajectory_id)
-        logger.error("A call of %r was not captured, so it has a gap: %s", trajectory_id, cause)
+        self._gaps.add(capture)
+        self._tell_of_loss(capture, cause)
 
     def sync(self) -> None:
         """Bring every call answered so far into SQL, or raise StoreError."""
-        self._drain(even_if_in_use=True)
+        for _ in range(_WAITS_FOR_A_WRITER):
+            with suppress(LeftToItsWriterError):
+                return self._drain(even_if_in_use=True)
+            time.sleep(_BATCH_SECONDS / 10)
+        return self._drain(even_if_in_use=True)
 
     def start(self) -> None:
-        self._gaps.reserve()
+        self._look_after_files()
         self._check_journal()
         self._thread = threading.Thread(target=self._run, name="drain", daemon=True)
         self._thread.start()
@@ -79,18 +91,26 @@ class Recorder:
         except (StoreError, OSError):
             return False
         finally:
-            self.journal.seal()
+            self.journal.close()
+            self._gaps.reserve()
             self._gaps.close()
+            self._claim.close()
         return True
+
+    def _tell_of_loss(self, capture: Capture, cause: str) -> None:
+        self.lost_calls += 1
+        name = capture.exchange.trajectory_id
+        logger.error("A call of %r was not captured, so it has a gap: %s", name, cause)
 
     def _commit(self, captures: Sequence[Capture]) -> list[bool]:
         self.journal.flush()
         results = [(c.entry_number or 0) > self.journal.failed_up_to for c in captures]
         for capture, is_synced in zip(captures, results, strict=True):
-            if not is_synced:
+            if capture.entry_number and not is_synced:
                 self.journal_error = str(self.journal.sync_error)
-                cause = f"cannot sync the journal: {self.journal.sync_error}"
-                self.record_gap(capture.exchange.trajectory_id, capture.run, cause)
+                self._entries.forget_bases()
+                self.record_gap(capture, f"cannot sync the journal: {self.journal.sync_error}")
+        self._gaps.flush()
         return results
 
     def _run(self) -> None:
@@ -107,8 +127,15 @@ class Recorder:
                     logger.info("The journal is drained again.")
                 failure = None
             self.database_error = failure
+            self._look_after_files()
             if self.journal_error:
                 self._check_journal()
+
+    def _look_after_files(self) -> None:
+        self._gaps.reserve()
+        self._gaps.flush()
+        if self._database.was_reached:
+            note_reached(self.journal)
 
     def _check_journal(self) -> None:
         """Find out whether calls can be journaled, without losing one to learn it."""
@@ -126,56 +153,9 @@ class Recorder:
         with self._draining:
             try:
                 # The backlog goes first: sealing during an outage would only multiply the files.
-                self._drain_segments(even_if_in_use=False)
+                self._segments.run(even_if_in_use=False)
                 self.journal.seal()
-                self._drain_segments(even_if_in_use=even_if_in_use)
+                self._segments.run(even_if_in_use=even_if_in_use)
             finally:
                 self.journal.measure()
-            with self._gaps.taken(even_if_in_use=even_if_in_use) as gaps:
-                if gaps:
-                    parts = (gap.partition("/") for gap in sorted(gaps))
-                    self._ingester.mark_gaps([(name, run or None) for name, _, run in parts])
-
-    def _drain_segments(self, *, even_if_in_use: bool) -> None:
-        for path in self.journal.paths():
-            with open_segment(path, even_if_in_use=even_if_in_use) as segment:
-                if segment is None:
-                    continue
-                self._ingest(segment)
-                if segment.is_ours:
-                    if segment.is_damaged:
-                        logger.error("%s is damaged. It is kept in rejected/ beside it.", path)
-                    self.journal.discard(segment)
-
-    def _ingest(self, segment: Segment) -> None:
-        try:
-            self._ingester.ingest([decode_capture(entry) for entry in segment.entries])
-        except StoreError:
-            raise
-        except Exception:
-            # One bad entry must not sink its neighbours.
-            for entry in segment.entries:
-                self._ingest_alone(entry, segment)
-
-    def _ingest_even_ungrouped(self, capture: Capture) -> None:
-        try:
-            self._ingester.ingest([capture])
-        except StoreError:
-            raise
-        except Exception:
-            self._ingester.ingest([replace(capture, links=Links())])
-            logger.exception("%s is stored, but not matched with other calls.", capture.exchange.id)
-
-    def _ingest_alone(self, entry: bytes, segment: Segment) -> None:
-        capture = None
-        try:
-            capture = decode_capture(entry)
-            self._ingest_even_ungrouped(capture)
-        except StoreError:
-            raise
-        except Exception as error:
-            if segment.is_ours:
-                path = self.journal.set_aside(entry)
-                logger.exception("A call could not be stored. It is kept in %s.", path)
-            if capture:
-                self.record_gap(capture.exchange.trajectory_id, capture.run, repr(error))
+            self._gaps.drain(self._segments.store_gaps, even_if_in_use=even_if_in_use)
