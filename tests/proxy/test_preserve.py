@@ -4,6 +4,7 @@ import itertools
 import json
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from unittest.mock import Mock
@@ -17,7 +18,7 @@ from tests.support.servers import in_thread, run, wait_until
 from tests.support.toy import tool_call, user
 from tests.support.toy_engine import ToyEngine, ids_of, rendered, sent_ids, text_of
 from tokentape.capture_store.database import StoreUnavailableError
-from tokentape.preserve import finder, probes
+from tokentape.preserve import finder, keys, probes, seams
 from tokentape.tokenization.templates import process
 
 pytestmark = pytest.mark.usefixtures("patient_preserving")
@@ -322,6 +323,61 @@ def test_an_aborted_turn_goes_as_sent(agent):
     agent.ask(say=thinking() | {"choice": {"finish_reason": "abort"}})
 
     agent.ask(said("hello", "m"), user("r")).went_as_sent("no_match")
+
+
+ENDINGS = {
+    "finished": thinking(),
+    "stop string": sampling("he", "llo", message=said("hello"), stop_reason=":"),
+    "length": sampling("<think>m", message=said(None, "m"), finish_reason="length"),
+    "no terminator": sampling("he", "llo", message=said("hello")),
+    "abort": thinking() | {"choice": {"finish_reason": "abort"}},
+    "filtered": sampling("he", "llo", message=said("hello"), finish_reason="content_filter"),
+    "ids refused": thinking(),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_late_turn_takes_no_more_work_than_an_early_one(agent, monkeypatch, ending):
+    """The first reply is whole, so there is always one to go back to."""
+    work = []
+
+    async def rendering(self, method, call, *arguments):
+        if arguments:  # Not for a probe.
+            work[-1]["jobs"] += 1
+            work[-1]["messages"] += len(call.request["messages"]) - arguments[0]
+        return await run_job(self, method, call, *arguments)
+
+    def looking_up(database, call, wanted, *known):
+        work[-1]["keys"] += len(wanted)
+        return find_exchanges(database, call, wanted, *known)
+
+    run_job, find_exchanges = seams.SeamProcess.run, finder.find_exchanges
+    monkeypatch.setattr(seams.SeamProcess, "run", rendering)
+    monkeypatch.setattr(finder, "find_exchanges", looking_up)
+    agent.engine.refuses_ids = lambda request: ending == "ids refused" and "say" in request
+    messages = []
+    for say in [thinking(), *[ENDINGS[ending]] * 20]:
+        work.append(Counter())
+        agent.ask(*messages, say=say, base=f"/t/{agent.key}")
+        messages += [say["message"], user("r")]
+
+    assert work[-1] == work[keys.REPLIES_SEARCHED + 1]
+    assert work[-1]["jobs"] <= work[2]["jobs"] > 0
+    assert work[-1]["messages"] <= work[2]["messages"]
+
+
+def test_a_rollouts_prompts_are_kept_once(start_agent, monkeypatch):
+    caches, add = [], finder.GenerationCache.add
+    monkeypatch.setattr(
+        finder.GenerationCache, "add", lambda *given: caches.append(given[0]) or add(*given)
+    )
+    agent, messages = start_agent(), []
+
+    for _ in range(10):
+        agent.ask(*messages, before=[{"role": "system", "content": "s" * 20_000}])
+        messages += [said("hello", "m"), user("r")]
+
+    assert 4 * len(agent.prompt) < caches[0].currsize < 2 * 4 * len(agent.prompt)
 
 
 def test_two_draws_of_one_answer_are_ambiguous_without_their_reasoning(agent):

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +32,6 @@ _RIVALS_SECONDS = 1
 _MAX_RIVALS = 8
 _STORE_THREADS = 4
 _GENERATION_BYTES = 2048
-_DIGEST_BYTES = 56
 
 
 @dataclass(slots=True, eq=False)
@@ -46,13 +45,16 @@ class KeptGeneration:
     output: TokenIds
     reasoning: str
     is_finished: bool
-    earlier_reasoning: tuple[bytes, ...]
+    earlier_reasoning: bytes
     run: str | None = None
+    is_dead_end: bool = False
+    """Whether it has come back unchanged, and no part of it could be continued."""
 
     @property
     def size(self) -> int:
-        ids, digests = self.prompt.nbytes + self.output.nbytes, len(self.earlier_reasoning)
-        return _GENERATION_BYTES + ids + self.reasoning.__sizeof__() + _DIGEST_BYTES * digests
+        """Without its prompt, which it may share."""
+        texts = self.reasoning.__sizeof__() + len(self.earlier_reasoning)
+        return _GENERATION_BYTES + self.output.nbytes + texts
 
     def has_ids_of(self, other: "KeptGeneration") -> bool:
         same_output = np.array_equal(self.output, other.output)
@@ -82,18 +84,50 @@ def generations_of(
             )
 
 
-class GenerationCache(LRUCache[KeptGeneration, KeptGeneration]):
-    def __init__(self, max_bytes: int) -> None:
-        super().__init__(max_bytes, getsizeof=lambda generation: generation.size)
-        self._by_key: ByKey = {}
+@dataclass(slots=True, eq=False)
+class _Chain:
+    """Generations whose prompts all begin the longest of them, and so are views of that one."""
+
+    prompt: TokenIds
+    generations: list[KeptGeneration] = field(default_factory=list)
+    generation_bytes: int = 0
+
+    def fits(self, prompt: TokenIds) -> bool:
+        shared = min(len(prompt), len(self.prompt))
+        return np.array_equal(prompt[:shared], self.prompt[:shared])
 
     def add(self, generation: KeptGeneration) -> None:
-        if generation.size > self.maxsize:
-            self._forget_keys(generation)
-            return
+        moved = [generation]
+        if len(generation.prompt) > len(self.prompt):
+            self.prompt, moved = generation.prompt, self.generations
+        for each in moved:
+            each.prompt = self.prompt[: len(each.prompt)]
+        self.generations.append(generation)
+        self.generation_bytes += generation.size
+
+
+class GenerationCache(LRUCache[_Chain, _Chain]):
+    """A rollout costs its last prompt, and not the sum of all its prompts."""
+
+    def __init__(self, max_bytes: int) -> None:
+        super().__init__(max_bytes, lambda chain: chain.prompt.nbytes + chain.generation_bytes)
+        self._by_key: ByKey = {}
+        self._chains: dict[KeptGeneration, _Chain] = {}
+
+    def add(self, generation: KeptGeneration, after: KeptGeneration | None = None) -> None:
+        """`after` is an earlier generation that may have the beginning of this one's prompt."""
+        chain = self._chains.get(after) if after else None
+        if chain is None or not chain.fits(generation.prompt):
+            chain = _Chain(generation.prompt)
+        self.pop(chain, None)  # Its size changes.
+        chain.add(generation)
+        self._chains[generation] = chain
         for key in generation.keys:
             self._by_key.setdefault(key, []).append(generation)
-        self[generation] = generation
+        if self.getsizeof(chain) > self.maxsize:
+            self._forget(chain)
+        else:
+            self[chain] = chain
 
     def find(self, key: int, rollout: str | None, run: str | None = None) -> list[KeptGeneration]:
         """Return a key's generations, oldest first. A rollout that is known gets only its own."""
@@ -101,18 +135,20 @@ class GenerationCache(LRUCache[KeptGeneration, KeptGeneration]):
         if rollout and run:
             found = [g for g in found if g.run == run]
         if found:
-            self.get(found[-1])  # That counts as a use.
+            self.get(self._chains[found[-1]])  # That counts as a use.
         return found
 
-    def popitem(self) -> tuple[KeptGeneration, KeptGeneration]:
+    def popitem(self) -> tuple[_Chain, _Chain]:
         evicted = super().popitem()
-        self._forget_keys(evicted[0])
+        self._forget(evicted[0])
         return evicted
 
-    def _forget_keys(self, generation: KeptGeneration) -> None:
-        """Its rivals lose these keys too, or one of them would pass for the only such reply."""
-        for key in generation.keys:
-            self._by_key.pop(key, None)
+    def _forget(self, chain: _Chain) -> None:
+        """Rivals lose its keys too, or one of them would pass for the only such reply."""
+        for generation in chain.generations:
+            del self._chains[generation]
+            for key in generation.keys:
+                self._by_key.pop(key, None)
 
 
 class FoundReply(NamedTuple):
@@ -151,6 +187,14 @@ class Finder:
                 stored |= rivals or {}
             found = {key: stored.pop(key, []) + cached for key, cached in found.items()}
             yield _choose(conversation, reply, found, rollout is not None) or missing
+
+    def last_in_memory(
+        self, call: OutgoingCall, conversation: ConversationKeys
+    ) -> KeptGeneration | None:
+        """Return the generation that the request most likely follows. It may be a rival."""
+        keys = (key for reply in conversation.replies for key in reply.keys)
+        found = (self.cache.find(key, call.trajectory, call.run) for key in keys)
+        return next((generations[-1] for generations in found if generations), None)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

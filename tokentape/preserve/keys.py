@@ -5,14 +5,20 @@ that they drop, the spelling of arguments, and whitespace around an answer. Noth
 """
 
 import hashlib
-from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tokentape.engines.continuation import holds_media
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, objects, text_bytes
 from tokentape.model.messages import Strictness, calls_of, message_key, reasoning_in
 from tokentape.preserve.notes import Miss, MissError
+
+REPLIES_SEARCHED = 8
+"""All that follows the reply that is continued has to be rendered, on every turn anew."""
+
+_DIGEST_BYTES = 8
 
 
 class ReturnedReply(NamedTuple):
@@ -36,15 +42,20 @@ class ConversationKeys:
         self._restores_calls = restores_calls
         self._reasoning = reasoning_digests(request)
         self.replies: list[ReturnedReply] = []
-        """The newest first."""
+        """The last few, newest first."""
+        later = len(self._reasoning) // _DIGEST_BYTES
         chain = hashlib.sha256(ascii((scope, restores_calls)).encode())
         for position, message in enumerate(objects(request.get("messages"))):
             texts = _texts(message)
             if message.get("role") == "assistant":
-                context, answer = chain.digest(), self._answer(message)
-                digest = self._reasoning[len(self.replies)]
-                keys = [_key(context, digest, answer), *_reasoning_keys(context, digest, message)]
-                self.replies.append(ReturnedReply(position, context, keys[:2]))
+                answer, later = self._answer(message), later - 1
+                if later < REPLIES_SEARCHED:
+                    context, digest = chain.digest(), _reasoning_digest(message)
+                    keys = [
+                        _key(context, digest, answer),
+                        *_reasoning_keys(context, digest, message),
+                    ]
+                    self.replies.append(ReturnedReply(position, context, keys[:2]))
                 chain.update(answer)
             else:
                 names = [message.get(name) for name in ("role", "name", "tool_call_id")]
@@ -59,9 +70,11 @@ class ConversationKeys:
         whole = [_key(context, kept, answer) for kept in returned_as]
         return whole + (_reasoning_keys(context, digest, reply) if digest else [])
 
-    def keeps(self, earlier: Sequence[bytes]) -> bool:
+    def keeps(self, earlier: bytes) -> bool:
         """Whether the reasoning that an earlier request held is unchanged here, or dropped."""
-        return all(ours in (b"", its) for ours, its in zip(self._reasoning, earlier, strict=False))
+        shared = min(len(self._reasoning), len(earlier))
+        ours, its = (np.frombuffer(each[:shared], np.uint64) for each in (self._reasoning, earlier))
+        return bool(np.all((ours == 0) | (ours == its)))
 
     def _answer(self, reply: JsonObject) -> bytes:
         key = message_key(reply | {"role": "assistant"}, Strictness.ANSWER)
@@ -72,17 +85,15 @@ class ConversationKeys:
         return jsonio.dumps([key.text, calls])
 
 
-def reasoning_digests(request: JsonObject) -> tuple[bytes, ...]:
-    """Return a digest of each assistant message's reasoning, empty where there is none."""
-    messages = objects(request.get("messages"))
-    return tuple(
-        _reasoning_digest(message) for message in messages if message.get("role") == "assistant"
-    )
+def reasoning_digests(request: JsonObject) -> bytes:
+    """Return the digests of the assistant messages' reasoning, with zeros where there is none."""
+    replies = (m for m in objects(request.get("messages")) if m.get("role") == "assistant")
+    return b"".join(_reasoning_digest(reply) or bytes(_DIGEST_BYTES) for reply in replies)
 
 
 def _reasoning_digest(reply: JsonObject) -> bytes:
     reasoning = reasoning_in(reply)
-    return hashlib.sha256(text_bytes(reasoning)).digest()[:8] if reasoning else b""
+    return hashlib.sha256(text_bytes(reasoning)).digest()[:_DIGEST_BYTES] if reasoning else b""
 
 
 def _reasoning_keys(context: bytes, digest: bytes, reply: JsonObject) -> list[int]:

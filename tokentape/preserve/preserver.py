@@ -73,10 +73,14 @@ class Preserver:
             if self._were_ids_ignored(prompt, exchange):
                 note = {"outcome": "ignored", "reason": Miss.IDS_IGNORED}
             if conversation := prompt.conversation:
-                request = prompt.call.request
-                for kept in generations_of(exchange, request, conversation, conversation.context):
-                    kept.run = prompt.call.run
-                    self._finder.cache.add(kept)
+                call = prompt.call
+                after = self._finder.last_in_memory(call, conversation)
+                for kept in generations_of(
+                    exchange, call.request, conversation, conversation.context
+                ):
+                    kept.run = call.run
+                    self._finder.cache.add(kept, after)
+                    after = kept
                     keys += kept.keys
         except Exception:
             logger.exception("A reply could not be kept for the next turn.")
@@ -109,16 +113,20 @@ class Preserver:
             if isinstance(found, Miss):
                 miss = miss or found
                 continue
-            await self._probes.require(call)
             message, earlier, is_unchanged = found
+            if miss and earlier.is_dead_end:
+                continue
+            await self._probes.require(call)
             rest = None
             if is_unchanged and earlier.is_finished:
                 rest = await self._seams.run(Seams.after_reply, call, message, earlier.output)
             if rest is None:
                 miss = miss or (Miss.UNFINISHED_TURN if is_unchanged else Miss.REPLY_EDITED)
-                rest = await self._seams.run(
-                    Seams.after_reasoning, call, message, earlier.output, earlier.reasoning
-                )
+                if earlier.reasoning:
+                    rest = await self._seams.run(
+                        Seams.after_reasoning, call, message, earlier.output, earlier.reasoning
+                    )
+            earlier.is_dead_end = is_unchanged and rest is None
             if rest is not None:
                 ids = np.concatenate([earlier.prompt, earlier.output[: rest.kept], rest.ids])
                 _check_room(call, ids, len(earlier.output))
