@@ -6,7 +6,6 @@ import pytest
 from tests.support.servers import run
 from tests.support.toy import user
 from tokentape.model import clock, keys
-from tokentape.proxy import asgi
 
 HELLO = [user("Hello")]
 KEYS = {"api_key": "agent-key", "admin_key": "admin-key", "upstream_key": "engine-secret"}
@@ -150,7 +149,7 @@ def test_deep_json_is_refused_in_the_protocols_shape(tape, depth):
 
 
 def test_a_body_over_the_limit_is_refused(tape, monkeypatch):
-    monkeypatch.setattr(asgi, "MAX_BODY_BYTES", 100)
+    monkeypatch.setattr("tokentape.proxy.admission.limits.MAX_BODY_BYTES", 100)
     body = json.dumps({"messages": [user("x" * 200)]}).encode()
 
     for content in (body, iter([body])):

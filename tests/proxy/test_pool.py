@@ -71,6 +71,42 @@ def test_a_reply_that_has_begun_is_never_asked_of_another_engine(start_engine, s
     assert sum(len(engine.seen) for engine in engines) == 1
 
 
+@pytest.mark.parametrize(
+    "answer",
+    [lambda _, reply: reply.hang_up(), lambda _, reply: reply.send({}, 502)],
+    ids=["dropped", "gateway"],
+)
+def test_a_call_that_an_engine_may_have_run_goes_to_no_other(start_engine, start_tape, answer):
+    engines = [start_engine(name) for name in "ab"]
+    tape = start_tape(upstream=[engine.url for engine in engines])
+    engines["ab".index(served_by(tape, "t"))].answer = answer
+
+    failed = tape.chat(HELLO, "/t/t")
+
+    assert (failed.status_code, sorted(len(engine.seen) for engine in engines)) == (502, [0, 2])
+
+
+def test_sglang_is_never_asked_for_the_health_that_costs_a_forward_pass(
+    start_engine, start_tape, monkeypatch
+):
+    monkeypatch.setattr(pool, "_HEALTH_SECONDS", 0.02)
+    engines = [start_engine(name, owner="sglang") for name in "ab"]
+    for engine in engines:
+        engine.health, engine.models_status = 503, 401
+        engine.answer = lambda _, reply: reply.send(b"")
+    tape = start_tape(upstream=[engine.url for engine in engines])
+    wait_until(lambda: all(engine.models_asked > 3 for engine in engines))
+    for engine in engines:
+        engine.models_status = 200
+    wait_until(lambda: all(len(engine.seen) > 3 for engine in engines))
+
+    assert {seen.path for engine in engines for seen in engine.seen} == {"/ping"}
+    assert tape.get("/health").status_code == 200
+    for engine in engines:
+        engine.answer = lambda _, reply: reply.send(b"", 503)
+    assert tape.get("/health").status_code == 503
+
+
 def test_health_checks_notice_an_engine_going_and_coming(start_engine, start_tape, monkeypatch):
     monkeypatch.setattr(pool, "_HEALTH_SECONDS", 0.02)
     engines = [start_engine(name) for name in "ab"]

@@ -13,7 +13,7 @@ from tests.support import recordings, toy
 from tests.support.postgres import free_port
 from tests.support.toy import user
 from tests.support.upstream import Upstream
-from tokentape.proxy import asgi, relay
+from tokentape.proxy import relay
 
 HELLO = [user("Hello")]
 REQUEST = {"model": "policy", "messages": HELLO}
@@ -283,7 +283,7 @@ def test_a_compressed_body_is_read_within_the_limit(tape, monkeypatch, encoding,
     def status(body, name=encoding):
         return tape.post(CHAT, content=body, headers={"content-encoding": name}).status_code
 
-    monkeypatch.setattr(asgi, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr("tokentape.proxy.admission.limits.MAX_BODY_BYTES", 1000)
     good = pack(json.dumps(REQUEST).encode())
 
     statuses = [status(good), status(good[:-9]), status(pack(b" " * 2000)), status(good, "br")]

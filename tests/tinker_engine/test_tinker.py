@@ -266,11 +266,11 @@ def test_an_error_reaches_the_agent_and_the_next_call_works(service, tape, route
     assert tape.chat(HI).status_code == 200
 
 
-def test_a_rate_limit_is_waited_out_but_not_for_ever(service, tape, monkeypatch):
-    monkeypatch.setattr(f"{TRANSPORT}._SAMPLE_SECONDS", 0.5)
+def test_a_rate_limit_is_waited_out_but_not_for_ever(service, start):
+    tape = start(upstream_timeout=0.5)
     service.failures["asample"] = (429, {"detail": "Slow down."})
 
-    assert refusal(tape.chat(HI)) == (504, "Tinker: There was no result after 0.5 s.")
+    assert refusal(tape.chat(HI)) == (504, "Tinker: There was no result within --upstream-timeout.")
 
 
 def test_a_service_that_forgot_its_sessions_gets_new_ones(service, tape):

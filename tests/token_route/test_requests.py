@@ -257,3 +257,17 @@ def test_a_learned_context_is_forgotten_when_the_engine_is_asked_again(
     engine.answer = answer
 
     wait_until(lambda: tape.chat(HI) and engine.sampling["max_new_tokens"] > 100, patience=20)
+
+
+def test_a_silent_engine_ends_the_call(engine, start_route, stream):
+    def answer(_, reply):
+        if stream:
+            reply.begin()
+        reply.sees_hang_up()
+
+    engine.answer = answer
+    request = {"model": "policy", "input": "Hello", "stream": stream}
+
+    reply = start_route(upstream_timeout=0.1).post("/v1/responses", json=request)
+
+    assert ("sent nothing for 0.1 s" in reply.text, len(engine.seen)) == (True, 1)

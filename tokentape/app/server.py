@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
+from typing import Any
 
 from prometheus_client import CollectorRegistry
 from starlette.responses import RedirectResponse
@@ -16,6 +17,7 @@ from tokentape.app.building import make_tokenizers, token_bytes
 from tokentape.app.guard import Guard
 from tokentape.app.metrics import StateCollector, registry_for_calls
 from tokentape.app.settings import ServerSettings, parse_pins
+from tokentape.app.stopping import answer_if_interrupted, end_requests
 from tokentape.app.store import open_database, open_recorder
 from tokentape.app.worker_process import WorkerProcess
 from tokentape.capture_store.database import StoreUnavailableError
@@ -26,6 +28,7 @@ from tokentape.preserve.finder import Finder
 from tokentape.preserve.preserver import Preserver
 from tokentape.preserve.seams import SeamProcess
 from tokentape.proxy.admission.access import Access
+from tokentape.proxy.admission.limits import Bodies
 from tokentape.proxy.admission.previous import Responses
 from tokentape.proxy.app import Proxy
 from tokentape.proxy.attempt import Dispatcher
@@ -60,7 +63,9 @@ class App:
         kind = _token_upstream(settings, self._rendering) if settings.token_route else Upstream
         connect = partial(kind, engine=settings.engine, key=settings.upstream_key)
         self._pool = pool = Pool(settings.upstream, connect)
-        controls = Controls(parse_pins(settings.pin))
+        self._controls = controls = Controls(parse_pins(settings.pin))
+        self._upstream_timeout = settings.upstream_timeout
+        self._requests: set[asyncio.Task[Any]] = set()
         timeout = settings.replica_timeout
         self._replica = Replica(database, recorder, controls, pool.configure, timeout)
         cluster = self._replica.cluster
@@ -88,6 +93,7 @@ class App:
         )
         self._proxy = Proxy(
             Access(settings.api_key, settings.admin_key, any_host=settings.insecure),
+            Bodies(settings.max_requests_mb << 20),
             Dispatcher(pool, controls, extras, self._preserver, native=settings.native),
             self._calls,
             run=settings.run,
@@ -109,8 +115,15 @@ class App:
         if scope["type"] == "websocket" and "websocket.http.response" in extensions:
             await send({"type": "websocket.http.response.start", "status": 426, "headers": []})
             await send({"type": "websocket.http.response.body", "body": b""})
-        elif scope["type"] == "http" and self._proxy.handles(scope):
-            await self._proxy(scope, receive, send)
+        elif scope["type"] == "http" and (task := asyncio.current_task()):
+            self._requests.add(task)
+            try:
+                if self._proxy.handles(scope):
+                    await self._proxy(scope, receive, send)
+                else:
+                    await answer_if_interrupted(self._api, scope, receive, send)
+            finally:
+                self._requests.discard(task)
         else:
             await self._api(scope, receive, send)
 
@@ -120,7 +133,7 @@ class App:
         self._recorder.start()
         self._worker.start(self._builder)
         await self._replica.start()
-        watching = asyncio.create_task(self._pool.watch())
+        watching = asyncio.create_task(self._pool.watch(self._controls, self._upstream_timeout))
         try:
             yield
         finally:
@@ -132,6 +145,9 @@ class App:
             self._rendering.close()
             await self._pool.close()
             await asyncio.to_thread(self._stop_storing)
+
+    async def _end_requests(self, seconds: float) -> None:
+        await end_requests(self._requests, self._controls, seconds)
 
     def _stop_storing(self) -> None:
         self._worker.stop()

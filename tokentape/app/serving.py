@@ -1,5 +1,6 @@
 """Serving on a socket: from a thread, in this process, or in several that share the port."""
 
+import asyncio
 import gc
 import inspect
 import multiprocessing
@@ -9,8 +10,8 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,7 @@ from tokentape.app import logs
 from tokentape.app.metrics import SHARED_FOLDER_VARIABLE
 from tokentape.app.server import App
 from tokentape.app.settings import ServerSettings
+from tokentape.app.stopping import ANSWER_SECONDS
 
 _BACKLOG = 4096
 # Longer than clients keep an idle connection, or one would be closed just as it is reused.
@@ -81,13 +83,15 @@ _ALLOCATIONS_PER_COLLECTION = 20_000
 
 def run(settings: ServerSettings, listener: socket.socket) -> None:
     """Serve until SIGTERM or SIGINT, then let running calls finish."""
+    # Uvicorn's own limit is a last resort: it would answer with a bare 500 and a traceback.
+    seconds = settings.drain_seconds + ANSWER_SECONDS + 1
     if settings.workers == 1:
         # Uvicorn raises the signal again once it has drained, which is no failure.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: None)
-        make_server(_own_app(settings), drain_seconds=settings.drain_seconds).run([listener])
+        make_server(_own_app(settings), drain_seconds=seconds).run([listener])
         return
-    server = make_server(partial(_child_app, settings), drain_seconds=settings.drain_seconds)
+    server = make_server(partial(_child_app, settings), drain_seconds=seconds)
     config = server.config
     config.factory, config.workers = True, settings.workers
     config.timeout_worker_healthcheck = _BUSY_SECONDS
@@ -96,6 +100,35 @@ def run(settings: ServerSettings, listener: socket.socket) -> None:
         takes_target = "target" in inspect.signature(Multiprocess).parameters  # In older releases.
         target: dict[str, Any] = {"target": server.run} if takes_target else {}
         Multiprocess(config, sockets=[listener], **target).run()
+
+
+class _SignalledApp(App):
+    """ASGI tells an app of a shutdown only after its last request, so this one hears the signal."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        super().__init__(settings)
+        self._drain_seconds = settings.drain_seconds
+
+    @asynccontextmanager
+    async def lifespan(self, _: object = None) -> AsyncIterator[None]:
+        loop, signalled = asyncio.get_running_loop(), asyncio.Event()
+
+        def hear(uvicorns_handler: Any, *arguments: object) -> None:
+            loop.call_soon_threadsafe(signalled.set)
+            uvicorns_handler(*arguments)
+
+        async def end_when_signalled() -> None:
+            await signalled.wait()
+            await self._end_requests(self._drain_seconds)
+
+        for number in (signal.SIGINT, signal.SIGTERM):  # Uvicorn puts the old ones back.
+            signal.signal(number, partial(hear, signal.getsignal(number)))
+        async with super().lifespan():
+            ending = asyncio.create_task(end_when_signalled())
+            try:
+                yield
+            finally:
+                ending.cancel()
 
 
 def _child_app(settings: ServerSettings) -> App:
@@ -111,7 +144,7 @@ def _child_app(settings: ServerSettings) -> App:
 
 def _own_app(settings: ServerSettings) -> App:
     """Build the app for a process that does nothing else, so its collector can be tuned."""
-    app = App(settings)
+    app = _SignalledApp(settings)
     # A full collection would stall every stream while it walks the imported modules.
     gc.freeze()
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)

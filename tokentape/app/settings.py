@@ -237,6 +237,16 @@ class UpstreamSettings(EngineSettings):
 
 
 class ProxySettings(UpstreamSettings):
+    upstream_timeout: float = Field(
+        default=3600,
+        gt=0,
+        allow_inf_nan=False,
+        description="Seconds that an engine may take to begin a reply's body. Within the body it "
+        "may be silent for a quarter of that. Time in a pause does not count.",
+    )
+    max_requests_mb: int = Field(
+        default=2048, ge=1, description="How much of request bodies one process holds at once."
+    )
     native: bool = Field(
         default=False, description="Relay Messages and Responses untouched, not as Chat."
     )
@@ -335,6 +345,11 @@ class ServerSettings(KeySettings, WorkerSettings, ProxySettings):
         default=30, ge=0, description="How long running calls may go on after SIGTERM."
     )
 
+    @field_validator("port", mode="before")
+    @classmethod
+    def _ignore_service_link(cls, given: Any) -> Any:
+        return cls.model_fields["port"].default if is_service_link(given) else given
+
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
         if self.admin_key and self.admin_key == self.api_key:
@@ -345,6 +360,11 @@ class ServerSettings(KeySettings, WorkerSettings, ProxySettings):
                 "Set --api-key and --admin-key, or pass --insecure"
             )
         return self
+
+
+def is_service_link(value: object) -> bool:
+    """Kubernetes sets TOKENTAPE_PORT=tcp://IP:PORT in each pod if a Service is named tokentape."""
+    return isinstance(value, str) and value.startswith("tcp://")
 
 
 def _is_loopback(host: str) -> bool:

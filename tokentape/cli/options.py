@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import types
 from collections.abc import Callable
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
@@ -10,7 +11,7 @@ import typer
 from pydantic import Field, ValidationError, field_validator
 from pydantic.fields import FieldInfo
 
-from tokentape.app.settings import ENV_PREFIX, Settings
+from tokentape.app.settings import ENV_PREFIX, Settings, is_service_link
 from tokentape.cli.output import CommandError
 from tokentape.model import clock
 from tokentape.model.jsonio import fields_set
@@ -38,7 +39,9 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     # A switch that can also be unset needs a way to say no.
     flag = f"{_flag(name)}/--not-{name}" if field.annotation == bool | None else _flag(name)
-    option = typer.Option(flag, help=field.description, envvar=ENV_PREFIX + name.upper())
+    variable = ENV_PREFIX + name.upper()
+    is_ours = name != "port" or not is_service_link(os.environ.get(variable))
+    option = typer.Option(flag, help=field.description, envvar=variable if is_ours else None)
     default = inspect.Parameter.empty if field.is_required() else field.default
     annotation: Any = Annotated[_plain(field.annotation), option]
     return inspect.Parameter(

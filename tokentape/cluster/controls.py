@@ -43,6 +43,8 @@ class Controls:
 
     def __init__(self, pins: JsonObject) -> None:
         self.in_flight = 0
+        self.waiting: set[asyncio.Task[Any]] = set()
+        """The calls that wait out a pause."""
         self._server_pins = pins
         self._values: dict[str, Any] = {}
         self._open = asyncio.Event()
@@ -66,8 +68,12 @@ class Controls:
 
     async def enter(self) -> None:
         """Wait out a pause, and count the call as running until `leave`."""
-        while self.is_paused:
-            await self._open.wait()
+        while self.is_paused and (task := asyncio.current_task()):
+            self.waiting.add(task)
+            try:
+                await self._open.wait()
+            finally:
+                self.waiting.remove(task)
         self.in_flight += 1
 
     def leave(self) -> None:

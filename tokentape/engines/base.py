@@ -148,6 +148,8 @@ class Engine:
     gives_evidence = False
     has_completions = True
     tokenize_path = "/tokenize"
+    health_path = "/health"
+    """It must not run the model, whose memory may be released for an update."""
     ends_on_eos = False
     """Whether a natural finish that names no stop proves that the last id is the EOS."""
     echoes_with_ids = True

@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
-from tokentape.model import clock
+from tokentape.model import clock, jsonio
 from tokentape.protocols.base import Wire
 from tokentape.protocols.chat import CHAT
 from tokentape.protocols.registry import WIRES
@@ -17,6 +17,7 @@ from tokentape.protocols.responses import COMPACT
 from tokentape.proxy import asgi
 from tokentape.proxy.admission import routes
 from tokentape.proxy.admission.access import Access
+from tokentape.proxy.admission.limits import Bodies, check_counts
 from tokentape.proxy.asgi import ClientLeftError, RefusalError
 from tokentape.proxy.attempt import Dispatcher
 from tokentape.proxy.call import Call, parse_request, with_translation
@@ -39,9 +40,16 @@ _NATIVE_ONLY = re.compile(
 
 class Proxy:
     def __init__(
-        self, access: Access, dispatcher: Dispatcher, recorder: CallRecorder, *, run: str | None
+        self,
+        access: Access,
+        bodies: Bodies,
+        dispatcher: Dispatcher,
+        recorder: CallRecorder,
+        *,
+        run: str | None,
     ) -> None:
         self._access = access
+        self._bodies = bodies
         self._dispatcher = dispatcher
         self._recorder = recorder
         self._side = SideRoutes(dispatcher, recorder.responses)
@@ -58,27 +66,43 @@ class Proxy:
         names, path = routes.split_path(raw_path)
         # Also for the routes below a protocol's own, so that their errors have its shape.
         wire = next((w for w in WIRES if path.startswith(f"/v1{w.path}")), CHAT)
+        headers, body = dict(scope["headers"]), b""
         try:
-            call = await self._admit(wire, names, path, scope, receive)
+            identity = self._identify(names, headers)
+            body = await self._bodies.read(receive, headers)
+            call = self._admit(wire, identity, path, scope, headers, body)
             await _while_connected(self._route(call, scope, send), receive)
         except RefusalError as refusal:
-            error = wire.error_body(refusal.status, refusal.code, refusal.message)
-            await asgi.respond_json(send, refusal.status, error)
+            await _refuse(wire, refusal, send)
+        except asyncio.CancelledError as cancellation:
+            if not (interruption := asgi.refusal_in(cancellation)):
+                raise
+            await _refuse(wire, interruption, send)
         except ClientLeftError:
             pass
+        finally:
+            self._bodies.release(body)
 
-    async def _admit(
-        self, wire: Wire, names: dict[str, bytes], path: str, scope: Scope, receive: Receive
-    ) -> Call:
-        headers = dict(scope["headers"])
+    def _identify(self, names: dict[str, bytes], headers: dict[bytes, bytes]) -> routes.Identity:
         if headers.get(b"upgrade", b"").lower() == b"websocket":
             raise RefusalError(426, "websocket_unsupported", "Use HTTP, not a WebSocket.")
-        identity = routes.identify(names, headers, self._access.admit(headers), self._run)
-        body = await asgi.read_body(receive, headers)
+        return routes.identify(names, headers, self._access.admit(headers), self._run)
+
+    def _admit(
+        self,
+        wire: Wire,
+        identity: routes.Identity,
+        path: str,
+        scope: Scope,
+        headers: dict[bytes, bytes],
+        body: bytes,
+    ) -> Call:
         secret, forwarded = routes.credential(headers), scope["headers"]
         if self._access.is_ours(secret):
             forwarded = [header for header in forwarded if header[0] not in routes.KEY_HEADERS]
         method, query, request = scope["method"], scope["query_string"], parse_request(body)
+        if path.startswith(f"/v1{wire.path}"):
+            check_counts(request)
         return Call(wire, identity, body, request, method, path, query, forwarded, secret)
 
     async def _route(self, call: Call, scope: Scope, send: Send) -> None:
@@ -118,6 +142,14 @@ class Proxy:
         )
         progress = Progress(started_at, own_seconds=time.perf_counter() - began)
         await Relay(call, placement, progress, self._dispatcher, self._recorder, send).run()
+
+
+async def _refuse(wire: Wire, refusal: RefusalError, send: Send) -> None:
+    error = wire.error_body(refusal.status, refusal.code, refusal.message)
+    # The rest of a body that is too slow would hold the connection for ever.
+    closing = [(b"connection", b"close")] if refusal.status == 408 else []
+    headers = asgi.JSON_HEADERS + closing
+    await asgi.respond(send, refusal.status, headers, jsonio.dumps_strict(error))
 
 
 async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:

@@ -1,16 +1,16 @@
 """The little of HTTP that the relay needs, straight on ASGI."""
 
+import asyncio
 from collections.abc import Iterable
+from typing import Any
 
 from starlette.types import Receive, Send
 
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
-from tokentape.protocols.compression import ZLIB_ENCODINGS, decompress
 
 Headers = list[tuple[bytes, bytes]]
 
-MAX_BODY_BYTES = 64 << 20
 JSON_HEADERS = [(b"content-type", b"application/json")]
 _SHORTEST_SECRET = 8
 
@@ -33,19 +33,14 @@ class ClientLeftError(Exception):
     pass
 
 
-async def read_body(receive: Receive, headers: dict[bytes, bytes]) -> bytes:
-    """Return the request's body, decompressed."""
-    _check_size(int(headers.get(b"content-length", 0)))
-    parts = []
-    size = 0
-    while True:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise ClientLeftError
-        parts.append(message.get("body", b""))
-        _check_size(size := size + len(parts[-1]))
-        if not message.get("more_body"):
-            return _decompress(b"".join(parts), headers.get(b"content-encoding", b""))
+def interrupt(task: asyncio.Task[Any], refusal: RefusalError) -> None:
+    """Make a request's task give up whatever it waits for, and answer with `refusal`."""
+    task.cancel(refusal)
+
+
+def refusal_in(cancellation: asyncio.CancelledError) -> RefusalError | None:
+    """Return what the task was interrupted with. None stands for any other cancellation."""
+    return next((why for why in cancellation.args if isinstance(why, RefusalError)), None)
 
 
 async def wait_for_disconnect(receive: Receive) -> None:
@@ -80,22 +75,3 @@ async def respond_json(send: Send, status: int, body: JsonObject) -> None:
 def redact(text: bytes, secret: bytes) -> bytes:
     """Servers quote a key that they refuse. One as short as "x" is a placeholder, not a secret."""
     return text.replace(secret, b"[redacted]") if len(secret) >= _SHORTEST_SECRET else text
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        message = f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB."
-        raise RefusalError(413, "body_too_large", message)
-
-
-def _decompress(body: bytes, header: bytes) -> bytes:
-    encoding = header.decode("latin-1").strip().lower()
-    if encoding in ("", "identity"):
-        return body
-    if encoding not in (*ZLIB_ENCODINGS, "zstd"):
-        message = f"Content-Encoding {encoding!r} is not supported. Use gzip, zstd or none."
-        raise RefusalError(415, "unsupported_encoding", message)
-    if not (plain := decompress(body, encoding, MAX_BODY_BYTES)):
-        raise RefusalError(400, "corrupt_body", f"The request body is not valid {encoding} data.")
-    _check_size(len(plain))
-    return plain

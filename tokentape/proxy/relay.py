@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -23,7 +24,7 @@ from tokentape.proxy.offloading import off_loop
 from tokentape.proxy.recorder import CallRecorder
 from tokentape.proxy.stream import Stream
 from tokentape.proxy.upstreams.connections import Response, UpstreamError
-from tokentape.proxy.upstreams.upstream import Upstream
+from tokentape.proxy.upstreams.upstream import UnansweredError, Upstream
 
 HOLD_SECONDS = 5.0
 """How long a finished reply waits for the ids and usage that follow it."""
@@ -32,7 +33,7 @@ _UNAVAILABLE = (502, 503)
 
 
 class Relay:
-    """Serves one call. Cancelling `run` means that the agent hung up."""
+    """Serves one call. Cancelling `run` means that the agent hung up, unless `interrupt` did it."""
 
     def __init__(
         self,
@@ -64,7 +65,11 @@ class Relay:
                 await self._serve()
             except RefusalError as refusal:
                 await self._refuse(refusal)
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as cancellation:
+            if interruption := asgi.refusal_in(cancellation):
+                with suppress(asyncio.CancelledError):  # The agent is not reading.
+                    await self._break_off(interruption)
+                return
             if not self._is_recorded:
                 left = Received(partial(Outcome, disconnected=True))
                 await self._record(self._stream.close(disconnected=True) if self._stream else left)
@@ -82,16 +87,16 @@ class Relay:
             response = await self._send(upstream)
 
     async def _send_with_failover(self) -> tuple[Upstream, Response]:
-        """Nothing of a reply has reached the agent yet, so failing over cannot duplicate one."""
+        """A call moves on only if an engine cannot have read it, or has declined it with a 503."""
         *preferred, last = await self._dispatcher.route(self._call, self._placement.trajectory_id)
         for upstream in preferred:
             try:
                 response = await self._plan_and_send(upstream)
             except RefusalError as refusal:
-                if refusal.status not in _UNAVAILABLE:
+                if isinstance(refusal, UnansweredError) or refusal.status not in _UNAVAILABLE:
                     raise
                 continue
-            if response.status not in _UNAVAILABLE:
+            if response.status != 503:
                 return upstream, response
             response.close()
         return last, await self._plan_and_send(last)
@@ -194,6 +199,15 @@ class Relay:
     async def _record(self, received: Received) -> Conclusion:
         self._is_recorded = True
         return await self._recorder.record(self._attempt, self._placement, self._progress, received)
+
+    async def _break_off(self, refusal: RefusalError) -> None:
+        stream = self._stream
+        if stream and not self._is_recorded:
+            if stream.is_holding:  # The reply is whole, and only its evidence may not be.
+                await self._agent.write(self._end(stream), last=True)
+                return
+            self._record(stream.outcome(broken_by=refusal.message))
+        await self._refuse(refusal)
 
     async def _refuse(self, refusal: RefusalError) -> None:
         wire, translation = self._call.wire, self._call.translation

@@ -80,6 +80,10 @@ class SideRoutes:
             await self._list_all_models(call, send)
             return
         upstream = await self._choose(call)
+        if call.path == "/health" and upstream.engine.health_path != call.path:
+            await upstream.check_health()
+            await asgi.respond(send, 200 if upstream.is_healthy else 503, [], b"")
+            return
         sent = (call.method, call.path, call.query, call.headers, call.body)
         with await upstream.request(*sent) as reply:
             headers = asgi.end_to_end(reply.headers)
@@ -92,6 +96,10 @@ class SideRoutes:
                     await asgi.write(send, data)
             except UpstreamError:
                 return
+            except asyncio.CancelledError as cancellation:
+                if not asgi.refusal_in(cancellation):
+                    raise
+                return  # It is too late for another status.
             await asgi.write(send, b"", last=True)
 
     async def _list_all_models(self, call: Call, send: Send) -> None:

@@ -2,14 +2,22 @@
 
 A general client costs as much for each chunk of a stream as all our own work on it, and the relay
 needs little of one: no redirects or cookies, and no limit on connections.
+
+Only a GET is ever sent twice, unless TCP shows that the server cannot have read the first.
 """
 
 import asyncio
+import base64
+import fcntl
 import functools
+import socket
 import ssl
+import termios
 import time
+from contextlib import suppress
 from typing import Any, Self
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import httptools
 
@@ -17,14 +25,26 @@ from tokentape.protocols.compression import ZLIB_ENCODINGS, Decode, decoder
 from tokentape.proxy.asgi import Headers
 
 _CONNECT_SECONDS = 10
-# Both engines close an idle connection after 5 s, and reusing it just then wastes a try.
+# Both engines close an idle connection after 5 s, and reusing it just then can cost a call.
 _IDLE_SECONDS = 3
 _UNREAD_BYTES = 1 << 18
 _PEEK_BYTES = 4096
+# Queueing, prefill and a reply that is not streamed all come before the body's first byte.
+_SHARE_OF_TIMEOUT_IN_BODY = 0.25
+# A machine that is gone is noticed after a minute. macOS has another name for the first.
+_KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPALIVE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4}
 
 
 class UpstreamError(Exception):
     """The connection failed. The message holds nothing of the request."""
+
+
+class NotSentError(UpstreamError):
+    """The server cannot have read the whole request, so it is safe to send it again."""
+
+
+class SilenceError(UpstreamError):
+    """The server kept the connection open, and sent nothing for too long."""
 
 
 class Response:
@@ -74,17 +94,17 @@ class Response:
 class _Received(Response):
     def __init__(self, connection: "_Connection") -> None:
         super().__init__(0, [])
-        self.is_whole = False
+        self.is_whole = self.has_body_begun = False
         self.parser = httptools.HttpResponseParser(self)
         self._connection = connection
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self._unread: list[bytes] = []
         self._unread_size = 0
-        self._error: str | None = None
+        self._error: tuple[type[UpstreamError], str] | None = None
         self._decode: Decode | None = None
         self._ends_with_connection = False
-        self._may_reuse = False
+        self._reusable_since: float | None = None
 
     async def wait_for_head(self) -> None:
         while not self.status:
@@ -96,7 +116,7 @@ class _Received(Response):
         data = b"".join(self._unread)
         self._unread, self._unread_size = [], 0
         if len(data) > _UNREAD_BYTES and not self.is_whole:
-            self._connection.transport.resume_reading()
+            self._connection.read_on()
         return data
 
     async def peek_line(self) -> bytes:
@@ -109,15 +129,15 @@ class _Received(Response):
 
     def close(self) -> None:
         if self._connection.response is self:
-            self._connection.release(reuse=self._may_reuse)
+            self._connection.release(self._reusable_since)
             del self.parser  # It refers back to us.
 
-    def end(self, error: str | None = None) -> None:
+    def end(self, error: str | None = None, kind: type[UpstreamError] = UpstreamError) -> None:
         """Take note that nothing more will arrive."""
-        self._may_reuse = False
+        self._reusable_since = None
         if error is None and self._error is None and self._ends_with_connection:
             self.is_whole = True
-        self._error = self._error or error or "it closed the connection"
+        self._error = self._error or (kind, error or "it closed the connection")
         self._wake()
 
     # The parser calls the methods below.
@@ -147,6 +167,7 @@ class _Received(Response):
     def on_body(self, data: bytes) -> None:
         if not (data := self._decode(data) if self._decode else data):
             return
+        self.has_body_begun = True
         self._unread.append(data)
         self._unread_size += len(data)
         if self._unread_size > _UNREAD_BYTES:
@@ -155,12 +176,15 @@ class _Received(Response):
 
     def on_message_complete(self) -> None:
         if self.status:
-            self.is_whole, self._may_reuse = True, self.parser.should_keep_alive()
+            self.is_whole = True
+            if self.parser.should_keep_alive():
+                self._reusable_since = time.monotonic()
             self._wake()
 
     def _next_change(self) -> asyncio.Future[None]:
         if self._error:
-            raise UpstreamError(self._error)
+            kind, message = self._error
+            raise kind(message)
         self._waiter = self._loop.create_future()
         return self._waiter
 
@@ -172,34 +196,56 @@ class _Received(Response):
 
 class _Connection(asyncio.Protocol):
     transport: asyncio.Transport
+    tcp: asyncio.Transport
+    """Below TLS, if there is any. Otherwise it is `transport`."""
 
-    def __init__(self, idle: dict["_Connection", float]) -> None:
+    def __init__(self, opened: set["_Connection"], idle: dict["_Connection", float]) -> None:
         self.response: _Received | None = None
-        self._idle = idle
+        self._opened, self._idle = opened, idle
+        self._silent_seconds = 0.0
+        self._is_held_back = self._was_held_back = False
 
     def connection_made(self, transport: Any) -> None:
-        self.transport = transport
+        self.transport = self.tcp = transport
+        self._socket = transport.get_extra_info("socket")
+        with suppress(OSError):  # It may have been reset already.
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name, value in _KEEPALIVE.items():
+                if option := getattr(socket, name, None):
+                    self._socket.setsockopt(socket.IPPROTO_TCP, option, value)
 
     def data_received(self, data: bytes) -> None:
         if self.response is None:
             self.transport.abort()
             return
+        self._silent_seconds = 0.0
         try:
             self.response.parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.response.end(f"its answer is not valid HTTP ({error.__context__ or error})")
             self.transport.abort()
 
+    def eof_received(self) -> None:
+        self._idle.pop(self, None)
+        # The segment that closes a connection acknowledges all that the server had received.
+        if self.response and not self.response.status and self._has_unacknowledged_bytes():
+            self.response.end(kind=NotSentError)
+            self.tcp.abort()
+
     def connection_lost(self, error: Exception | None) -> None:
+        self._opened.discard(self)
         self._idle.pop(self, None)
         if self.response:
-            self.response.end(_described(error) if error else None)
+            is_unsent = isinstance(error, BrokenPipeError) and not self.response.status
+            kind = NotSentError if is_unsent else UpstreamError
+            self.response.end(_described(error) if error else None, kind)
 
     async def send(self, head: bytes, body: bytes) -> Response:
         response = self.response = _Received(self)
+        self._silent_seconds = 0.0
         try:
-            if self.transport.is_closing():
-                response.end()
+            if self.is_closing():
+                response.end(kind=NotSentError)
             else:
                 self.transport.writelines((head, body))
             await response.wait_for_head()
@@ -208,19 +254,48 @@ class _Connection(asyncio.Protocol):
             raise
         return response
 
-    def hold_back(self) -> None:
-        # A paused TLS transport drops what it has not yet decrypted when the server closes.
-        if not self.transport.get_extra_info("sslcontext"):
-            self.transport.pause_reading()
+    def is_closing(self) -> bool:
+        return self.tcp.is_closing() or self.transport.is_closing()
 
-    def release(self, *, reuse: bool) -> None:
-        self.response = None
-        # A server may answer before it has read the whole request.
-        if reuse and not (self.transport.is_closing() or self.transport.get_write_buffer_size()):
-            self.transport.resume_reading()
-            self._idle[self] = time.monotonic()
-        else:
+    def hold_back(self) -> None:
+        # A paused TLS transport would drop what it has not yet decrypted when the server closes.
+        self.tcp.pause_reading()
+        self._is_held_back = self._was_held_back = True
+
+    def read_on(self) -> None:
+        self.tcp.resume_reading()
+        self._is_held_back = False
+
+    def count_silence(self, seconds: float, timeout: float) -> None:
+        response = self.response
+        if response is None or response.is_whole or self._is_held_back:
+            return
+        if response.has_body_begun:
+            timeout *= _SHARE_OF_TIMEOUT_IN_BODY
+        # It may have spoken just before this sweep, so these seconds count only at the next.
+        if self._silent_seconds >= timeout:
+            response.end(f"it sent nothing for {timeout:g} s (--upstream-timeout)", SilenceError)
             self.transport.abort()
+        self._silent_seconds += seconds
+
+    def release(self, idle_since: float | None) -> None:
+        self.response = None
+        # A server may answer before it has read the whole request. And if we have held it back,
+        # we cannot tell since when it has been idle.
+        if idle_since is None or self._was_held_back or self.is_closing() or self._buffered():
+            self.transport.abort()
+        else:
+            self._idle[self] = idle_since
+
+    def _buffered(self) -> int:
+        return self.tcp.get_write_buffer_size() or self.transport.get_write_buffer_size()
+
+    def _has_unacknowledged_bytes(self) -> bool:
+        with suppress(OSError, ValueError):  # Only Linux tells.
+            return bool(self._buffered()) or any(
+                fcntl.ioctl(self._socket.fileno(), termios.TIOCOUTQ, bytes(4))
+            )
+        return False
 
 
 class Connections:
@@ -229,26 +304,31 @@ class Connections:
         self._is_secure = parts.scheme == "https"
         self._address = (parts.hostname or "", parts.port or (443 if self._is_secure else 80))
         self._host = parts.netloc.rpartition("@")[2].encode()
+        self._proxy = getproxies().get("https") if self._is_secure else None
+        if self._proxy and proxy_bypass(self._host.decode()):
+            self._proxy = None
+        self._opened: set[_Connection] = set()
         self._idle: dict[_Connection, float] = {}
 
     async def request(self, method: str, target: bytes, headers: Headers, body: bytes) -> Response:
         """Return the response once its headers are in, or raise UpstreamError."""
-        lines = [b"%b %b HTTP/1.1" % (method.encode(), target), b"host: " + self._host]
-        lines += [b"%b: %b" % header for header in headers]
         if body or method != "GET":
-            lines.append(b"content-length: %d" % len(body))
-        head = b"\r\n".join([*lines, b"\r\n"])
-        if head.count(b"\r") + head.count(b"\n") != 2 * len(lines) + 2:
-            raise UpstreamError("a header for it holds a line break")
+            headers = [*headers, (b"content-length", b"%d" % len(body))]
+        head = _head(method, target, self._host, headers)
         if connection := self._take_idle():
-            began = time.monotonic()
             try:
                 return await connection.send(head, body)
-            except UpstreamError:
-                # The server may have closed it just as we wrote. Word of that comes at once.
-                if time.monotonic() - began > _CONNECT_SECONDS:
+            except UpstreamError as error:
+                # The server may have closed it just as we wrote.
+                is_harmless = method == "GET" and not isinstance(error, SilenceError)
+                if not (is_harmless or isinstance(error, NotSentError)):
                     raise
         return await (await self._connect()).send(head, body)
+
+    def count_silence(self, seconds: float, timeout: float) -> None:
+        """Take note that `seconds` have passed, and end the requests that have waited too long."""
+        for connection in list(self._opened):
+            connection.count_silence(seconds, timeout)
 
     def close_idle(self) -> None:
         while self._idle:
@@ -257,20 +337,68 @@ class Connections:
     def _take_idle(self) -> _Connection | None:
         while self._idle:
             connection, since = self._idle.popitem()
-            if time.monotonic() - since < _IDLE_SECONDS and not connection.transport.is_closing():
+            if time.monotonic() - since < _IDLE_SECONDS and not connection.is_closing():
                 return connection
             connection.transport.abort()
         return None
 
     async def _connect(self) -> _Connection:
-        protocol = functools.partial(_Connection, self._idle)
-        context = _tls_context() if self._is_secure else None
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
-                loop = asyncio.get_running_loop()
-                return (await loop.create_connection(protocol, *self._address, ssl=context))[1]
-        except (OSError, UnicodeError) as error:  # The latter for a host name that is none.
-            raise UpstreamError(f"cannot connect: {_described(error)}") from error
+                connection = await (
+                    self._tunnel(self._proxy) if self._proxy else self._open(*self._address)
+                )
+                if self._is_secure:
+                    await self._start_tls(connection)
+        except (OSError, ValueError, UpstreamError) as error:  # ValueError: it is no address.
+            way = " through HTTPS_PROXY" if self._proxy else ""
+            raise NotSentError(f"cannot connect{way}: {_described(error)}") from error
+        if not connection.is_closing():
+            self._opened.add(connection)
+        return connection
+
+    async def _open(self, host: str, port: int) -> _Connection:
+        protocol = functools.partial(_Connection, self._opened, self._idle)
+        return (await asyncio.get_running_loop().create_connection(protocol, host, port))[1]
+
+    async def _tunnel(self, proxy_url: str) -> _Connection:
+        proxy = urlsplit(proxy_url if "://" in proxy_url else f"http://{proxy_url}")
+        if proxy.scheme != "http" or not proxy.hostname:
+            raise UpstreamError("it must be an http:// address")
+        host, port = self._address
+        target = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}").encode("idna")
+        login = [(b"proxy-authorization", basic_login(proxy))] if proxy.username else []
+        connection = await self._open(proxy.hostname, proxy.port or 80)
+        response = await connection.send(_head("CONNECT", target, target, login), b"")
+        if response.status >= 300:
+            connection.release(None)
+            raise UpstreamError(f"it answered HTTP {response.status}")
+        connection.response = None
+        return connection
+
+    async def _start_tls(self, connection: _Connection) -> None:
+        if connection.is_closing():
+            raise UpstreamError("it closed the connection")
+        secured = await asyncio.get_running_loop().start_tls(
+            connection.tcp, connection, _tls_context(), server_hostname=self._address[0]
+        )
+        if secured is None:
+            raise UpstreamError("it closed the connection")
+        connection.transport = secured
+
+
+def basic_login(url: SplitResult) -> bytes:
+    """Return the user and password of a URL as the value of an authorization header."""
+    return b"Basic " + base64.b64encode(unquote_to_bytes(f"{url.username}:{url.password or ''}"))
+
+
+def _head(method: str, target: bytes, host: bytes, headers: Headers) -> bytes:
+    lines = [b"%b %b HTTP/1.1" % (method.encode(), target), b"host: " + host]
+    lines += [b"%b: %b" % header for header in headers]
+    head = b"\r\n".join([*lines, b"\r\n"])
+    if head.count(b"\r") + head.count(b"\n") != 2 * len(lines) + 2:
+        raise NotSentError("a header for it holds a line break")
+    return head
 
 
 @functools.cache

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from cachetools import LRUCache
 
+from tokentape.cluster.controls import Controls
 from tokentape.engines.registry import is_listed
 from tokentape.model.jsonio import JsonObject
 from tokentape.proxy.asgi import Headers, RefusalError
@@ -13,6 +14,7 @@ from tokentape.proxy.upstreams.upstream import Upstream
 
 _MAX_REMEMBERED = 50_000
 _HEALTH_SECONDS = 3.0
+_SWEEP_SECONDS = 5.0
 
 
 class Pool:
@@ -59,7 +61,19 @@ class Pool:
         self._homes[affinity] = ranked[0]
         return ranked
 
-    async def watch(self) -> None:
+    async def watch(self, controls: Controls, limit: float) -> None:
+        await asyncio.gather(self._watch_health(), self._watch_silence(controls, limit))
+
+    async def _watch_silence(self, controls: Controls, limit: float) -> None:
+        """One sweep serves all calls. A timer for each would have to be moved for every event."""
+        seconds = min(_SWEEP_SECONDS, limit / 20)
+        while True:
+            await asyncio.sleep(seconds)
+            if not controls.is_paused:  # An engine may hold its running calls during an update.
+                for upstream in self._upstreams.values():
+                    upstream.count_silence(seconds, limit)
+
+    async def _watch_health(self) -> None:
         """Keep asking upstreams how they are, while there is a choice among them."""
         await asyncio.gather(*(upstream.discover([]) for upstream in self.active))
         while True:

@@ -23,6 +23,7 @@ from tokentape.protocols.choices import error_body
 from tokentape.proxy.asgi import Headers, RefusalError, redact
 from tokentape.proxy.upstreams.connections import Response, UpstreamError
 from tokentape.proxy.upstreams.token_upstream import TokenUpstream, Whole
+from tokentape.proxy.upstreams.upstream import UnansweredError
 from tokentape.token_route.plans import Plan
 from tokentape.token_route.requests import forced_tools
 from tokentape.token_route.route import TokenRoute
@@ -31,7 +32,6 @@ from tokentape.token_route.spelling import Pieces
 logger = logging.getLogger(__name__)
 
 # The SDK would wait out a rate limit, or a service that is gone, for ever.
-_SAMPLE_SECONDS = 1800
 _ASK_SECONDS = 30
 _CLOSE_SECONDS = 3
 _SAMPLERS_KEPT = 256
@@ -44,9 +44,9 @@ class _TinkerError(UpstreamError):
         super().__init__(message)
         self.status = status
 
-    def refusal(self) -> RefusalError:
+    def refusal(self, kind: type[RefusalError] = RefusalError) -> RefusalError:
         status = self.status if self.status in (*_PASSED_ON, 504) else 502
-        return RefusalError(status, "upstream_error", f"Tinker: {self}")
+        return kind(status, "upstream_error", f"Tinker: {self}")
 
 
 class TinkerUpstream(TokenUpstream):
@@ -59,6 +59,13 @@ class TinkerUpstream(TokenUpstream):
             _SAMPLERS_KEPT
         )
         self._bases: LRUCache[str, str] = LRUCache(_SAMPLERS_KEPT)
+        self._silences: dict[asyncio.Timeout, float] = {}
+
+    def count_silence(self, seconds: float, timeout: float) -> None:
+        for waiting, silent_seconds in self._silences.items():
+            if silent_seconds >= timeout and not waiting.expired():
+                waiting.reschedule(0)
+            self._silences[waiting] += seconds
 
     def base_model(self, model: object) -> str | None:
         base = self._bases.get(str(model))
@@ -149,7 +156,7 @@ class TinkerUpstream(TokenUpstream):
             with self.serving():
                 result = await self._sampled(call)
         except _TinkerError as error:
-            refusal = error.refusal()
+            refusal = error.refusal(RefusalError if error.status == 503 else UnansweredError)
             if refusal.status not in REFUSED:
                 raise refusal from None
             # As a response, this makes the relay ask again without what it has added.
@@ -171,9 +178,13 @@ class TinkerUpstream(TokenUpstream):
         arguments: JsonObject = call.body | {"sampling_params": settings}
         opening = self._opening(model)
         try:
-            async with self._asking(_SAMPLE_SECONDS):
-                sampler = await asyncio.shield(opening)
-                return await sampler.sample(prompt, **arguments).result_async()
+            async with self._asking(None) as waiting:
+                self._silences[waiting] = 0
+                try:
+                    sampler = await asyncio.shield(opening)
+                    return await sampler.sample(prompt, **arguments).result_async()
+                finally:
+                    del self._silences[waiting]
         except _TinkerError as error:
             if not (may_reopen and error.status in _GONE):
                 raise
@@ -238,12 +249,13 @@ class TinkerUpstream(TokenUpstream):
             session.set_result(service)
 
     @asynccontextmanager
-    async def _asking(self, seconds: float) -> AsyncIterator[None]:
+    async def _asking(self, seconds: float | None) -> AsyncIterator[asyncio.Timeout]:
         try:
-            async with asyncio.timeout(seconds):
-                yield
+            async with asyncio.timeout(seconds) as waiting:
+                yield waiting
         except TimeoutError:
-            raise _TinkerError(504, f"There was no result after {seconds} s.") from None
+            limit = f"after {seconds} s" if seconds else "within --upstream-timeout"
+            raise _TinkerError(504, f"There was no result {limit}.") from None
         except _TinkerError:
             raise
         except Exception as error:  # Beside its own, the SDK raises ValueError and others.

@@ -1,14 +1,13 @@
 """One upstream server: its connections, and what it has said about itself."""
 
 import asyncio
-import base64
 import logging
 import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from urllib.parse import quote, unquote_to_bytes, urlsplit
+from urllib.parse import quote, urlsplit
 
 import numpy as np
 from cachetools import LRUCache
@@ -22,7 +21,14 @@ from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.names import upstream_name
 from tokentape.proxy.admission.routes import KEY_HEADERS, NAME_HEADERS, credential
 from tokentape.proxy.asgi import JSON_HEADERS, Headers, RefusalError, end_to_end, redact
-from tokentape.proxy.upstreams.connections import Connections, Response, UpstreamError
+from tokentape.proxy.upstreams.connections import (
+    Connections,
+    NotSentError,
+    Response,
+    SilenceError,
+    UpstreamError,
+    basic_login,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +49,10 @@ class _NotNowError(UpstreamError):
         self.status = status
 
 
+class UnansweredError(RefusalError):
+    """The engine may have read the call, so it must not be sent again."""
+
+
 class Upstream:
     by_tokens = False
 
@@ -61,10 +71,7 @@ class Upstream:
         self._root = _API_PATH.sub("", own_path)
         self._api = own_path if self._root != own_path else f"{own_path}/v1"
         self._key = key
-        self._login = None
-        if parsed.username and not key:
-            login = unquote_to_bytes(f"{parsed.username}:{parsed.password or ''}")
-            self._login = b"Basic " + base64.b64encode(login)
+        self._login = basic_login(parsed) if parsed.username and not key else None
         self._detects = engine == "auto"
         self._context_lengths: dict[str, object] = {}
         self._is_silent = False
@@ -99,8 +106,9 @@ class Upstream:
             self._in_flight -= 1
 
     async def check_health(self) -> None:
+        is_known = self.is_discovered or not self._detects
         try:
-            await self.fetch([], "/health")
+            await self.fetch([], self.engine.health_path if is_known else "/v1/models")
         except (UpstreamError, TimeoutError) as error:
             # A server that wants a key is alive all the same.
             self._set_health(getattr(error, "status", 500) < 500)
@@ -108,6 +116,10 @@ class Upstream:
             self._set_health(True)
         if self.is_healthy:
             await self.discover([])
+
+    def count_silence(self, seconds: float, timeout: float) -> None:
+        """Take note that `seconds` have passed, and end the calls that have waited too long."""
+        self._connections.count_silence(seconds, timeout)
 
     def base_model(self, model: object) -> str | None:
         known = self.description.base_models
@@ -211,7 +223,7 @@ class Upstream:
             self._discovered_at, self.expert_layers = None, 0
             self._set_health(False)
             raise self.failure(error) from error
-        self._set_health(response.status != 503)
+        self._set_health(response.status not in (502, 503))
         return response
 
     async def read(self, response: Response) -> bytes:
@@ -225,7 +237,9 @@ class Upstream:
     def failure(self, error: UpstreamError | TimeoutError) -> RefusalError:
         cause = str(error) or "it took too long"
         message = f"Tokentape got no answer from its upstream {self.name}: {cause}"
-        return RefusalError(502, "upstream_unavailable", message)
+        kind = RefusalError if isinstance(error, NotSentError) else UnansweredError
+        status = 504 if isinstance(error, SilenceError) else 502
+        return kind(status, "upstream_unavailable", message)
 
     async def close(self) -> None:
         if self._discovery:
