@@ -94,7 +94,7 @@ def test_an_engine_without_a_list_is_known_by_its_own_routes(
 
 @pytest.mark.parametrize("fault", NO_LIST)
 def test_a_known_engine_stays_known_when_its_list_fails(upstream, start_tape, monkeypatch, fault):
-    monkeypatch.setattr("tokentape.proxy.upstreams.upstream._REDISCOVER_SECONDS", 0)
+    monkeypatch.setattr("tokentape.proxy.upstreams.discovery._REDISCOVER_SECONDS", 0)
     upstream.base_model = "/models/policy"
     tape = start_tape(upstream=upstream.url)
     tape.chat(HELLO)

@@ -94,7 +94,7 @@ def test_a_trainer_moves_the_pin_and_all_calls_share_each_sampler(service, tape)
         later = list(pool.map(lambda n: tape.chat(HI, f"/t/{n}"), range(8)))
 
     assert list(service.samplers.values()) == [service.model, CHECKPOINT]
-    assert generation_of(tape, first)["weight_versions"][0]["version"] is None
+    assert generation_of(tape, first)["weight_versions"] is None
     assert {generation_of(tape, r)["weight_versions"][0]["version"] for r in later} == {CHECKPOINT}
     assert service.sampling["max_tokens"] == 4096 - len(service.prompt)
 

@@ -249,7 +249,7 @@ def test_an_agents_own_call_to_tokenize_reaches_the_engine(engine, tape):
 def test_a_learned_context_is_forgotten_when_the_engine_is_asked_again(
     engine, start_route, monkeypatch
 ):
-    monkeypatch.setattr("tokentape.proxy.upstreams.upstream._REDISCOVER_SECONDS", 0)
+    monkeypatch.setattr("tokentape.proxy.upstreams.discovery._REDISCOVER_SECONDS", 0)
     message = "Requested token count exceeds the length of 100 tokens: 9 tokens from the input"
     answer, tape = engine.answer, start_route()
     engine.answer = lambda _, reply: reply.send({"error": {"message": message}}, 400)

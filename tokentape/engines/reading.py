@@ -153,7 +153,11 @@ def _choices(response: JsonObject, expected: int) -> list[_Choice]:
     """Start a generation for each choice, with what both protocols say in the same way."""
     choices = objects(response.get("choices"))
     indices = [choice.get("index", 0) for choice in choices]
-    is_numbered = all(type(i) is int for i in indices) and sorted(indices) == list(range(expected))
+    is_numbered = (
+        all(type(i) is int for i in indices)
+        and len(indices) == expected
+        and sorted(indices) == list(range(len(indices)))
+    )
     started = []
     for position, choice in enumerate(choices):
         index = indices[position] if is_numbered else position

@@ -125,7 +125,7 @@ class Dispatcher:
     def may_translate(self) -> bool:
         """Whether a call may have to be translated, as far as is known before it is routed."""
         return not self.native and any(
-            self.translates_for(upstream) or not upstream.is_discovered
+            self.translates_for(upstream) or not upstream.discovery.is_done
             for upstream in self.pool.active
         )
 
@@ -152,8 +152,8 @@ class Dispatcher:
         pins = self.controls.pins(trajectory_id, call.identity.run, wire, request)
         pins = pins | engine.weights_fields(wire.protocol, request | pins)
         request, evidence, extras = request | pins, EvidenceRequest(), self.extras
-        if upstream.expert_layers:
-            extras = replace(extras, expert_layers=upstream.expert_layers)
+        if layers := upstream.discovery.expert_layers:
+            extras = replace(extras, expert_layers=layers)
         if wire.translate is None:
             evidence = engine.request_evidence(wire.protocol, request, extras)
         base_model = upstream.base_model(request.get("model"))

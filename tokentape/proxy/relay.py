@@ -3,7 +3,6 @@
 import asyncio
 import time
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 from starlette.types import Send
@@ -109,9 +108,6 @@ class Relay:
             raise call.untranslatable
         began = time.perf_counter()
         self._attempt = dispatcher.plan(call, self._placement.trajectory_id, upstream)
-        if self._attempt.base_model is None and call.request:
-            base_model = await upstream.find_base_model(self._attempt.request.get("model"))
-            self._attempt = replace(self._attempt, base_model=base_model)
         self._attempt = await dispatcher.with_history(self._attempt, upstream)
         self._progress.own_seconds += time.perf_counter() - began
         return await self._send(upstream)
@@ -123,7 +119,7 @@ class Relay:
             request = await off_loop(len(self._call.body), self._attempt.http_request)
             self._progress.own_seconds += time.perf_counter() - began
             rollout = id_in_run(self._placement.trajectory_id, self._call.identity.run)
-            response = await upstream.request("POST", *request, rollout)
+            response = await upstream.request("POST", *request, rollout, self._attempt.request)
             if response.status not in REFUSED or not self._attempt.has_additions:
                 return response
             with response:
@@ -201,12 +197,14 @@ class Relay:
         return await self._recorder.record(self._attempt, self._placement, self._progress, received)
 
     async def _break_off(self, refusal: RefusalError) -> None:
-        stream = self._stream
-        if stream and not self._is_recorded:
-            if stream.is_holding:  # The reply is whole, and only its evidence may not be.
-                await self._agent.write(self._end(stream), last=True)
-                return
-            self._record(stream.outcome(broken_by=refusal.message))
+        with suppress(RefusalError):  # Capture was required, and has failed too.
+            if (stream := self._stream) and not self._is_recorded:
+                # A translation ends with its own error, and a reply that is held is whole.
+                needs_no_error = self._attempt.translation or stream.is_holding
+                ending = await self._end(stream, refusal.message)
+                if needs_no_error:
+                    await self._agent.write(ending, last=True)
+                    return
         await self._refuse(refusal)
 
     async def _refuse(self, refusal: RefusalError) -> None:

@@ -48,8 +48,8 @@ class _AnyRoute(Upstream):
 class Scorer:
     def __init__(self, upstream: Upstream, runner: asyncio.Runner) -> None:
         self._upstream, self._runner = upstream, runner
-        runner.run(upstream.discover([]))
-        if failure := upstream.discovery_failure:
+        runner.run(upstream.discovery.refresh([]))
+        if failure := upstream.discovery_failure():
             raise ScoringError(failure.message)
         if upstream.engine.token_call is None or not upstream.engine.has_completions:
             raise ScoringError(

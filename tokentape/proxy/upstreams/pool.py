@@ -43,13 +43,15 @@ class Pool:
         if not active:
             raise RefusalError(503, "no_upstream", "Every upstream has been drained.")
         if len(active) == 1:
-            await active[0].discover(headers)
+            await active[0].discovery.refresh(headers)
             self._homes[affinity] = active[0]
             return active
-        await asyncio.gather(*(u.discover(headers) for u in active if u.is_healthy))
+        await asyncio.gather(*(u.discovery.refresh(headers) for u in active if u.is_healthy))
         # SGLang answers to any name, so an engine that lacks the model must never stand in.
-        serving = [upstream for upstream in active if is_listed(model, upstream.models)]
-        serving = serving or [upstream for upstream in active if not upstream.models] or active
+        serving = [upstream for upstream in active if is_listed(model, upstream.discovery.models)]
+        serving = (
+            serving or [upstream for upstream in active if not upstream.discovery.models] or active
+        )
         home = self._homes.get(affinity)
 
         def rank(upstream: Upstream) -> tuple[bool, bool, bytes]:
@@ -75,7 +77,7 @@ class Pool:
 
     async def _watch_health(self) -> None:
         """Keep asking upstreams how they are, while there is a choice among them."""
-        await asyncio.gather(*(upstream.discover([]) for upstream in self.active))
+        await asyncio.gather(*(upstream.discovery.refresh([]) for upstream in self.active))
         while True:
             if len(active := self.active) > 1:
                 await asyncio.gather(*(upstream.check_health() for upstream in active))

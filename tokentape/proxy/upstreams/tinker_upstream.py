@@ -72,13 +72,19 @@ class TinkerUpstream(TokenUpstream):
         return tokenizer_of(base) if base else super().base_model(model)
 
     def context_length(self, model: object) -> int | None:
-        length = self._context_lengths.get(self._bases.get(str(model), str(model)))
+        length = self.discovery.context_lengths.get(self._bases.get(str(model), str(model)))
         return length if isinstance(length, int) else None
 
-    async def find_base_model(self, model: object) -> str | None:
-        if not self.is_discovered and (failure := self.discovery_failure):
-            raise RefusalError(failure.status, failure.code, failure.message)
-        if not (is_checkpoint(model) or model in self.models):
+    async def get_ready(self, model: object, headers: Headers) -> None:
+        await super().get_ready(model, headers)
+        if model is not None:  # The body may be no JSON, which is refused as that.
+            await self._require(model)
+
+    async def _require(self, model: object) -> None:
+        """Learn a checkpoint's base model, and refuse a model that Tinker does not have."""
+        if not self.discovery.is_done and (failure := self.discovery_failure()):
+            raise failure
+        if not (is_checkpoint(model) or model in self.discovery.models):
             raise RefusalError(
                 404,
                 "model_not_found",
@@ -91,7 +97,6 @@ class TinkerUpstream(TokenUpstream):
             except _TinkerError as error:
                 raise error.refusal() from None
             self._bases[str(model)] = sampler.get_base_model()
-        return self.base_model(model)
 
     async def request(
         self,
@@ -101,10 +106,11 @@ class TinkerUpstream(TokenUpstream):
         headers: Headers,
         body: bytes,
         trajectory_id: str = "",
+        parsed: JsonObject | None = None,
     ) -> Response:
         counted = jsonio.load_object(body) if path == self.engine.tokenize_path else None
         if method == "POST" and (path == f"/v1{CHAT.path}" or EVIDENCE in (counted or {})):
-            return await super().request(method, path, query, headers, body, trajectory_id)
+            return await super().request(method, path, query, headers, body, trajectory_id, parsed)
         if method == "GET" and path.startswith(("/health", "/v1/models")):
             try:
                 listed = await self.fetch(headers, path)
@@ -143,9 +149,9 @@ class TinkerUpstream(TokenUpstream):
                 async with self._asking(_CLOSE_SECONDS):
                     await _finish(session.result())
 
-    async def _plan(self, request: JsonObject, body: bytes) -> tuple[Plan, Pieces]:
-        await self.find_base_model(request.get("model"))
-        return await super()._plan(request, body)
+    async def _plan(self, model: object, body: bytes) -> tuple[Plan, Pieces]:
+        await self._require(model)
+        return await super()._plan(model, body)
 
     async def _grammar(self, plan: Plan, pieces: Pieces, headers: Headers) -> Grammar:
         name = "tool_choice" if forced_tools(plan.request) else "response_format"

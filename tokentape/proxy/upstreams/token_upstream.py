@@ -1,9 +1,9 @@
 """An upstream that answers Chat requests by its token route. Nothing above it can tell."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from tokentape.engines.base import NO_EXTRAS, Description, Extras
+from tokentape.engines.base import NO_EXTRAS, Extras
 from tokentape.engines.reading import MISREAD
 from tokentape.engines.token_calls import EVIDENCE, Grammar, Order, TokenCall, UnservableError
 from tokentape.model import jsonio
@@ -27,21 +27,12 @@ _UNLIKELY = "~"
 _PAST_THE_ROUTER = "Give the engines behind it as --upstream, once for each."
 
 
-@dataclass(slots=True)
-class _Learned:
-    """What calls have shown of an engine, which it does not say of itself."""
-
-    context_length: int | None = None
-    do_tags_bind: bool | None = None
-
-
 class TokenUpstream(Upstream):
     by_tokens = True
 
     def __init__(self, url: str, engine: str, key: str | None, *, route: TokenRoute) -> None:
         super().__init__(url, engine, key)
         self._route = route
-        self._learned: tuple[Description, _Learned] = (self.description, _Learned())
 
     async def request(
         self,
@@ -51,15 +42,17 @@ class TokenUpstream(Upstream):
         headers: Headers,
         body: bytes,
         trajectory_id: str = "",
+        parsed: JsonObject | None = None,
     ) -> Response:
         is_chat, is_count = path == f"/v1{CHAT.path}", path == self.engine.tokenize_path
-        request = jsonio.load_object(body) if method == "POST" and (is_chat or is_count) else None
+        is_ours = method == "POST" and (is_chat or is_count)
+        request = parsed or jsonio.load_object(body) if is_ours else None
         if is_chat and request is None:
             raise RefusalError(400, "invalid_json", "The request body must be a JSON object.")
         if request is None or not (is_chat or EVIDENCE in request):
             return await super().request(method, path, query, headers, body)
         try:
-            plan, pieces = await self._plan(request, body)
+            plan, pieces = await self._plan(request.get("model"), body)
             if is_count:
                 return Whole(200, {"count": len(plan.prompt), "tokens": plan.prompt})
             headers = [h for h in headers if h[0] != b"content-type"] + JSON_HEADERS
@@ -67,25 +60,19 @@ class TokenUpstream(Upstream):
         except UnservableError as error:
             raise RefusalError(400, "unsupported_on_token_route", str(error)) from None
 
-    @property
-    def _known(self) -> _Learned:
-        """It is forgotten whenever the engine is asked about itself, since it may be another."""
-        if self._learned[0] is not self.description:
-            self._learned = (self.description, _Learned())
-        return self._learned[1]
-
-    async def _plan(self, request: JsonObject, body: bytes) -> tuple[Plan, Pieces]:
-        if self.engine.token_call is None or not self.is_discovered:
-            if failure := self.discovery_failure:
-                raise RefusalError(failure.status, failure.code, failure.message)
+    async def _plan(self, model: object, body: bytes) -> tuple[Plan, Pieces]:
+        if self.engine.token_call is None or not self.discovery.is_done:
+            if failure := self.discovery_failure():
+                raise failure
             raise RefusalError(
                 502,
                 "unknown_engine",
                 f"--token-route cannot tell which engine {self.name} is. Pass --engine.",
             )
-        model = request.get("model")
         # A name that the engine lacks is for the engine to refuse.
-        base_model = self.base_model(model) or self.base_model(next(iter(self.models), None))
+        base_model = self.base_model(model) or self.base_model(
+            next(iter(self.discovery.models), None)
+        )
         try:
             return await self._route.plan(body, self.engine.name, model, base_model)
         except AttributionError as error:
@@ -94,7 +81,9 @@ class TokenUpstream(Upstream):
     async def _chat(
         self, plan: Plan, pieces: Pieces, headers: Headers, trajectory_id: str
     ) -> Response:
-        if dropped := [name for name in self.description.dropped if plan.request.get(name)]:
+        if dropped := [
+            name for name in self.discovery.description.dropped if plan.request.get(name)
+        ]:
             raise UnservableError(f"The router drops {', '.join(dropped)}. {_PAST_THE_ROUTER}")
         asked = plan.request.get(EVIDENCE)
         extras = None if asked is None else Extras(**asked)
@@ -109,7 +98,7 @@ class TokenUpstream(Upstream):
         call = self._call(order)
         source, body = await self._start(call, headers)
         if not source.ok and (room := call.room_in(body.decode(errors="replace"))) and room > 0:
-            self._known.context_length = len(plan.prompt) + room
+            self.discovery.learned.context_length = len(plan.prompt) + room
             call = self._call(replace(order, room=room))
             source, body = await self._start(call, headers)
         if call.unavailable(source.status):
@@ -138,8 +127,8 @@ class TokenUpstream(Upstream):
             return source, b""
 
     def _order(self, plan: Plan, pieces: Pieces, extras: Extras, experts_from: int | None) -> Order:
-        request, described = plan.request, self.description
-        length = self._known.context_length or self.context_length(request.get("model"))
+        request, described = plan.request, self.discovery.description
+        length = self.discovery.learned.context_length or self.context_length(request.get("model"))
         return Order(
             request,
             plan.prompt,
@@ -172,7 +161,7 @@ class TokenUpstream(Upstream):
 
     async def _do_tags_bind(self, plan: Plan, pieces: Pieces, headers: Headers) -> bool:
         """Neither an engine nor a router says so, so one token is sampled under such a tag."""
-        if (known := self._known).do_tags_bind is None:
+        if (known := self.discovery.learned).do_tags_bind is None:
             request = jsonio.fields_set(plan.request, "model", "top_k") | {"max_tokens": 1}
             trial = self._call(Order(request, plan.prompt, grammar=grammars.only(_UNLIKELY)))
             source, body = await self._start(trial, headers)
