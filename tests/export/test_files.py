@@ -53,7 +53,7 @@ def test_rest_pages_through_the_rows_of_one_trajectory(sqlite_store, tape):
     second = tape.api("/records", cursor=first["next_cursor"], **asked)
 
     assert [row["response_ids"][0] for row in first["data"] + second["data"]] == [20, 21, 22]
-    assert (first["left_out"], second["left_out"]) == ({"too_long": 1}, {})
+    assert (first["left_out"], second["left_out"]) == ({}, {"too_long": 1})
     assert (first["has_more"], second["has_more"]) == (True, False)
 
 

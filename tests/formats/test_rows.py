@@ -10,9 +10,8 @@ from openai.types.chat import ChatCompletion
 
 from tests.support.draws import A, B, draw
 from tests.support.toy import user
-from tokentape.formats.registry import Format, FormatOptions, Shaper
+from tokentape.formats.registry import Format, FormatOptions, Shaper, json_parts
 from tokentape.formats.selection import Baseline, FormatError, Include, TrajectoryData
-from tokentape.model import jsonio
 from tokentape.model.exchange import EvidenceProblem, Protocol
 from tokentape.model.trajectory import TrajectoryInfo
 from tokentape.tokenization.records import build_records
@@ -31,7 +30,7 @@ def source_of(*exchanges, **labels):
 
 def shape(format, source, **options):
     shaped = Shaper(FormatOptions(Format(format), **options)).shape(source)
-    return json.loads(jsonio.dumps_strict(shaped.rows)), dict(shaped.left_out)
+    return [json.loads(b"".join(json_parts(row))) for row in shaped.rows], dict(shaped.left_out)
 
 
 def row_of(format, **fields):

@@ -71,7 +71,7 @@ def test_records_are_completed_once_the_folder_is_there(database, folder, tmp_pa
     completion.requeue()
 
     (after,), (rendered,) = reader.read("t").records, reader.read("hosted").records
-    assert (before.attribution_failure, without_ids) == ("no_tokenizer", [])
+    assert (before.attribution_failure, len(without_ids)) == ("no_tokenizer", 0)
     assert after.content_attribution_complete
     assert after.revision > before.revision
     assert before.token_ids.tolist() == rendered.token_ids.tolist() == A[0] + A[1]

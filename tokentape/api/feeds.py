@@ -1,20 +1,22 @@
 """Routes over many trajectories. A feed's last cursor can be polled for what has changed since."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
 
-from fastapi import Depends, Query
+from fastapi import Depends, Query, Response
 from pydantic import BaseModel
 from sqlalchemy import Connection
 
 from tokentape.api import schemas
 from tokentape.api.parameters import (
+    BAD_CURSOR,
     DEFAULT_LIMIT,
     Cursor,
     Filtered,
     Limit,
+    Page,
     Store,
     decode_cursor,
     encode_cursor,
@@ -25,13 +27,12 @@ from tokentape.capture_store import queries
 from tokentape.capture_store.overview import collect_stats
 from tokentape.capture_store.records import stale_ids
 from tokentape.formats.registry import Format, FormatOptions, Shaper
-from tokentape.formats.selection import Caveat, FormatError, Include, LeftOut, TrajectoryData, named
+from tokentape.formats.selection import Caveat, FormatError, Include, LeftOut, named
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.trajectory import TrajectoryInfo
 
 router = api_router()
 
-_MAX_PAGE_TOKENS = 2_000_000
 _CATCH_UP_SECONDS = 5.0
 _FORMAT_OPTIONS = ("format", "max_tokens", "include", "exclude", "scale_advantages")
 
@@ -68,39 +69,50 @@ def feed_records(
     options: Annotated[FormatOptions, Depends(_format_options)],
     limit: Limit = DEFAULT_LIMIT,
     cursor: Cursor = None,
-) -> Json:
+) -> Response:
     """List records, or a trainer's rows, in the order in which their trajectories last changed."""
     # `delivered` counts the trajectory's rows that earlier pages held, or is 0 after all.
-    revision, name, delivered, model = decode_cursor(cursor, int, str, int, str) or (0, "", 0, "")
-    shaper = Shaper(options, model or None)
-    found: list[JsonObject] = []
+    parts = decode_cursor(cursor, int, str, int, str, str, optional=1) or (0, "", 0, "")
+    revision, name, delivered, model, *rest = parts
+    verdicts = _read_verdicts(rest[0], delivered) if rest else ()
+    shaper, found = Shaper(options, model or None), Page(limit)
     left_out: Counter[LeftOut] = Counter()
     caveats: Counter[Caveat] = Counter()
-    tokens = 0
     has_more = False
     after = (revision, name)
     for source in store.records.changes(filters, options, after, again=bool(delivered)):
-        start = delivered if (source.trajectory.revision, source.trajectory.id) == after else 0
-        if has_more := len(found) == limit or tokens >= _MAX_PAGE_TOKENS:
+        if has_more := found.is_full:
             break
-        with _refusing():
-            shaped = shaper.shape(source)
-        if not start:
-            left_out += shaped.left_out
-            caveats += shaped.caveats
-        longest = max((len(record.token_ids) for record in source.records), default=1)
-        room = min(limit - len(found), max(1, (_MAX_PAGE_TOKENS - tokens) // longest))
-        rows = shaped.rows[start : start + room]
-        found += rows
-        tokens += len(rows) * longest + _resent_tokens(source, options)
-        has_more = start + room < len(shaped.rows)
         revision, name = source.trajectory.revision, source.trajectory.id
-        delivered = start + room if has_more else 0
-        if has_more:
+        if (revision, name) != after:
+            delivered, verdicts = 0, ()
+        with _refusing():
+            shaped = shaper.shape(source, delivered, verdicts)
+            while not found.is_full and (row := next(shaped.rows, None)):
+                found.add(row)
+                delivered += 1
+        left_out += shaped.left_out
+        caveats += shaped.caveats
+        if has_more := shaped.has_more():
+            rest = [_write_verdicts(shaped.verdicts)]
             break
-    position = encode_cursor(revision, name, delivered, shaper.model or "")
+        delivered, rest = 0, []
+    position = encode_cursor(revision, name, delivered, shaper.model or "", *rest)
     counts = {"left_out": named(left_out), "caveats": named(caveats)}
-    return Json({"data": found, "next_cursor": position, "has_more": has_more} | counts)
+    return found.response(position, has_more=has_more, **counts)
+
+
+def _write_verdicts(verdicts: list[bool]) -> str:
+    """A bit for each record that was left out. With them, the next page can begin at its own."""
+    return f"{sum(1 << ordinal for ordinal, is_kept in enumerate(verdicts) if not is_kept):x}"
+
+
+def _read_verdicts(text: str, delivered: int) -> Iterable[bool]:
+    try:
+        bits = int(text, 16)
+    except ValueError:
+        raise invalid(BAD_CURSOR) from None
+    return (not bits >> ordinal & 1 for ordinal in range(delivered + bits.bit_count()))
 
 
 @router.get(
@@ -143,14 +155,6 @@ def get_stats(store: Store, filters: Filtered) -> Json:
     store.records.catch_up(behind, _CATCH_UP_SECONDS)
     with store.database.reading() as connection:
         return Json(collect_stats(connection, filters))
-
-
-def _resent_tokens(source: TrajectoryData, options: FormatOptions) -> int:
-    """Estimate the size of rows that hold every call's whole prompt."""
-    if options.format not in (Format.ART, Format.EXCHANGES):
-        return 0
-    prompts = (g.prompt_token_ids for e in source.exchanges.values() for g in e.generations)
-    return sum(len(prompt) for prompt in prompts if prompt is not None)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from tokentape.api.responses import Json, invalid
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.cluster.membership import Cluster
+from tokentape.formats.registry import json_parts
 from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import check_name
@@ -53,6 +54,7 @@ _T = TypeVar("_T")
 
 DEFAULT_LIMIT = 100
 MAX_LIMIT = 1000
+BAD_CURSOR = "cursor: this is no `next_cursor` of this route."
 _MAX_PAGE_BYTES = 32 << 20
 _MAX_METADATA_FILTERS = 32
 _METADATA = "metadata."
@@ -112,8 +114,11 @@ def encode_cursor(*parts: int | str) -> str:
     return base64.urlsafe_b64encode(jsonio.dumps(parts)).decode().rstrip("=")
 
 
-def decode_cursor(cursor: str | None, *kinds: type) -> Any:
-    """Return the cursor's parts, which must be of these types, or None without a cursor."""
+def decode_cursor(cursor: str | None, *kinds: type, optional: int = 0) -> Any:
+    """Return the cursor's parts, which must be of these types, or None without a cursor.
+
+    The last `optional` parts may be missing.
+    """
     if not cursor:
         return None
     try:
@@ -122,11 +127,34 @@ def decode_cursor(cursor: str | None, *kinds: type) -> Any:
         parts = None
     if (
         not isinstance(parts, list)
-        or tuple(map(type, parts)) != kinds
+        or tuple(map(type, parts)) not in (kinds, kinds[: len(kinds) - optional])
         or not all(map(_fits, parts))
     ):
-        raise invalid("cursor: this is no `next_cursor` of this route.")
+        raise invalid(BAD_CURSOR)
     return tuple(parts)
+
+
+class Page:
+    """The items of an answer. One can hold a whole conversation, so bytes are bounded as well."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self.count = limit, 0
+        self._body = bytearray(b'{"data":[')
+
+    @property
+    def is_full(self) -> bool:
+        return self.count == self._limit or (self.count > 0 and len(self._body) >= _MAX_PAGE_BYTES)
+
+    def add(self, item: JsonObject) -> None:
+        self._body += b"," if self.count else b""
+        for part in json_parts(item):
+            self._body += part
+        self.count += 1
+
+    def response(self, next_cursor: str | None, *, has_more: bool, **more: Any) -> Response:
+        rest = jsonio.dumps({"next_cursor": next_cursor, "has_more": has_more} | more)
+        self._body += b"]," + rest[1:]
+        return Response(memoryview(self._body), media_type=Json.media_type)
 
 
 def paged(
@@ -135,21 +163,13 @@ def paged(
     position: Callable[[_T], tuple[int | str, ...]],
     to_json: Callable[[_T], JsonObject],
 ) -> Response:
-    """Answer with up to `limit` items. One more than that shows that there is another page.
-
-    Each exchange holds the whole conversation so far, so a page is bounded in bytes as well.
-    """
-    written: list[bytes] = []
-    size = 0
-    for item in items[:limit]:
-        written.append(jsonio.dumps_strict(to_json(item)))
-        if (size := size + len(written[-1])) >= _MAX_PAGE_BYTES:
-            break
-    has_more = len(items) > len(written)
-    cursor = encode_cursor(*position(items[len(written) - 1])) if has_more else None
-    rest = jsonio.dumps({"next_cursor": cursor, "has_more": has_more})
-    body = b'{"data":[%b],%b' % (b",".join(written), rest[1:])
-    return Response(body, media_type=Json.media_type)
+    """Answer with up to `limit` items. One more than that shows that there is another page."""
+    page = Page(limit)
+    while page.count < len(items) and not page.is_full:
+        page.add(to_json(items[page.count]))
+    has_more = len(items) > page.count
+    cursor = encode_cursor(*position(items[page.count - 1])) if has_more else None
+    return page.response(cursor, has_more=has_more)
 
 
 def _fits(part: int | str) -> bool:

@@ -1,7 +1,7 @@
 """Routes for trajectories and what is in them."""
 
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -27,10 +27,10 @@ from tokentape.api.parameters import (
 from tokentape.api.responses import Json, api_router, invalid, not_found
 from tokentape.capture_store import queries
 from tokentape.capture_store.controls import changed_controls
-from tokentape.capture_store.database import StoreUnavailableError, Write
+from tokentape.capture_store.database import Write
 from tokentape.capture_store.ingest.imports import Imported, check_trajectories, import_trajectories
 from tokentape.capture_store.naming import find_named, is_earlier_rollout, namesakes
-from tokentape.capture_store.records import Built
+from tokentape.capture_store.records import NO_RECORD, Built
 from tokentape.capture_store.trajectories import (
     MAX_LABEL_BYTES,
     LabelError,
@@ -42,7 +42,9 @@ from tokentape.formats.imports import read_trajectories
 from tokentape.formats.textfiles import InputError, decoded
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
+from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import MAX_NAME_LENGTH, check_name
+from tokentape.model.record import Record
 from tokentape.model.trajectory import TrajectoryInfo
 from tokentape.preserve.notes import upstream_request
 from tokentape.tokenization.records import describe_history
@@ -117,7 +119,7 @@ def get_trajectory(store: Store, id: str, run: Run = None) -> Json:
     with store.database.reading() as connection:
         info = _existing(connection, id, run)
     is_behind = info.record_count is None
-    return Json((_built(store, id, run).trajectory if is_behind else info).to_json())
+    return Json((_built(store, id, run, NO_RECORD).trajectory if is_behind else info).to_json())
 
 
 @router.patch("/trajectories/{id}", response_model=schemas.Trajectory, openapi_extra=OPENAPI_BODY)
@@ -172,19 +174,15 @@ def list_exchanges(
 ) -> Response:
     after = decode_cursor(cursor, int, str)
     with store.database.reading() as connection:
-        found = queries.list_exchanges(connection, _id_of(connection, id, run), after, limit + 1)
-    return paged(
-        found, limit, lambda exchange: (exchange.started_at, exchange.id), Exchange.to_json
-    )
+        found = queries.page_of_exchanges(connection, _id_of(connection, id, run), after, limit + 1)
+    return paged(list(found), limit, found.position, lambda key: found[key].to_json())
 
 
 @router.get("/trajectories/{id}/records", response_model=schemas.RecordPage, dependencies=_PAGED)
 def list_records(
     store: Store, id: str, run: Run = None, limit: Limit = DEFAULT_LIMIT, cursor: Cursor = None
 ) -> Response:
-    (start,) = decode_cursor(cursor, int) or (0,)
-    numbered = list(enumerate(_built(store, id, run).records, 1))[start:]
-    return paged(numbered, limit, lambda item: (item[0],), lambda item: item[1].to_json())
+    return _page_of_records(store, id, run, limit, cursor, lambda record, _: record.to_json())
 
 
 @router.get("/trajectories/{id}/histories", response_model=schemas.HistoryPage, dependencies=_PAGED)
@@ -192,17 +190,7 @@ def list_histories(
     store: Store, id: str, run: Run = None, limit: Limit = DEFAULT_LIMIT, cursor: Cursor = None
 ) -> Response:
     """List the conversation behind each record, as Chat messages."""
-    (start,) = decode_cursor(cursor, int) or (0,)
-    built = _built(store, id, run)
-    with store.database.reading() as connection:
-        found = queries.list_exchanges(connection, built.trajectory.id)
-    exchanges = {exchange.id: exchange for exchange in found}
-    if any(g.exchange_id not in exchanges for record in built.records for g in record.generations):
-        raise StoreUnavailableError(f"Calls of {id!r} were regrouped during this read.")
-    numbered = list(enumerate(built.records, 1))[start:]
-    return paged(
-        numbered, limit, lambda item: (item[0],), lambda item: describe_history(item[1], exchanges)
-    )
+    return _page_of_records(store, id, run, limit, cursor, describe_history)
 
 
 @router.get("/exchanges/{id:path}", response_model=schemas.ExchangeDetail)
@@ -227,10 +215,26 @@ def _existing(connection: Connection, name: str, run: str | None) -> TrajectoryI
     raise not_found("trajectory", name, run)
 
 
-def _built(store: Backend, name: str, run: str | None) -> Built:
+def _page_of_records(
+    store: Backend,
+    name: str,
+    run: str | None,
+    limit: int,
+    cursor: str | None,
+    to_json: Callable[[Record, Mapping[str, Exchange]], JsonObject],
+) -> Response:
+    (start,) = decode_cursor(cursor, int) or (0,)
+    built = _built(store, name, run, slice(start, start + limit))
+    rest = range(start, len(built.records))
+    return paged(
+        rest, limit, lambda n: (n + 1,), lambda n: to_json(built.records[n], built.exchanges)
+    )
+
+
+def _built(store: Backend, name: str, run: str | None, part: slice) -> Built:
     with store.database.reading() as connection:
         key = _id_of(connection, name, run)
-    if built := store.records.read(key):
+    if built := store.records.read(key, part):
         return built
     raise not_found("trajectory", name)
 

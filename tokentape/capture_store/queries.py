@@ -1,6 +1,6 @@
 """Reading trajectories, groups and exchanges."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, ValuesView
 from typing import Any
 
 import sqlalchemy as sa
@@ -16,6 +16,8 @@ from tokentape.model.trajectory import Filters, TrajectoryInfo
 
 Position = tuple[int, str]
 """A place in a listing: the value that it is ordered by, and an id to break ties."""
+
+_EXCHANGE_ORDER = (exchanges.c.started_at, exchanges.c.id)
 
 
 def get_trajectory(connection: Connection, name: str) -> TrajectoryInfo | None:
@@ -103,26 +105,83 @@ def members_of_groups(
     return [found[key] for key in keys]
 
 
+class StoredExchanges(Mapping[str, Exchange]):
+    """Exchanges by id, oldest first: fetched as they are stored, and unpacked when asked for.
+
+    Each holds the conversation so far, so only those that were last unpacked are kept.
+    """
+
+    def __init__(self, rows: Iterable[sa.Row[Any]], bodies: BodyReader) -> None:
+        self._rows, self._bodies = {row.id: row for row in rows}, bodies
+        self._last: dict[str, Exchange] = {}
+
+    @classmethod
+    def fetch(cls, connection: Connection, rows: Sequence[sa.Row[Any]]) -> "StoredExchanges":
+        return cls(rows, BodyReader(connection, [row.id for row in rows]))
+
+    def together(self, ids: Sequence[str]) -> dict[str, Exchange]:
+        """Unpack several, which then share the memory of what they repeat."""
+        if not self._last.keys() >= set(ids):
+            self._last = dict(zip(ids, self._bodies.exchanges(ids), strict=True))
+            for key, exchange in self._last.items():
+                # Linking may have changed these since the body was written.
+                row = self._rows[key]
+                exchange.trajectory_id, exchange.parent_id = row.trajectory_id, row.parent_id
+                exchange.grouped_by = GroupedBy(row.grouped_by)
+                exchange.grouping_tie = row.grouping_tie
+        return self._last
+
+    def values(self) -> ValuesView[Exchange]:
+        self._last = {}
+        return self.together(list(self._rows)).values()
+
+    def position(self, key: str) -> Position:
+        return self._rows[key].started_at, key
+
+    def __getitem__(self, key: str) -> Exchange:
+        return (self._last if key in self._last else self.together([key]))[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._rows
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+
+def page_of_exchanges(
+    connection: Connection,
+    trajectory_id: str,
+    after: Position | None = None,
+    limit: int | None = None,
+) -> StoredExchanges:
+    query = exchanges.select().where(exchanges.c.trajectory_id == trajectory_id)
+    rows = connection.execute(_page(query, _EXCHANGE_ORDER, after, limit)).all()
+    return StoredExchanges.fetch(connection, rows)
+
+
 def list_exchanges(
     connection: Connection,
     trajectory_id: str,
     after: Position | None = None,
     limit: int | None = None,
 ) -> list[Exchange]:
-    query = exchanges.select().where(exchanges.c.trajectory_id == trajectory_id)
-    key = (exchanges.c.started_at, exchanges.c.id)
-    return _load_exchanges(connection, connection.execute(_page(query, key, after, limit)).all())
+    return list(page_of_exchanges(connection, trajectory_id, after, limit).values())
 
 
 def fetch_exchanges(
-    connection: Connection, trajectory_ids: Sequence[str]
-) -> Callable[[str], dict[str, Exchange]]:
-    """Fetch several trajectories' exchanges, and return what unpacks those of one, by id."""
+    connection: Connection, trajectory_ids: Sequence[str], only: Container[str] | None = None
+) -> dict[str, StoredExchanges]:
+    """Fetch the exchanges of several trajectories, or `only` those with these ids."""
     query = exchanges.select().where(exchanges.c.trajectory_id.in_(trajectory_ids))
-    rows = connection.execute(query.order_by(exchanges.c.started_at, exchanges.c.id)).all()
+    found = connection.execute(query.order_by(*_EXCHANGE_ORDER))
+    rows = [row for row in found if only is None or row.id in only]
     bodies = BodyReader(connection, [row.id for row in rows])
-    return lambda key: {
-        e.id: e for e in _unpack(bodies, [r for r in rows if r.trajectory_id == key])
+    return {
+        key: StoredExchanges((row for row in rows if row.trajectory_id == key), bodies)
+        for key in trajectory_ids
     }
 
 
@@ -133,7 +192,7 @@ def get_exchange(connection: Connection, name: str) -> Exchange | None:
         if row := connection.execute(
             query.order_by(exchanges.c.started_at.desc()).limit(1)
         ).first():
-            return _load_exchanges(connection, [row])[0]
+            return StoredExchanges.fetch(connection, [row])[row.id]
     return None
 
 
@@ -208,19 +267,6 @@ def _page(
     if after is not None:
         query = query.where(sa.tuple_(*key) > as_row(after))
     return query.order_by(*key).limit(limit)
-
-
-def _load_exchanges(connection: Connection, rows: Sequence[sa.Row[Any]]) -> list[Exchange]:
-    return _unpack(BodyReader(connection, [row.id for row in rows]), rows)
-
-
-def _unpack(bodies: BodyReader, rows: Sequence[sa.Row[Any]]) -> list[Exchange]:
-    found = bodies.exchanges([row.id for row in rows])
-    for exchange, row in zip(found, rows, strict=True):
-        # Linking may have changed these since the body was written.
-        exchange.trajectory_id, exchange.parent_id = row.trajectory_id, row.parent_id
-        exchange.grouped_by, exchange.grouping_tie = GroupedBy(row.grouped_by), row.grouping_tie
-    return found
 
 
 def find_response(connection: Connection, response_id: str, caller: str) -> Exchange | None:

@@ -1,15 +1,20 @@
 """Stored records, and marking them as behind their exchanges."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from tokentape.capture_store.database import Write
-from tokentape.capture_store.encoding.layout import decode_record, decode_split, encode_outlines
+from tokentape.capture_store.encoding.layout import (
+    decode_head,
+    decode_record,
+    decode_split,
+    encode_outlines,
+    exchange_ids,
+)
 from tokentape.capture_store.encoding.sections import (
     Sections,
     apply_patch,
@@ -17,11 +22,10 @@ from tokentape.capture_store.encoding.sections import (
     pack,
     unpack,
 )
-from tokentape.capture_store.queries import conditions, fetch_exchanges
+from tokentape.capture_store.queries import StoredExchanges, conditions, fetch_exchanges
 from tokentape.capture_store.schema import records, trajectories
-from tokentape.model.exchange import Exchange
 from tokentape.model.names import column_text
-from tokentape.model.record import Record, labelled
+from tokentape.model.record import LazyRecords, Record, RecordHead
 from tokentape.model.split import SplitReason
 from tokentape.model.trajectory import Filters, TrajectoryInfo
 from tokentape.tokenization.outlines import Outline
@@ -41,41 +45,79 @@ class Draft:
     rows: list[RecordRow]
 
 
-@dataclass(slots=True)
-class Built:
-    """A trajectory with its records, as they were at one moment."""
+class Built(NamedTuple):
+    """A trajectory with its records and exchanges, as they were at one moment."""
 
     trajectory: TrajectoryInfo
-    records: list[Record]
-
-    def __post_init__(self) -> None:
-        self.trajectory.record_count = len(self.records)
-        self.records = labelled(self.records, self.trajectory)
+    records: LazyRecords
+    exchanges: StoredExchanges
 
 
-class StoredRecords:
-    """The records of some trajectories that are not stale: fetched together, assembled singly."""
+EVERY_RECORD = slice(None)
+NO_RECORD = slice(0)
 
-    def __init__(self, connection: Connection, trajectory_ids: Sequence[str]) -> None:
-        self._layouts = _stored_layouts(connection, trajectory_ids)
-        self._exchanges_of = fetch_exchanges(connection, trajectory_ids)
 
-    def of(self, trajectory_id: str) -> tuple[list[Record], dict[str, Exchange]]:
-        """Return the records, and the exchanges by id."""
-        exchanges = self._exchanges_of(trajectory_id)
-        layouts = _unpatched(self._layouts[trajectory_id])
-        return [decode_record(sections, exchanges) for sections in layouts], exchanges
+def fetch_built(
+    connection: Connection, infos: Sequence[TrajectoryInfo], part: slice = EVERY_RECORD
+) -> list[Built]:
+    """Fetch stored records. Only those in `part` can be assembled, and have their exchanges."""
+    rows: dict[str, list[RecordRow]] = {info.id: [] for info in infos}
+    owner, column = records.c.trajectory_id, records.c
+    query = sa.select(owner, column.layout, column.token_count, column.loss_token_count)
+    for row in connection.execute(query.where(owner.in_(rows)).order_by(owner, column.ordinal)):
+        rows[row.trajectory_id].append(row._asdict())
+    only = None
+    if part != EVERY_RECORD:
+        only = {key for own in rows.values() for key in _Layouts(own).exchange_ids(part)}
+    exchanges = fetch_exchanges(connection, list(rows), only)
+    return [_built(info, rows[info.id], exchanges[info.id]) for info in infos]
 
 
 def read_draft(connection: Connection, draft: Draft) -> Built | None:
     """Return None if some of its calls have moved to another trajectory."""
-    exchanges = fetch_exchanges(connection, [key := draft.trajectory.id])(key)
-    try:
-        layouts = _unpatched([row["layout"] for row in draft.rows])
-        found = [decode_record(sections, exchanges) for sections in layouts]
-    except KeyError:
-        return None
-    return Built(replace(draft.trajectory), found)
+    key = draft.trajectory.id
+    exchanges = fetch_exchanges(connection, [key])[key]
+    if all(name in exchanges for name in _Layouts(draft.rows).exchange_ids(EVERY_RECORD)):
+        return _built(draft.trajectory, draft.rows, exchanges)
+    return None
+
+
+def _built(info: TrajectoryInfo, rows: list[RecordRow], exchanges: StoredExchanges) -> Built:
+    layouts, info = _Layouts(rows), replace(info, record_count=len(rows))
+
+    def assemble(ordinal: int) -> Record:
+        sections = layouts.at(ordinal)
+        return decode_record(sections, exchanges.together(exchange_ids(sections)))
+
+    def head(ordinal: int) -> RecordHead:
+        row = rows[ordinal]
+        return decode_head(layouts.at(ordinal), row["token_count"], row["loss_token_count"])
+
+    return Built(info, LazyRecords(info, len(rows), assemble, head), exchanges)
+
+
+class _Layouts:
+    """Each is a patch against the one before, so they are cheapest to read in order."""
+
+    def __init__(self, rows: Sequence[RecordRow]) -> None:
+        self._rows = rows
+        self._applied = 0
+        self._sections: Sections = {}
+
+    def at(self, ordinal: int) -> Sections:
+        if ordinal < self._applied - 1:
+            self._applied, self._sections = 0, {}
+        while self._applied <= ordinal:
+            previous, self._sections = self._sections, {}
+            for name, patch in unpack(self._rows[self._applied]["layout"]).items():
+                apply_patch(buffer := bytearray(previous.get(name, b"")), patch)
+                self._sections[name] = bytes(buffer)
+            self._applied += 1
+        return self._sections
+
+    def exchange_ids(self, part: slice) -> set[str]:
+        ordinals = range(len(self._rows))[part]
+        return {key for ordinal in ordinals for key in exchange_ids(self.at(ordinal))}
 
 
 def newest_split(connection: Connection, filters: Filters, kind: str) -> SplitReason | None:
@@ -84,8 +126,8 @@ def newest_split(connection: Connection, filters: Filters, kind: str) -> SplitRe
     query = query.where(records.c.split_kind == kind, *conditions(filters))
     newest = query.order_by(trajectories.c.updated_at.desc(), records.c.ordinal.desc()).limit(1)
     for key, ordinal in connection.execute(newest):
-        layouts = _unpatched(_stored_layouts(connection, [key])[key])
-        return decode_split(next(islice(layouts, ordinal, None)))
+        rows = [{"layout": layout} for layout in _stored_layouts(connection, key)]
+        return decode_split(_Layouts(rows).at(ordinal))
     return None
 
 
@@ -151,7 +193,7 @@ def _replace(write: Write, current: sa.Row[Any], rows: list[RecordRow]) -> dict[
     """Put these records in place of the stored ones. Return what changes in the trajectory."""
     connection, key = write.connection, current.id
     values = {"record_count": len(rows), "built_revision": current.exchanges_revision}
-    if differ := _stored_layouts(connection, [key])[key] != [row["layout"] for row in rows]:
+    if differ := _stored_layouts(connection, key) != [row["layout"] for row in rows]:
         connection.execute(records.delete().where(records.c.trajectory_id == key))
         if rows:
             connection.execute(records.insert().values(trajectory_id=key), rows)
@@ -178,20 +220,6 @@ def mark_stale(write: Write, *where: sa.ColumnElement[bool]) -> None:
     write.connection.execute(trajectories.update().where(*where).values(stale=True))
 
 
-def _stored_layouts(connection: Connection, ids: Sequence[str]) -> dict[str, list[bytes]]:
-    owner, layouts = records.c.trajectory_id, {key: list[bytes]() for key in ids}
-    query = sa.select(owner, records.c.layout).where(owner.in_(ids))
-    for key, layout in connection.execute(query.order_by(owner, records.c.ordinal)):
-        layouts[key].append(layout)
-    return layouts
-
-
-def _unpatched(layouts: list[bytes]) -> Iterator[Sections]:
-    sections: Sections = {}
-    for layout in layouts:
-        previous, sections = sections, {}
-        for name, patch in unpack(layout).items():
-            buffer = bytearray(previous.get(name, b""))
-            apply_patch(buffer, patch)
-            sections[name] = bytes(buffer)
-        yield sections
+def _stored_layouts(connection: Connection, key: str) -> list[bytes]:
+    query = sa.select(records.c.layout).filter_by(trajectory_id=key)
+    return list(connection.scalars(query.order_by(records.c.ordinal)))

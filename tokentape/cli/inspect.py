@@ -73,10 +73,8 @@ def show(
         built = make_reader(settings, database).read(name)
         if built is None:
             raise CommandError(f"There is no trajectory {name!r}. See: tokentape list")
-        with database.reading() as connection:
-            exchanges = queries.list_exchanges(connection, built.trajectory.id)
-    tree = main_conversation(exchanges)
-    speller = Speller(partial(token_bytes, make_tokenizers(settings)), exchanges)
+    tree = main_conversation(list(built.exchanges.values()))
+    speller = Speller(partial(token_bytes, make_tokenizers(settings)), built)
     if as_json:
         branches = [_branch_json(branch) for branch in (tree.walk() if tree else ())]
         records = [_record_json(r, speller if settings.tokens else None) for r in built.records]

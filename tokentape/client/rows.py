@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, SupportsFloat, TypeVar
 
-from tokentape.client.tokenizing import Options, built_records, one_model, tokenizers_for
-from tokentape.formats.registry import Format, FormatOptions, Shaper
+from tokentape.client.tokenizing import Options, built_outlines, one_model, tokenizers_for
+from tokentape.formats.registry import Format, FormatOptions, Shaper, held_whole
 from tokentape.formats.selection import Baseline, Caveat, Include, TrajectoryData, named
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
-from tokentape.model.record import Record, labelled
+from tokentape.model.record import LazyRecords, Record, labelled
 from tokentape.model.trajectory import TrajectoryInfo
+from tokentape.tokenization.outlines import Outline
 
 _Name = TypeVar("_Name", Format, Include, Caveat)
 
@@ -66,21 +67,29 @@ def to_rows(
     baseline = Baseline.of(rewards) if as_group else None
     rows, shaper = Rows(), Shaper(chosen)
     for info, (_, exchanges) in zip(infos, members, strict=True):
-        if given is None and chosen.format is not Format.EXCHANGES:
-            records = built_records(exchanges, tokenizers)
-        else:
-            records = [record for record in given or () if record.trajectory_id == info.id]
-        source = TrajectoryData(info, labelled(records, info))
-        source.exchanges = {exchange.id: exchange for exchange in exchanges}
+        source = TrajectoryData(info, [], {exchange.id: exchange for exchange in exchanges})
+        if given is not None:
+            source.records = labelled([r for r in given if r.trajectory_id == info.id], info)
+        elif chosen.format is not Format.EXCHANGES:
+            source.records = _lazily(built_outlines(exchanges, tokenizers), source)
         if baseline and info.reward is not None:
             source.advantage = baseline.advantage(
                 float(info.reward), scaled=chosen.scale_advantages
             )
         shaped = shaper.shape(source)
-        rows += shaped.rows
+        rows += map(held_whole, shaped.rows)
         rows.left_out.update(named(shaped.left_out))
         rows.caveats.update(named(shaped.caveats))
     return rows
+
+
+def _lazily(outlines: list[Outline], source: TrajectoryData) -> LazyRecords:
+    return LazyRecords(
+        source.trajectory,
+        len(outlines),
+        lambda ordinal: outlines[ordinal].assemble(source.exchanges),
+        lambda ordinal: outlines[ordinal].head,
+    )
 
 
 def names_in(include: Collection[str]) -> frozenset[str]:

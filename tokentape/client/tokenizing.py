@@ -9,12 +9,12 @@ from typing import Any, TypedDict
 
 from tokentape.client.errors import HistoryError, advised
 from tokentape.client.record import Record
-from tokentape.model import record
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.histories.tree import History, Tree
-from tokentape.tokenization.records import build_records
+from tokentape.tokenization.outlines import Outline
+from tokentape.tokenization.records import build_outlines
 from tokentape.tokenization.templates.catalog import Tokenizers
 
 # With these, a record has the served prompt, whatever template was asked for.
@@ -71,16 +71,16 @@ def checked_tree(exchanges: Sequence[Exchange]) -> Tree:
     return tree
 
 
-def built_records(
+def built_outlines(
     exchanges: Sequence[Exchange], tokenizers: Tokenizers, wanted: Container[str] | None = None
-) -> list[record.Record]:
+) -> list[Outline]:
     """Build a trajectory's records as a worker does, but raise if a template is not applied."""
-    records = build_records(exchanges, tokenizers, wanted=wanted)
-    for built in records if tokenizers.overrides_requests else ():
+    outlines = build_outlines(exchanges, tokenizers, wanted=wanted)
+    for built in outlines if tokenizers.overrides_requests else ():
         if built.attribution_failure in _NOT_RENDERED:
             cause = f"The template options cannot be applied: {built.attribution_failure}."
             raise HistoryError(advised(cause, built.attribution_failure))
-    return records
+    return outlines
 
 
 def records_of(
@@ -91,14 +91,16 @@ def records_of(
 ) -> list[Record]:
     """Return the records of some of a trajectory's histories."""
     wanted = {history.id for history in histories}
-    built = {found.id: found for found in built_records(exchanges, tokenizers, wanted)}
+    built = {found.id: found for found in built_outlines(exchanges, tokenizers, wanted)}
     for history in histories:
         found, last = built.get(history.id), history.turns[-1].exchange
         if found is None or found.generations[-1].exchange_id != last.id:
             with explained():
                 tokenizers.find(last.model, last.base_model)
             raise HistoryError(f"The exchange {last.id} lacks ids, and cannot be rendered.")
-    return [Record._of(built[h.id], record_count=len(built), **labels) for h in histories]
+    by_id = {exchange.id: exchange for exchange in exchanges}
+    records = (built[history.id].assemble(by_id) for history in histories)
+    return [Record._of(record, record_count=len(built), **labels) for record in records]
 
 
 def one_model(exchanges: Iterable[Exchange], selector: str | None) -> str | None:

@@ -14,6 +14,7 @@ from tokentape.client.record import Record
 from tokentape.client.rows import RowOptions, Rows, to_rows
 from tokentape.client.tokenizing import Options, checked_tree, records_of, tokenizers_for
 from tokentape.formats.dump import dump_trajectory
+from tokentape.formats.registry import held_whole
 from tokentape.model.dump import load_exchange
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
@@ -138,7 +139,7 @@ class Trajectory:
 
     def to_json(self) -> JsonObject:
         """Return strict JSON values: one line of `tokentape export --format exchanges`."""
-        dumped = dump_trajectory(TrajectoryInfo(**self._labels()), self.exchanges)
+        dumped = held_whole(dump_trajectory(TrajectoryInfo(**self._labels()), self.exchanges))
         return dumped | dump_labels(**{name: getattr(self, name) for name in _LABELS})
 
     @classmethod

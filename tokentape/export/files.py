@@ -15,8 +15,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tokentape.formats.registry import Format
-from tokentape.model import jsonio
+from tokentape.formats.registry import Format, json_parts
 from tokentape.model.jsonio import JsonObject
 
 MANIFEST = "manifest.json"
@@ -149,7 +148,8 @@ class CheckedFile(io.RawIOBase):
         return len(data)
 
     def write_line(self, row: JsonObject) -> None:
-        self.write(jsonio.dumps_strict(row) + b"\n")
+        for part in chain(json_parts(row), [b"\n"]):
+            self.write(part)
         self.rows += 1
 
     def describe(self) -> JsonObject:

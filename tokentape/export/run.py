@@ -21,6 +21,7 @@ from tokentape.capture_store.database import StoreError
 from tokentape.capture_store.export_cursors import Cursor, ExportMark, scan
 from tokentape.capture_store.locks import Mode
 from tokentape.capture_store.pruning import PRUNING_LOCK
+from tokentape.capture_store.records import NO_RECORD
 from tokentape.export import files
 from tokentape.export.files import MANIFEST, CheckedFile, ExportError, FileType, open_folder
 from tokentape.formats.registry import Format, FormatOptions, Shaper
@@ -215,7 +216,7 @@ class _Run:
             return True
         # Its tokenizer may have turned up. Only building tells whether that changes its records.
         try:
-            built = self._reader.read(row.id)
+            built = self._reader.read(row.id, NO_RECORD)
         except BuildPendingError:
             return False
         return built is None or bool(built.trajectory.revision == row.revision)
@@ -229,16 +230,18 @@ class _Run:
             # If only its group has changed, the new advantage still needs a higher revision.
             revision = seen if seen > written_revision else fresh_revision
             source.trajectory = replace(source.trajectory, revision=revision)
-            shaped = self._shaper.shape(source)
-            entry = {"trajectory_id": name, "revision": revision, "rows": len(shaped.rows)}
+            shaped, count = self._shaper.shape(source), 0
+            for row in shaped.rows:
+                count += 1
+                result.models.update([row["model"]] if row.get("model") else [])
+                yield row
+            entry = {"trajectory_id": name, "revision": revision, "rows": count}
             index.write_line(entry | {"left_out": dict(shaped.left_out), "withdrawn": None})
             self._mark(ExportMark(name, seen, revision, source.advantage))
             result.trajectories += 1
-            result.rows += len(shaped.rows)
+            result.rows += count
             result.left_out.update(shaped.left_out)
             result.caveats.update(shaped.caveats)
-            result.models.update(row["model"] for row in shaped.rows if row.get("model"))
-            yield from shaped.rows
 
     def _withdraw(self, index: CheckedFile) -> None:
         """Tell of trajectories whose rows no longer hold, even if this very run wrote them."""

@@ -13,10 +13,12 @@ from tokentape.model.messages import text_of
 
 
 def art_rows(given: Material) -> list[JsonObject]:
-    source, records = given.source, given.records
-    if not records:
+    source, models, trained = given.source, [], set()
+    for record in given.records:
+        models.append(record.model)
+        trained |= {(g.exchange_id, g.index) for g in record.generations if g.trained}
+    if not models:
         return []
-    trained = {(g.exchange_id, g.index) for r in records for g in r.generations if g.trained}
     calls: dict[str, list[JsonObject]] = {"chat_completions": [], "completions": []}
     for exchange in source.exchanges.values():
         if generations := [g for g in exchange.generations if (exchange.id, g.index) in trained]:
@@ -29,7 +31,7 @@ def art_rows(given: Material) -> list[JsonObject]:
         key: jsonio.dumps_strict(value).decode() if isinstance(value, dict | list) else value
         for key, value in info.metadata.items()
     }
-    labels = {"model": records[0].model, "metrics": info.metrics, "metadata": metadata}
+    labels = {"model": models[0], "metrics": info.metrics, "metadata": metadata}
     return [labels | {"exchanges": calls}]
 
 

@@ -35,9 +35,12 @@ class IncomingTrajectory:
 
 
 def dump_trajectory(info: TrajectoryInfo, exchanges: Iterable[Exchange]) -> JsonObject:
-    """Return what `tokentape import` and `POST /api/v1/import` read."""
+    """Return what `tokentape import` and `POST /api/v1/import` read.
+
+    Its exchanges are an iterator, since each repeats the conversation so far.
+    """
     labels = {name: getattr(info, name) for name in _LABELS}
-    return {"trajectory_id": info.id, **labels, "exchanges": list(map(dump_exchange, exchanges))}
+    return {"trajectory_id": info.id, **labels, "exchanges": map(dump_exchange, exchanges)}
 
 
 def load_trajectory(dumped: JsonObject) -> IncomingTrajectory:

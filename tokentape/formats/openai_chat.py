@@ -41,7 +41,7 @@ def chat_rows(
     replies = [node for node in nodes.values() if not (node.has_failed or node.sample.is_raw)]
     if not replies:
         left_out[LeftOut.NO_RECORDS] += 1
-    ends = (r.generations[-1] for r in source.records if r.purpose == REPLACED_RETRY)
+    ends = (r.generations[-1] for r in source.heads() if r.purpose == REPLACED_RETRY)
     replaced = {(last.exchange_id, last.index) for last in ends}
     purposes = {
         node: REPLACED_RETRY

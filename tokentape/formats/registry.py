@@ -4,10 +4,11 @@ In `columns`, a string names a type ("json" is any value, as text), `[x]` is a l
 dict is a struct.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import islice
 from typing import Self
 
 from tokentape.formats import tokens
@@ -26,6 +27,7 @@ from tokentape.formats.selection import (
     caveats_of,
     select,
 )
+from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import column_text
 from tokentape.model.record import Record
@@ -150,7 +152,9 @@ class Format(StrEnum):
         chat_rows(given.source, given.wanted, given.left_out)
     ))
     EXCHANGES = "exchanges", Shape(Takes.CALLS, lambda given: [
-        dump_trajectory(given.source.trajectory, given.source.exchanges.values())
+        dump_trajectory(given.source.trajectory, map(
+            given.source.exchanges.__getitem__, given.source.exchanges
+        ))
     ])
     # fmt: on
 
@@ -180,11 +184,17 @@ class FormatOptions:
 
 @dataclass(slots=True)
 class Shaped:
-    rows: list[JsonObject]
-    """Token lists are numpy arrays."""
-    left_out: Counter[LeftOut]
-    caveats: Counter[Caveat]
+    """A trajectory's rows. They are made as they are taken, and the rest counts up to there."""
+
+    rows: Iterator[JsonObject] = field(default_factory=lambda: iter(()))
+    """Token lists are numpy arrays. A list that is too long to hold is an iterator."""
+    left_out: Counter[LeftOut] = field(default_factory=Counter)
+    caveats: Counter[Caveat] = field(default_factory=Counter)
     """Of the records that the rows hold."""
+    verdicts: list[bool] = field(default_factory=list)
+    """Whether each record so far was kept."""
+    has_more: Callable[[], bool] = bool
+    """Whether more rows may follow."""
 
 
 class Shaper:
@@ -195,51 +205,83 @@ class Shaper:
         self.model = model
         """The model of the RL rows so far."""
 
-    def shape(self, source: TrajectoryData) -> Shaped:
-        """Return a trajectory's rows. Raise FormatError if they would mix two models."""
-        shaped = Shaped([], Counter(), Counter())
-        info = source.trajectory
+    def shape(
+        self, source: TrajectoryData, delivered: int = 0, verdicts: Iterable[bool] = ()
+    ) -> Shaped:
+        """Return a trajectory's rows. They raise FormatError if they would mix two models.
+
+        The first `delivered` are skipped. With the `verdicts` from then, they are not even made.
+        """
+        format, wanted, info = self.options.format, self.options.wanted, source.trajectory
+        shaped = Shaped()
+        if reason := _why_not(source, format):
+            shaped.left_out[reason] += 1
+            return shaped
+        if wanted.takes is Takes.CALLS:
+            # These rows only refer to the calls, and the first page counts all that is left out.
+            counts = Counter() if delivered else shaped.left_out
+            rest = deque(
+                islice(format.shape.rows(Material(source, wanted, (), counts)), delivered, None)
+            )
+            rows: Iterable[JsonObject] = (rest.popleft() for _ in range(len(rest)))
+            shaped.has_more = lambda: bool(rest)
+        else:
+            shaped.verdicts += islice(verdicts, len(source.records))
+            given = Material(source, wanted, self._select(source, shaped), shaped.left_out)
+            rows = islice(format.shape.rows(given), max(delivered - sum(shaped.verdicts), 0), None)
+            shaped.has_more = lambda: len(shaped.verdicts) < len(source.records)
         labels = {"trajectory_id": info.id, "revision": info.revision}
         labels |= {"run": info.run, "group": info.group, "reward": info.reward}
-        if self.options.format.is_rl:
+        if format.is_rl:
             labels["advantage"] = source.advantage
-        if self.options.format is Format.ART and info.reward is None:
+        if format is Format.ART and info.reward is None:
             del labels["reward"]  # ART refuses null, and a judge may score the trajectory later.
-        shaped.rows = [row | labels for row in self._rows(source, shaped.left_out, shaped.caveats)]
+        shaped.rows = (row | labels for row in rows)
         return shaped
 
-    def _rows(
-        self, source: TrajectoryData, left_out: Counter[LeftOut], caveats: Counter[Caveat]
-    ) -> list[JsonObject]:
-        format, wanted = self.options.format, self.options.wanted
-        records = []
-        if source.trajectory.set_aside and format is not Format.EXCHANGES:
-            left_out[LeftOut.SET_ASIDE] += 1
-            return []
-        if source.is_pending:
-            left_out[LeftOut.BUILD_PENDING] += 1
-            return []
-        if wanted.takes is not Takes.CALLS:
-            if reason := _why_not(source, format):
-                left_out[reason] += 1
-                return []
-            records = list(select(source, wanted, left_out))
-        if format.is_rl:
-            self._check_models(records)
-            caveats.update(caveat for record in records for caveat in caveats_of(record))
-        return list(format.shape.rows(Material(source, wanted, records, left_out)))
+    def _select(self, source: TrajectoryData, shaped: Shaped) -> Iterator[Record]:
+        for record in select(source, self.options.wanted, shaped.left_out, shaped.verdicts):
+            if self.options.format.is_rl:
+                self._check_model(column_text(record.model) or "")
+                shaped.caveats.update(caveats_of(record))
+            yield record
 
-    def _check_models(self, records: list[Record]) -> None:
-        for model in (column_text(record.model) or "" for record in records):
-            if self.model not in (None, model):
-                raise FormatError(
-                    f"The format {self.options.format} takes one model's tokens, and there are "
-                    f"{self.model!r} and {model!r}. Choose one with the model filter (--model)."
-                )
-            self.model = model
+    def _check_model(self, model: str) -> None:
+        if self.model not in (None, model):
+            raise FormatError(
+                f"The format {self.options.format} takes one model's tokens, and there are "
+                f"{self.model!r} and {model!r}. Choose one with the model filter (--model)."
+            )
+        self.model = model
+
+
+def json_parts(row: JsonObject) -> Iterator[bytes]:
+    """Write a row as JSON, taking from its iterators one item at a time."""
+    if not any(isinstance(value, Iterator) for value in row.values()):
+        yield jsonio.dumps_strict(row)
+        return
+    for place, (name, value) in enumerate(row.items()):
+        yield b"%b%b:" % (b"," if place else b"{", jsonio.dumps(name))
+        if isinstance(value, Iterator):
+            yield b"["
+            yield from (b"," * bool(n) + jsonio.dumps_strict(item) for n, item in enumerate(value))
+            yield b"]"
+        else:
+            yield jsonio.dumps_strict(value)
+    yield b"}"
+
+
+def held_whole(row: JsonObject) -> JsonObject:
+    return {name: list(v) if isinstance(v, Iterator) else v for name, v in row.items()}
 
 
 def _why_not(source: TrajectoryData, format: Format) -> LeftOut | None:
+    if source.trajectory.set_aside and format is not Format.EXCHANGES:
+        return LeftOut.SET_ASIDE
+    if source.is_pending:
+        return LeftOut.BUILD_PENDING
+    if format.shape.takes is Takes.CALLS:
+        return None
     if format.is_rl and source.trajectory.has_gap:
         return LeftOut.GAP
     if not source.records:

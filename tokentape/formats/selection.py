@@ -6,7 +6,7 @@ passes its shared turns on to the next one, and never trains a turn twice.
 
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
 
@@ -17,7 +17,7 @@ from tokentape.engines.base import version_names
 from tokentape.model.exchange import GRAMMAR, Exchange
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.names import column_text
-from tokentape.model.record import REPLACED_RETRY, Record, TokenFlag
+from tokentape.model.record import REPLACED_RETRY, LazyRecords, Record, RecordHead, TokenFlag
 from tokentape.model.trajectory import TrajectoryInfo
 
 
@@ -101,10 +101,14 @@ class TrajectoryData:
     trajectory: TrajectoryInfo
     records: Sequence[Record]
     exchanges: Mapping[str, Exchange] = field(default_factory=dict)
-    """By id, oldest first. Every format but `records` needs them."""
+    """By id, oldest first."""
     advantage: float | None = None
     is_pending: bool = False
     """Whether it has no records only because they are not built yet."""
+
+    def heads(self) -> Iterator[Record | RecordHead]:
+        records = self.records
+        return records.heads() if isinstance(records, LazyRecords) else iter(records)
 
 
 @dataclass(slots=True)
@@ -113,22 +117,37 @@ class Material:
 
     source: TrajectoryData
     wanted: Wanted
-    records: Sequence[Record]
-    """Those that `select` kept."""
+    records: Iterable[Record]
+    """Those that `select` keeps. They come once, one at a time."""
     left_out: Counter[LeftOut]
 
 
-def select(source: TrajectoryData, wanted: Wanted, left_out: Counter[LeftOut]) -> Iterator[Record]:
-    """Yield the records that are kept, each with the generations that it trains marked so."""
-    taken: set[GenerationKey] = set()
-    for record in source.records:
-        generations = []
+def select(
+    source: TrajectoryData,
+    wanted: Wanted,
+    left_out: Counter[LeftOut],
+    verdicts: list[bool] | None = None,
+) -> Iterator[Record]:
+    """Yield the records that are kept, each with the generations that it trains marked so.
+
+    `verdicts` says which records so far were kept. This goes on after them, and adds to it.
+    """
+    verdicts = [] if verdicts is None else verdicts
+    taken: set[GenerationKey] = {
+        (generation.exchange_id, generation.index)
+        for is_kept, head in zip(verdicts, source.heads(), strict=False)
+        for generation in (head.generations if is_kept else ())
+    }
+    for ordinal in range(len(verdicts), len(source.records)):
+        record, generations = source.records[ordinal], []
         for generation in record.generations:
             is_free = (generation.exchange_id, generation.index) not in taken
             trained = is_free and _is_wanted(source, generation.exchange_id, wanted)
             generations.append(replace(generation, trained=trained))
         kept = replace(record, generations=generations)
-        if reason := _why_not(kept, source, wanted):
+        reason = _why_not(kept, source, wanted)
+        verdicts.append(reason is None)
+        if reason:
             left_out[reason] += 1
         else:
             taken |= {(g.exchange_id, g.index) for g in generations}

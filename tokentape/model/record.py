@@ -1,8 +1,9 @@
 """A record: one tokenized history, which is what a trainer reads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntFlag, StrEnum
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -145,7 +146,48 @@ class Record:
         }
 
 
+class RecordHead(NamedTuple):
+    """What can be told of a record without its tokens."""
+
+    id: str
+    purpose: str | None
+    split_reason: SplitReason | None
+    generations: list[RecordGeneration]
+    """Only where each lies, and whether it is trained."""
+    token_count: int
+    loss_token_count: int
+
+
+@dataclass(frozen=True, slots=True)
+class LazyRecords(Sequence[Record]):
+    """A trajectory's records, each assembled when it is asked for and not kept.
+
+    Those of a rollout that splits on every turn are quadratic together.
+    """
+
+    trajectory: TrajectoryInfo
+    length: int
+    assemble: Callable[[int], Record]
+    head: Callable[[int], RecordHead]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, ordinal: Any) -> Any:
+        return _labelled(self.assemble(range(self.length)[ordinal]), self.trajectory, self.length)
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self.__getitem__, range(self.length))
+
+    def heads(self) -> Iterator[RecordHead]:
+        return map(self.head, range(self.length))
+
+
 def labelled(records: Sequence[Record], info: TrajectoryInfo) -> list[Record]:
     """Return all the records of a trajectory with its labels."""
+    return [_labelled(record, info, len(records)) for record in records]
+
+
+def _labelled(record: Record, info: TrajectoryInfo, count: int) -> Record:
     labels = {name: getattr(info, name) for name in ("run", "group", "reward", "revision")}
-    return [replace(r, trajectory_id=info.id, record_count=len(records), **labels) for r in records]
+    return replace(record, trajectory_id=info.id, record_count=count, **labels)

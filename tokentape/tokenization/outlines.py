@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tokentape.engines.samples import Sample
 from tokentape.model.exchange import Exchange, Experts, Generation, Logprobs, TokenIds, are_known
-from tokentape.model.record import Flags, Record, RecordGeneration, Span, TokenFlag
+from tokentape.model.record import Flags, Record, RecordGeneration, RecordHead, Span, TokenFlag
 from tokentape.model.split import SplitReason
 from tokentape.tokenization.histories.tree import History
 
@@ -117,6 +117,11 @@ class Outline:
     def loss_token_count(self) -> int:
         trained = [(max(g.start, 1), max(g.end, 1)) for g in self.generations if g.trained]
         return self.runs.flagged(TokenFlag.SAMPLED, trained)
+
+    @property
+    def head(self) -> RecordHead:
+        counts = (self.runs.length, self.loss_token_count)
+        return RecordHead(self.id, self.purpose, self.split_reason, self.generations, *counts)
 
     def assemble(self, exchanges: Mapping[str, Exchange]) -> Record:
         placed = [

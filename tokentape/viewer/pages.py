@@ -1,6 +1,6 @@
 """The viewer's pages, each from its request to its template."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass
 
 from starlette.exceptions import HTTPException
@@ -13,7 +13,6 @@ from tokentape.capture_store.naming import namesakes, of_run
 from tokentape.capture_store.overview import collect_stats
 from tokentape.capture_store.records import Built, newest_split, stale_ids
 from tokentape.formats.selection import Baseline
-from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import as_object, objects
 from tokentape.model.record import TokenFlag
 from tokentape.preserve.notes import upstream_request
@@ -37,7 +36,7 @@ class PageData:
     """Brings every call answered so far into the database, or raises StoreError."""
     token_bytes: TokenBytes
 
-    def trajectory(self, name: str, run: str | None) -> tuple[Built, list[Exchange]]:
+    def trajectory(self, name: str, run: str | None) -> Built:
         """Without a run, an id means its own trajectory, since that is how pages link to one."""
         with self.database.reading() as connection:
             rows = namesakes(connection, name)
@@ -45,8 +44,7 @@ class PageData:
         built = self.records.read(row.id) if row else None
         if built is None:
             raise HTTPException(404, f"There is no trajectory {name!r}.")
-        with self.database.reading() as connection:
-            return built, queries.list_exchanges(connection, built.trajectory.id)
+        return built
 
     def catch_up(self, behind: Iterable[str]) -> None:
         """Build records for as long as a person will wait. Pages mark the rest as pending."""
@@ -161,7 +159,8 @@ def show_group(request: Request) -> Response:
 def show_trajectory(request: Request) -> Response:
     query = Query(request, "branch")
     number = query.get("branch") or 1
-    built, exchanges = source_of(request).trajectory(request.path_params["id"], query.get("run"))
+    built = source_of(request).trajectory(request.path_params["id"], query.get("run"))
+    exchanges, heads = list(built.exchanges.values()), list(built.records.heads())
     tree = main_conversation(exchanges)
     branches = list(tree.walk()) if tree else []
     if number > max(len(branches), 1):
@@ -177,16 +176,16 @@ def show_trajectory(request: Request) -> Response:
         request,
         "trajectory",
         info=built.trajectory,
-        records=built.records,
+        records=heads,
         exchanges=exchanges,
-        numbers=_numbers(exchanges),
+        numbers=_numbers(built.exchanges),
         tree=tree,
         branch=branch,
         tools=[as_object(tool.get("function")) or tool for tool in tools],
         # Each reply's tokens, in the first record that holds them.
         places={
             (placed.exchange_id, placed.index): (record, placed)
-            for record in reversed(built.records)
+            for record in reversed(heads)
             for placed in record.generations
         },
     )
@@ -194,11 +193,12 @@ def show_trajectory(request: Request) -> Response:
 
 def show_record(request: Request) -> Response:
     source, name = source_of(request), request.path_params["record"]
-    built, exchanges = source.trajectory(request.path_params["id"], request.query_params.get("run"))
-    record = next((record for record in built.records if record.id == name), None)
-    if record is None:
+    built = source.trajectory(request.path_params["id"], request.query_params.get("run"))
+    heads = list(built.records.heads())
+    number = next((n for n, head in enumerate(heads, 1) if head.id == name), None)
+    if number is None:
         raise HTTPException(404, f"This trajectory has no record {name!r}.")
-    speller = Speller(source.token_bytes, exchanges)
+    record, speller = built.records[number - 1], Speller(source.token_bytes, built)
     texts = speller.texts(record)
     tokens = {
         "ids": record.token_ids,
@@ -208,17 +208,18 @@ def show_record(request: Request) -> Response:
         "flag_bits": {flag.name: flag.value for flag in TokenFlag},
         "loss": record.loss_mask,
         "stretches": [astuple(stretch) for stretch in stretches(record)],
-        "calls": _numbers(exchanges),
+        "calls": _numbers(built.exchanges),
         "split": record.split_reason and record.split_reason.token,
     }
     return render(
         request,
         "record",
         info=built.trajectory,
-        records=built.records,
+        records=heads,
+        number=number,
         record=record,
         tokens=tokens,
-        parting=speller.parting(record, built.records),
+        parting=speller.parting(record),
     )
 
 
@@ -233,8 +234,8 @@ def show_exchange(request: Request) -> Response:
     )
 
 
-def _numbers(exchanges: Sequence[Exchange]) -> dict[str, int]:
-    return {exchange.id: number for number, exchange in enumerate(exchanges, 1)}
+def _numbers(exchange_ids: Iterable[str]) -> dict[str, int]:
+    return {key: number for number, key in enumerate(exchange_ids, 1)}
 
 
 def _shared_opening(conversations: list[list[Step]]) -> list[Step]:

@@ -14,7 +14,7 @@ from tokentape.capture_store.overview import Listed, Problem, Topic
 from tokentape.capture_store.records import Built
 from tokentape.model import jsonio
 from tokentape.model.names import counted, printable
-from tokentape.model.record import Record
+from tokentape.model.record import Record, RecordHead
 from tokentape.viewer import problems
 from tokentape.viewer.conversations import Branch, Step
 from tokentape.viewer.text import (
@@ -75,7 +75,7 @@ def summary(built: Built) -> list[Text]:
     labels = [(name, value) for name, value in facts.items() if value]
     for source, values in (("metrics", info.metrics), ("metadata", info.metadata)):
         labels += [(f"{source}.{name}", _one_line(value)) for name, value in values.items()]
-    for place, record in enumerate(built.records, 1):
+    for place, record in enumerate(built.records.heads(), 1):
         labels.append((f"record {place}", _record_facts(record)))
     lines = [_line(info.id, "bold")]
     width = max(len(name) for name, _ in labels)
@@ -105,7 +105,7 @@ def tokens(records: Sequence[Record], speller: Speller, *, full: bool) -> list[T
         lines += [Text(), _line(f"Record {place}: {record.id}", "bold underline")]
         if record.attribution_failure:
             lines.append(_advice(Problem(Topic.ATTRIBUTION, record.attribution_failure)))
-        if parting := speller.parting(record, records):
+        if parting := speller.parting(record):
             lines += [
                 _advice(Problem(Topic.SPLIT, parting.kind), parting.advice),
                 *_parting(parting),
@@ -144,8 +144,8 @@ def _one_line(value: object) -> str:
     return value if isinstance(value, str) else jsonio.dumps(value).decode()
 
 
-def _record_facts(record: Record) -> str:
-    facts = [f"{record.loss_mask.sum():,} of {counted(len(record.token_ids), 'token')} trained"]
+def _record_facts(record: RecordHead) -> str:
+    facts = [f"{record.loss_token_count:,} of {counted(record.token_count, 'token')} trained"]
     if split := record.split_reason:
         facts.append(f"split at {split.token:,}: {words(split.kind)}")
     return ", ".join([*facts, words(record.purpose)] if record.purpose else facts)

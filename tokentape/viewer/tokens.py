@@ -1,10 +1,10 @@
 """A record's tokens as people read them: in labelled stretches, and beside the record they left."""
 
 import codecs
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from tokentape.model.exchange import Exchange
+from tokentape.capture_store.records import Built
 from tokentape.model.record import Record
 from tokentape.model.split import SplitKind
 
@@ -60,9 +60,9 @@ def stretches(record: Record) -> list[Stretch]:
 class Speller:
     """Spells the tokens of one trajectory's records. None means that there is no tokenizer."""
 
-    def __init__(self, token_bytes: TokenBytes, exchanges: Sequence[Exchange]) -> None:
-        self._token_bytes = token_bytes
-        self._exchanges = {exchange.id: exchange for exchange in exchanges}
+    def __init__(self, token_bytes: TokenBytes, built: Built) -> None:
+        self._token_bytes, self._built = token_bytes, built
+        self._numbers = {head.id: number for number, head in enumerate(built.records.heads(), 1)}
 
     def texts(self, record: Record) -> list[str] | None:
         """A character that spans tokens goes to the last of them, and the others are empty."""
@@ -70,29 +70,24 @@ class Speller:
         decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         return None if pieces is None else [decoder.decode(piece) for piece in pieces]
 
-    def parting(self, record: Record, records: Sequence[Record]) -> Parting | None:
+    def parting(self, record: Record) -> Parting | None:
         split = record.split_reason
         if split is None:
             return None
         part = slice(max(split.token - _BEFORE_SPLIT, 0), split.token + _AFTER_SPLIT)
-        numbers = {one.id: number for number, one in enumerate(records, 1)}
 
-        def side(number: int) -> Side:
-            pieces = self._pieces(records[number - 1], part)
+        def side(one: Record) -> Side:
+            pieces = self._pieces(one, part)
             texts = (
                 None if pieces is None else [p.decode(errors="backslashreplace") for p in pieces]
             )
-            return Side(number, records[number - 1].token_ids[part].tolist(), texts)
+            return Side(self._numbers[one.id], one.token_ids[part].tolist(), texts)
 
-        sides = side(numbers[split.record_id]), side(numbers[record.id])
+        sides = side(self._built.records[self._numbers[split.record_id] - 1]), side(record)
         return Parting(split.kind, split.advice, part.start, split.token, sides)
 
     def _pieces(self, record: Record, part: slice) -> list[bytes] | None:
-        # A trajectory may have been merged or deleted since its records were read.
-        known = (self._exchanges.get(placed.exchange_id) for placed in record.generations)
-        exchange = next(filter(None, known), None)
-        if exchange is None:
-            return None
+        exchange = self._built.exchanges[record.generations[0].exchange_id]
         return self._token_bytes(
             exchange.model, exchange.base_model, record.token_ids[part].tolist()
         )

@@ -61,15 +61,14 @@ class Builder:
         self._lock = threading.Lock()
         self._slots = threading.Semaphore(AT_ONCE)
 
-    def update(
-        self, key: str, patience: float = LIMIT_SECONDS, *, waits_again: bool = True
-    ) -> Draft | None:
+    def update(self, key: str, patience: float | None = None) -> Draft | None:
         """Wait until a trajectory is not stale, or raise BuildPendingError.
 
         If calls came during the build, return what was built: it has all those from before.
-        `waits_again` is whether to wait for a build that has already kept a reader waiting.
+        With `patience`, wait only that many seconds, and not at all for a build that a reader has
+        already given up on.
         """
-        deadline, asked_at = time.monotonic() + patience, None
+        deadline, asked_at = time.monotonic() + (patience or LIMIT_SECONDS), None
         while True:
             with self.database.reading() as connection:
                 if (state := leases.state(connection, key)) is None:
@@ -79,7 +78,7 @@ class Builder:
             is_slow = state.held_seconds > 0 and state.note == leases.UNDER_WAY
             if state.is_pausing and state.held_seconds > _SHORT_PAUSE_SECONDS:
                 raise _pending(key, f"It will be tried again, after: {state.note}")
-            if is_slow and (left <= 0 or not waits_again):
+            if is_slow and (left <= 0 or patience):
                 raise _pending(key, leases.UNDER_WAY)
             if left <= 0:
                 with self.database.writing() as write:

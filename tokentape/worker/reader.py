@@ -1,8 +1,8 @@
 """Reading records that are never stale."""
 
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 from itertools import chain, islice
 
@@ -11,13 +11,18 @@ import sqlalchemy as sa
 from tokentape.capture_store import leases, queries
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.queries import Position
-from tokentape.capture_store.records import Built, StoredRecords, has_current_records, read_draft
+from tokentape.capture_store.records import (
+    EVERY_RECORD,
+    Built,
+    fetch_built,
+    has_current_records,
+    read_draft,
+)
 from tokentape.capture_store.schema import trajectories
 from tokentape.formats.registry import Format, FormatOptions
 from tokentape.formats.selection import Baseline, TrajectoryData
-from tokentape.model.record import labelled
 from tokentape.model.trajectory import Filters
-from tokentape.worker.builder import LIMIT_SECONDS, Builder, BuildPendingError
+from tokentape.worker.builder import Builder, BuildPendingError
 
 _REMEMBERED_GROUPS = 4096
 
@@ -49,11 +54,17 @@ _RETRY_WAIT_SECONDS = 1.0
 
 
 class RecordReader:
-    def __init__(self, builder: Builder, patience: float = LIMIT_SECONDS) -> None:
-        """`patience` is for how many seconds a read waits for one trajectory's records."""
-        self.database, self._builder, self._patience = builder.database, builder, patience
+    def __init__(
+        self,
+        builder: Builder,
+        patience: float | None = None,
+        waiting: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        """A read waits for a build inside `waiting()`, with `patience` as in `Builder.update`."""
+        self.database, self._builder = builder.database, builder
+        self._patience, self._waiting = patience, waiting
 
-    def read(self, name: str, *, waits_again: bool = True) -> Built | None:
+    def read(self, name: str, part: slice = EVERY_RECORD) -> Built | None:
         """Return a trajectory's records, having them built first if they are behind.
 
         Raise BuildPendingError if there are none of its present calls yet.
@@ -65,11 +76,12 @@ class RecordReader:
                     return None
                 is_fresh = info.record_count is not None
                 if is_fresh or (pending and has_current_records(connection, info.id)):
-                    return Built(info, StoredRecords(connection, [info.id]).of(info.id)[0])
+                    return fetch_built(connection, [info], part)[0]
             if pending:
                 raise pending
             try:
-                draft = self._builder.update(info.id, self._patience, waits_again=waits_again)
+                with self._waiting():
+                    draft = self._builder.update(info.id, self._patience)
             except BuildPendingError as error:
                 draft, pending = None, error
             if draft:
@@ -86,17 +98,18 @@ class RecordReader:
             with self.database.reading() as connection:
                 state = leases.state(connection, key)
             if state and not state.is_pausing:
-                with suppress(TimeoutError):
+                with suppress(TimeoutError), self._waiting():
                     self._builder.start(key).result(left)
 
     def sources(
         self, ids: Iterable[str], options: FormatOptions, baselines: Baselines
     ) -> Iterator[TrajectoryData | None]:
         """Yield what each trajectory's rows in this format are made from, or None if it is gone."""
-        rest = iter(ids)
-        while batch := list(islice(rest, _READ_TOGETHER)):
+        rest, size = iter(ids), 1
+        while batch := list(islice(rest, size)):
+            size = min(size * 2, _READ_TOGETHER)  # A short page must not fetch what it leaves.
             is_dump = options.format is Format.EXCHANGES
-            for source in self._dumps(batch) if is_dump else self._with_records(batch, options):
+            for source in self._dumps(batch) if is_dump else self._with_records(batch):
                 if source:
                     info = source.trajectory
                     source.advantage = baselines.advantage(info.run, info.group, info.reward)
@@ -124,41 +137,20 @@ class RecordReader:
     def _dumps(self, ids: list[str]) -> Iterator[TrajectoryData | None]:
         with self.database.reading() as connection:
             infos = {info.id: info for info in queries.get_trajectories(connection, ids)}
-            exchanges_of = queries.fetch_exchanges(connection, ids)
+            exchanges = queries.fetch_exchanges(connection, ids)
         for name in ids:
-            yield TrajectoryData(infos[name], [], exchanges_of(name)) if name in infos else None
+            yield TrajectoryData(infos[name], [], exchanges.pop(name)) if name in infos else None
 
-    def _with_records(
-        self, ids: list[str], options: FormatOptions
-    ) -> Iterator[TrajectoryData | None]:
+    def _with_records(self, ids: list[str]) -> Iterator[TrajectoryData | None]:
         with self.database.reading() as connection:
-            infos = queries.get_trajectories(connection, ids)
-            fresh = {info.id: info for info in infos if info.record_count is not None}
-            stored = StoredRecords(connection, list(fresh))
+            infos = {info.id: info for info in queries.get_trajectories(connection, ids)}
+            fresh = [info for info in infos.values() if info.record_count is not None]
+            stored = {built.trajectory.id: built for built in fetch_built(connection, fresh)}
         for name in ids:
-            if info := fresh.get(name):
-                records, exchanges = stored.of(name)
-                yield TrajectoryData(info, labelled(records, info), exchanges)
-            else:
-                yield self._behind(name, options)
-
-    def _behind(self, name: str, options: FormatOptions) -> TrajectoryData | None:
-        while True:
-            with self.database.reading() as connection:
-                if (before := queries.get_trajectory(connection, name)) is None:
-                    return None
             try:
-                built = self.read(name, waits_again=self._patience >= LIMIT_SECONDS)
+                built = stored.pop(name, None) or (self.read(name) if name in infos else None)
             except BuildPendingError:
                 # As it was before the wait, so that the records come under a higher revision.
-                return TrajectoryData(before, [], is_pending=True)
-            if built is None:
-                return None
-            info, records = built.trajectory, built.records
-            if options.format is Format.RECORDS:
-                return TrajectoryData(info, records)
-            with self.database.reading() as connection:
-                exchanges = queries.fetch_exchanges(connection, [info.id])(info.id)
-            # Otherwise a call has just moved to another trajectory.
-            if all(g.exchange_id in exchanges for record in records for g in record.generations):
-                return TrajectoryData(info, records, exchanges)
+                yield TrajectoryData(infos[name], [], is_pending=True)
+            else:
+                yield TrajectoryData(*built) if built else None

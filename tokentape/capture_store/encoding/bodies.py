@@ -56,16 +56,18 @@ class BodyReader:
             self._load(connection, bodies.c.exchange_id.in_(_with_bases(ids)))
         self._patches = {key: unpack(row.patches) for key, row in self._rows.items()}
         self._latest: dict[str, tuple[str, bytes]] = {}
-        self._requests: dict[tuple[str, str], ParsedRequest | None] = {}
 
     def exchanges(self, exchange_ids: Sequence[str]) -> list[Exchange]:
         arrays = {name: self._shared(exchange_ids, name) for name in codec.RESENT_ARRAYS}
+        # Parsed requests live as long as these exchanges do, and only for those based on them.
+        bases = {self._rows[key].base_id for key in exchange_ids}
+        grown = partial(self._grown, {}, bases)
         found = []
         for key in exchange_ids:
             sections: dict[str, codec.Buffer] = {**unpack(decompress(self._rows[key].own))}
             sections |= {name: views[key] for name, views in arrays.items() if key in views}
             documents = {
-                name: Document(partial(self._section, key, name), partial(self._grown, key, name))
+                name: Document(partial(self._section, key, name), partial(grown, key, name))
                 for name in codec.DOCUMENTS
                 if name in self._patches[key]
             }
@@ -96,15 +98,21 @@ class BodyReader:
         self._latest[name] = (exchange_id, data := bytes(buffer))
         return data
 
-    def _grown(self, exchange_id: str, name: str) -> JsonObject | None:
+    def _grown(
+        self,
+        requests: "dict[tuple[str, str], ParsedRequest | None]",
+        bases: set[str],
+        exchange_id: str,
+        name: str,
+    ) -> JsonObject | None:
         """Parse a request. If its base was parsed before, read only what it adds to that."""
-        base = self._requests.get((self._rows[exchange_id].base_id, name))
+        base = requests.get((self._rows[exchange_id].base_id, name))
         edit = base and as_edit(self._patches[exchange_id][name])
         request = base.edited(*edit) if base and edit else None
         # Where earlier messages change, a plain parse is faster than finding their end.
-        if base is None:
+        if base is None and exchange_id in bases:
             request = ParsedRequest.of(self._section(exchange_id, name))
-        self._requests[exchange_id, name] = request
+        requests[exchange_id, name] = request
         return request.value if request else None
 
     def _shared(self, exchange_ids: Sequence[str], name: str) -> dict[str, memoryview]:

@@ -12,7 +12,7 @@ from tokentape.engines.samples import Sample
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
 from tokentape.model.fields import Fields
-from tokentape.model.record import Record, Span, SpanKind
+from tokentape.model.record import Record, RecordGeneration, RecordHead, Span, SpanKind
 from tokentape.model.split import Remedy, SplitKind, SplitReason
 from tokentape.tokenization.outlines import Outline, Runs, place
 
@@ -63,6 +63,23 @@ def decode_record(sections: Sections, exchanges: Mapping[str, Exchange]) -> Reco
             for start, end, kind, key, index, *_ in jsonio.loads(sections["spans"])
         ],
     ).assemble(exchanges)
+
+
+def decode_head(sections: Sections, token_count: int, loss_token_count: int) -> RecordHead:
+    head = jsonio.loads(sections["head"])
+    generations = [
+        RecordGeneration(start, end, key, index, trained)
+        for key, index, start, end, trained, *_ in jsonio.loads(sections["generations"])
+    ]
+    split = decode_split(sections)
+    return RecordHead(
+        head["id"], head["purpose"], split, generations, token_count, loss_token_count
+    )
+
+
+def exchange_ids(sections: Sections) -> list[str]:
+    """Return the calls that a record is assembled from."""
+    return list(dict.fromkeys(placed[0] for placed in jsonio.loads(sections["generations"])))
 
 
 def decode_split(sections: Sections) -> SplitReason | None:
