@@ -18,8 +18,8 @@ def has_ids(tape, reply):
     return generation["prompt_token_ids"] == toy.prompt_ids(HELLO)
 
 
-@pytest.mark.parametrize("status", [401, 429, 500, 503])
-def test_a_refused_list_fails_no_call_and_is_asked_for_again(upstream, start_tape, status):
+@pytest.mark.parametrize("status", [401, 429])
+def test_a_refused_list_fails_no_call_and_is_asked_for_again(upstream, start_tape, caplog, status):
     upstream.models_status = status
     tape = start_tape(upstream=upstream.url)
 
@@ -29,6 +29,31 @@ def test_a_refused_list_fails_no_call_and_is_asked_for_again(upstream, start_tap
 
     assert (before.status_code, has_ids(tape, after)) == (200, True)
     assert tape.api("/upstreams")["data"][0]["engine"] == "vllm"
+    assert caplog.text.count(f"answered HTTP {status} when asked which engine") == 1
+
+
+@pytest.mark.parametrize("status", [500, 503])
+def test_a_failing_list_is_not_taken_for_a_server_without_ids(upstream, start_tape, caplog, status):
+    upstream.models_status = status
+    tape = start_tape(upstream=upstream.url)
+
+    refused = [tape.chat(HELLO).status_code for _ in range(2)]
+    assert (refused, upstream.seen) == ([503, 503], [])
+    assert caplog.text.count(f"answered HTTP {status} when asked which engine") == 1
+    upstream.models_status = 200
+
+    assert has_ids(tape, tape.chat(HELLO))
+
+
+def test_the_first_call_after_an_empty_list_has_filled_gets_its_ids(upstream, start_tape, caplog):
+    upstream.model = None
+    tape = start_tape(upstream=upstream.url)
+
+    assert not has_ids(tape, tape.chat(HELLO, "/t/before"))
+    assert "not asked for token ids" in caplog.text
+    upstream.model = "policy"
+
+    assert has_ids(tape, tape.chat(HELLO, "/t/after"))
 
 
 @pytest.mark.parametrize("fault", [{"models_status": 500}, {"models_status": 404}, {"model": None}])

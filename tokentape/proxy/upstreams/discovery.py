@@ -52,7 +52,8 @@ class Discovery:
         self._name = name
         self._fetch = fetch
         self._detects = engine == "auto"
-        self._is_silent = False
+        self._is_silent = self._is_list_empty = False
+        self._status_told = 0
         self._announced: Engine | None = None
         self._unlisted: LRUCache[str, asyncio.Task[None]] = LRUCache(_UNLISTED_KEPT)
         self._discovered_at: float | None = None
@@ -81,13 +82,22 @@ class Discovery:
             await asyncio.shield(self._asking)
             if self._discovered_at is None and self._asking.done():
                 self._asking = asyncio.create_task(self._discover(headers))
-        if self._discovered_at is None:
+        if self._discovered_at is None or (self._is_list_empty and not self.engine.gives_evidence):
             await asyncio.shield(self._asking)
 
     async def look_up(self, model: object, headers: Headers) -> None:
         """Raise RefusalError rather than serve a call without its ids for want of an answer."""
         is_unknown = self._detects and not (self.engine.gives_evidence or self._announced)
-        if self._is_silent and is_unknown:
+        # The token route refuses the call by itself, with the failure as the cause.
+        status = 0 if self.engine.by_tokens else getattr(self.failure, "status", 0)
+        if is_unknown and status not in (0, self._status_told):
+            self._status_told = status
+            logger.warning(
+                "%s answered HTTP %d when asked which engine it is. Until it says, no call gets "
+                "token ids. Pass --engine if that lasts.",
+                *(self._name, status),
+            )
+        if is_unknown and (self._is_silent or status >= 500):
             message = f"{self._name} has not said which engine it is. Try again, or pass --engine."
             raise RefusalError(503, "unknown_engine", message)
         if isinstance(model, str) and self._is_unlisted(model):
@@ -120,12 +130,13 @@ class Discovery:
     async def _discover(self, headers: Headers) -> None:
         """What was learned stands until the upstream says otherwise. Silence says nothing."""
         fetch = partial(self._fetch, headers)
-        cards: list[JsonObject] = []
+        listed = None
         failure: UpstreamError | TimeoutError | None = None
         try:
-            cards = objects((await fetch("/v1/models")).get("data"))
+            listed = (await fetch("/v1/models")).get("data")
         except (UpstreamError, TimeoutError) as error:
             failure = error
+        cards = objects(listed)
         try:
             if self._detects:
                 await self._detect(cards, fetch)
@@ -138,6 +149,7 @@ class Discovery:
         except (UpstreamError, TimeoutError) as error:
             failure = failure or error
         self._is_silent = isinstance(failure, TimeoutError)
+        self._is_list_empty = self._detects and not failure and listed == []
         self.failure = failure
         if not failure or self._is_silent:
             # Calls no longer wait for the answer. Without a list, the next one asks again.
