@@ -1,7 +1,9 @@
 """`Client` and `AsyncClient`: the same operations, carried out over HTTP in two ways."""
 
+import asyncio
 import inspect
 import os
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +15,7 @@ import httpx
 
 from tokentape.client.errors import ApiError, UnreachableError
 from tokentape.client.rest import routes
-from tokentape.client.rest.operations import Listing, Steps, resume
+from tokentape.client.rest.operations import Listing, Request, Steps, resume
 from tokentape.client.rest.routes import Results
 from tokentape.client.trajectory import Trajectory
 from tokentape.model.jsonio import JsonObject
@@ -86,11 +88,18 @@ class Connection(_Connection[httpx.Client]):
         try:
             request = next(steps)
             while True:
-                with self._reaching():
-                    response = self._http.request(**request.arguments(self._http.timeout))
-                request = resume(steps, request, response)
+                request = resume(steps, request, self._send(request))
         except StopIteration as stop:
             return cast(T, stop.value)
+
+    def _send(self, request: Request) -> httpx.Response:
+        pauses = request.pauses(self._http.timeout)
+        while True:
+            with self._reaching():
+                response = self._http.request(**request.arguments(self._http.timeout))
+            if response.status_code != 503 or (pause := next(pauses, None)) is None:
+                return response
+            time.sleep(pause)
 
 
 class AsyncConnection(_Connection[httpx.AsyncClient]):
@@ -109,11 +118,18 @@ class AsyncConnection(_Connection[httpx.AsyncClient]):
         try:
             request = next(steps)
             while True:
-                with self._reaching():
-                    response = await self._http.request(**request.arguments(self._http.timeout))
-                request = resume(steps, request, response)
+                request = resume(steps, request, await self._send(request))
         except StopIteration as stop:
             return cast(T, stop.value)
+
+    async def _send(self, request: Request) -> httpx.Response:
+        pauses = request.pauses(self._http.timeout)
+        while True:
+            with self._reaching():
+                response = await self._http.request(**request.arguments(self._http.timeout))
+            if response.status_code != 503 or (pause := next(pauses, None)) is None:
+                return response
+            await asyncio.sleep(pause)
 
 
 class _Pages(Generic[T]):

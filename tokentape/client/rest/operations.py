@@ -4,10 +4,14 @@ An operation is a generator: it yields requests, is sent the body of each answer
 result.
 """
 
+import time
 from collections import Counter
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import date
+from itertools import count, takewhile
+from math import inf
+from random import uniform
 from typing import Any, Generic, TypeVar
 
 import httpx
@@ -19,6 +23,7 @@ from tokentape.model.jsonio import JsonObject, as_object
 T = TypeVar("T")
 
 API = "/api/v1"
+_RETRY_SECONDS, _FIRST_PAUSE, _LONGEST_PAUSE = 60.0, 0.2, 4.0
 _HINTS = {401: " Pass the server's --admin-key as admin_key=, or set TOKENTAPE_ADMIN_KEY."}
 
 
@@ -32,6 +37,16 @@ class Request:
     """Whether the answer is text instead of JSON."""
     waits: float = 0
     """The seconds for which the server is asked to wait. Our timeout must outlast them."""
+    is_repeatable: bool = True
+    """Whether to send it again after a 503, though it may have had its effect."""
+
+    def pauses(self, timeout: httpx.Timeout) -> Iterator[float]:
+        """Yield how long to wait after each 503, for as long as trying again is worth it."""
+        patience = min(_RETRY_SECONDS, timeout.read or inf, self.waits or inf)
+        deadline = time.monotonic() + (patience if self.is_repeatable else 0)
+        # Spread out, since many rollouts may have been refused at once.
+        pauses = (uniform(0.5, 1) * min(_FIRST_PAUSE * 2**n, _LONGEST_PAUSE) for n in count())
+        return takewhile(lambda pause: time.monotonic() + pause < deadline, pauses)
 
     def arguments(self, timeout: httpx.Timeout) -> JsonObject:
         """Return the keywords of httpx's `request`."""

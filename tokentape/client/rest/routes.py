@@ -101,12 +101,13 @@ def update(
 def restart(id: str, *, run: str | None = None, reason: str | None = None) -> Steps[TrajectoryInfo]:
     """Empty a trajectory for another attempt. Return the one that has its earlier calls now."""
     path = f"{trajectory_path(id)}/restart"
-    return _info((yield Request("POST", path, {"run": run}, _body(reason=reason)))["earlier"])
+    request = Request("POST", path, {"run": run}, _body(reason=reason), is_repeatable=False)
+    return _info((yield request)["earlier"])
 
 
 def delete(id: str, *, run: str | None = None) -> Steps[None]:
     """Delete a trajectory with its exchanges and records."""
-    yield Request("DELETE", trajectory_path(id), {"run": run})
+    yield Request("DELETE", trajectory_path(id), {"run": run}, is_repeatable=False)
 
 
 def exchanges(trajectory_id: str, *, run: str | None = None) -> Listing[Exchange]:
@@ -192,7 +193,7 @@ def check_alive() -> Steps[None]:
 
 def check_ready() -> Steps[None]:
     """Raise, with the reason, unless calls are being captured."""
-    yield Request("GET", "/readyz")
+    yield Request("GET", "/readyz", is_repeatable=False)
 
 
 def metrics() -> Steps[str]:
@@ -265,7 +266,8 @@ def control() -> Steps[JsonObject]:
 
 def pause(timeout: float = 600) -> Steps[None]:
     """Make new calls wait, and return once the running ones are over. An error leaves it so."""
-    yield Request("POST", f"{API}/pause", body=_body(timeout=timeout), waits=timeout)
+    body = _body(timeout=timeout)
+    yield Request("POST", f"{API}/pause", body=body, waits=timeout, is_repeatable=timeout > 0)
 
 
 def resume(weight_version: str | int | None = None) -> Steps[None]:
