@@ -1,11 +1,14 @@
 """The REST API as an ASGI application."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from tokentape.api import admin, feeds, trajectories
+from tokentape.api.admission import ReadAdmission
 from tokentape.api.parameters import Backend, UnsyncedStore
 from tokentape.api.responses import Json, error_response, handle_errors
 
@@ -24,10 +27,13 @@ def create_api(backend: Backend, metrics: CollectorRegistry) -> FastAPI:
     for part in (trajectories.router, feeds.router, admin.router, router):
         app.router.routes.extend(part.routes)
     handle_errors(app)
+    app.add_middleware(ReadAdmission)
     return app
 
 
 router = APIRouter(default_response_class=Json)
+# Requests that wait for a locked database may hold all the other threads.
+_SCRAPES = ThreadPoolExecutor(4, "metrics")
 
 
 @router.get("/healthz")
@@ -36,7 +42,7 @@ async def healthz() -> Json:
     return Json({"status": "ok"})
 
 
-# Not in a thread: reads that wait for the database may hold them all.
+# Not in a thread: requests that wait for the database may hold them all.
 @router.get("/readyz")
 async def readyz(store: UnsyncedStore) -> Json:
     """Calls are being captured. With the database away they still are, into the journal."""
@@ -53,6 +59,8 @@ async def readyz(store: UnsyncedStore) -> Json:
 
 
 @router.get("/metrics")
-def metrics(request: Request) -> Response:
+async def metrics(request: Request) -> Response:
     """Prometheus metrics."""
-    return Response(generate_latest(request.app.state.metrics), media_type=CONTENT_TYPE_LATEST)
+    loop = asyncio.get_running_loop()
+    text = await loop.run_in_executor(_SCRAPES, generate_latest, request.app.state.metrics)
+    return Response(text, media_type=CONTENT_TYPE_LATEST)

@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
+from tokentape.api.admission import waiting
 from tokentape.api.responses import Json, invalid
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.ingest.recorder import Recorder
@@ -43,7 +44,8 @@ UnsyncedStore = Annotated[Backend, Depends(_as_it_is)]
 
 
 def _up_to_date(backend: UnsyncedStore) -> Backend:
-    backend.cluster.sync()
+    with waiting():
+        backend.cluster.sync()
     return backend
 
 

@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry
 from starlette.responses import RedirectResponse
 from starlette.types import Receive, Scope, Send
 
+from tokentape.api.admission import waiting
 from tokentape.api.app import create_api
 from tokentape.api.parameters import Backend
 from tokentape.app.building import make_tokenizers, token_bytes
@@ -100,11 +101,11 @@ class App:
         )
 
         self._builder = Builder(database, self._worker.derive)
-        reader = RecordReader(self._builder, _READ_PATIENCE_SECONDS)
+        reader = RecordReader(self._builder, _READ_PATIENCE_SECONDS, waiting)
         backend = Backend(database, recorder, reader, cluster, pool.describe, settings.admin_key)
         api = create_api(backend, metrics)
-        spell = partial(self._worker.call, token_bytes)
-        api.mount("/ui", create_viewer(PageData(database, reader, cluster.sync, spell)))
+        sync, spell = waiting()(cluster.sync), waiting()(partial(self._worker.call, token_bytes))
+        api.mount("/ui", create_viewer(PageData(database, reader, sync, spell)))
         # This leads a browser to the viewer from the server's bare address.
         api.add_route("/", lambda _: RedirectResponse("ui/"), include_in_schema=False)
         api.router.lifespan_context = self.lifespan
