@@ -15,7 +15,7 @@ from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import EvidenceProblem
 from tokentape.tokenization.failures import AttributionError
-from tokentape.worker.scheduler import Requeuer
+from tokentape.worker.requeuer import Requeuer
 
 
 @pytest.fixture

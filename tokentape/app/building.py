@@ -12,7 +12,7 @@ from tokentape.tokenization.records import build_outlines
 from tokentape.tokenization.templates.catalog import Tokenizers
 from tokentape.worker.builder import Builder, derive
 from tokentape.worker.reader import RecordReader
-from tokentape.worker.scheduler import Requeuer
+from tokentape.worker.requeuer import Requeuer
 
 
 def make_tokenizers(settings: BuildSettings) -> Tokenizers:

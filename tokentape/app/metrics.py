@@ -1,9 +1,10 @@
 """Prometheus metrics."""
 
 import os
+import threading
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 import sqlalchemy as sa
 from prometheus_client import CollectorRegistry, multiprocess
@@ -12,13 +13,15 @@ from prometheus_client.registry import Collector
 
 from tokentape.capture_store.database import Database, StoreError
 from tokentape.capture_store.ingest.recorder import Recorder
-from tokentape.capture_store.schema import records, trajectories
+from tokentape.capture_store.leases import backs_off
+from tokentape.capture_store.schema import trajectories
+from tokentape.capture_store.tallies import Kind, RecordCounter
 from tokentape.model import clock
 from tokentape.proxy.upstreams.pool import Pool
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 
-_RECOUNT_SECONDS = 10
+_STORE_SECONDS = 2.0
 
 
 def registry_for_calls(registry: CollectorRegistry) -> CollectorRegistry | None:
@@ -36,8 +39,8 @@ class StateCollector(Collector):
         self._database = database
         self._recorder = recorder
         self._pool = pool
-        self._record_gauges: list[Metric] = []
-        self._counted_at = -float("inf")
+        self._records = RecordCounter()
+        self._asking = threading.Lock()
 
     def collect(self) -> Iterator[Metric]:
         recorder = self._recorder
@@ -47,37 +50,47 @@ class StateCollector(Collector):
         )
         health = {upstream["url"]: upstream["healthy"] for upstream in self._pool.describe()}
         yield _labelled("upstream_healthy", "1 while it answers.", "upstream", health)
-        try:
-            stored = list(self._from_store())
-        except StoreError:
-            stored = []
+        stored = self._from_store_in_time()
         yield _gauge("database_up", "1 while the database answers.", bool(stored))
         yield from stored
 
+    def _from_store_in_time(self) -> list[Metric]:
+        """The other metrics matter most when the database does not answer."""
+        found: list[Metric] = []
+
+        def ask() -> None:
+            try:
+                with suppress(StoreError):
+                    found.extend(list(self._from_store()))
+            finally:
+                self._asking.release()
+
+        deadline = time.monotonic() + _STORE_SECONDS
+        if self._asking.acquire(timeout=_STORE_SECONDS):
+            (thread := threading.Thread(target=ask, name="metrics", daemon=True)).start()
+            thread.join(deadline - time.monotonic())
+        return found.copy()
+
     def _from_store(self) -> Iterator[Metric]:
         column = trajectories.c
-        behind = sa.select(sa.func.count(), sa.func.min(column.updated_at)).where(column.stale)
-        kinds = (records.c.split_kind, records.c.attribution_failure)
+        waiting_since = sa.func.min(sa.case((~backs_off(), column.updated_at)))
+        behind = sa.select(sa.func.count(), waiting_since).where(column.stale)
         with self._database.reading() as connection:
             pending, oldest = connection.execute(behind).one()
-            # This reads every record's row, so it is not done on every scrape.
-            if time.monotonic() - self._counted_at > _RECOUNT_SECONDS:
-                rows = connection.execute(sa.select(*kinds, sa.func.count()).group_by(*kinds))
-                self._record_gauges = list(_record_gauges(rows.all()))
-                self._counted_at = time.monotonic()
+            counts = self._records.read(connection)
         lag = (clock.now() - oldest) / clock.SECOND if oldest else 0
         yield _gauge("worker_pending_trajectories", "Whose records are behind.", pending)
         yield _gauge("worker_lag_seconds", "Since the longest waiting one last changed.", lag)
-        yield from self._record_gauges
+        yield from _record_gauges(counts)
 
 
-def _record_gauges(rows: Sequence[Any]) -> Iterator[Metric]:
-    total = sum(count for _, _, count in rows)
-    attributed = sum(count for _, failure, count in rows if failure is None)
+def _record_gauges(counts: Mapping[Kind, int]) -> Iterator[Metric]:
+    total = sum(counts.values())
+    attributed = sum(count for kind, count in counts.items() if kind.is_attributed)
     splits: dict[str, float] = {}
-    for kind, _, count in rows:
-        if kind:
-            splits[kind] = splits.get(kind, 0) + count
+    for (split, _), count in counts.items():
+        if split:
+            splits[split] = splits.get(split, 0) + count
     yield _gauge("records", "Stored records.", total)
     yield _gauge("attribution_rate", "Share of records that is proved.", attributed / (total or 1))
     yield _labelled("splits", "Records that parted from an earlier one.", "kind", splits)

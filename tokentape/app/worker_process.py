@@ -33,6 +33,7 @@ from tokentape.capture_store.database import Database, StoreError, StoreUnavaila
 from tokentape.capture_store.records import Draft
 from tokentape.worker import scheduler
 from tokentape.worker.builder import AT_ONCE, LIMIT_SECONDS, Builder, BuildError
+from tokentape.worker.requeuer import Requeuer
 
 logger = logging.getLogger(__name__)
 
@@ -250,7 +251,7 @@ def _main() -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     if background:
         # In a thread of its own, since the hub can take long to answer.
-        requeuer = scheduler.Requeuer(answers.database, make_tokenizers(answers.settings))
+        requeuer = Requeuer(answers.database, make_tokenizers(answers.settings))
         threading.Thread(target=requeuer.run, name="requeuer", daemon=True).start()
     with suppress(EOFError, BrokenPipeError):
         while request := pickle.load(sys.stdin.buffer):

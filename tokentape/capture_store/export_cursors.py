@@ -2,7 +2,8 @@
 
 A cursor is no position in time. It holds a mark for each trajectory, and whatever differs from its
 mark is due, so the order in which changes reach the database cannot matter. A run adds pending
-marks, which count only once its files are published.
+marks, which count only once its files are published. It compares only the marks that can differ
+since the run before.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from tokentape.capture_store.database import Database, StoreError, Write
+from tokentape.capture_store.database import Database, StoreError, Write, batches
 from tokentape.capture_store.locks import Mode
 from tokentape.capture_store.queries import conditions
 from tokentape.capture_store.schema import (
@@ -23,13 +24,15 @@ from tokentape.capture_store.schema import (
     trajectories,
     trajectory_aliases,
 )
+from tokentape.capture_store.tallies import last_departure
 from tokentape.model import jsonio
 from tokentape.model.fields import Fields
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.trajectory import Filters
 
 _PAGE = 1000
-_STATE = Fields("settings model pending")
+_MOST_CHANGES = 20_000
+_STATE = Fields("settings model pending checked")
 _MARK = Fields("trajectory_id seen_revision written_revision advantage")
 
 
@@ -44,6 +47,8 @@ class CursorState:
     model: str | None = None
     pending: JsonObject | None = None
     """The run that is under way, or that was when its process died."""
+    checked: int = 0
+    """The marks were right for all that had happened up to this revision."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,11 +92,39 @@ class Cursor:
                 write.connection.execute(insert, list(by_id.values()))
         return write.revision
 
+    def changed(self, *, with_groups: bool) -> list[str] | None:
+        """Return the trajectories whose marks can be outdated, oldest first, or None for any."""
+        own, other = trajectories.c, trajectories.alias()
+        is_new = other.c.revision > self.state.checked
+        found = sa.select(own.created_at, own.id)
+        parts = [found.where(own.revision > self.state.checked), found.where(own.stale)]
+        # Two, since IS NOT DISTINCT FROM can use no index.
+        for has_run in (True, False) if with_groups else ():
+            groups = sa.select(other.c.run, other.c.group_name).where(is_new).distinct().subquery()
+            is_same = (
+                own.run == groups.c.run if has_run else own.run.is_(None) & groups.c.run.is_(None)
+            )
+            parts.append(
+                found.join_from(
+                    groups, trajectories, is_same & (own.group_name == groups.c.group_name)
+                )
+            )
+        rows: set[tuple[int, str]] = set()
+        with self.database.reading() as connection:
+            if not self.state.checked or last_departure(connection) > self.state.checked:
+                return None
+            for part in parts:
+                rows.update(map(tuple, connection.execute(part.limit(_MOST_CHANGES))))
+                if len(rows) >= _MOST_CHANGES:
+                    return None
+        return [key for _, key in sorted(rows)]
+
     def end_run(self, *, published: bool) -> None:
         """Make the pending marks count, or forget them."""
         run, self.state.pending = self.state.pending, None
         if published and run:
             self.state.settings, self.state.model = run["settings"], run["model"]
+            self.state.checked = run.get("checked", 0)
         mark, pending = export_marks.c, export_marks.alias()
         with self._writing() as write:
             execute = write.connection.execute
@@ -104,7 +137,9 @@ class Cursor:
                 execute(export_marks.update().where(kept).values(pending=False))
             execute(export_marks.delete().where(self._is_pending))
 
-    def departed(self, filters: Filters, *, pending: bool) -> Iterator[sa.Row[str, str]]:
+    def departed(
+        self, filters: Filters, among: Sequence[str] | None, *, pending: bool
+    ) -> Iterator[sa.Row[Any]]:
         """Yield the marked trajectories that no longer pass the filters, each with why."""
         key = export_marks.c.trajectory_id
         why = sa.case(
@@ -112,7 +147,7 @@ class Cursor:
             (sa.exists().where(trajectory_aliases.c.alias == key), "merged"),
             else_="deleted",
         )
-        query = sa.select(key, why).where(
+        query = sa.select(key, why.label("why")).where(
             export_marks.c.cursor_name == self.name,
             export_marks.c.pending == pending,
             export_marks.c.seen_revision.is_not(None),
@@ -122,7 +157,7 @@ class Cursor:
             newer = export_marks.alias()
             is_newer = (newer.c.cursor_name == self.name) & (newer.c.trajectory_id == key)
             query = query.where(~sa.exists().where(is_newer, newer.c.pending == sa.true()))
-        return chain.from_iterable(self.database.pages(query, [key], _PAGE))
+        return _rows(self.database, query, [key], among)
 
     @contextmanager
     def _writing(self) -> Iterator[Write]:
@@ -145,7 +180,9 @@ class Cursor:
         return CursorBusyError(f"Another export is running with the cursor {self.name!r}.")
 
 
-def scan(database: Database, filters: Filters, cursor: str | None) -> Iterator[sa.Row[Any]]:
+def scan(
+    database: Database, filters: Filters, cursor: str | None, among: Sequence[str] | None = None
+) -> Iterator[sa.Row[Any]]:
     """Yield each trajectory that passes the filters, oldest first, beside the cursor's mark."""
     own, mark = trajectories.c, export_marks.c
     is_its = (
@@ -158,7 +195,22 @@ def scan(database: Database, filters: Filters, cursor: str | None) -> Iterator[s
         .outerjoin_from(trajectories, export_marks, is_its)
         .where(*conditions(filters))
     )
-    return chain.from_iterable(database.pages(query, [own.created_at, own.id], _PAGE))
+    return _rows(database, query, [own.created_at, own.id], among)
+
+
+def _rows(
+    database: Database,
+    query: sa.Select[Any],
+    key: list[sa.Column[Any]],
+    among: Sequence[str] | None,
+) -> Iterator[sa.Row[Any]]:
+    """Yield the rows in the order of a key that ends with the id, or only those `among` some."""
+    if among is None:
+        yield from chain.from_iterable(database.pages(query, key, _PAGE))
+    for ids in batches(among or ()):
+        with database.reading() as connection:
+            found = connection.execute(query.where(key[-1].in_(ids)).order_by(*key)).all()
+        yield from found
 
 
 def forget(write: Write, trajectory_ids: Sequence[str]) -> None:

@@ -24,6 +24,7 @@ from tokentape.capture_store.encoding.sections import (
 )
 from tokentape.capture_store.queries import StoredExchanges, conditions, fetch_exchanges
 from tokentape.capture_store.schema import records, trajectories
+from tokentape.capture_store.tallies import Lacking, note_lacking, replace_records
 from tokentape.model.names import column_text
 from tokentape.model.record import LazyRecords, Record, RecordHead
 from tokentape.model.split import SplitReason
@@ -43,6 +44,8 @@ class Draft:
     trajectory: TrajectoryInfo
     exchanges_revision: int
     rows: list[RecordRow]
+    lacking: list[Lacking]
+    """The models that would have more or better records with a tokenizer."""
 
 
 class Built(NamedTuple):
@@ -164,6 +167,7 @@ def save_records(write: Write, draft: Draft, *, is_final: bool = True) -> bool:
     if current is None or current.exchanges_revision != draft.exchanges_revision:
         _update(write, key, _NO_LEASE)
         return False
+    note_lacking(write, draft.lacking)
     values = _BUILT | {"build_error": None} if is_final else {}
     if is_final or not _has_current_records(current):
         values |= _replace(write, current, draft.rows)
@@ -194,9 +198,7 @@ def _replace(write: Write, current: sa.Row[Any], rows: list[RecordRow]) -> dict[
     connection, key = write.connection, current.id
     values = {"record_count": len(rows), "built_revision": current.exchanges_revision}
     if differ := _stored_layouts(connection, key) != [row["layout"] for row in rows]:
-        connection.execute(records.delete().where(records.c.trajectory_id == key))
-        if rows:
-            connection.execute(records.insert().values(trajectory_id=key), rows)
+        replace_records(write, [key], (row | {"trajectory_id": key} for row in rows))
     # Whoever got other records under this revision, or went on without any, must hear of these.
     is_other = differ and current.built_revision == current.exchanges_revision
     was_missed = current.build_error is not None and not _has_current_records(current)

@@ -14,13 +14,13 @@ from tokentape.capture_store.encoding.bodies import detach_dependents
 from tokentape.capture_store.naming import NO_RUN, Row, for_call, namesakes, of_run
 from tokentape.capture_store.schema import (
     exchanges,
-    records,
     sought_keys,
     tombstones,
     trajectories,
     trajectory_aliases,
     trajectory_tags,
 )
+from tokentape.capture_store.tallies import note_departures, replace_records
 from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject, without_nulls
 from tokentape.model.names import column_text, id_in_run, name_in
@@ -82,10 +82,12 @@ def claim(
     row = for_call(rows, run)
     if row and not (is_asked and run and row.run and not of_run([row], run)):
         if run and row.named_run is None:
+            note_departures(write, [] if row.run else [row.id])
             _change(write, row.id, named_run=run, run=row.run or run)
         return str(row.id)
     if run and (relabelled := of_run(rows, run)):
         # It was labelled with a run that turns out to have a rollout of its own.
+        note_departures(write, [relabelled.id])
         _change(write, relabelled.id, run=relabelled.named_run)
     # An id that another run had stays spent, or its exported rows would seem to be replaced.
     spent_by = connection.scalar(sa.select(tombstones.c.run).filter_by(trajectory_id=name))
@@ -117,7 +119,7 @@ def restart(write: Write, key: str, reason: str) -> str:
     connection.execute(sought_keys.delete().where(sought_keys.c.exchange_id.in_(earlier)))
     moved = exchanges.update().where(exchanges.c.trajectory_id == key)
     connection.execute(moved.values(trajectory_id=aside))
-    connection.execute(records.delete().where(records.c.trajectory_id == key))
+    replace_records(write, [key])
     _change(write, key, reward=None, metrics=None, finished=False, has_gap=False, **changed)
     return aside
 
@@ -167,6 +169,8 @@ def _set_labels(
         kept = without_nulls(merged)
         values[column] = encode(column, kept) if kept else None
     changed = {column: value for column, value in values.items() if value != stored[column]}
+    if changed.keys() & {"run", "group_name"}:
+        note_departures(write, [key])
     if changed:
         connection.execute(trajectories.update().where(is_it).values(changed | touched(write)))
     if "metadata" in changed:
@@ -210,6 +214,8 @@ def delete_trajectories(write: Write, ids: Sequence[str]) -> None:
     names = list(runs)
     doomed = sa.select(exchanges.c.id).where(exchanges.c.trajectory_id.in_(ids))
     detach_dependents(connection, doomed)
+    note_departures(write, ids)
+    replace_records(write, ids)
     connection.execute(trajectories.delete().where(trajectories.c.id.in_(ids)))
     for keys in batches(names):
         connection.execute(tombstones.delete().where(tombstones.c.trajectory_id.in_(keys)))

@@ -144,6 +144,7 @@ class _Run:
         self._shaper = Shaper(request.options, cursor.state.model if cursor else None)
         self._result = Exported()
         self._marks: list[ExportMark] = []
+        self._checked = 0
 
     def execute(self) -> Exported:
         self._folder.is_published()  # A place that cannot be reached must not get into the cursor.
@@ -169,6 +170,7 @@ class _Run:
 
     def _write(self) -> None:
         request, fresh_revision = self._request, self._save()
+        self._checked = fresh_revision
         with files.create(self._folder, INDEX) as index:
             rows = self._rows(self._due(), index, fresh_revision)
             shards = files.write_shards(
@@ -176,6 +178,8 @@ class _Run:
             )
             self._withdraw(index)
         if self._cursor and not index.rows:
+            if self._cursor.state.settings:  # Until then, the next run may have other filters.
+                self._cursor.state.checked = self._checked
             return
         with files.create(self._folder, MANIFEST) as file:
             file.write(dumps(self._manifest(shards, index), indent=2).encode() + b"\n")
@@ -189,11 +193,14 @@ class _Run:
         idle_since = clock.now() - request.idle_seconds * clock.SECOND
         total = 0
         with tempfile.TemporaryFile() as due:
-            for row in scan(self._reader.database, request.filters, request.cursor):
+            for row in scan(
+                self._reader.database, request.filters, request.cursor, self._changed()
+            ):
                 if self._is_written(row):
                     continue
                 if request.idle_seconds and not row.finished and row.updated_at > idle_since:
                     self._result.waiting += 1
+                    self._checked = min(self._checked, row.revision - 1)
                     continue
                 due.write(jsonio.dumps([row.id, row.written_revision or 0]) + b"\n")
                 total += 1
@@ -205,6 +212,10 @@ class _Run:
                     yield source, written_revision
                 if self._tell:
                     self._tell(done, total)
+
+    def _changed(self) -> list[str] | None:
+        is_rl = self._request.options.format.is_rl
+        return self._cursor.changed(with_groups=is_rl) if self._cursor else None
 
     def _is_written(self, row: Any) -> bool:
         """Whether the cursor's mark still describes a trajectory that `scan` gave."""
@@ -248,8 +259,9 @@ class _Run:
         if self._cursor is None:
             return
         revision = self._save()
-        for pending in (True, False):
-            for name, why in self._cursor.departed(self._request.filters, pending=pending):
+        for pending, among in ((True, None), (False, self._changed())):
+            for row in self._cursor.departed(self._request.filters, among, pending=pending):
+                name, why = row.trajectory_id, row.why
                 entry = {"trajectory_id": name, "revision": revision, "rows": 0}
                 index.write_line(entry | {"left_out": {}, "withdrawn": why})
                 self._mark(ExportMark(name))
@@ -269,6 +281,7 @@ class _Run:
             "location": self._folder.location,
             "settings": self._request.settings(),
             "model": self._shaper.model,
+            "checked": self._checked,
         }
         marks, self._marks = self._marks, []
         return self._cursor.save(marks)

@@ -14,6 +14,7 @@ from tokentape.capture_store.trajectories import find_row
 from tokentape.model.exchange import Exchange
 from tokentape.tokenization.failures import AttributionFailure
 from tokentape.tokenization.outlines import Outline
+from tokentape.worker.requeuer import lacking_tokenizers
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,9 @@ def derive(database: Database, tokenize: Tokenize, key: str) -> Draft | None:
                 return None
             (info,) = queries.describe(connection, [source])
             exchanges = queries.list_exchanges(connection, key)
-        return Draft(info, source.exchanges_revision, records.to_rows(tokenize(exchanges)))
+        outlines = tokenize(exchanges)
+        lacking = lacking_tokenizers(exchanges, outlines, source.revision)
+        return Draft(info, source.exchanges_revision, records.to_rows(outlines), lacking)
     except StoreError:
         raise
     except Exception as fault:

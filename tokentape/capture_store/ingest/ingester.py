@@ -27,6 +27,7 @@ from tokentape.capture_store.schema import (
     tombstones,
     trajectories,
 )
+from tokentape.capture_store.tallies import note_departures, replace_records
 from tokentape.capture_store.trajectories import (
     claim,
     find_row,
@@ -256,6 +257,9 @@ class _Plan:
         new = [{"id": key, **row, **changed} for key, row in rows if key not in stored]
         bulk.insert(connection, trajectories, new)
         old = [{"old_id": key, **row, **changed} for key, row in rows if key in stored]
+        note_departures(
+            write, [k for k, row in rows if k in stored and row["run"] != stored[k].run]
+        )
         bulk.update(connection, trajectories, ["id"], old)
         bulk.insert(connection, exchanges, self._exchanges)
         bulk.insert(connection, exchange_bodies, bodies)
@@ -267,6 +271,8 @@ class _Plan:
             if row.reward is not None or row.metrics or row.metadata or row.finished or row.has_gap:
                 merge_labels(write, row.id, merged[row.id])
         if gone:
+            note_departures(write, gone)
+            replace_records(write, gone)
             connection.execute(_DELETE, {"keys": gone})
         _set_gaps(write, self._linker.with_gaps())
 
