@@ -1,6 +1,6 @@
 """The format `exchanges`: a trajectory with its labels and calls, from which nothing is lost."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,8 @@ class IncomingTrajectory:
     id: str
     labels: JsonObject
     """Only those that are set, so that importing never removes one."""
-    exchanges: list[Exchange]
+    exchanges: Iterable[Exchange]
+    """They may be made as they are taken, once, and raise ValueError then."""
     is_text: bool = False
     """Whether its calls are made up from a conversation, and were not captured."""
 
@@ -46,13 +47,15 @@ def dump_trajectory(info: TrajectoryInfo, exchanges: Iterable[Exchange]) -> Json
 def load_trajectory(dumped: JsonObject) -> IncomingTrajectory:
     """Read what `dump_trajectory` wrote. Raise ValueError, naming the cause, for all else."""
     name = checked_id("trajectory", dumped.get("trajectory_id", dumped.get("id")))
-    if not isinstance(dumped["exchanges"], list):
+    if not isinstance(dumped["exchanges"], list | Iterator):
         raise ValueError("exchanges must be a list, as `--format exchanges` writes it")
-    exchanges = list(map(load_exchange, dumped["exchanges"]))
-    for exchange in exchanges:
-        checked_id("exchange", exchange.id)
-        exchange.trajectory_id = name
-    return IncomingTrajectory(name, load_labels(dumped), exchanges)
+    return IncomingTrajectory(name, load_labels(dumped), map(_loaded, dumped["exchanges"]))
+
+
+def _loaded(dumped: Any) -> Exchange:
+    exchange = load_exchange(dumped)
+    checked_id("exchange", exchange.id)
+    return exchange
 
 
 def load_labels(row: JsonObject) -> JsonObject:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 from tokentape.engines.base import Engine
@@ -22,9 +22,12 @@ _REQUEST_FIELDS = ("model", "tools", "functions", "parallel_tool_calls", "chat_t
 def read_trajectories(
     text: TextIO, defaults: JsonObject
 ) -> Iterator[tuple[int, IncomingTrajectory]]:
-    """Yield each with its line. `defaults` has a model, run and group for rows without."""
+    """Yield each with its line. `defaults` has a model, run and group for rows without.
+
+    Take its exchanges before asking for the next.
+    """
     seen: Counter[str] = Counter()
-    for line, given in json_objects(text):
+    for line, given in json_objects(text, "exchanges"):
         row = defaults | _fields(given)
         try:
             if "exchanges" in row:
@@ -35,7 +38,15 @@ def read_trajectories(
                 raise ValueError('expected "messages" (OpenAI chat JSONL) or "exchanges" (a dump)')
         except ValueError as error:
             raise InputError(line, str(error)) from None
+        incoming.exchanges = _naming_line(line, incoming.exchanges)
         yield line, incoming
+
+
+def _naming_line(line: int, exchanges: Iterable[Exchange]) -> Iterator[Exchange]:
+    try:
+        yield from exchanges
+    except ValueError as error:
+        raise InputError(line, str(error)) from None
 
 
 def _from_chat(row: JsonObject, seen: Counter[str]) -> IncomingTrajectory:
@@ -57,17 +68,20 @@ def _from_chat(row: JsonObject, seen: Counter[str]) -> IncomingTrajectory:
         content = _digest(request, messages, labels.get("run"), labels.get("group"))
         seen[content] += 1  # Equal rows are separate rollouts, perhaps with different rewards.
         name = f"import_{_digest(content, seen[content])}"
-    exchanges: list[Exchange] = []
-    key, started_at = _digest(name, request), clock.now()
-    for position, message in enumerate(messages):
-        key = _digest(key, message)
-        if message["role"] == "assistant" and position and weights[position]:
-            call = request | {"messages": messages[:position]}
-            fields = {"id": f"ex_{key}", "trajectory_id": name, "started_at": started_at + position}
-            exchanges.append(_exchange(call, message, exchanges[-1] if exchanges else None, fields))
-    if not exchanges:
+    replies = {n for n, m in enumerate(messages) if n and m["role"] == "assistant" and weights[n]}
+    if not replies:
         raise ValueError("there is no assistant message to learn from")
-    return IncomingTrajectory(name, labels | {"finished": True}, exchanges, is_text=True)
+
+    def exchanges() -> Iterator[Exchange]:
+        key, started_at, parent_id = _digest(name, request), clock.now(), None
+        for n, message in enumerate(messages):
+            key = _digest(key, message)
+            if n in replies:
+                fields = {"id": f"ex_{key}", "trajectory_id": name, "started_at": started_at + n}
+                yield _exchange(request | {"messages": messages[:n]}, message, parent_id, fields)
+                parent_id = f"ex_{key}"
+
+    return IncomingTrajectory(name, labels | {"finished": True}, exchanges(), is_text=True)
 
 
 def _fields(given: JsonObject) -> JsonObject:
@@ -90,7 +104,7 @@ def _message(number: int, given: Any) -> JsonObject:
 
 
 def _exchange(
-    request: JsonObject, reply: JsonObject, parent: Exchange | None, fields: JsonObject
+    request: JsonObject, reply: JsonObject, parent_id: str | None, fields: JsonObject
 ) -> Exchange:
     finish_reason = "tool_calls" if reply.get("tool_calls") else "stop"
     choice = {"index": 0, "message": reply, "finish_reason": finish_reason}
@@ -101,7 +115,7 @@ def _exchange(
         Outcome(200, {"object": "chat.completion", "choices": [choice]}),
         Engine(),
         ended_at=fields["started_at"],
-        parent_id=parent and parent.id,
+        parent_id=parent_id,
         grouped_by=GroupedBy.URL,
         notes={"imported": "openai"},
         **fields,

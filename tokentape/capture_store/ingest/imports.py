@@ -1,8 +1,9 @@
 """Storing trajectories and rewards that come from files. Doing so twice changes nothing."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Final
 from unicodedata import normalize
 
@@ -25,9 +26,11 @@ from tokentape.formats.dump import IncomingTrajectory
 from tokentape.formats.rewards import IdKind, Reward
 from tokentape.formats.textfiles import InputError
 from tokentape.model.capture import Capture
+from tokentape.model.exchange import ARRAY_TYPES, Exchange
 from tokentape.model.names import column_text, id_in_run, name_in
 
 _CALLS_AT_ONCE = 200
+_BYTES_AT_ONCE = 8 << 20
 _FORMS: Final = ("NFC", "NFD")
 _FROM_TEXT = "text"
 """The origin of calls that were made up from a conversation."""
@@ -47,6 +50,18 @@ class Rewarded:
     unknown: int = 0
 
 
+@dataclass(slots=True)
+class _Part:
+    """Some of a line's calls. All of a long rollout's would be quadratic."""
+
+    line: int
+    incoming: IncomingTrajectory
+    calls: list[Exchange] = field(default_factory=list)
+    key: str = ""
+    """The trajectory's id in the store, once it is known."""
+    is_last: bool = True
+
+
 def check_trajectories(lines: Iterable[tuple[int, IncomingTrajectory]]) -> None:
     """Read all and store nothing, so that a bad line leaves none of its file in the store."""
     line = None
@@ -54,6 +69,7 @@ def check_trajectories(lines: Iterable[tuple[int, IncomingTrajectory]]) -> None:
         with _refusing_labels(line):
             for name in ("metrics", "metadata"):
                 checked_json(name, incoming.labels.get(name, {}))
+        deque(incoming.exchanges, maxlen=0)
     if line is None:
         raise InputError(None, "there is no trajectory in it")
 
@@ -62,14 +78,21 @@ def import_trajectories(
     database: Database, lines: Iterable[tuple[int, IncomingTrajectory]]
 ) -> Imported:
     result, ingester = Imported(), Ingester(database)
-    batch: list[tuple[int, IncomingTrajectory]] = []
-    calls = 0
+    batch: list[_Part] = []
+    load = 0.0
     for line, incoming in lines:
-        batch.append((line, incoming))
-        calls += len(incoming.exchanges) or 1
-        if calls >= _CALLS_AT_ONCE:
+        batch.append(part := _Part(line, incoming))
+        load += 1 / _CALLS_AT_ONCE
+        for exchange in incoming.exchanges:
+            if load >= 1 and part.calls:
+                part.is_last = False
+                _store(database, ingester, batch, result)
+                batch, load = [part := _Part(line, incoming, key=part.key)], 0
+            part.calls.append(exchange)
+            load += max(1 / _CALLS_AT_ONCE, _size(exchange) / _BYTES_AT_ONCE)
+        if load >= 1:
             _store(database, ingester, batch, result)
-            batch, calls = [], 0
+            batch, load = [], 0
     if batch:
         _store(database, ingester, batch, result)
     return result
@@ -105,18 +128,19 @@ def set_rewards(
     return result
 
 
-def _store(
-    database: Database,
-    ingester: Ingester,
-    batch: list[tuple[int, IncomingTrajectory]],
-    result: Imported,
-) -> None:
-    names = [incoming.id for _, incoming in batch]
+def _size(exchange: Exchange) -> int:
+    arrays = (getattr(g, name) for g in exchange.generations for name in ARRAY_TYPES)
+    bodies = len(exchange.request_body.raw) + len(exchange.response_body.raw)
+    return bodies + sum(array.nbytes for array in arrays if array is not None)
+
+
+def _store(database: Database, ingester: Ingester, batch: list[_Part], result: Imported) -> None:
+    names = [part.incoming.id for part in batch]
     buried = tombstones.c.trajectory_id
     with database.writing() as write:
         # A tombstone is there to stop a journal's replay, and not a user's wish.
         write.connection.execute(tombstones.delete().where(buried.in_(names)))
-        names = [_place(write, incoming) for _, incoming in batch]
+        names = [_place(write, part) for part in batch]
         write.connection.execute(tombstones.delete().where(buried.in_(names)))
         owner = exchanges.c.trajectory_id
         query = sa.select(owner).where(owner.in_(names), exchanges.c.origin != _FROM_TEXT)
@@ -124,46 +148,49 @@ def _store(
     # The text of a trajectory that is here with its ids would only repeat its calls.
     new = ingester.ingest(
         [
-            Capture(exchange, origin=_FROM_TEXT if incoming.is_text else "")
-            for _, incoming in batch
-            if not (incoming.is_text and incoming.id in captured)
-            for exchange in incoming.exchanges
+            Capture(exchange, origin=_FROM_TEXT if part.incoming.is_text else "")
+            for part in batch
+            if not (part.incoming.is_text and part.key in captured)
+            for exchange in part.calls
         ],
         by_id=True,
     )
     # After the calls, so that no export takes a finished trajectory that still lacks some.
+    whole = [part for part in batch if part.is_last]
     with database.writing() as write:
-        for line, incoming in batch:
-            with _refusing_labels(line):
-                set_labels(write, incoming.id, incoming.labels)
-    result.trajectories += len(set(names))
+        for part in whole:
+            with _refusing_labels(part.line):
+                set_labels(write, part.key, part.incoming.labels)
+    result.trajectories += len({part.key for part in whole})
     result.exchanges += new
-    result.already_stored += sum(len(incoming.exchanges) for _, incoming in batch) - new
+    result.already_stored += sum(len(part.calls) for part in batch) - new
 
 
-def _place(write: Write, incoming: IncomingTrajectory) -> str:
-    """Give a line and its calls the id of their trajectory, which is one of their own run."""
-    name, run = incoming.id, incoming.labels.get("run")
-    row = _stored_as(write.connection, incoming)
-    key = str(row.id) if row else claim(write, name, run, keeps_id=True)
-    for exchange in incoming.exchanges:
+def _place(write: Write, part: _Part) -> str:
+    """Give a line's calls the id of their trajectory, which is one of their own run."""
+    name, run = part.incoming.id, part.incoming.labels.get("run")
+    if not part.key:
+        row = _stored_as(write.connection, part)
+        part.key = str(row.id) if row else claim(write, name, run, keeps_id=True)
+    key = part.key
+    for exchange in part.calls:
         exchange.trajectory_id = key
-        if incoming.is_text and key == id_in_run(name, run):
+        if part.incoming.is_text and key == id_in_run(name, run):
             # Such ids are made of the name and the text, which another run may have too.
             exchange.id = id_in_run(exchange.id, key)
             exchange.parent_id = exchange.parent_id and id_in_run(exchange.parent_id, key)
-    incoming.id = key
     return key
 
 
-def _stored_as(connection: Connection, incoming: IncomingTrajectory) -> Row | None:
+def _stored_as(connection: Connection, part: _Part) -> Row | None:
+    incoming = part.incoming
     run = incoming.labels.get("run")
     rows = namesakes(connection, incoming.id)
     if not rows and (name := name_in(incoming.id)):
         rows = [row for row in namesakes(connection, name) if row.run == run]
-    if rows and incoming.exchanges and not incoming.is_text:
+    if rows and part.calls and not incoming.is_text:
         # The same calls are the same rollout, whatever run the line gives them.
-        query = sa.select(exchanges.c.trajectory_id).filter_by(id=incoming.exchanges[0].id)
+        query = sa.select(exchanges.c.trajectory_id).filter_by(id=part.calls[0].id)
         owner = connection.scalar(query)
         rows = [row for row in rows if row.id == owner] or rows
         if rows[0].id == owner:
