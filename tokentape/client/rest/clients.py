@@ -3,12 +3,13 @@
 import asyncio
 import inspect
 import os
+import sys
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, cast
 
 import httpx
@@ -105,6 +106,12 @@ class Connection(_Connection[httpx.Client]):
 class AsyncConnection(_Connection[httpx.AsyncClient]):
     _http_type = httpx.AsyncClient
 
+    @cached_property
+    def _connections(self) -> asyncio.Semaphore:
+        """Requests queue here. In httpx's own queue, their cost is quadratic."""
+        limits = self._options.get("limits", httpx.Limits(max_connections=100))
+        return asyncio.Semaphore(limits.max_connections or sys.maxsize)
+
     async def close(self) -> None:
         await self._http.aclose()
 
@@ -125,8 +132,9 @@ class AsyncConnection(_Connection[httpx.AsyncClient]):
     async def _send(self, request: Request) -> httpx.Response:
         pauses = request.pauses(self._http.timeout)
         while True:
-            with self._reaching():
-                response = await self._http.request(**request.arguments(self._http.timeout))
+            async with self._connections:
+                with self._reaching():
+                    response = await self._http.request(**request.arguments(self._http.timeout))
             if response.status_code != 503 or (pause := next(pauses, None)) is None:
                 return response
             await asyncio.sleep(pause)
