@@ -1,8 +1,9 @@
 """Child processes for the work that needs a tokenizer, so that it never holds up the relay.
 
 A child does one job at a time, over its standard input and output, so a job that kills it or hangs
-takes no other along. One child is the rule. While all are in slow jobs, the next job gets another,
-which ends when it is spare. A child also ends when its input closes, as when the server is killed.
+takes no other along. One child is the rule. A backlog gets a second, and a job that finds all in
+slow jobs gets another. These end when they are spare. A child also ends when its input closes, as
+when the server is killed.
 
 No process pool would do. The standard library's runs a user's script again in the child. loky's
 imports from the working folder, and its child outlives a server that is killed.
@@ -10,6 +11,7 @@ imports from the working folder, and its child outlives a server that is killed.
 
 import fcntl
 import functools
+import gc
 import logging
 import os
 import pickle
@@ -39,7 +41,9 @@ logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _WATCH_SECONDS = 1.0
+_BACKLOG_LOOKS = 2
 _SLOW_SECONDS = 5.0
+_SPARE_SECONDS = 10.0
 _STOP_SECONDS = 2.0
 # -P keeps files in the user's working folder from shadowing modules.
 _COMMAND = [sys.executable, "-P", "-m", __name__]
@@ -56,6 +60,7 @@ class _Child:
         except OSError as error:
             raise StoreUnavailableError(f"The worker cannot start: {error}") from error
         self.busy_since: float | None = None
+        self.idle_since = time.monotonic()
 
     @property
     def busy_seconds(self) -> float:
@@ -90,6 +95,8 @@ class WorkerProcess:
         self._stopping = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="supervise", daemon=True)
         self._builder: Builder | None = None
+        self._queued = 0
+        """How many jobs have had to wait for a child since the last look."""
 
     def start(self, builder: Builder, beat: Callable[[], None] = lambda: None) -> None:
         """Build in the background, unless told not to. `builder` derives through this."""
@@ -141,7 +148,7 @@ class WorkerProcess:
             raise
         finally:
             with self._changed:
-                child.busy_since = None
+                child.busy_since, child.idle_since = None, time.monotonic()
                 if self._stopping.is_set():
                     child.end()
                 self._changed.notify()
@@ -157,20 +164,26 @@ class WorkerProcess:
                     child = child or self._spawn()
                     child.busy_since = time.monotonic()
                     return child
+                self._queued += 1
                 self._changed.wait(_WATCH_SECONDS)
 
     def _watch(self) -> None:
+        backlog = 0
         while not self._stopping.wait(_WATCH_SECONDS):
             with self._changed, suppress(StoreUnavailableError):
                 self._check_running()
                 self._drop_dead()
                 for spare in self._idle()[1:]:
-                    self._children.remove(spare)
-                    spare.end()
+                    if time.monotonic() - spare.idle_since > _SPARE_SECONDS:
+                        self._children.remove(spare)
+                        spare.end()
                 for child in self._children:
                     if child.busy_seconds > LIMIT_SECONDS:
                         child.process.kill()
-                if self._background and not self._children:
+                # Not for a short rush: a new child takes seconds to load its tokenizer.
+                backlog, self._queued = backlog + 1 if self._queued > 1 else 0, 0
+                wanted = 2 if backlog >= _BACKLOG_LOOKS else int(self._background)
+                if len(self._children) < wanted:
                     self._spawn()
 
     def _idle(self) -> list[_Child]:
@@ -254,8 +267,10 @@ def _main() -> None:
         requeuer = Requeuer(answers.database, make_tokenizers(answers.settings))
         threading.Thread(target=requeuer.run, name="requeuer", daemon=True).start()
     with suppress(EOFError, BrokenPipeError):
-        while request := pickle.load(sys.stdin.buffer):
-            _send(output, answers.to(request))
+        _send(output, answers.to(pickle.load(sys.stdin.buffer)))
+        gc.freeze()  # The libraries are loaded by now, and no collection need walk them again.
+        while True:
+            _send(output, answers.to(pickle.load(sys.stdin.buffer)))
     os._exit(0)
 
 

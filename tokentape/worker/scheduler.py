@@ -3,11 +3,11 @@
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, wait
-from contextlib import suppress
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from tokentape.capture_store import leases
 from tokentape.capture_store.database import StoreError
+from tokentape.capture_store.records import Draft
 from tokentape.worker.builder import AT_ONCE, Builder
 
 logger = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ def run(
     `beat` is called after each round in which the database answered.
     """
     failure = None
+    started: set[Future[Draft | None]] = set()
     while not stop.is_set():
         try:
             with builder.database.reading() as connection:
@@ -36,9 +37,11 @@ def run(
                 while len(jobs := builder.jobs()) >= AT_ONCE - 1 and not stop.is_set():
                     wait(jobs, _POLL_SECONDS, FIRST_COMPLETED)
                 if not stop.is_set():
-                    # A slow build goes on beside the next ones.
-                    with suppress(TimeoutError):
-                        builder.start(key).result(_POLL_SECONDS)
+                    started.add(builder.start(key))
+            # A slow build goes on beside the next ones.
+            done, started = wait(started, _POLL_SECONDS if due else 0, FIRST_COMPLETED)
+            for job in done:
+                job.result()
             beat()
             failure = None
         except Exception as error:  # Nobody would start this thread again.
