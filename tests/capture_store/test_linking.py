@@ -1,5 +1,6 @@
 """Calls served by replicas that know nothing of each other, reaching SQL in any order."""
 
+import asyncio
 import random
 
 import pytest
@@ -21,7 +22,7 @@ from tokentape.proxy.grouping.grouper import Grouper
 
 def serve(grouper, messages, reply):
     request = {"messages": messages}
-    placement = grouper.place(Identity(), Protocol.CHAT, lambda: request, None)
+    placement = asyncio.run(grouper.place(Identity(), Protocol.CHAT, lambda: request, None))
     exchange = draw(
         *A,
         request=request,

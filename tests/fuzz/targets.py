@@ -4,6 +4,7 @@ Each target has real samples to start from. `mutate` changes the JSON in a strea
 bytes alone would rarely get past the JSON parser.
 """
 
+import asyncio
 import json
 from contextlib import suppress
 
@@ -71,7 +72,9 @@ def assemblers(data):
     """
     recording = _STREAMS[int.from_bytes(data[:2]) % len(_STREAMS)]
     attempt = _attempt(recording, int.from_bytes(data[2:3]) % 4)
-    placement = Grouper().place(Identity(), attempt.wire.protocol, lambda: attempt.request, None)
+    placement = asyncio.run(
+        Grouper().place(Identity(), attempt.wire.protocol, lambda: attempt.request, None)
+    )
     stream = Stream(attempt, 200)
     for piece in (*_cut(data[3:], 1000), b""):
         stream.feed(piece)

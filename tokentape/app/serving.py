@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 import tempfile
 import threading
 import time
@@ -79,6 +80,7 @@ def serving(app: ASGIApp, listener: socket.socket, *, lifespan: bool = True) -> 
 
 _BUSY_SECONDS = 60
 _ALLOCATIONS_PER_COLLECTION = 20_000
+_SWITCH_SECONDS = 0.001
 
 
 def run(settings: ServerSettings, listener: socket.socket) -> None:
@@ -147,5 +149,7 @@ def _own_app(settings: ServerSettings) -> App:
     app = _SignalledApp(settings)
     # A full collection would stall every stream while it walks the imported modules.
     gc.freeze()
+    # The loop waits this long for its turn, each time that a thread runs Python.
+    sys.setswitchinterval(_SWITCH_SECONDS)
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     return app

@@ -24,6 +24,7 @@ from tokentape.proxy.call import Call, parse_request, with_translation
 from tokentape.proxy.conclusion import Progress
 from tokentape.proxy.grouping.grouper import sparing_the_call
 from tokentape.proxy.grouping.sessions import Clients
+from tokentape.proxy.offloading import off_loop
 from tokentape.proxy.recorder import CallRecorder
 from tokentape.proxy.relay import Relay
 from tokentape.proxy.side_routes import SideRoutes
@@ -70,7 +71,9 @@ class Proxy:
         try:
             identity = self._identify(names, headers)
             body = await self._bodies.read(receive, headers)
-            call = self._admit(wire, identity, path, scope, headers, body)
+            call = await off_loop(
+                len(body), self._admit, wire, identity, path, scope, headers, body
+            )
             await _while_connected(self._route(call, scope, send), receive)
         except RefusalError as refusal:
             await _refuse(wire, refusal, send)
@@ -137,8 +140,12 @@ class Proxy:
         call = call if identity is call.identity else replace(call, identity=identity)
         needed = self._dispatcher.may_translate()
         call = await with_translation(call, self._recorder.responses, needed=needed)
-        placement = self._recorder.grouper.place(
-            call.identity, call.wire.protocol, call.for_grouping, scope.get("client")
+        placement = await self._recorder.grouper.place(
+            call.identity,
+            call.wire.protocol,
+            call.for_grouping,
+            scope.get("client"),
+            len(call.body),
         )
         progress = Progress(started_at, own_seconds=time.perf_counter() - began)
         await Relay(call, placement, progress, self._dispatcher, self._recorder, send).run()

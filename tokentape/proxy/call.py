@@ -12,6 +12,7 @@ from tokentape.protocols.responses.items import referenced_responses, resolved
 from tokentape.proxy.admission.previous import Responses
 from tokentape.proxy.admission.routes import Identity
 from tokentape.proxy.asgi import Headers, RefusalError
+from tokentape.proxy.offloading import off_loop
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ async def with_translation(call: Call, responses: Responses, *, needed: bool) ->
         if needed and (named := referenced_responses(request)):
             bodies = [await responses.body(name, caller) for name in named]
             request = resolved(request, [jsonio.load_object(body) or {} for body in bodies])
-        translation = translate(request, previous)
+        translation = await off_loop(len(call.body), translate, request, previous)
         if translation.has_stand_ins and not needed:
             return replace(call, untranslatable=RefusalError(400, "untranslatable", _ONLY_NATIVE))
         call = replace(call, translation=translation)

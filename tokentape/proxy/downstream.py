@@ -3,9 +3,11 @@
 import asyncio
 import time
 from collections.abc import Callable
+from typing import Any
 from urllib.parse import quote
 
 from starlette.types import Send
+from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from tokentape.proxy import asgi
 from tokentape.proxy.asgi import Headers
@@ -14,6 +16,7 @@ KEEP_ALIVE_SECONDS = 10.0
 STALL_SECONDS = 120.0
 """How long an agent may leave a stream unread. It would hold an engine and a pause for ever."""
 
+_UVICORNS_OWN = {"flow", "transport", "disconnected", "chunked_encoding"}
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8")]
 
 
@@ -37,6 +40,27 @@ class Downstream:
         self._is_writing = True
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
         self._is_writing, self._has_written = False, True
+
+    def short_cut(self, convert: Callable[[bytes], bytes | None]) -> Callable[[bytes], bool] | None:
+        """Return a function that converts and writes data at once, or says that it cannot.
+
+        Waking a task to `write` costs as much as all other work on an event. ASGI has no other
+        way, so this goes past it, if uvicorn is the server.
+        """
+        cycle: Any = getattr(self._send, "__self__", None)
+        if not (isinstance(cycle, RequestResponseCycle) and vars(cycle).keys() >= _UVICORNS_OWN):
+            return None
+        flow, write = cycle.flow, cycle.transport.write
+
+        def take(data: bytes) -> bool:
+            if flow.write_paused or cycle.disconnected or (ready := convert(data)) is None:
+                return False
+            if ready:
+                write(b"%x\r\n%b\r\n" % (len(ready), ready))
+                self._has_written = True
+            return True
+
+        return take if cycle.chunked_encoding else None
 
     async def watch(self, keep_alive: Callable[[], bytes]) -> None:
         """Fill each silence with `keep_alive`. Return once the agent has stopped reading."""

@@ -158,6 +158,7 @@ class Relay:
         await self._agent.respond(status, headers, ended.rest)
 
     async def _pass_stream(self, upstream: Upstream, response: Response, stream: Stream) -> None:
+        response.divert(self._agent.short_cut(stream.feed_repeat))
         try:
             while data := await (
                 self._read_while_holding(response, stream)

@@ -49,9 +49,20 @@ class Stream:
         if self._unread or self._ends_in_a_large_event(data):
             self._unread.append(data)
             return b""
-        if self._parser.is_between_events and (ready := self._repeats.take(data)) is not None:
-            return ready
-        return self._read(data)
+        # A busy process gets several events at once, and they too need no parser.
+        repeats, start = [], 0
+        while (end := data.find(b"\n\n", start) + 2) > 1 and (
+            ready := self.feed_repeat(data[start:end])
+        ) is not None:
+            repeats.append(ready)
+            start = end
+        is_all = repeats and start == len(data)
+        return b"".join(repeats) + (b"" if is_all else self._read(data[start:]))
+
+    def feed_repeat(self, data: bytes) -> bytes | None:
+        """Like `feed`, for one more event of the last one's shape. Otherwise do nothing."""
+        is_next = self._parser.is_between_events and not self._unread
+        return self._repeats.take(data) if is_next else None
 
     @property
     def is_holding(self) -> bool:

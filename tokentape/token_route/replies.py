@@ -78,6 +78,10 @@ class ChatReply:
             assembler.add(chunk)
         return 200, assembler.response() | {"usage": self._usage()}
 
+    @property
+    def pending_bytes(self) -> int:
+        return self._events.pending_bytes
+
     def feed(self, data: bytes) -> bytes:
         """Take bytes of the engine's stream, or none at its end. Return the Chat stream's."""
         if self._events.is_between_events and (only := sse.only_data(data)):

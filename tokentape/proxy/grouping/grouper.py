@@ -13,6 +13,7 @@ from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import new_id
 from tokentape.proxy.admission.routes import Identity
 from tokentape.proxy.grouping.keys import ChatKeys, CompletionsKeys, PrefixIndex
+from tokentape.proxy.offloading import off_loop
 
 logger = logging.getLogger(__name__)
 
@@ -60,32 +61,30 @@ class Grouper:
         self._replies: LRUCache[int, list[_Reply]] = LRUCache(_MAX_KEYS)
         self._prefixes = PrefixIndex()
 
-    def place(
+    async def place(
         self,
         identity: Identity,
         protocol: Protocol,
         request: Callable[[], JsonObject],
         client: object,
+        size: int = 0,
     ) -> Placement:
         """Decide a call's trajectory. `client` names its connection, which breaks ties."""
         placement = Placement(
             identity.trajectory or new_id("traj"), identity.grouped_by or GroupedBy.NEW, client
         )
         with sparing_the_call("A request could not be matched with earlier replies."):
-            self._match(placement, identity, protocol, request())
+            scope = ascii((identity.caller, identity.run, identity.group)).encode()
+            placement.keys = (
+                CompletionsKeys(scope, request(), self._prefixes, self._replies)
+                if protocol is Protocol.COMPLETIONS
+                else await off_loop(size, lambda: ChatKeys(scope, request()))
+            )
+            placement.links.lookups = placement.keys.lookups
+            self._match(placement, identity)
         return placement
 
-    def _match(
-        self, placement: Placement, identity: Identity, protocol: Protocol, request: JsonObject
-    ) -> None:
-        scope = ascii((identity.caller, identity.run, identity.group)).encode()
-        placement.keys = (
-            CompletionsKeys(scope, request, self._prefixes, self._replies)
-            if protocol is Protocol.COMPLETIONS
-            else ChatKeys(scope, request)
-        )
-        placement.links.lookups = placement.keys.lookups
-
+    def _match(self, placement: Placement, identity: Identity) -> None:
         def replies_with(key: int) -> list[_Reply]:
             replies = reversed(self._replies.get(key, ()))
             allowed = (r for r in replies if identity.trajectory in (None, r.trajectory_id))

@@ -14,6 +14,8 @@ import socket
 import ssl
 import termios
 import time
+import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
@@ -65,6 +67,9 @@ class Response:
         """Return what has arrived of the body, and nothing only at its end."""
         raise NotImplementedError
 
+    def divert(self, take: Callable[[bytes], bool] | None) -> None:
+        """While `read_some` waits, offer what arrives to `take`. What it takes wakes no task."""
+
     async def peek_line(self) -> bytes:
         """Return the body's first line, or the start of a long one, and leave it unread."""
         raise NotImplementedError
@@ -95,7 +100,10 @@ class _Received(Response):
     def __init__(self, connection: "_Connection") -> None:
         super().__init__(0, [])
         self.is_whole = self.has_body_begun = False
-        self.parser = httptools.HttpResponseParser(self)
+        self._arrived: list[bytes] = []
+        self.on_body = self._arrived.append
+        self._parser = httptools.HttpResponseParser(self)
+        self._take: Callable[[bytes], bool] | None = None
         self._connection = connection
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
@@ -119,6 +127,9 @@ class _Received(Response):
             self._connection.read_on()
         return data
 
+    def divert(self, take: Callable[[bytes], bool] | None) -> None:
+        self._take = take
+
     async def peek_line(self) -> bytes:
         while True:
             start = b"".join(self._unread)[:_PEEK_BYTES]
@@ -130,7 +141,36 @@ class _Received(Response):
     def close(self) -> None:
         if self._connection.response is self:
             self._connection.release(self._reusable_since)
-            del self.parser  # It refers back to us.
+            self._take = None
+            del self._parser  # It refers back to us.
+
+    def receive(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._refuse(error.__context__ or error)
+        data = b"".join(self._arrived)
+        self._arrived.clear()
+        if data and self._decode:
+            try:
+                data = self._decode(data)
+            except zlib.error as error:
+                data, self.is_whole = b"", False
+                self._refuse(error)
+        if not data:
+            return
+        self.has_body_begun = True
+        if self._take and self._waiter and not self._waiter.done() and self._take(data):
+            return
+        self._unread.append(data)
+        self._unread_size += len(data)
+        if self._unread_size > _UNREAD_BYTES and not self.is_whole:
+            self._connection.hold_back()
+        self._wake()
+
+    def _refuse(self, cause: BaseException) -> None:
+        self.end(f"its answer is not valid HTTP ({cause})")
+        self._connection.transport.abort()
 
     def end(self, error: str | None = None, kind: type[UpstreamError] = UpstreamError) -> None:
         """Take note that nothing more will arrive."""
@@ -140,7 +180,7 @@ class _Received(Response):
         self._error = self._error or (kind, error or "it closed the connection")
         self._wake()
 
-    # The parser calls the methods below.
+    # The parser calls the methods below, and `on_body`.
 
     def on_message_begin(self) -> None:
         if self.status:
@@ -152,7 +192,7 @@ class _Received(Response):
             self.headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
-        if (status := self.parser.get_status_code()) < 200:
+        if (status := self._parser.get_status_code()) < 200:
             return
         if encoding := self._header(b"content-encoding").decode("latin-1").removeprefix("identity"):
             if encoding not in ZLIB_ENCODINGS:
@@ -164,20 +204,10 @@ class _Received(Response):
         self.status = status
         self._wake()
 
-    def on_body(self, data: bytes) -> None:
-        if not (data := self._decode(data) if self._decode else data):
-            return
-        self.has_body_begun = True
-        self._unread.append(data)
-        self._unread_size += len(data)
-        if self._unread_size > _UNREAD_BYTES:
-            self._connection.hold_back()
-        self._wake()
-
     def on_message_complete(self) -> None:
         if self.status:
             self.is_whole = True
-            if self.parser.should_keep_alive():
+            if self._parser.should_keep_alive():
                 self._reusable_since = time.monotonic()
             self._wake()
 
@@ -219,11 +249,7 @@ class _Connection(asyncio.Protocol):
             self.transport.abort()
             return
         self._silent_seconds = 0.0
-        try:
-            self.response.parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self.response.end(f"its answer is not valid HTTP ({error.__context__ or error})")
-            self.transport.abort()
+        self.response.receive(data)
 
     def eof_received(self) -> None:
         self._idle.pop(self, None)

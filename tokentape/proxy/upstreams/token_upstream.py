@@ -1,5 +1,6 @@
 """An upstream that answers Chat requests by its token route. Nothing above it can tell."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -11,7 +12,9 @@ from tokentape.model.jsonio import JsonObject
 from tokentape.protocols import sse
 from tokentape.protocols.chat import CHAT
 from tokentape.protocols.choices import error_body, error_message
+from tokentape.proxy import offloading
 from tokentape.proxy.asgi import JSON_HEADERS, Headers, RefusalError
+from tokentape.proxy.offloading import off_loop
 from tokentape.proxy.upstreams.connections import Response
 from tokentape.proxy.upstreams.upstream import Upstream
 from tokentape.token_route import grammars
@@ -111,8 +114,12 @@ class TokenUpstream(Upstream):
         if source.is_event_stream:
             return _Streamed(source, reply)
         if order.stream:
-            return Whole(200, reply.take(body) + reply.take(sse.DONE), _STREAM_HEADERS)
-        return Whole(*reply.whole(body))
+            return Whole(
+                200,
+                await off_loop(len(body), reply.take, body) + reply.take(sse.DONE),
+                _STREAM_HEADERS,
+            )
+        return await off_loop(len(body), lambda: Whole(*reply.whole(body)))
 
     async def _start(self, call: TokenCall, headers: Headers) -> tuple[Response, bytes]:
         """Return a stream that is still open, or any other response with its body."""
@@ -202,12 +209,30 @@ class _Streamed(Response):
     def __init__(self, source: Response, reply: ChatReply) -> None:
         super().__init__(source.status, source.headers)
         self._source, self._reply = source, reply
+        self._declined: tuple[int, bytes] = (0, b"")
+        """How many unread bytes of the source are converted already, and to what."""
 
     async def read_some(self) -> bytes:
         while data := await self._source.read_some():
-            if ready := self._reply.feed(data):
+            (converted, ready), self._declined = self._declined, (0, b"")
+            if data := data[converted:]:
+                ready += await off_loop(
+                    self._reply.pending_bytes + len(data), self._reply.feed, data
+                )
+            if ready:
                 return ready
         return self._reply.feed(b"")
+
+    def divert(self, take: Callable[[bytes], bool] | None) -> None:
+        def convert_and_offer(data: bytes) -> bool:
+            if self._reply.pending_bytes + len(data) >= offloading.THREAD_BYTES:
+                return False
+            if not (ready := self._reply.feed(data)) or (take and take(ready)):
+                return True
+            self._declined = (len(data), ready)
+            return False
+
+        self._source.divert(take and convert_and_offer)
 
     async def peek_line(self) -> bytes:
         return b""  # A refusal in the first event has been given as a status.
