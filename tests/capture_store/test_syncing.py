@@ -1,11 +1,8 @@
 import asyncio
-import errno
-import os
-import stat
-import threading
 
 import pytest
 
+from tests.support.disk import Disk
 from tests.support.draws import A, draw
 from tokentape.capture_store import queries
 from tokentape.capture_store.database import Database
@@ -19,29 +16,6 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
-
-
-class Disk:
-    """Stands before the real syncs, to count, hold or fail them."""
-
-    def __init__(self, monkeypatch):
-        self.synced = []
-        self.reached, self.free = threading.Event(), threading.Event()
-        self.free.set()
-        self.fails = False
-        for name in ("fsync", "fdatasync"):
-            monkeypatch.setattr(os, name, self._before(getattr(os, name)))
-
-    def _before(self, real):
-        def sync(file):
-            self.reached.set()
-            assert self.free.wait(30)
-            if self.fails:
-                raise OSError(errno.EIO, "Input/output error")
-            real(file)
-            self.synced.append("folder" if stat.S_ISDIR(os.fstat(file).st_mode) else "file")
-
-        return sync
 
 
 @pytest.fixture
