@@ -49,6 +49,8 @@ bench: $(INSTALLED)
 		.venv/peer/bin/python -m pip install --quiet --requirement benchmarks/peer.txt; }
 	$(BIN)/python -m benchmarks.peers --peers .venv/peer/bin
 	$(BIN)/python -m benchmarks.stalls
+	$(BIN)/python -m benchmarks.journal
+	$(BIN)/python -m benchmarks.reads
 	$(BIN)/python -m benchmarks.worker
 	$(BIN)/python -m benchmarks.preserve
 	$(BIN)/python -m benchmarks.token_route

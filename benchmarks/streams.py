@@ -1,4 +1,4 @@
-"""Whether one proxy holds 2,000 streams at once, and in how much memory.
+"""Whether one proxy holds 10,000 streams at once, and in how much memory.
 
     python -m benchmarks.streams
 
@@ -21,6 +21,7 @@ import psutil
 from tests.support.load import LOADTOOL, load_engine
 from tests.support.servers import Tape, as_process
 
+_SPARE_FILES = 200
 _DRIVER = ["drive", "SMALL", "--stream", "--warmup=0", "--timeout=600"]
 
 
@@ -45,11 +46,14 @@ def wave(tape: Tape, engine: str, number: int, args: argparse.Namespace) -> bool
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--streams", type=int, default=2000)
-    parser.add_argument("--waves", type=int, default=3)
+    parser.add_argument("--streams", type=int, default=10_000)
+    parser.add_argument("--waves", type=int, default=5)
     parser.add_argument("--pace-ms", type=int, default=1000, help="the time between two tokens")
     args = parser.parse_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if (possible := (most_files - _SPARE_FILES) // 2) < args.streams:
+        print(f"`ulimit -Hn` allows only {possible:,} streams, since each takes two descriptors.")
+        args.streams = possible
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65_536), most_files))
     with tempfile.TemporaryDirectory() as folder, load_engine() as (engine, _):
         options = [f"--upstream={engine}", f"--data-dir={folder}", "--no-worker"]

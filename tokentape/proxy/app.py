@@ -145,7 +145,7 @@ class Proxy:
             call.wire.protocol,
             call.for_grouping,
             scope.get("client"),
-            len(call.body),
+            call.size,
         )
         progress = Progress(started_at, own_seconds=time.perf_counter() - began)
         await Relay(call, placement, progress, self._dispatcher, self._recorder, send).run()

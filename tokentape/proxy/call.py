@@ -17,6 +17,7 @@ from tokentape.proxy.offloading import off_loop
 logger = logging.getLogger(__name__)
 
 MAX_NESTING = 128
+_BYTES_FOR_A_MESSAGE = 512
 _NATIVE_LOOKUP_SECONDS = 1.0
 _ONLY_NATIVE = "The request holds something that has no form in Chat Completions."
 
@@ -38,6 +39,12 @@ class Call:
     """The call as Chat. It is also made for a native call, whose exchange needs that form."""
     untranslatable: RefusalError | None = None
     """Why Chat cannot serve it. That ends the call only if the call has to be translated."""
+
+    @property
+    def size(self) -> int:
+        """The work of reading it, in bytes. A message costs much the same however short it is."""
+        items = self.request.get("messages") or self.request.get("input")
+        return len(self.body) + (_BYTES_FOR_A_MESSAGE * len(items) if type(items) is list else 0)
 
     def for_grouping(self) -> JsonObject:
         """A native call may hold what Chat cannot, and must find its trajectory all the same."""
@@ -81,7 +88,7 @@ async def with_translation(call: Call, responses: Responses, *, needed: bool) ->
         if needed and (named := referenced_responses(request)):
             bodies = [await responses.body(name, caller) for name in named]
             request = resolved(request, [jsonio.load_object(body) or {} for body in bodies])
-        translation = await off_loop(len(call.body), translate, request, previous)
+        translation = await off_loop(call.size, translate, request, previous)
         if translation.has_stand_ins and not needed:
             return replace(call, untranslatable=RefusalError(400, "untranslatable", _ONLY_NATIVE))
         call = replace(call, translation=translation)

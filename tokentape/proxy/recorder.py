@@ -77,7 +77,7 @@ class CallRecorder:
 
         Raise RefusalError if capture is required and has failed.
         """
-        size = len(attempt.call.body) + received.size
+        size = attempt.call.size + received.size
         work = self._record(attempt, placement, progress, received, size)
         if size < offloading.THREAD_BYTES:
             return await work  # It appends the call before it first waits.

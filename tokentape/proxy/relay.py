@@ -116,7 +116,7 @@ class Relay:
         """Return the response once its headers are in, or raise RefusalError."""
         while True:
             began = time.perf_counter()
-            request = await off_loop(len(self._call.body), self._attempt.http_request)
+            request = await off_loop(self._call.size, self._attempt.http_request)
             self._progress.own_seconds += time.perf_counter() - began
             rollout = id_in_run(self._placement.trajectory_id, self._call.identity.run)
             response = await upstream.request("POST", *request, rollout, self._attempt.request)
