@@ -9,6 +9,7 @@ from tests.support.postgres import Postgres
 from tests.support.servers import in_thread
 from tests.support.upstream import Upstream
 from tokentape.capture_store.database import Database
+from tokentape.model import clock
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -28,6 +29,12 @@ def _shared_work():
 def _real_migrations(request):
     if request.node.get_closest_marker("migrates"):
         sharing.migrate_for_real(request.getfixturevalue("monkeypatch"))
+
+
+@pytest.fixture(autouse=True)
+def _own_clock(monkeypatch):
+    """A process's clock follows its store's, which some tests put ahead."""
+    monkeypatch.setattr(clock, "_clock", clock._Clock())
 
 
 @pytest.fixture

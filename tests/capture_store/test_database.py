@@ -1,11 +1,13 @@
 """A shared PostgreSQL that is there, but not as it should be."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import psycopg
 import pytest
 
 from tests.support.draws import A, draw
+from tests.support.toy import user
 from tokentape.capture_store import database as module
 from tokentape.capture_store import queries
 from tokentape.capture_store.database import Database, StoreUnavailableError
@@ -58,3 +60,49 @@ def test_a_writer_that_freezes_loses_the_lock_and_its_transaction(postgres, monk
 
         with database.reading() as connection:
             assert queries.get_trajectory(connection, "other")
+
+
+def test_writers_do_not_each_wait_out_a_lock_that_another_has_waited_for(db_url):
+    with closing(Database(db_url)) as holder, closing(Database(db_url, 0.5)) as database:
+
+        def allowed_ms(connection):
+            if database.is_sqlite:
+                return connection.exec_driver_sql("PRAGMA busy_timeout").scalar()
+            return int(connection.exec_driver_sql("SHOW lock_timeout").scalar().removesuffix("ms"))
+
+        database.check_schema()
+        with holder.writing(), pytest.raises(StoreUnavailableError, match="lock"):
+            database.writing().__enter__()
+        database._locked_out_until += 600  # However slow this machine is.
+        waits = []
+        for _ in range(2):
+            with database.writing() as write:
+                waits.append(allowed_ms(write.connection))
+
+    assert waits == [250, 500]
+
+
+def test_a_read_gives_up_on_a_locked_table(postgres, migrated_template):
+    url = postgres.new_database(migrated_template)
+    with closing(Database(url, 0.05)) as database, psycopg.connect(url) as admin:
+        database.check_schema()
+        admin.execute("LOCK TABLE trajectories")
+
+        with pytest.raises(StoreUnavailableError, match="lock"), database.reading() as connection:
+            queries.get_trajectory(connection, "t")
+
+
+def test_a_locked_store_gives_503s_while_calls_and_metrics_go_on(
+    db_url, upstream, start_tape, monkeypatch
+):
+    monkeypatch.setattr("tokentape.app.store._SERVERS_WAIT_SECONDS", 0.2)
+    tape = start_tape(upstream=upstream.url, db=db_url)
+
+    with closing(Database(db_url)) as holder, holder.writing(), ThreadPoolExecutor(45) as threads:
+        tape.chat([user("Go")], "/t/a").raise_for_status()
+        reads = list(threads.map(tape.get, ["/api/v1/trajectories"] * 45))
+
+        assert {(read.status_code, "lock" in read.text) for read in reads} == {(503, True)}
+        assert tape.get("/metrics").status_code == 200
+
+    assert [found["id"] for found in tape.trajectories()] == ["a"]

@@ -1,12 +1,21 @@
+import os
 import random
+import shutil
+import subprocess
+import sys
+from contextlib import closing, suppress
 
+import pytest
 import sqlalchemy as sa
 
 from tests.support.draws import A, draw
+from tests.support.needs import unavailable
 from tests.support.servers import run
 from tokentape.capture_store import pruning, queries, schema
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.ingest.ingester import Ingester
+from tokentape.capture_store.ingest.journal import Journal
+from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.capture_store.trajectories import set_labels
 from tokentape.model import clock
 from tokentape.model.capture import Capture, Links, Lookup
@@ -78,3 +87,33 @@ def test_the_command_gives_the_space_back_while_the_database_is_open(tmp_path):
     assert real.stdout.startswith("Deleted 150 trajectories")
     assert size() < full / 5
     database.close()
+
+
+def fill_the_disk_and_prune(folder):
+    with closing(Database(folder / "tokentape.db")) as database:
+        fill(database, [f"t{number}" for number in range(120)])
+    Recorder(Journal(folder / "journal"), database).record(Capture(draw(*A)))
+    with suppress(OSError):
+        (folder / "something else").write_bytes(bytes(8 << 20))
+    assert shutil.disk_usage(folder).free == 0
+
+    assert "tokentape prune" in run("list", f"--data-dir={folder}").stderr
+    assert "Deleted 120" in run("prune", "--older-than=0s", f"--data-dir={folder}").stdout
+
+    assert (folder / "tokentape.db").stat().st_size < 300_000
+    run("list", f"--data-dir={folder}").check_returncode()
+    assert column(database, schema.trajectories.c.id) == ["t"]
+
+
+@pytest.mark.long
+def test_a_disk_that_is_full_to_the_last_byte_can_be_freed(tmp_path):
+    # A file system of 8 MiB that only this child can see.
+    mount = 'mount -t tmpfs -o size=8m tmpfs "$0" && exec "$@"'
+    inside = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*inside, "true"], check=False).returncode:
+        unavailable("unshare (util-linux) must be able to mount a tmpfs")
+    code = "import pathlib, sys, tests.capture_store.test_pruning as t; "
+    code += "t.fill_the_disk_and_prune(pathlib.Path(sys.argv[1]))"
+    environment = {name: value for name, value in os.environ.items() if name != "PYTEST_VERSION"}
+
+    subprocess.run([*inside, sys.executable, "-c", code, tmp_path], check=True, env=environment)

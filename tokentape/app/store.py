@@ -13,9 +13,14 @@ from tokentape.cluster.membership import Cluster
 
 logger = logging.getLogger(__name__)
 
+_SERVERS_WAIT_SECONDS = 5.0  # For a lock. A client can try again after a 503, and a command cannot.
+
 
 def open_database(settings: StoreSettings) -> Database:
-    return Database(settings.db or settings.sqlite_file)
+    place = settings.db or settings.sqlite_file
+    if isinstance(settings, ServerSettings):
+        return Database(place, _SERVERS_WAIT_SECONDS)
+    return Database(place)
 
 
 def claim_journal(settings: StoreSettings, database: Database) -> ExitStack:

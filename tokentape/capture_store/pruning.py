@@ -1,13 +1,15 @@
 """Deleting what is old."""
 
 import time
-from typing import NamedTuple
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from tokentape.capture_store import export_cursors
 from tokentape.capture_store.controls import forget_unset_controls
-from tokentape.capture_store.database import Database
+from tokentape.capture_store.database import Database, DiskFullError
 from tokentape.capture_store.locks import Mode
 from tokentape.capture_store.queries import conditions
 from tokentape.capture_store.schema import exchanges, sought_keys, tombstones, trajectories
@@ -45,22 +47,41 @@ def prune(
     old = _is_old(before, filters)
     going = sa.select(trajectories.c.id).where(old if split_groups else old & ~_is_needed(old))
     count = 0
-    with database.lock(PRUNING_LOCK, Mode.EXCLUSIVE):
+    with database.reserve.released(), database.lock(PRUNING_LOCK, Mode.EXCLUSIVE):
         # Search without the write lock, and never again through those that stay.
         for page in database.pages(going, [trajectories.c.id], _BATCH):
-            on_page = trajectories.c.id.in_([row.id for row in page])
-            began = time.monotonic()
-            with database.writing() as write:
-                if ids := write.connection.scalars(going.where(on_page)).all():
-                    delete_trajectories(write, ids)
-                    export_cursors.forget(write, ids)
-            count += len(ids)
-            if database.is_sqlite:
-                # Its waiting writers poll for the lock, and would never find it free.
-                time.sleep(time.monotonic() - began)
-    _forget_expired(database)
-    database.reclaim_space()
+            count += _delete_making_room(database, going, [row.id for row in page])
+        database.reclaim_space()
+        _forget_expired(database)
     return Pruned(count, _count(database, old))
+
+
+def _delete_making_room(database: Database, going: sa.Select[Any], ids: Sequence[str]) -> int:
+    """Deleting takes room before it frees any, so on a full disk it goes in smaller steps."""
+    try:
+        return _delete(database, going, ids)
+    except DiskFullError:
+        with suppress(DiskFullError):
+            database.reclaim_space()
+        if len(ids) == 1:
+            return _delete(database, going, ids)
+    halves = (ids[: len(ids) // 2], ids[len(ids) // 2 :])
+    return sum(_delete_making_room(database, going, half) for half in halves)
+
+
+def _delete(database: Database, going: sa.Select[Any], ids: Sequence[str]) -> int:
+    began = time.monotonic()
+    with database.writing() as write:
+        if database.is_sqlite:
+            # Some builds overwrite each freed page, through the log. These are cut off the file.
+            write.connection.exec_driver_sql("PRAGMA secure_delete=FAST")
+        if ids := write.connection.scalars(going.where(trajectories.c.id.in_(ids))).all():
+            delete_trajectories(write, ids)
+            export_cursors.forget(write, ids)
+    if database.is_sqlite:
+        # Its waiting writers poll for the lock, and would never find it free.
+        time.sleep(time.monotonic() - began)
+    return len(ids)
 
 
 def _is_old(before: int, filters: Filters) -> sa.ColumnElement[bool]:

@@ -3,7 +3,7 @@
 import re
 import signal
 import threading
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from pydantic import Field, field_validator
@@ -15,7 +15,7 @@ from tokentape.app.settings import BuildSettings, StoreSettings, WorkerSettings
 from tokentape.app.store import open_database, synced_database
 from tokentape.app.worker_process import WorkerProcess
 from tokentape.capture_store import pruning
-from tokentape.capture_store.database import Database, StoreUnavailableError
+from tokentape.capture_store.database import Database, DiskFullError, StoreUnavailableError
 from tokentape.capture_store.queries import conditions, get_trajectory
 from tokentape.capture_store.records import mark_stale, stale_ids
 from tokentape.cli.options import FilterOptions
@@ -86,9 +86,17 @@ def rebuild(settings: BuildSettings, selection: FilterOptions) -> None:
 
 def prune(settings: PruneOptions, selection: FilterOptions) -> None:
     """Delete old trajectories with their exchanges and records, and free their space."""
-    before = clock.now() - settings.age
     action = pruning.count_old if settings.dry_run else pruning.prune
-    with synced_database(settings) as database:
+    with ExitStack() as stack:
+        try:
+            database = stack.enter_context(synced_database(settings))
+        except DiskFullError:
+            err.print("The disk is full, so calls that wait in a journal do not count as changes.")
+            database = stack.enter_context(closing(open_database(settings)))
+            if not settings.dry_run:
+                stack.enter_context(database.reserve.released())
+        database.check_schema()  # It also sets the clock.
+        before = clock.now() - settings.age
         found = action(database, before, selection.to_filters(), split_groups=settings.split_groups)
     verb = "Would delete" if settings.dry_run else "Deleted"
     what = counted(found.deleted, "trajectory")

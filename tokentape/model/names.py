@@ -2,15 +2,16 @@
 
 import hashlib
 import os
-import time
 from urllib.parse import urlsplit
+
+from tokentape.model import clock
 
 MAX_NAME_LENGTH = 256
 
 
 def new_id(prefix: str) -> str:
     """Return a unique id. Later ones sort later, which keeps inserts at the end of an index."""
-    return f"{prefix}_{time.time_ns() // 1_000_000:011x}{os.urandom(7).hex()}"
+    return f"{prefix}_{clock.now() // 1000:011x}{os.urandom(7).hex()}"
 
 
 def id_in_run(name: str, run: str | None) -> str:
