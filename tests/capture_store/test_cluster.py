@@ -18,8 +18,8 @@ def seen_from(folder, database):
 
 
 def test_silence_counts_only_while_the_database_could_be_reached(database, tmp_path, monkeypatch):
-    now = clock.now()
-    monkeypatch.setattr(clock, "now", lambda: now)
+    now = clock.elapsed()
+    monkeypatch.setattr(clock, "elapsed", lambda: now)
     own, other = (seen_from(tmp_path / name, database) for name in "12")
     for member in (own, other):
         member.report(0, 0)
@@ -36,8 +36,8 @@ def test_silence_counts_only_while_the_database_could_be_reached(database, tmp_p
 
 def test_a_replica_is_heard_of_while_it_drains_a_backlog(upstream, start_tape, monkeypatch):
     draining, drained = threading.Event(), threading.Event()
-    tape = start_tape(upstream=upstream.url, replica_timeout=0.4)
     monkeypatch.setattr(Recorder, "sync", lambda _: (draining.set(), drained.wait(120)))
+    tape = start_tape(upstream=upstream.url, replica_timeout=0.4)
     tape.post("/api/v1/pause", json={"timeout": 0})
     assert draining.wait(60)
     heard = set()

@@ -5,7 +5,9 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
@@ -16,6 +18,11 @@ from tests.support.needs import unavailable
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def _accepts(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def _programs():
@@ -40,10 +47,10 @@ class Postgres:
         if not (self.folder / "data").exists():
             self._run("initdb", "--auth=trust", "--username=tests", "--encoding=UTF8", "--no-sync")
 
-    def start(self):
+    def start(self, fsync="off"):
         options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories=''"
         log = str(self.folder / "log")
-        self._run("pg_ctl", "start", "--wait", "--log", log, "-o", f"{options} -c fsync=off")
+        self._run("pg_ctl", "start", "--wait", "--log", log, "-o", f"{options} -c fsync={fsync}")
 
     def stop(self):
         self._run("pg_ctl", "stop", "--wait", "--mode=immediate")
@@ -53,6 +60,28 @@ class Postgres:
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
         return self.url(name)
+
+    @contextmanager
+    def pooled(self, url):
+        """Give the address of a database through PgBouncer, in transaction mode."""
+        program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+        if program is None:
+            unavailable("PgBouncer is not installed")
+        port = free_port()
+        settings = self.folder / f"pgbouncer-{port}.ini"
+        settings.write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.port} user=tests\n[pgbouncer]\n"
+            f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\nserver_round_robin = 1\n"
+        )
+        with subprocess.Popen([program, "--quiet", settings], user=self._user) as process:
+            try:
+                while not _accepts(port):
+                    assert process.poll() is None, "PgBouncer did not start"
+                    time.sleep(0.01)
+                yield url.replace(f":{self.port}/", f":{port}/")
+            finally:
+                process.kill()
 
     def dump(self, url):
         """Return a database as plain SQL, without what only psql or one version would read."""

@@ -11,7 +11,19 @@ from tokentape.capture_store.schema import controls, replicas
 from tokentape.model import jsonio
 
 SYNC = "sync"
+EVERYONE = "tokentape"
+"""The channel on which all replicas listen."""
+CONTROLS_CHANGED = "controls"
+
 _UNSET = jsonio.dumps(None)
+_NOTIFY = "SELECT pg_notify(channel, %s) FROM unnest(%s::text[]) AS channel"
+_CHANGED = controls.select().where(controls.c.revision > sa.bindparam("after"))
+
+
+def notify(connection: Connection, channels: Sequence[str], message: str) -> None:
+    """Tell those who listen, once this transaction commits. SQLite has nobody who could."""
+    if connection.dialect.name == "postgresql":
+        connection.exec_driver_sql(_NOTIFY, (message, list(channels)))
 
 
 def pins_of(trajectory_id: str) -> str:
@@ -25,13 +37,16 @@ def set_controls(write: Write, values: Mapping[str, Any]) -> int:
         change = controls.update().where(controls.c.name == name).values(row)
         if not write.connection.execute(change).rowcount:
             write.connection.execute(controls.insert(), row | {"name": name})
+    if write.revision:  # Tallies have none, and concern no replica.
+        notify(write.connection, [EVERYONE], CONTROLS_CHANGED)
     return write.revision
 
 
 def unset_controls(write: Write, names: Sequence[str]) -> None:
     """Unset those that exist. Their rows stay, since that is how replicas learn of it."""
     change = controls.update().where(controls.c.name.in_(names))
-    write.connection.execute(change.values(value=_UNSET, revision=write.revision))
+    if write.connection.execute(change.values(value=_UNSET, revision=write.revision)).rowcount:
+        notify(write.connection, [EVERYONE], CONTROLS_CHANGED)
 
 
 def forget_unset_controls(write: Write) -> None:
@@ -48,6 +63,6 @@ def get_control(connection: Connection, name: str) -> Any:
 
 def changed_controls(connection: Connection, after: int) -> tuple[dict[str, Any], int]:
     """Return the controls set after a revision, and the revision that they reach."""
-    rows = connection.execute(controls.select().where(controls.c.revision > after)).all()
-    values = {row.name: jsonio.loads(row.value) for row in rows if row.name != SYNC}
+    rows = connection.execute(_CHANGED, {"after": after}).all()
+    values = {row.name: jsonio.loads(row.value) for row in rows}
     return values, max((row.revision for row in rows), default=after)

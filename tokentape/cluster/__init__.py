@@ -1,6 +1,7 @@
 """What replicas tell each other through the database.
 
-Each replica polls the controls. Having applied one, it drains its journal and acknowledges the
-control's revision. So waiting for acknowledgements serves both a pause and a read that must see
-the calls which other machines have answered.
+A control is a row with a revision, which each replica acknowledges in its own row once it has
+applied it. A read must see the calls that other machines have answered, so it asks one replica of
+each to drain its journal. PostgreSQL's notifications carry that, and wake replicas for controls.
+Where they cannot be had, replicas poll, and the request to drain is a control too.
 """

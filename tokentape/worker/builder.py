@@ -26,6 +26,7 @@ AT_ONCE = 4
 
 _SHORT_PAUSE_SECONDS = 1.0
 _POLL_SECONDS = 0.05
+_LONGEST_POLL_SECONDS = 0.5
 
 
 class BuildError(Exception):
@@ -72,6 +73,7 @@ class Builder:
         already given up on.
         """
         deadline, asked_at = time.monotonic() + (patience or LIMIT_SECONDS), None
+        pause = _POLL_SECONDS
         while True:
             with self.database.reading() as connection:
                 if (state := leases.state(connection, key)) is None:
@@ -93,7 +95,8 @@ class Builder:
                 if draft and draft.trajectory.revision >= asked_at:
                     return draft
             else:
-                time.sleep(_POLL_SECONDS)
+                time.sleep(pause)  # Another process is building it.
+                pause = min(pause * 1.25, _LONGEST_POLL_SECONDS)
 
     def start(self, key: str, *, force: bool = False) -> Future[Draft | None]:
         """Begin one try, or join this process's. It gives a draft only if that came too late."""

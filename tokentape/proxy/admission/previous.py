@@ -36,32 +36,30 @@ class Responses:
                 self._recent[exchange.response_id, caller] = Answered(exchange, run)
 
     async def find(self, response_id: str, caller: str) -> Answered | None:
-        recent = self._recent.get((response_id, caller))
-        return recent or await asyncio.to_thread(self._lookup, response_id, caller)
+        if recent := self._recent.get((response_id, caller)):
+            return recent
+        try:
+            if found := await asyncio.to_thread(self._stored, response_id, caller):
+                return found
+            await self._cluster.synced()  # It may still be in a journal.
+            return await asyncio.to_thread(self._stored, response_id, caller)
+        except StoreError as error:
+            message = f"The response {response_id!r} cannot be looked up: the store is unavailable."
+            raise RefusalError(503, "store_unavailable", message) from error
 
     async def body(self, response_id: str, caller: str) -> bytes:
         found = await self.find(response_id, caller)
         return found.exchange.response_body.raw if found else b""
 
-    def _lookup(self, response_id: str, caller: str) -> Answered | None:
-        def stored() -> Answered | None:
-            with self._cluster.database.reading() as connection:
-                if (exchange := find_response(connection, response_id, caller)) is None:
-                    return None
-                row = find_row(connection, exchange.trajectory_id)
-                # As from memory, which knows of no restart.
-                if row and row.set_aside and (live := restarted_from(connection, row)):
-                    row, exchange.trajectory_id = live, live.id
-            return Answered(exchange, row.named_run if row else None)
-
-        try:
-            if found := stored():
-                return found
-            self._cluster.sync()  # It may still be in a journal.
-            return stored()
-        except StoreError as error:
-            message = f"The response {response_id!r} cannot be looked up: the store is unavailable."
-            raise RefusalError(503, "store_unavailable", message) from error
+    def _stored(self, response_id: str, caller: str) -> Answered | None:
+        with self._cluster.database.reading() as connection:
+            if (exchange := find_response(connection, response_id, caller)) is None:
+                return None
+            row = find_row(connection, exchange.trajectory_id)
+            # As from memory, which knows of no restart.
+            if row and row.set_aside and (live := restarted_from(connection, row)):
+                row, exchange.trajectory_id = live, live.id
+        return Answered(exchange, row.named_run if row else None)
 
 
 def _size(answered: Answered) -> int:
