@@ -1,7 +1,9 @@
 """Calls served by replicas that know nothing of each other, reaching SQL in any order."""
 
 import asyncio
+import itertools
 import random
+from contextlib import closing
 
 import pytest
 import sqlalchemy as sa
@@ -9,6 +11,7 @@ import sqlalchemy as sa
 from tests.support.draws import A, draw
 from tests.support.toy import tool_call, user
 from tokentape.capture_store import queries
+from tokentape.capture_store.database import Database
 from tokentape.capture_store.encoding import bodies
 from tokentape.capture_store.ingest import ingester, linking
 from tokentape.capture_store.ingest.ingester import Ingester
@@ -104,25 +107,32 @@ def test_a_reply_does_not_wake_the_calls_that_began_before_it(database):
     assert woken == [[waiting.exchange.id], []]
 
 
-def meanwhile(database, monkeypatch, action):
-    """Run `action` once, after the next batch is planned and before it takes the write lock."""
+@pytest.fixture(params=["before its second look", "before it locks"])
+def meanwhile(request, database, monkeypatch):
+    """Runs an action once, after the next batch is planned and compressed."""
+    method, skipped = ("reading", 1) if "look" in request.param else ("writing", 0)
 
-    def writing():
-        monkeypatch.delattr(database, "writing")
-        action()
-        return database.writing()
+    def arrange(action):
+        calls, real = itertools.count(), getattr(database, method)
 
-    monkeypatch.setattr(database, "writing", writing, raising=False)
+        def late(**options):
+            if next(calls) == skipped:
+                action()
+            return real(**options)
+
+        monkeypatch.setattr(database, method, late)
+
+    return arrange
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_batch_is_linked_with_what_another_replica_stores_meanwhile(database, monkeypatch, seed):
+def test_a_batch_is_linked_with_what_another_replica_stores_meanwhile(database, meanwhile, seed):
     rng = random.Random(seed)
     captures = rollouts(3, 4, rng)
     arriving = [capture for rollout in captures for capture in rollout]
     rng.shuffle(arriving)
 
-    meanwhile(database, monkeypatch, lambda: Ingester(database).ingest(arriving[5:]))
+    meanwhile(lambda: Ingester(database).ingest(arriving[5:]))
     count = Ingester(database).ingest(arriving[:7])
 
     assert count == 5
@@ -131,7 +141,7 @@ def test_a_batch_is_linked_with_what_another_replica_stores_meanwhile(database, 
     )
 
 
-def test_a_call_can_be_read_though_its_base_is_deleted_meanwhile(database, monkeypatch):
+def test_a_call_can_be_read_though_its_base_is_deleted_meanwhile(database, meanwhile):
     first, second = (draw(*A, request={"text": "shared " * 50 + end}) for end in "ab")
     second.trajectory_id, second.parent_id = "other", first.id
     Ingester(database).ingest([Capture(first)])
@@ -140,7 +150,7 @@ def test_a_call_can_be_read_though_its_base_is_deleted_meanwhile(database, monke
         with database.writing() as write:
             delete_trajectory(write, "t")
 
-    meanwhile(database, monkeypatch, delete)
+    meanwhile(delete)
     Ingester(database).ingest([Capture(second)])
 
     with database.reading() as connection:
@@ -148,7 +158,9 @@ def test_a_call_can_be_read_though_its_base_is_deleted_meanwhile(database, monke
     assert stored.request_body.raw == second.request_body.raw
 
 
-def test_an_unrelated_write_leaves_no_linking_or_compressing_for_the_lock(database, monkeypatch):
+def test_an_unrelated_write_leaves_no_linking_or_compressing_for_the_lock(
+    database, meanwhile, monkeypatch
+):
     arriving = [capture for rollout in rollouts(3, 4, random.Random(0)) for capture in rollout]
     Ingester(database).ingest(arriving[::2])
 
@@ -157,9 +169,24 @@ def test_an_unrelated_write_leaves_no_linking_or_compressing_for_the_lock(databa
         for module, name in ((ingester, "Linker"), (bodies, "make_patch"), (bodies, "compress")):
             monkeypatch.delattr(module, name)
 
-    meanwhile(database, monkeypatch, label)
+    meanwhile(label)
 
     assert Ingester(database).ingest(arriving[1::2]) == 6
+
+
+def test_a_batch_of_named_calls_is_one_statement_under_the_lock(postgres, migrated_template):
+    statements = []
+    with closing(Database(postgres.new_database(migrated_template))) as database:
+        Ingester(database).ingest([Capture(draw(*A))])
+        sa.event.listen(
+            database._engine, "before_cursor_execute", lambda *a: statements.append(a[2])
+        )
+
+        Ingester(database).ingest([Capture(draw(*A, trajectory_id=name)) for name in "tuv"])
+
+        with_the_lock = [s.split()[:2] for s in statements[-2:]]
+        assert with_the_lock == [["UPDATE", "revision_counter"], ["WITH", "step0"]]
+        assert sorted(map(len, members(database))) == [1, 1, 2]
 
 
 def test_the_queries_of_a_batch_do_not_grow_with_its_calls(database):

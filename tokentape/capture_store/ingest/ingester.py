@@ -1,8 +1,8 @@
 """Putting captured calls into SQL. A call that is already there is skipped.
 
 A batch is linked and compressed from a snapshot, without the write lock. If anyone has written
-since, what the batch depends on is read again under the lock, and only a difference makes it be
-linked again.
+since, what the batch depends on is read again, and only a difference makes it be linked again.
+That is done once before taking the lock, and under it only if someone has written once more.
 """
 
 from collections import Counter, defaultdict
@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from tokentape.capture_store import bulk
-from tokentape.capture_store.bulk import among
+from tokentape.capture_store.bulk import Insert, Update, among
 from tokentape.capture_store.database import Database, Write, batches, revision_of
 from tokentape.capture_store.encoding.bodies import BodyWriter, lack_a_base
 from tokentape.capture_store.encoding.sections import Sections
@@ -104,17 +104,28 @@ class Ingester:
                 return 0
             plan = _Plan(captures, facts)
             bodies = self._bodies.encode(connection, plan.based(connection))
-        with self._database.writing() as write:
-            connection = write.connection
-            bulk.use_indexes(connection)
+
+        def catch_up(connection: Connection, write: Write | None) -> None:
+            nonlocal facts, plan, bodies
+            # A call that was found stored or deleted needs no second look.
+            left = {key: captures[key] for key in facts.owners}
+            if (now := _read(connection, left, by_id, write)) != facts:
+                facts, plan = now, _Plan(left, now)
+            bodies = [row for row in bodies if row["exchange_id"] in facts.owners]
+            if lack_a_base(connection, bodies):
+                bodies = self._bodies.encode(connection, plan.based(connection))
+
+        # Compressing takes long, so most of what others write falls into that time.
+        with self._database.reading() as connection:
+            planned_at, revision = revision, revision_of(connection)
+            if revision != planned_at:
+                bulk.use_indexes(connection)
+                catch_up(connection, None)
+        if not facts.owners:
+            return 0
+        with self._database.writing(before_locking=bulk.use_indexes) as write:
             if write.revision != revision + 1 or not facts.is_settled:
-                # A call that was found stored or deleted needs no second look.
-                captures = {key: captures[key] for key in facts.owners}
-                if (now := _read(connection, captures, by_id, write)) != facts:
-                    facts, plan = now, _Plan(captures, now)
-                bodies = [row for row in bodies if row["exchange_id"] in facts.owners]
-                if lack_a_base(connection, bodies):
-                    bodies = self._bodies.encode(connection, plan.based(connection))
+                catch_up(write.connection, write)
             plan.save(write, bodies)
         return len(facts.owners)
 
@@ -227,6 +238,7 @@ class _Plan:
             for capture in self._captures
             for key in set(capture.links.reply_keys)
         ]
+        self._links = linker.new_rows()
         self._trajectories = self._trajectory_rows()
 
     def based(self, connection: Connection) -> list[tuple[Exchange, str | None]]:
@@ -255,16 +267,21 @@ class _Plan:
         connection, stored = write.connection, self._stored
         changed, rows = touched(write, exchanges_changed=True), self._trajectories.items()
         new = [{"id": key, **row, **changed} for key, row in rows if key not in stored]
-        bulk.insert(connection, trajectories, new)
         old = [{"old_id": key, **row, **changed} for key, row in rows if key in stored]
         note_departures(
             write, [k for k, row in rows if k in stored and row["run"] != stored[k].run]
         )
-        bulk.update(connection, trajectories, ["id"], old)
-        bulk.insert(connection, exchanges, self._exchanges)
-        bulk.insert(connection, exchange_bodies, bodies)
-        bulk.insert(connection, offered_keys, self._keys)
-        self._linker.save(connection, stored)
+        self._linker.stop_waiting(connection)
+        bulk.apply(
+            connection,
+            Insert(trajectories, new),
+            Update(trajectories, ["id"], old),
+            Insert(exchanges, self._exchanges),
+            Insert(exchange_bodies, bodies),
+            Insert(offered_keys, self._keys),
+            *self._links,
+        )
+        self._linker.move_stored(connection, stored)
         merged = self._linker.merged
         gone = sorted(merged.keys() & stored, key=lambda key: stored[key].created_at)
         for row in map(stored.__getitem__, gone):

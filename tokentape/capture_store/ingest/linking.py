@@ -17,7 +17,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from tokentape.capture_store import bulk
-from tokentape.capture_store.bulk import among
+from tokentape.capture_store.bulk import Insert, Update, among
 from tokentape.capture_store.schema import exchanges, offered_keys, sought_keys, trajectory_aliases
 from tokentape.model import jsonio
 from tokentape.model.capture import Capture, Lookup, choose_parent, is_stand_in
@@ -262,31 +262,38 @@ class Linker:
             "grouping_tie": call.grouping_tie,
         }
 
-    def save(self, connection: Connection, stored: Collection[str]) -> None:
-        """Write all but the new calls' rows, which are there. `stored` trajectories were before."""
-        rows = [self.columns_of(key) | {"old_id": key} for key in self._changed]
-        bulk.update(connection, exchanges, ["id"], rows)
-        rows = [
+    def move_stored(self, connection: Connection, stored: Collection[str]) -> None:
+        """Change the rows of earlier batches. `stored` trajectories were there before this one."""
+        calls = [self.columns_of(key) | {"old_id": key} for key in self._changed]
+        aliases = [
             {"old_trajectory_id": was, "old_exchange_id": key, "trajectory_id": now}
             for key in self._changed
             if (was := self._calls[key].trajectory_id) != (now := self._trajectory_of(key))
         ]
-        bulk.update(connection, trajectory_aliases, ["trajectory_id", "exchange_id"], rows)
-        rows = [
+        bulk.apply(
+            connection,
+            Update(exchanges, ["id"], calls),
+            Update(trajectory_aliases, ["trajectory_id", "exchange_id"], aliases),
+        )
+        merges = [
             {"old_trajectory_id": source, "trajectory_id": target}
             for source, target in self.merged.items()
             if source in stored
         ]
-        for table in (exchanges, trajectory_aliases):
-            bulk.update(connection, table, ["trajectory_id"], rows)
-        rows = [
+        tables = (exchanges, trajectory_aliases)
+        bulk.apply(connection, *(Update(table, ["trajectory_id"], merges) for table in tables))
+
+    def stop_waiting(self, connection: Connection) -> None:
+        """Delete the sought keys that `new_rows` replaces."""
+        if woken := self._pending.keys() - self._owners.keys():
+            connection.execute(_STOP_WAITING, {"keys": woken})
+
+    def new_rows(self) -> tuple[Insert, Insert]:
+        aliases = [
             {"alias": alias, "trajectory_id": self._trajectory_of(key), "exchange_id": key}
             for alias, key in self._aliases.items()
         ]
-        bulk.insert(connection, trajectory_aliases, rows)
-        if woken := self._pending.keys() - self._owners.keys():
-            connection.execute(_STOP_WAITING, {"keys": woken})
-        rows = [
+        sought = [
             {
                 "exchange_id": key,
                 "rank": rank,
@@ -297,7 +304,7 @@ class Linker:
             for key, lookups in self._pending.items()
             for rank, lookup in enumerate(lookups)
         ]
-        bulk.insert(connection, sought_keys, rows)
+        return Insert(trajectory_aliases, aliases), Insert(sought_keys, sought)
 
     def _link(self, key: str, lookups: Sequence[Lookup]) -> Sequence[Lookup]:
         """Return the keys by which a better parent may come."""
