@@ -164,12 +164,13 @@ class Parts(list[Any]):
     """A message's content, which some templates print without looking inside."""
 
     def __str__(self) -> str:
-        spelled = (mark_like(repr(plain(part["text"]))[1:-1], part["text"]) for part in self)
+        texts = (part["text"] for part in self)
+        spelled = (mark(repr(plain(text))[1:-1], label_of(text)) for text in texts)
         return retraced(repr(self), spelled, after="'text': ")
 
 
-def mark_like(text: str, like: str) -> str:
-    return mark(text, next((found.label for found in marks_of(like)), None))
+def label_of(body: str) -> Label | None:
+    return next((found.label for found in marks_of(body)), None)
 
 
 def retraced(text: str, sources: Iterable[Any], after: str = "") -> str:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, as_object, objects
-from tokentape.model.marked import Label, mark, mark_json, marks_of
+from tokentape.model.marked import Label, label_of, mark, mark_json
 from tokentape.model.record import SpanKind
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 
@@ -74,8 +74,7 @@ def with_parsed_arguments(message: JsonObject) -> JsonObject:
             arguments = as_object(jsonio.loads_exact(text))
         except ValueError:
             arguments = {}
-        label = next((found.label for found in marks_of(text)), None)
-        parsed = {"arguments": mark_json(arguments, label)}
+        parsed = {"arguments": mark_json(arguments, label_of(text))}
         calls.append(call | {"function": call["function"] | parsed})
     return message | {"tool_calls": calls}
 
