@@ -1,6 +1,7 @@
 """Responses through the whole proxy, over sockets."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -52,6 +53,32 @@ def test_the_exchange_is_stored_as_responses_with_what_was_left_out(tape, upstre
     assert "web_search" in str(exchange["notes"])
     assert exchange["generations"][0]["prompt_token_ids"] == toy.prompt_ids([toy.user("Hi")])
     assert upstream.seen[0].path == "/v1/chat/completions"
+
+
+def test_a_response_is_continued_before_a_restarted_proxy_knows_its_engine(
+    upstream, tmp_path, monkeypatch
+):
+    with in_thread(inline=True, upstream=upstream.url, data_dir=tmp_path) as tape:
+        first = respond(tape).json()
+    # A call that is taken for a native one would give up on the store at once.
+    monkeypatch.setattr("tokentape.proxy.call._NATIVE_LOOKUP_SECONDS", 0)
+    upstream.models_ready.clear()
+
+    with (
+        in_thread(inline=True, upstream=upstream.url, data_dir=tmp_path) as tape,
+        ThreadPoolExecutor() as pool,
+    ):
+        call = pool.submit(respond, tape, input="More", previous_response_id=first["id"])
+        with pytest.raises(TimeoutError):
+            call.result(0.2)
+        upstream.models_ready.set()
+        assert call.result().status_code == 200
+
+    assert [message["content"] for message in upstream.seen[-1].json["messages"]] == [
+        "Hi",
+        "OK.",
+        "More",
+    ]
 
 
 @pytest.mark.parametrize("stream", [False, True])
