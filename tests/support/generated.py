@@ -2,6 +2,8 @@
 
 The engine is transformers' rendering, and the judge reads only a record's bytes: every body is a
 word that stands nowhere else. Neither uses the product, which is called only to preserve a prompt.
+The product learns where a turn begins and ends by comparing renderings. Here that is looked up in
+lists of each family's tags, so the two cannot make the same mistake.
 """
 
 import copy
@@ -11,13 +13,14 @@ import random
 import re
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 
 import jinja2
 import numpy as np
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.support.draws import draw
-from tests.support.judge import SPECIAL, TAG, Verdict, byte_vocabulary
+from tests.support.judge import SPECIAL, Verdict, byte_vocabulary
 from tests.support.vocabularies import trl_templates, vllm_templates
 from tokentape.model import clock
 from tokentape.preserve.notes import MissError
@@ -27,15 +30,28 @@ from tokentape.tokenization.templates.catalog import Tokenizers
 from tokentape.tokenization.templates.chat_model import ChatModel
 from tokentape.tokenization.templates.vocabulary import Vocabulary
 
-ASSISTANT, STOP, CONTENT = 4, 8, 128
+SAMPLED, ASSISTANT, STOP, CONTENT = 2, 4, 8, 128
 KINDS = {"S": "system", "U": "user", "O": "tool_result", "R": "reasoning", "T": "text"}
 KINDS |= {"A": "tool_call", "D": "tool_schema"}
 BODY = re.compile(r"Qz([SUORTAD])\d+zQ")
-# The tokens on which these families' models stop.
+# How the assistant's role header ends. Read byte by byte, ChatGLM's is six unknown characters.
+HEADERS = re.compile(
+    r"<\|(?:assistant|assistant_start|message_model|extra_0)\|>|<｜Assistant｜>|<assistant>|<#bot#>"
+    r"|<\|CHATBOT_TOKEN\|>(?:<\|START_RESPONSE\|>)?|(?:<\|turn>|<start_of_turn>)model|\[/INST\]"
+    r"|<\|(?:im_)?start\|>assistant(?:<\|im_sep\|>)?|(?:Assistant|ASSISTANT|Falcon|### Response):"
+    r"|assistant<\|(?:end_header_id|header_end|end_of_role)\|>|\n(?:答：|\ufffd{6})$"
+)
+# How tool results end, in the families whose model then goes on without a header.
+RESULTS = re.compile(
+    r"(?s).*(?:<tool_response\|>(?:<turn\|>)?|\[/TOOL_RESULTS\]|<｜tool▁outputs?▁end｜>)|\]"
+)
+# A generation prompt may supply these, or leave them to the model.
+THINKING = re.compile(r"(?:\s|</?think>|<\|channel>thought|<channel\|>)*")
+# The tokens on which these families' models stop. GLM's are the tags of the next role.
 ENDS = re.compile(
     r"<eos>|<\|(?:im_end|eot_id|eom_id|eot|end_of_text|endoftext|assistant_end|tools_suffix|return"
-    r"|call|eos|done|END_OF_TURN_TOKEN|content_model_end_sampling)\|>|<end_of_(?:turn|utterance)>"
-    r"|<turn\|>|<\|tool_response>|<｜end▁of▁sentence｜>|</assistant>|</s>"
+    r"|call|eos|done|END_OF_TURN_TOKEN|content_model_end_sampling|end|user|observation)\|>"
+    r"|<end_of_(?:turn|utterance)>|<turn\|>|<\|tool_response>|<｜end▁of▁sentence｜>|</assistant>|</s>"
 )
 REJECTED = (jinja2.TemplateError, TypeError)
 MOVES = ("append", "append", "append", "retry", "edit", "branch", "delegate")
@@ -71,11 +87,13 @@ class Engine:
         own = [m for m in BODY.finditer(whole) if m[0] in json.dumps(reply)]
         if not own:
             raise jinja2.TemplateError("It does not show this reply.")
-        header = after_bodies(whole[: own[0].start()])
-        start = own[0].start() - len(header) + len(shared(asked, header))
+        gap = after_bodies(whole[: own[0].start()])
+        lead, supplied = gap[header_end(gap) or 0 :], asked[header_end(asked) or len(asked) :]
+        for piece in re.findall(r"(?s)<[^<>]*>|\w+|.", supplied):
+            lead = (lead if piece.isspace() else lead.lstrip(" ")).removeprefix(piece)
         end = ENDS.search(whole, own[-1].end())
-        text = whole[start : end.end()] if end else whole[start:].rstrip()
-        return text if end or text.endswith("<|end|>") else text + "<eos>"
+        rest = whole[own[0].start() : end.end()] if end else whole[own[0].start() :].rstrip()
+        return lead + rest + "<eos>" * (not end)
 
     def answer(self, request, reply, earlier):
         """`earlier` has the call that gave each unchanged reply, by the conversation up to it."""
@@ -101,11 +119,10 @@ def after_bodies(text):
     return text[max((match.end() for match in BODY.finditer(text)), default=0) :]
 
 
-def shared(one, other):
-    """Return what both begin with, in whole tags and words."""
-    pieces = (re.findall(rf"(?s){TAG.pattern[1:-1]}|\w+|.", text) for text in (one, other))
-    pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*pieces, strict=False))
-    return "".join(piece for piece, _ in pairs)
+def header_end(gap):
+    """Return where the model's part begins in the text between two bodies, if that shows."""
+    found = HEADERS.search(gap) or RESULTS.match(gap)
+    return found and found.end()
 
 
 class Agent:
@@ -188,54 +205,67 @@ def wrong_losses(calls, records):
 
 
 def wrong_labels(engine, record):
+    """A record without ids has no spans and no CONTENT, so only its turns are judged."""
     last = next(c for c in engine.calls if c.id == record.generations[-1].exchange_id)
     request = last.request_body.value
     messages = [*request["messages"], last.generations[0].message]
     owners = {m[0]: at for at, sent in enumerate(messages) for m in BODY.finditer(json.dumps(sent))}
     pieces = [engine.tokenizer.decode([n], False) for n in record.token_ids.tolist()]
     text, sizes = "".join(pieces), [len(piece) for piece in pieces]
-    flags = np.repeat(record.flags, sizes)
-    by_token = [(s.kind, s.message_index) for s in record.spans for _ in range(s.start, s.end)]
-    labels = [label for label, size in zip(by_token, sizes, strict=True) for _ in range(size)]
-    may_be_content = np.repeat(record.flags & 2 > 0, sizes)
-    if (flags[may_be_content] & (ASSISTANT | CONTENT) != ASSISTANT | CONTENT).any():
-        yield "a sampled token is not assistant content"
-    bodies = list(BODY.finditer(text))
+    flags, bodies = np.repeat(record.flags, sizes), list(BODY.finditer(text))
+    is_turn, may_be_turn, is_body = flags & ASSISTANT > 0, *np.zeros((2, len(text)), bool)
     for body in bodies:
-        if set(labels[slice(*body.span())]) != {(KINDS[body[1]], owners.get(body[0]))}:
-            yield f"{KINDS[body[1]]} is {set(labels[slice(*body.span())])}"
-        may_be_content[slice(*body.span())] = True
+        is_body[slice(*body.span())], may_be_turn[slice(*body.span())] = True, body[1] in "RTA"
+    if not is_turn[may_be_turn].all():
+        yield "a reply is in no turn"
     edges = [0, *(at for body in bodies for at in body.span()), len(text)]
     sides = [None, *(owners.get(body[0]) if body[1] in "RTA" else None for body in bodies), None]
     for start, end, before, after in zip(edges[::2], edges[1::2], sides, sides[1:], strict=False):
-        gap, low, high = text[start:end], start, end
+        gap, low = text[start:end], start
         if before is not None and before == after:
-            may_be_content[start:end] = True
+            may_be_turn[start:end] = True
             continue
-        stop = ENDS.search(text, start, end)
-        if before is not None and stop:
+        if before is not None and (stop := ENDS.search(text, start, end)):
             low = stop.end()
-            if not (flags[start:low] & ASSISTANT).all() or not flags[low - 1] & STOP:
+            if not is_turn[start:low].all() or not flags[low - 1] & STOP:
                 yield f"the turn does not end with {text[start:low]!r}"
         elif before is not None:
-            # Without a token that ends it, the turn may have what closes it, but not what opens.
-            low = start + len(re.match(r"(?:[\s\"'})\]]|</[^<>]*>|<[^<>]*>(?!\w))*", gap)[0])
-        may_be_content[start:low] = True
-        if after is not None:
-            asked = engine.render(request | {"messages": messages[:after]})
-            header = shared(after_bodies(asked), gap)
-            high = start + len(re.sub(r"(</?think>|<\|channel>thought|\s)*$", "", header))
-            may_be_content[high:end] = True
-            if (
-                header == after_bodies(asked)
-                and not (flags[start:end][len(header) :] & ASSISTANT).all()
-            ):
-                yield f"the turn does not begin with {gap[len(header) :]!r}"
+            # Without a token that ends it, the turn may have what closes a call, and no other tag.
+            low = start + len(re.match(r"(?:[\s\"'})\]]|</[^<>]*>)*", gap)[0])
+        may_be_turn[start:low] = True
+        if after is None:
+            continue
+        if (header := header_end(gap)) is None and before is None:
+            yield f"the judge knows no header in {gap!r}"
+        high = start + header if header else low
+        may_be_turn[high:end] = True
+        asked = after_bodies(engine.render(request | {"messages": messages[:after]}))
+        is_as_asked = gap.startswith(asked) and start + len(asked) >= high
+        begun = start + len(asked) if is_as_asked else THINKING.match(text, high, end).end()
+        if not is_turn[begun:end].all():
+            yield f"the turn does not begin with {text[begun:end]!r}"
+    if extra := "".join(text[at] for at in np.flatnonzero(is_turn & ~may_be_turn)):
+        yield f"{extra[:80]!r} is in a turn"
+    if not record.content_attribution_complete:
+        return
+    by_token = [(s.kind, s.message_index) for s in record.spans for _ in range(s.start, s.end)]
+    labels = [label for label, size in zip(by_token, sizes, strict=True) for _ in range(size)]
+    if (flags[flags & SAMPLED > 0] & (ASSISTANT | CONTENT) != ASSISTANT | CONTENT).any():
+        yield "a sampled token is not assistant content"
+    for body in bodies:
+        if set(labels[slice(*body.span())]) != {(KINDS[body[1]], owners.get(body[0]))}:
+            yield f"{KINDS[body[1]]} is {set(labels[slice(*body.span())])}"
     is_content = np.array([kind not in ("scaffold", "tool_schema") for kind, _ in labels])
     if (is_content != (flags & CONTENT > 0)).any():
         yield "the flags are not those of the spans"
-    if extra := "".join(text[at] for at in np.flatnonzero(is_content & ~may_be_content)):
+    if extra := "".join(text[at] for at in np.flatnonzero(is_content & ~may_be_turn & ~is_body)):
         yield f"{extra[:80]!r} is content"
+
+
+def without_ids(call):
+    """Return the call as a hosted API or an import would give it."""
+    missing = dict.fromkeys(("prompt_token_ids", "token_ids", "logprobs"))
+    return replace(call, generations=[replace(drawn, **missing) for drawn in call.generations])
 
 
 def takes_tools(template):
@@ -267,6 +297,12 @@ def judge_agents(template, seeds, moves=10):
                     wrong += wrong_labels(engine, record)
                 else:
                     verdict.refused.append(f"{name}: {record.attribution_failure}")
+            if engine.calls and not preserves:
+                composed = build_records(
+                    [*map(without_ids, engine.calls)], Tokenizers(engine.model)
+                )
+                wrong += ["no record without ids"] * (not composed)
+                wrong += (f"without ids, {m}" for r in composed for m in wrong_labels(engine, r))
             verdict.wrong.extend(f"{name}: {mistake}" for mistake in dict.fromkeys(wrong))
     return verdict
 

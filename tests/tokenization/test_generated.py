@@ -10,6 +10,7 @@ from tokentape.tokenization.templates.catalog import Tokenizers
 
 OF_TRL = ["qwen3", "qwen3_6", "gemma4", "gemma4_v2", "glm4moe", "llama3_1", "mistral_large_4"]
 OF_VLLM = ["apertus", "deepseekv31", "gemma4", "granite_20b_fc", "hermes", "mistral", "toolace"]
+OF_VLLM += ["llama4_json"]
 
 
 @pytest.mark.parametrize(
@@ -44,6 +45,22 @@ def test_the_judge_notices_one_wrong_token_anywhere():
     assert not wrong_losses(engine.calls, records)
     assert wrong_losses(engine.calls, [*records, record])
     assert wrong_losses(engine.calls, records[1:])
+
+
+@pytest.mark.parametrize("tag", ["<#bot#>", "<#user#>"])
+def test_the_judge_notices_a_header_at_either_end_of_a_turn(tag):
+    (path,) = (path for path in vllm_templates() if path.stem == "template_inkbot")
+    engine = Engine(path.read_text(), preserves=False)
+    agent = Agent(engine, 1, with_tools=False)
+    agent.ask([*agent.ask(agent.opening()), {"role": "user", "content": agent.body("U")}])
+    (record,) = build_records(engine.calls[1:], Tokenizers(engine.model))
+    assert not list(wrong_labels(engine, record))
+
+    ids, (turn, _) = record.token_ids.tolist(), (s for s in record.spans if s.kind == "text")
+    at = ids.index(engine.tokenizer.token_to_id(tag), turn.start - 2)
+    record.flags[at] |= TokenFlag.ASSISTANT.value
+
+    assert list(wrong_labels(engine, record)) == [f"{tag!r} is in a turn"]
 
 
 @pytest.mark.long

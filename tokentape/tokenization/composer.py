@@ -171,9 +171,9 @@ class _Composer:
             encoder.splice(generation.token_ids, turn.end if is_closed else turn.body_end)
             self._placed.append((start, encoder.length, sample))
             return Splice(start, encoder.length, turn.message, sample)
-        encoder.add(encoder.peek(turn.start))
-        start = self._open(generation)
         end = turn.body_end if sample.generation.is_cut_short else turn.end
+        self._add_header(turn, end)
+        start = self._open(generation)
         text = encoder.rendering.text
         found = recover(generation, text[turn.start : end], encoder.encode)
         if found := found or recover(generation, text[turn.start : turn.body_end], encoder.encode):
@@ -219,6 +219,16 @@ class _Composer:
             attribution_failure=failure,
             edited=self._edited,
         )
+
+    def _add_header(self, turn: AssistantTurn, end: int) -> None:
+        """The text is cut only as far as the generation prompt spells it the same way."""
+        encoder, text, cut = self._encoder, self._encoder.rendering.text, turn.header_end
+        if text.startswith(turn.prefill, cut, turn.start):
+            cut += len(turn.prefill)
+        encoder.add(encoder.peek(cut if text[cut : turn.start].strip() else turn.start))
+        if encoder.cursor < turn.start:
+            tokens = encoder.peek(end)
+            encoder.add(tokens.part(slice(int((tokens.ends <= turn.start).sum()))))
 
     def _take_thinking_mode(self, served: TokenIds | None) -> None:
         """Sampled ids make sense only after the think tags with which their own prompt ended."""

@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from itertools import takewhile
 
 from tokentape.model.jsonio import JsonObject
@@ -21,6 +22,9 @@ _PIECE = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
 _BLANK_LINES = re.compile(r"\s*\n")
 # A text turn does not show the tokens with which these families end a tool call.
 _TOOL_TERMINATORS = ("<|call|>", "<|eom_id|>", "<|observation|>", "<|tool_response>")
+# GLM's models stop on the user's tag. Under any other template, that tag is a header.
+_ROLE_TERMINATOR = "<|user|>"
+_THINKING = re.compile("think|thought", re.IGNORECASE)
 
 _USER = {"role": "user", "content": "Question"}
 _REPLY = {"role": "assistant", "content": "Answer"}
@@ -68,16 +72,24 @@ class _Opening:
     headers: list[str]
     """All that stands between a body and the turn, then ever less of that."""
     prefill: str
+    respelled: re.Pattern[str] | None = None
+    """The prefill with other white space, or else as much of it as every old turn has."""
+    is_ambiguous: bool = False
+    """Whether an old turn has other words where the generation prompt has its own."""
+    common: tuple[str, ...] = ()
+    """The generation prompt's pieces, as far as every old turn has its words."""
 
 
 class TurnShape:
     def __init__(self, probe: Probe, eos_token: str | None) -> None:
         self._openings = {"user": _opening(probe, _LEADS["user"])}
-        openers = _tags(_PIECE.findall(probe([_USER], True)))
+        self._role_header = _role_header(probe, self._openings["user"])
+        asking = probe([_USER], True)
+        openers = _tags(_PIECE.findall(asking))
         last = _after(probe([_USER, _REPLY], False), 1)
         earlier = _after(probe([_USER, _REPLY, _USER], True), 1)
         closing = _closing(_shared(last, earlier), openers, eos_token)
-        stops = _all_tags(closing)[-1:] or _tags(last)[:1] + _tags(earlier)[:1]
+        stops = _all_tags(closing)[-1:] or _tags(last)[:1] + _late_stop(earlier, asking, openers)
         known = {*stops, *_TOOL_TERMINATORS, eos_token}
         self._user_header = "".join(earlier[len(closing) :]).strip()
         self._call_closing = ""
@@ -119,7 +131,7 @@ class TurnShape:
                     text[low : starts[first] if last > first else high], opening
                 )
             if turn := self._turn(text, index, opening, marks[first:last], low, high):
-                self._check(text, turn, marks[first:last])
+                self._check(text, turn, opening, marks[first:last])
                 turns.append(turn)
             elif any(mark.end > mark.start for mark in marks[first:last]):
                 detail = f"No role header stands before message {index}."
@@ -134,8 +146,11 @@ class TurnShape:
         closed = re.match(rf"(?:{self._terminator.pattern})?\s*", gap)
         return _Opening([closed[0] if closed else ""], opening.prefill)
 
-    def _check(self, text: str, turn: AssistantTurn, own: list[Mark]) -> None:
-        """A turn that was found by a part of its header may have begun at another role's."""
+    def _check(self, text: str, turn: AssistantTurn, opening: _Opening, own: list[Mark]) -> None:
+        """A turn that was found by a part of its header may hold the rest, or another role's."""
+        if opening.is_ambiguous:
+            detail = f"The header of message {turn.message} is not that of the generation prompt."
+            raise AttributionError(AttributionFailure.AMBIGUOUS_BOUNDARY, detail)
         edges = [turn.start, *(at for mark in own for at in mark[:2]), turn.body_end]
         for start, end in zip(edges[::2], edges[1::2], strict=True):
             if self._user_header and self._user_header in text[start : min(end, turn.body_end)]:
@@ -157,6 +172,16 @@ class TurnShape:
         start = header_end = found + len(header)
         if text.startswith(prefill := opening.prefill, start, first):
             start += len(prefill)
+        elif opening.respelled and (match := opening.respelled.match(text, start, first)):
+            start = match.end()
+        # A blank header fits anywhere. And after tool results, an old turn may have a header that
+        # no generation prompt has.
+        is_blank = not header.strip()
+        if self._role_header and (own or is_blank):
+            if match := self._role_header.search(text, low, first):
+                start = max(start, match.end())
+            elif is_blank and opening is self._openings["user"] and text[low:first].strip():
+                return None
         if (
             header
             and opening.headers[0].startswith(header)
@@ -202,14 +227,51 @@ def _unterminated_end(text: str, last: Mark, high: int) -> int:
 
 def _opening(probe: Probe, lead: list[JsonObject]) -> _Opening:
     prompt = _after(probe(lead, True), len(lead) - 1)
-    shared = prompt
-    for rest in ([_REPLY, _USER], [_REASONED, _USER], [_REASONED]):
-        shared = _shared(shared, _after(probe(lead + rest, rest[-1] is _USER), len(lead) - 1))
+    rests = ([_REPLY, _USER], [_REASONED, _USER], [_REASONED])
+    olds = [_after(probe(lead + rest, rest[-1] is _USER), len(lead) - 1) for rest in rests]
+    shared = reduce(_shared, olds, prompt)
     ends = ("".join(shared[at:]) for at in range(1, len(shared)))
     whole = "".join(shared)
     # A body may bring the last newline.
     headers = [whole, whole.rstrip() or whole, *(end for end in ends if end.strip())]
-    return _Opening(headers, "".join(prompt[len(shared) :]))
+    prefill = prompt[len(shared) :]
+    asked, *written = (_words(pieces[len(shared) :]) for pieces in (prompt, *olds))
+    count = len(reduce(_shared, written, asked))
+    # Only the choice between thinking and answering explains why the two part.
+    parting = [words[count] for words in (asked, written[0]) if count < len(words)]
+    is_ambiguous = len(set(parting)) == 2 and not any(map(_THINKING.search, parting))
+    agreed = _through_word(prefill, count)
+    spellings = [_spaced_anyhow(pieces) for pieces in (prefill, agreed) if _words(pieces)]
+    respelled = re.compile(rf"\s*(?:{'|'.join(spellings)})") if spellings else None
+    return _Opening(headers, "".join(prefill), respelled, is_ambiguous, (*shared, *agreed))
+
+
+def _role_header(probe: Probe, opening: _Opening) -> re.Pattern[str] | None:
+    """Return what asking for a turn adds to a user's, as far as every old turn has it too."""
+    header = list(opening.common)
+    added = header[len(_shared(header, _after(probe([_USER], False), 0))) :]
+    added = list(takewhile(lambda piece: not _THINKING.search(piece), added))
+    return re.compile(_spaced_anyhow(added)) if _words(added) else None
+
+
+def _through_word(pieces: list[str], count: int) -> list[str]:
+    """Return the first `count` words, with the space around them."""
+    places = [at for at, piece in enumerate(pieces) if piece.strip()]
+    return pieces[: [*places, len(pieces)][count]] if count else []
+
+
+def _spaced_anyhow(pieces: list[str]) -> str:
+    """Return a pattern for the words, and for as much of the space after them as a text has."""
+    text = "".join(pieces)
+    spaces = "".join(f"{re.escape(space)}?" for space in text[len(text.rstrip()) :])
+    return r"\s*".join(map(re.escape, _words(pieces))) + spaces
+
+
+def _late_stop(following: list[str], asking: str, openers: list[str]) -> list[str]:
+    """Return the tag that ends a turn only once a user follows, unless it opens that user's."""
+    before_user = plain(asking)[: min(mark.start for mark in marks_of(asking))]
+    headers = {tag for tag in (*openers, *_all_tags(following)[-1:]) if tag in before_user}
+    return [tag for tag in _tags(following)[:1] if tag == _ROLE_TERMINATOR or tag not in headers]
 
 
 def _closing(following: list[str], openers: list[str], eos_token: str | None) -> list[str]:
@@ -243,10 +305,14 @@ def _shared(one: list[str], other: list[str]) -> list[str]:
     return [piece for piece, _ in pairs]
 
 
+def _words(pieces: list[str]) -> list[str]:
+    return [piece for piece in pieces if piece.strip()]
+
+
 def _all_tags(pieces: list[str]) -> list[str]:
     return [piece for piece in pieces if re.fullmatch(TAG, piece)]
 
 
 def _tags(pieces: list[str]) -> list[str]:
     """Return the tags with which the pieces begin, whitespace aside."""
-    return list(takewhile(re.compile(TAG).fullmatch, (p for p in pieces if p.strip())))
+    return list(takewhile(re.compile(TAG).fullmatch, _words(pieces)))
