@@ -313,3 +313,14 @@ def test_a_grammar_that_sglangs_parser_adds_is_recorded(upstream, start_tape, se
 
     assert grammar_of(tools=[WEATHER]) == grammar
     assert grammar_of(tools=[WEATHER], tool_choice="none") is grammar_of() is None
+
+
+def test_a_version_that_sglang_does_not_report_is_said_to_be_missing(upstream, start_tape):
+    upstream.owner = "sglang"
+    tape = start_tape(upstream=upstream.url)
+
+    (exchange,) = tape.exchanges(tape.chat([user("Hi")], stream=True))
+
+    (generation,) = exchange["generations"]
+    count = len(generation["token_ids"])
+    assert generation["weight_versions"] == [{"version": None, "start": 0, "end": count}]

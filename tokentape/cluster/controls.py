@@ -88,10 +88,13 @@ class Controls:
             pins |= _capped(wire, request, cap)
         return pins
 
-    def stamp(self, generation: Generation, at_start: str | None) -> None:
-        """Give a generation the weight versions that were set while it was sampled, if any was."""
+    def stamp(self, generation: Generation, at_start: str | None, *, is_withheld: bool) -> None:
+        """Give a generation the weight versions that were set while it was sampled.
+
+        If none was, and the engine has withheld its own, one span says so with a null.
+        """
         at_end = self.weight_version
-        if at_start is at_end is None:
+        if at_start is at_end is None and not is_withheld:
             return
         end = None if generation.token_ids is None else len(generation.token_ids)
         generation.weight_versions = [{"version": at_start, "start": 0, "end": end}]

@@ -150,6 +150,8 @@ class Engine:
     tokenize_path = "/tokenize"
     health_path = "/health"
     """It must not run the model, whose memory may be released for an update."""
+    withholds_versions = False
+    """Whether it always has a weight version, and names it only in some replies."""
     ends_on_eos = False
     """Whether a natural finish that names no stop proves that the last id is the EOS."""
     echoes_with_ids = True

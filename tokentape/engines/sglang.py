@@ -90,6 +90,7 @@ class Sglang(Engine):
     gives_evidence = True
     tokenize_path = "/v1/tokenize"
     health_path = "/ping"  # Its /health samples a token, and its /ready fails during a pause.
+    withholds_versions = True
     preprocessing = _Preprocessing()
     ids_advice = (
         "Pass --token-route. Its own Chat streams have ids only from 0.5.20 on, and "

@@ -126,7 +126,8 @@ class CallRecorder:
         exchange.logprobs_mode = self._logprobs_mode
         for generation in exchange.generations:
             if not any(version_names(generation.weight_versions)):
-                self._controls.stamp(generation, attempt.weight_version)
+                is_withheld = attempt.engine.withholds_versions and not generation.weight_versions
+                self._controls.stamp(generation, attempt.weight_version, is_withheld=is_withheld)
         self.grouper.settle(placement, exchange)
         if self._preserver and attempt.preserved:
             links.reply_keys += self._preserver.settle(attempt.preserved, exchange)
