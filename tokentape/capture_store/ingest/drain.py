@@ -15,7 +15,7 @@ from tokentape.model.capture import Capture, Links
 
 logger = logging.getLogger(__name__)
 
-_BATCH_BYTES = 16 << 20  # Of whole calls. A segment's deltas can stand for gigabytes.
+_BATCH_BYTES = 32 << 20  # Of whole calls. A segment's deltas can stand for gigabytes.
 _PASSING = (StoreError, OSError, MemoryError)
 """Faults that say nothing about the entry at hand."""
 
