@@ -60,6 +60,7 @@ bench: $(INSTALLED)
 bench-scale: $(INSTALLED)
 	$(BIN)/python -m benchmarks.streams
 	$(BIN)/python -m benchmarks.scale $(if $(KEEP),--keep "$(KEEP)")
+	$(BIN)/python -m benchmarks.cluster
 
 # Rewrites the tables in docs/attribution.md.
 support-table: $(INSTALLED)

@@ -183,7 +183,7 @@ replicas = Table(
     Column("id", Text, primary_key=True),
     _required("journal_id", Text),
     _required("seen_at", BigInteger),
-    # It has applied the controls up to this revision, and has since drained its journal.
+    # It has applied the controls up to this revision, and drained its journal if one asked to.
     _required("acknowledged", BigInteger),
     _required("in_flight", Integer),
 )
