@@ -133,3 +133,22 @@ def test_another_model_gets_all_its_routing(engine, start_route):
     converse(engine, tape, turns=1, messages=converse(engine, tape), model="other")
 
     assert [bool(record["routed_experts"]) for record in tape.records("one")] == [True, True]
+
+
+@only_sglang
+@pytest.mark.parametrize("first", ["1", None])
+def test_an_older_sglang_whole_reply_does_not_hide_its_first_weights(engine, tape, first):
+    def update(_):
+        tape.post("/api/v1/pause", json={"drain": False})
+        tape.post("/api/v1/resume", json={"weight_version": first and "2"})
+        return "2"
+
+    tape.put("/api/v1/weight-version", json={"weight_version": first})
+    engine.version_at = update
+
+    reply = tape.chat([user("Hi")])
+
+    assert tape.exchanges(reply)[0]["generations"][0]["weight_versions"] == [
+        {"version": first, "start": 0, "end": None},
+        {"version": "2", "start": None, "end": len(engine.ids)},
+    ]

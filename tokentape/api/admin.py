@@ -5,6 +5,8 @@ from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from sqlalchemy import Connection
+from starlette.exceptions import HTTPException
 
 from tokentape.api import schemas
 from tokentape.api.parameters import Backend, Run, SmallJsonRoute, Store, UnsyncedStore
@@ -43,6 +45,10 @@ class _Body(BaseModel):
 
 class Pause(_Body):
     timeout: float = Field(default=600, ge=0, le=_DAY, description="Seconds to wait for calls.")
+    drain: bool = Field(default=True, description="False leaves running calls to the engine.")
+    expires_in: float | None = Field(
+        default=None, gt=0, le=365 * _DAY, description="Seconds after which calls go on unasked."
+    )
 
 
 class WeightVersion(_Body):
@@ -75,14 +81,29 @@ def get_state(store: UnsyncedStore) -> Json:
         {"id": row.id, "seen_at": clock.to_iso(row.seen_at)}
         for row in store.cluster.live_replicas()
     ]
-    state = {"paused": bool(paused), "weight_version": version, "pins": pins or {}}
-    return Json(state | {"replicas": replicas})
+    held = controls.Pause.stored(paused)
+    state = {"paused": bool(held and not held.has_expired), "pause": held and held.to_json()}
+    return Json(state | {"weight_version": version, "pins": pins or {}, "replicas": replicas})
 
 
 @router.post("/pause")
 def pause(store: UnsyncedStore, body: Pause | None = None) -> Json:
-    """Make new calls wait, and return once the running ones are over. A 503 leaves it paused."""
-    _set(store, {controls.PAUSED: True}, seconds=(body or Pause()).timeout, idle=True)
+    """Make new calls wait, and by default return once the running ones are over.
+
+    A 503 leaves it paused. Pausing again sets a new expiry.
+    """
+    body, now = body or Pause(), clock.now()
+    expires_at = now + int(body.expires_in * clock.SECOND) if body.expires_in else None
+    with store.database.writing() as write:
+        held = _stored_pause(write.connection)
+        held = held if held and not held.has_expired else controls.Pause(now)
+        held = controls.Pause(held.since, expires_at, held.leaves_calls or not body.drain)
+        revision = set_controls(write, {controls.PAUSED: held._asdict()})
+    store.cluster.wait_for(revision, body.timeout, idle=body.drain)
+    with store.database.reading() as connection:
+        held = _stored_pause(connection)
+    if held and held.has_expired:
+        raise HTTPException(409, "The pause expired before it had taken hold. Raise expires_in.")
     return get_state(store)
 
 
@@ -97,7 +118,11 @@ def resume(store: UnsyncedStore, body: WeightVersion | None = None) -> Json:
 @router.put("/weight-version")
 def set_weight_version(store: UnsyncedStore, body: WeightVersion) -> Json:
     """Set the version of generations for which the engine names none."""
-    _set(store, {controls.WEIGHT_VERSION: body.weight_version})
+    with store.database.writing() as write:
+        held = _stored_pause(write.connection)
+        ended = {controls.PAUSED: False} if held and held.has_expired else {}
+        revision = set_controls(write, ended | {controls.WEIGHT_VERSION: body.weight_version})
+    store.cluster.wait_for(revision)
     return get_state(store)
 
 
@@ -199,7 +224,11 @@ def _set_upstream(store: Backend, url: str, state: str) -> Json:
     return list_upstreams(store)
 
 
-def _set(store: Backend, values: Mapping[str, Any], **waiting: Any) -> None:
+def _stored_pause(connection: Connection) -> controls.Pause | None:
+    return controls.Pause.stored(get_control(connection, controls.PAUSED))
+
+
+def _set(store: Backend, values: Mapping[str, Any]) -> None:
     with store.database.writing() as write:
         revision = set_controls(write, values)
-    store.cluster.wait_for(revision, **waiting)
+    store.cluster.wait_for(revision)

@@ -54,6 +54,7 @@ async def readyz(store: UnsyncedStore) -> Json:
             "database": store.recorder.database_error is None,
             "upstream": any(u["healthy"] and not u["drained"] for u in store.upstreams()),
             "lost_calls": store.recorder.lost_calls,
+            "paused": store.controls.is_paused,
         }
     )
 

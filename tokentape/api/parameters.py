@@ -16,6 +16,7 @@ from tokentape.api.admission import waiting
 from tokentape.api.responses import Json, invalid
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.ingest.recorder import Recorder
+from tokentape.cluster.controls import Controls
 from tokentape.cluster.membership import Cluster
 from tokentape.formats.registry import json_parts
 from tokentape.model import clock, jsonio
@@ -33,6 +34,7 @@ class Backend:
     cluster: Cluster
     upstreams: Callable[[], list[JsonObject]]
     admin_key: str | None
+    controls: Controls
 
 
 async def _as_it_is(request: Request) -> Backend:

@@ -16,6 +16,7 @@ from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.capture_store.leases import backs_off
 from tokentape.capture_store.schema import trajectories
 from tokentape.capture_store.tallies import Kind, RecordCounter
+from tokentape.cluster.controls import Controls
 from tokentape.model import clock
 from tokentape.proxy.upstreams.pool import Pool
 
@@ -33,12 +34,15 @@ def registry_for_calls(registry: CollectorRegistry) -> CollectorRegistry | None:
 
 
 class StateCollector(Collector):
-    """Measures the journal, the upstreams and the store when the metrics are read."""
+    """Measures the journal, the upstreams, the pause and the store when the metrics are read."""
 
-    def __init__(self, database: Database, recorder: Recorder, pool: Pool) -> None:
+    def __init__(
+        self, database: Database, recorder: Recorder, pool: Pool, controls: Controls
+    ) -> None:
         self._database = database
         self._recorder = recorder
         self._pool = pool
+        self._controls = controls
         self._records = RecordCounter()
         self._asking = threading.Lock()
 
@@ -50,6 +54,10 @@ class StateCollector(Collector):
         )
         health = {upstream["url"]: upstream["healthy"] for upstream in self._pool.describe()}
         yield _labelled("upstream_healthy", "1 while it answers.", "upstream", health)
+        pause = self._controls.pause
+        yield _gauge("paused", "1 while new calls wait.", pause is not None)
+        lasted = (clock.now() - pause.since) / clock.SECOND if pause and pause.since else 0
+        yield _gauge("pause_seconds", "How long the present pause has lasted.", lasted)
         stored = self._from_store_in_time()
         yield _gauge("database_up", "1 while the database answers.", bool(stored))
         yield from stored

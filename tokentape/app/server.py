@@ -71,7 +71,7 @@ class App:
         self._replica = Replica(database, recorder, controls, pool.configure, timeout)
         cluster = self._replica.cluster
         metrics = CollectorRegistry()
-        metrics.register(StateCollector(database, recorder, pool))
+        metrics.register(StateCollector(database, recorder, pool, controls))
 
         self._preserver = None
         if settings.preserve_history:
@@ -102,10 +102,12 @@ class App:
 
         self._builder = Builder(database, self._worker.derive)
         reader = RecordReader(self._builder, _READ_PATIENCE_SECONDS, waiting)
-        backend = Backend(database, recorder, reader, cluster, pool.describe, settings.admin_key)
+        backend = Backend(
+            database, recorder, reader, cluster, pool.describe, settings.admin_key, controls
+        )
         api = create_api(backend, metrics)
         sync, spell = waiting()(cluster.sync), waiting()(partial(self._worker.call, token_bytes))
-        api.mount("/ui", create_viewer(PageData(database, reader, sync, spell)))
+        api.mount("/ui", create_viewer(PageData(database, reader, sync, spell, controls)))
         # This leads a browser to the viewer from the server's bare address.
         api.add_route("/", lambda _: RedirectResponse("ui/"), include_in_schema=False)
         api.router.lifespan_context = self.lifespan

@@ -33,7 +33,8 @@ class Attempt:
     evidence: EvidenceRequest = field(default_factory=EvidenceRequest)
     extras: Extras = NO_EXTRAS
     base_model: str | None = None
-    weight_version: str | None = None
+    updates: int = 0
+    """`Controls.updates`, when it was planned."""
     preserved: Prompt | None = None
     withheld: Prompt | None = None
     """The preserved prompt, while a try without it shows whether it was to blame."""
@@ -143,9 +144,9 @@ class Dispatcher:
         return (call.request | pins).get("model")
 
     def plan(self, call: Call, trajectory_id: str, upstream: Upstream) -> Attempt:
-        engine = upstream.engine
+        engine, updates = upstream.engine, self.controls.updates
         if not call.request:
-            return Attempt(call, engine, extras=self.extras)
+            return Attempt(call, engine, extras=self.extras, updates=updates)
         translation = call.translation if self.translates_for(upstream) else None
         wire = CHAT if translation else call.wire
         request = translation.chat_request if translation else call.request
@@ -157,8 +158,7 @@ class Dispatcher:
         if wire.translate is None:
             evidence = engine.request_evidence(wire.protocol, request, extras)
         base_model = upstream.base_model(request.get("model"))
-        version = self.controls.weight_version
-        return Attempt(call, engine, translation, pins, evidence, extras, base_model, version)
+        return Attempt(call, engine, translation, pins, evidence, extras, base_model, updates)
 
     async def with_history(self, attempt: Attempt, upstream: Upstream) -> Attempt:
         """Add the prompt that `--preserve-history` finds, if that is on."""

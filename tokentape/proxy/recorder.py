@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.cluster.controls import Controls
-from tokentape.engines.base import Extras, version_names
+from tokentape.engines.base import Extras
 from tokentape.model.capture import Capture, lost_call
 from tokentape.model.exchange import NO_IDS, PRESERVE_NOTE, Exchange, Status
 from tokentape.model.names import new_id
@@ -125,9 +125,11 @@ class CallRecorder:
         identity, links = attempt.call.identity, placement.links
         exchange.logprobs_mode = self._logprobs_mode
         for generation in exchange.generations:
-            if not any(version_names(generation.weight_versions)):
-                is_withheld = attempt.engine.withholds_versions and not generation.weight_versions
-                self._controls.stamp(generation, attempt.weight_version, is_withheld=is_withheld)
+            count = None if generation.token_ids is None else len(generation.token_ids)
+            spans = self._controls.versions(generation.weight_versions, attempt.updates, count)
+            if not spans and attempt.engine.withholds_versions:
+                spans = [{"version": None, "start": 0, "end": count}]
+            generation.weight_versions = spans
         self.grouper.settle(placement, exchange)
         if self._preserver and attempt.preserved:
             links.reply_keys += self._preserver.settle(attempt.preserved, exchange)

@@ -12,6 +12,7 @@ from tokentape.capture_store.database import Database
 from tokentape.capture_store.naming import namesakes, of_run
 from tokentape.capture_store.overview import collect_stats
 from tokentape.capture_store.records import Built, newest_split, stale_ids
+from tokentape.cluster.controls import Controls
 from tokentape.formats.selection import Baseline
 from tokentape.model.jsonio import as_object, objects
 from tokentape.model.record import TokenFlag
@@ -35,6 +36,7 @@ class PageData:
     sync: Callable[[], None]
     """Brings every call answered so far into the database, or raises StoreError."""
     token_bytes: TokenBytes
+    controls: Controls
 
     def trajectory(self, name: str, run: str | None) -> Built:
         """Without a run, an id means its own trajectory, since that is how pages link to one."""

@@ -55,6 +55,7 @@ class Addresses:
 
 
 def render(request: Request, name: str, status: int = 200, **values: Any) -> HTMLResponse:
+    values["pause"] = request.app.state.source.controls.pause
     page = _TEMPLATES.get_template(f"{name}.html").render(values, to=Addresses(request), page=name)
     return HTMLResponse(page, status, _HEADERS)
 

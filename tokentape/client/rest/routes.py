@@ -259,14 +259,20 @@ class Pins(TypedDict, total=False):
 
 
 def control() -> Steps[JsonObject]:
-    """Get `paused`, `weight_version`, the server's `pins` and the `replicas`."""
+    """Get `paused`, `pause`, `weight_version`, the server's `pins` and the `replicas`."""
     state: JsonObject = yield Request("GET", f"{API}/control")
     return state
 
 
-def pause(timeout: float = 600) -> Steps[None]:
-    """Make new calls wait, and return once the running ones are over. An error leaves it so."""
-    body = _body(timeout=timeout)
+def pause(
+    timeout: float = 600, *, drain: bool = True, expires_in: float | None = None
+) -> Steps[None]:
+    """Make new calls wait, and return once the running ones are over. A timeout leaves it so.
+
+    Without `drain`, running calls are left to the engine. After `expires_in` seconds, calls go on.
+    """
+    # An older server refuses fields that it does not know.
+    body = _body(timeout=timeout, drain=None if drain else False, expires_in=expires_in)
     yield Request("POST", f"{API}/pause", body=body, waits=timeout, is_repeatable=timeout > 0)
 
 
