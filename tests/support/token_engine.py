@@ -59,7 +59,7 @@ class TokenEngine(Upstream):
         if self.obeys_tags and r"\"value\":\"~\"" in seen.body.decode():
             ids = ids_of("~")
         stream = request["stream"]
-        ends = range(1, len(ids) + 1) if stream else [len(ids)]
+        ends = range(1, len(ids) + 1) if stream and ids else [len(ids)]
         event = self._generate if seen.path == "/generate" else self._completion
         choices = range(_sampling(request).get("n", 1))
         events = [event(request, ids, index, end) for end in ends for index in choices]

@@ -61,10 +61,12 @@ class App:
         self._renderer = WorkerProcess(settings, background=False, niceness=0)
         self._parser = WorkerProcess(settings, background=False, niceness=0)
         self._rendering = RenderProcess(self._renderer.call)
-        kind = _token_upstream(settings, self._rendering) if settings.token_route else Upstream
+        self._controls = controls = Controls(parse_pins(settings.pin))
+        kind: Callable[..., Upstream] = Upstream
+        if settings.token_route:
+            kind = _token_upstream(settings, self._rendering, controls)
         connect = partial(kind, engine=settings.engine, key=settings.upstream_key)
         self._pool = pool = Pool(settings.upstream, connect)
-        self._controls = controls = Controls(parse_pins(settings.pin))
         self._upstream_timeout = settings.upstream_timeout
         self._requests: set[asyncio.Task[Any]] = set()
         timeout = settings.replica_timeout
@@ -161,8 +163,11 @@ class App:
         self._database.close()
 
 
-def _token_upstream(settings: ServerSettings, process: RenderProcess) -> Callable[..., Upstream]:
+def _token_upstream(
+    settings: ServerSettings, process: RenderProcess, controls: Controls
+) -> Callable[..., Upstream]:
     """These import transformers, which no other server needs in the relay's process."""
+    from tokentape.proxy.upstreams.resuming import Resuming
     from tokentape.proxy.upstreams.token_upstream import TokenUpstream
     from tokentape.token_route.route import TokenRoute
 
@@ -171,4 +176,5 @@ def _token_upstream(settings: ServerSettings, process: RenderProcess) -> Callabl
         from tokentape.proxy.upstreams.tinker_upstream import TinkerUpstream
 
         return partial(TinkerUpstream, route=route)
-    return partial(TokenUpstream, route=route)
+    resuming = Resuming(controls, settings.upstream_timeout) if settings.resume_aborted else None
+    return partial(TokenUpstream, route=route, resuming=resuming)

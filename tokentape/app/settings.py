@@ -290,6 +290,11 @@ class ProxySettings(UpstreamSettings):
         description="With --token-route, also capture the tokens that top_p and top_k left to "
         "choose from.",
     )
+    resume_aborted: bool = Field(
+        default=False,
+        description="With --token-route, go on with a reply that a weight update has aborted, "
+        "once the engine is back.",
+    )
     require_capture: bool = Field(
         default=False, description="Refuse calls that cannot be captured, rather than serve them."
     )
@@ -306,6 +311,10 @@ class ProxySettings(UpstreamSettings):
     def _check_combinations(self) -> Self:
         if self.sampling_masks and not self.token_route:
             raise ValueError("--sampling-masks needs --token-route")
+        if self.resume_aborted and not self.token_route:
+            raise ValueError("--resume-aborted needs --token-route, to go on from the sampled ids")
+        if self.resume_aborted and self.engine == "tinker":
+            raise ValueError("--resume-aborted needs vLLM or SGLang: Tinker aborts no reply")
         if self.native and self.token_route:
             raise ValueError("--native leaves rendering to the engine, and --token-route does not")
         if self.restore_tool_calls and not self.preserve_history:

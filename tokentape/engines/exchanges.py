@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokentape.engines.base import NO_EXTRAS, Engine, Extras
-from tokentape.engines.reading import read_generations, sampling_settings
+from tokentape.engines.reading import read_generations, route_notes, sampling_settings
 from tokentape.engines.sampling import sampled_model
 from tokentape.model import clock, jsonio
 from tokentape.model.exchange import Exchange, Generation, Protocol, Status
@@ -101,6 +101,7 @@ def read_exchange(
         "error": error,
         "sampling": sampling_settings(engine, request, response),
         "engine": engine.name,
+        "notes": route_notes(response) if engine.by_tokens else {},
     }
     return Exchange(**values | fields)
 

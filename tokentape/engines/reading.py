@@ -23,7 +23,7 @@ from tokentape.engines.native import read_messages, read_responses
 from tokentape.engines.registry import ENGINES
 from tokentape.engines.sampling import problem_of, settings_of
 from tokentape.engines.token_calls import EVIDENCE
-from tokentape.model.exchange import EvidenceProblem, Generation, Protocol, TokenIds
+from tokentape.model.exchange import RESUME_NOTE, EvidenceProblem, Generation, Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.protocols.choices import choice_count
 from tokentape.protocols.completions import prompts_of
@@ -94,6 +94,15 @@ def sampling_settings(engine: Engine, request: JsonObject, response: JsonObject)
         obeys_strict=EVIDENCE not in request,
         constrains_every_call=engine.constrains_every_call(),
     )
+
+
+def route_notes(response: JsonObject) -> JsonObject:
+    """Return what the token route says of aborts, as an exchange's notes."""
+    given = [as_object(choice.get(EVIDENCE)) for choice in objects(response.get("choices"))]
+    seams = [evidence.get("seams", []) for evidence in given]
+    reason, detail = next((e["gave_up"] for e in given if "gave_up" in e), (None, None))
+    note = {"seams": seams, "gave_up": reason, "detail": detail}
+    return {RESUME_NOTE: note} if reason or any(seams) else {}
 
 
 def _read_chat(engine: Engine, response: JsonObject, read: _Choice) -> None:

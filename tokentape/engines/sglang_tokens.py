@@ -36,6 +36,8 @@ class SglangTokenCall(TokenCall):
         *("return_prompt_token_ids", "return_input_ids_in_sglext", "return_output_ids_in_sglext"),
         *("return_cached_tokens_details", "return_spec_tokens_details", "sampling_logprobs_mode"),
     )
+    # A bootstrap room pairs one prefill with one decode.
+    draw_fields = (*_SAMPLING, "custom_logit_processor", "bootstrap_room")
 
     def __init__(self, order: Order) -> None:
         super().__init__(order)
@@ -47,7 +49,8 @@ class SglangTokenCall(TokenCall):
         sampling = fields_set(request, *_SAMPLING) | without_nulls(renamed)
         # Its default is 128 tokens, and a router drops the null that would lift that.
         rest = _ANY_LENGTH if order.room is None else max(order.room, 1)
-        sampling["max_new_tokens"] = rest if order.max_tokens is None else order.max_tokens
+        self.limit = rest if order.max_tokens is None else order.max_tokens
+        sampling["max_new_tokens"] = self.limit
         if order.stop_token_ids:
             sampling["stop_token_ids"] = order.stop_token_ids
         if order.grammar:

@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,25 @@ from tokentape.protocols.choices import choice_count, error_message
 
 EVIDENCE = "token_route"
 """The switch of a Chat request on the token route, and the field of each choice that answers it."""
+ABORT = "abort"
+"""The finish reason of a reply that the engine was told to drop."""
+
+# What they do at a position follows from the tokens before it, whoever wrote those.
+_STATELESS = (
+    *("temperature", "top_p", "top_k", "min_p", "logit_bias", "allowed_token_ids", "ignore_eos"),
+    *("skip_special_tokens", "no_stop_trim", "include_stop_str_in_output", "stream_interval"),
+)
+_CARRIED_OVER = ("n", "stop", "seed", "min_tokens")
+"""`token_route/joining.py` takes these across a seam."""
+
+
+class GaveUp(StrEnum):
+    """Why `--resume-aborted` has left a reply aborted."""
+
+    STATEFUL_SETTING = "stateful_setting"
+    NO_UPDATE = "no_update"
+    ENGINE_AWAY = "engine_away"
+    FAILED = "failed"
 
 
 class UnservableError(ValueError):
@@ -80,7 +100,11 @@ class Output:
     finish_reason: str | None = None
     stop: Any = None
     weight_versions: Any = None
-    routed_experts: str | None = None
+    routed_experts: str | Experts | None = None
+    """As the engine encodes them, or decoded where they are joined from several calls."""
+    seams: list[int] = field(default_factory=list)
+    """After how many ids it went on from an abort."""
+    gave_up: tuple[GaveUp, str] | None = None
 
 
 class Score(NamedTuple):
@@ -101,11 +125,17 @@ class TokenCall:
     defers_grammar = False
     """If a structural tag does not bind the first token, whether that is because the engine waits
     for the reasoning to end. Otherwise a router has dropped it."""
+    draw_fields: tuple[str, ...] = ()
+    """The request's fields that it passes on, and that bear on what is sampled."""
+    penalizes_prompt = False
+    """Whether `repetition_penalty` counts the prompt's tokens like the reply's."""
 
     def __init__(self, order: Order) -> None:
         self.order = order
         self.path = ""
         self.body: JsonObject = {}
+        self.limit = 0
+        """The most tokens that the body allows a choice."""
         self.applied: JsonObject = {}
         """The model's default settings that the body spells out."""
         self.outputs = [Output() for _ in range(choice_count(order.request))]
@@ -125,6 +155,19 @@ class TokenCall:
 
     def unavailable(self, status: int) -> bool:
         """Whether a status may mean that the engine lacks the route that the extras need."""
+        return False
+
+    def stateful_settings(self) -> list[str]:
+        """Return what would act otherwise if the reply's beginning were part of the prompt."""
+        given = self.order.defaults | jsonio.without_nulls(self.order.request)
+        if self.penalizes_prompt or given.get("repetition_penalty") == 1:
+            given.pop("repetition_penalty", None)
+        names = (name for name in self.draw_fields if name not in (*_STATELESS, *_CARRIED_OVER))
+        return [*filter(given.get, names), *["a grammar"] * bool(self.order.grammar)]
+
+    @staticmethod
+    def says_paused(answer: bytes) -> bool:
+        """Whether a body or a stream's first line refuses a call only for an update's sake."""
         return False
 
     def room_in(self, refusal: str) -> int | None:

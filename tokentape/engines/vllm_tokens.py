@@ -38,6 +38,8 @@ class VllmTokenCall(TokenCall):
         "return_weight_versions",
     )
     defers_grammar = True
+    draw_fields = (*_SAMPLING, "vllm_xargs", "kv_transfer_params")
+    penalizes_prompt = True
 
     def __init__(self, order: Order) -> None:
         super().__init__(order)
@@ -45,7 +47,7 @@ class VllmTokenCall(TokenCall):
         is_generate = order.sampling_masks or (wants_experts and order.stream)
         sampling = fields_set(self._apply_defaults() if is_generate else request, *_SAMPLING)
         sampling |= {"logprobs": order.top_logprobs, "stop_token_ids": order.stop_token_ids}
-        sampling["max_tokens"] = self._max_tokens()
+        sampling["max_tokens"] = self.limit = self._max_tokens()
         if grammar := order.grammar:
             name = _GRAMMARS.get(grammar.kind, grammar.kind)
             sampling["structured_outputs"] = {name: grammar.text}
@@ -76,6 +78,10 @@ class VllmTokenCall(TokenCall):
         return self.path == _GENERATE and status in (403, 404)
 
     @staticmethod
+    def says_paused(answer: bytes) -> bool:
+        return b'"error"' in answer[:32] and b"Generation is paused" in answer
+
+    @staticmethod
     def decode_experts(encoded: str, layers: int, per_token: int) -> Experts:
         experts: Experts = np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)
         return experts
@@ -96,15 +102,15 @@ class VllmTokenCall(TokenCall):
             for token, row in zip(ids[start:].tolist(), rows, strict=True)
         ]
 
-    def _max_tokens(self) -> object:
+    def _max_tokens(self) -> int:
         """Unlike Chat, Completions takes no limit for a limit of 16."""
         order = self.order
         if order.max_tokens is not None:
-            return order.max_tokens
+            return int(order.max_tokens)
         limits = [n for n in (order.defaults.get("max_new_tokens"), order.room) if n is not None]
         if not limits:
             raise UnservableError("max_tokens is needed: the engine does not say its context size.")
-        return max(min(limits), 1)  # The engine refuses a full context in its own words.
+        return int(max(min(limits), 1))  # The engine refuses a full context in its own words.
 
     def _read(self, body: JsonObject) -> None:
         for choice in body["choices"]:

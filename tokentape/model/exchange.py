@@ -45,6 +45,9 @@ _LOGPROB_CLAMP = -9999.0
 PRESERVE_NOTE = "preserve_history"
 """The topic under which an exchange's notes say which ids the engine was sent."""
 
+RESUME_NOTE = "resume_aborted"
+"""The topic under which they say where an aborted reply went on, or why it did not."""
+
 GRAMMAR = "grammar"
 """The sampling setting that lists what constrained a reply."""
 

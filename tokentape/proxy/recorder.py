@@ -5,6 +5,7 @@ import logging
 import time
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
@@ -12,7 +13,8 @@ from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.cluster.controls import Controls
 from tokentape.engines.base import Extras
 from tokentape.model.capture import Capture, lost_call
-from tokentape.model.exchange import NO_IDS, PRESERVE_NOTE, Exchange, Status
+from tokentape.model.exchange import NO_IDS, PRESERVE_NOTE, RESUME_NOTE, Exchange, Status
+from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import new_id
 from tokentape.preserve.preserver import Preserver
 from tokentape.proxy import offloading
@@ -58,6 +60,9 @@ class CallRecorder:
         self._problems = counter("evidence_problems", "Complete calls with one.", ["problem"])
         self._preserving = counter(
             "preserve_history_calls", "Calls under --preserve-history.", ["outcome", "reason"]
+        )
+        self._aborts = counter(
+            "resume_aborted_calls", "Aborted calls under --resume-aborted.", ["outcome"]
         )
         self._latency = Histogram(
             "tokentape_added_latency_seconds",
@@ -124,12 +129,9 @@ class CallRecorder:
     def _settle(self, attempt: Attempt, placement: Placement, exchange: Exchange) -> Capture:
         identity, links = attempt.call.identity, placement.links
         exchange.logprobs_mode = self._logprobs_mode
-        for generation in exchange.generations:
-            count = None if generation.token_ids is None else len(generation.token_ids)
-            spans = self._controls.versions(generation.weight_versions, attempt.updates, count)
-            if not spans and attempt.engine.withholds_versions:
-                spans = [{"version": None, "start": 0, "end": count}]
-            generation.weight_versions = spans
+        self._stamp(attempt, exchange)
+        if note := exchange.notes.get(RESUME_NOTE):
+            self._note_resuming(exchange, note, attempt.call.secret)
         self.grouper.settle(placement, exchange)
         if self._preserver and attempt.preserved:
             links.reply_keys += self._preserver.settle(attempt.preserved, exchange)
@@ -142,6 +144,29 @@ class CallRecorder:
             self._tell_of_problem(exchange, attempt.engine.advice_on_ids(attempt.wire.protocol))
         self._count(exchange)
         return Capture(exchange, identity.run, identity.group, links, self._origin, identity.caller)
+
+    def _stamp(self, attempt: Attempt, exchange: Exchange) -> None:
+        """A generation that went on after an abort has the versions of its parts already."""
+        seams = exchange.notes.get(RESUME_NOTE, {}).get("seams", ())
+        for generation, is_joined in zip_longest(exchange.generations, seams):
+            if is_joined:
+                continue
+            count = None if generation.token_ids is None else len(generation.token_ids)
+            spans = self._controls.versions(generation.weight_versions, attempt.updates, count)
+            if not spans and attempt.engine.withholds_versions:
+                spans = [{"version": None, "start": 0, "end": count}]
+            generation.weight_versions = spans
+
+    def _note_resuming(self, exchange: Exchange, note: JsonObject, secret: bytes) -> None:
+        self._aborts.labels((reason := note["gave_up"]) or "resumed").inc()
+        if reason:
+            note["detail"] = redacted(note["detail"], secret)[:500]
+            if reason not in self._problems_told:
+                self._problems_told.add(reason)
+                logger.warning(
+                    "An aborted reply could not go on, and gives no record (%s, exchange %s). %s",
+                    *(reason, exchange.id, note["detail"]),
+                )
 
     def _lost_call(self, attempt: Attempt, placement: Placement, progress: Progress) -> Capture:
         call, parent = attempt.call, placement.parent

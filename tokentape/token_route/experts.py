@@ -8,8 +8,8 @@ import numpy as np
 from cachetools import LRUCache
 
 from tokentape.engines.base import Extras
-from tokentape.engines.token_calls import Output, TokenCall, pack
-from tokentape.model.exchange import TokenIds
+from tokentape.engines.token_calls import ABORT, Output, TokenCall, pack
+from tokentape.model.exchange import Experts, TokenIds
 from tokentape.model.jsonio import JsonObject
 
 _TRAJECTORIES_KEPT, _TURNS_KEPT = 50_000, 8
@@ -50,18 +50,28 @@ class Routing(NamedTuple):
 
     def evidence(self, call: TokenCall, output: Output) -> JsonObject:
         """Raise ValueError if the engine's rows do not fit."""
-        if not output.routed_experts:
-            return {}
-        ids = np.concatenate([call.order.prompt, output.ids], dtype=np.int32)
-        count = len(ids) - 1 - self.first
+        rows = output.routed_experts
+        if not isinstance(rows, np.ndarray):
+            if not rows:
+                return {}
+            rows = self.rows(call, output)
+        if output.finish_reason != ABORT:
+            ids = np.concatenate([call.order.prompt, output.ids], dtype=np.int32)
+            self.turns.append(_Turn(len(ids), _digest(ids)))
+        return {"routed_experts": pack(rows), "first_routed": self.first}
+
+    def rows(self, call: TokenCall, output: Output) -> Experts:
+        """Decode those that a call has asked for, or raise ValueError."""
+        if not isinstance(output.routed_experts, str):
+            raise ValueError("there are no routed experts")
+        total = len(call.order.prompt) + len(output.ids) - 1
+        count = total - (call.order.experts_from or 0)
         shape = (self.extras.expert_layers, self.extras.experts_per_token)
         rows = call.decode_experts(output.routed_experts, *shape)
         # An older release sends them all, whatever it is asked.
-        if rows.ndim != 3 or len(rows) not in (count, len(ids) - 1):
+        if rows.ndim != 3 or len(rows) not in (count, total):
             raise ValueError("the routed experts are not those of these tokens")
-        if output.finish_reason != "abort":
-            self.turns.append(_Turn(len(ids), _digest(ids)))
-        return {"routed_experts": pack(rows[-count:].astype(np.int16)), "first_routed": self.first}
+        return rows[-count:].astype(np.int16)
 
 
 def _digest(ids: TokenIds) -> bytes:

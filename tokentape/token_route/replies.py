@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from tokentape.engines.base import Extras
 from tokentape.engines.reading import MISREAD
-from tokentape.engines.token_calls import EVIDENCE, Output, TokenCall, UnservableError, pack
+from tokentape.engines.token_calls import ABORT, EVIDENCE, Output, TokenCall, UnservableError, pack
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, as_object, without_nulls
 from tokentape.model.names import new_id
@@ -52,8 +52,14 @@ class ChatReply:
         pieces: Pieces,
         extras: Extras | None,
         routing: Routing | None,
+        *,
+        holds_aborts: bool = False,
     ) -> None:
-        """`extras` is None if the request asks for no evidence."""
+        """`extras` is None if the request asks for no evidence.
+
+        With `holds_aborts`, an aborted choice stays open until `release`, so that it can go on.
+        """
+        self._holds_aborts = holds_aborts
         self._plan, self._request, self._call = plan, plan.request, call
         self._pieces, self._extras, self._routing = pieces, extras, routing
         self._choices = [_Choice(*numbered, plan, pieces) for numbered in enumerate(call.outputs)]
@@ -62,14 +68,14 @@ class ChatReply:
         self._wants_logprobs = plan.request.get("logprobs")
         self._reasoning_tokens = 0
         self._events = sse.Parser()
-        self._has_begun = self._has_ended = False
+        self._has_begun = self.has_ended = False
 
-    def whole(self, body: bytes) -> tuple[int, JsonObject]:
-        """Return the status and the response, given the engine's."""
+    def whole(self, stream: bytes) -> tuple[int, JsonObject]:
+        """Return the status and the response, given all the events that were made."""
         assembler = ChatAssembler(self._request)
-        events = sse.Parser().feed(self.take(body))
+        events = sse.Parser().feed(stream)
         chunks = [jsonio.loads(e.data) for e in events if e.data and e.data != sse.DONE]
-        if not self._has_ended and not all(choice.is_finished for choice in self._choices):
+        if not self.has_ended and not all(choice.is_finished for choice in self._choices):
             chunks = [_failure("The engine's answer holds no finished reply.")]
         if chunks and "choices" not in chunks[-1]:
             status = (as_object(chunks[-1].get("error")) or chunks[-1]).get("code")
@@ -82,6 +88,19 @@ class ChatReply:
     def pending_bytes(self) -> int:
         return self._events.pending_bytes
 
+    @property
+    def is_aborted(self) -> bool:
+        """Whether it is held open after an abort."""
+        outputs = self._call.outputs if self._holds_aborts and not self.has_ended else ()
+        return any(output.finish_reason == ABORT for output in outputs)
+
+    def spelled(self, index: int) -> int:
+        return self._choices[index].speller.count
+
+    def release(self) -> bytes:
+        self._holds_aborts = False
+        return self.advance()
+
     def feed(self, data: bytes) -> bytes:
         """Take bytes of the engine's stream, or none at its end. Return the Chat stream's."""
         if self._events.is_between_events and (only := sse.only_data(data)):
@@ -91,14 +110,21 @@ class ChatReply:
 
     def take(self, data: bytes) -> bytes:
         """Take the data of one event."""
-        if self._has_ended:
+        if data != sse.DONE:
+            return self.advance(data)
+        if self.has_ended or self.is_aborted:
             return b""
-        if data == sse.DONE:
-            wants_usage = as_object(self._request.get("stream_options")).get("include_usage")
-            usage = self._envelope | {"choices": [], "usage": self._usage()}
-            return self._end(usage if wants_usage else None)
+        wants_usage = as_object(self._request.get("stream_options")).get("include_usage")
+        usage = self._envelope | {"choices": [], "usage": self._usage()}
+        return self._end(usage if wants_usage else None)
+
+    def advance(self, data: bytes | None = None) -> bytes:
+        """Return the events for what is new in the call's outputs, once it has read `data`."""
+        if self.has_ended:
+            return b""
         try:
-            self._call.read(data)
+            if data is not None:
+                self._call.read(data)
             if self._call.error:
                 return self._end(self._call.error)
             ready = b"" if self._has_begun else self._opening()
@@ -112,7 +138,7 @@ class ChatReply:
         return ready
 
     def _end(self, last: JsonObject | None) -> bytes:
-        self._has_ended = True
+        self.has_ended = True
         return _events([last] if last else []) + sse.encode(sse.DONE)
 
     def _opening(self) -> bytes:
@@ -132,7 +158,8 @@ class ChatReply:
     def _advance(self, choice: _Choice) -> bytes:
         output, count = choice.output, len(choice.output.ids)
         if output.finish_reason:
-            return _events(self._finish(choice))
+            is_held = self._holds_aborts and output.finish_reason == ABORT
+            return b"" if is_held else _events(self._finish(choice))
         if count <= choice.speller.count:
             return b""
         text = choice.speller.more(output.ids)
@@ -204,6 +231,8 @@ class ChatReply:
             "weight_versions": output.weight_versions,
             "sampling_mask": output.sampling_mask or None,
             "defaults": self._call.applied or None,
+            "seams": output.seams or None,
+            "gave_up": output.gave_up,
         }
         if count := extras.top_logprobs:
             evidence["top_logprobs"] = [row[:count] for row in output.top_logprobs]

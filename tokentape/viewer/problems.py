@@ -20,7 +20,7 @@ _ADVICE: dict[tuple[Topic, str], str] = {
     (Topic.STATUS, Status.ERROR): "The engine refused the call, broke off or could not be "
     "reached. Each example shows the error.",
     (Topic.STATUS, Status.ABORTED): "The engine aborted the generation, as it does when weights "
-    "are updated. Pause Tokentape before an update.",
+    "are updated. Pause Tokentape before an update, or pass --resume-aborted.",
     (Topic.STATUS, Status.DISCONNECTED): "The agent hung up before the reply ended. If it timed "
     "out, raise its timeout.",
     (Topic.EVIDENCE, EvidenceProblem.TOKEN_IDS_MISSING): _NO_IDS,

@@ -1,12 +1,20 @@
 """An upstream that answers Chat requests by its token route. Nothing above it can tell."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 
 from tokentape.engines.base import NO_EXTRAS, Extras
 from tokentape.engines.reading import MISREAD
-from tokentape.engines.token_calls import EVIDENCE, Grammar, Order, TokenCall, UnservableError
+from tokentape.engines.token_calls import (
+    ABORT,
+    EVIDENCE,
+    Grammar,
+    Order,
+    TokenCall,
+    UnservableError,
+)
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.protocols import sse
@@ -16,6 +24,7 @@ from tokentape.proxy import offloading
 from tokentape.proxy.asgi import JSON_HEADERS, Headers, RefusalError
 from tokentape.proxy.offloading import off_loop
 from tokentape.proxy.upstreams.connections import Response
+from tokentape.proxy.upstreams.resuming import Resumed, Resuming, Resumption
 from tokentape.proxy.upstreams.upstream import Upstream
 from tokentape.token_route import grammars
 from tokentape.token_route.plans import Plan
@@ -33,9 +42,18 @@ _PAST_THE_ROUTER = "Give the engines behind it as --upstream, once for each."
 class TokenUpstream(Upstream):
     by_tokens = True
 
-    def __init__(self, url: str, engine: str, key: str | None, *, route: TokenRoute) -> None:
+    def __init__(
+        self,
+        url: str,
+        engine: str,
+        key: str | None,
+        *,
+        route: TokenRoute,
+        resuming: Resuming | None = None,
+    ) -> None:
         super().__init__(url, engine, key)
         self._route = route
+        self._resuming = resuming
 
     async def request(
         self,
@@ -98,7 +116,9 @@ class TokenUpstream(Upstream):
         order = self._order(plan, pieces, wanted, routing.first if routing else None)
         if plan.constraint:
             order = replace(order, grammar=await self._grammar(plan, pieces, headers))
-        call = self._call(order)
+        # A trial of our own has no trajectory, and no pause counts it.
+        resuming = self._resuming if trajectory_id else None
+        since, call = resuming.controls.updates if resuming else 0, self._call(order)
         source, body = await self._start(call, headers)
         if not source.ok and (room := call.room_in(body.decode(errors="replace"))) and room > 0:
             self.discovery.learned.context_length = len(plan.prompt) + room
@@ -108,18 +128,32 @@ class TokenUpstream(Upstream):
             # As a refusal, this makes the relay ask again without the extras.
             message = f"{call.path} answered HTTP {source.status}."
             return Whole(400, error_body(400, "route_unavailable", message))
-        if not source.ok:
+        is_put_off = resuming and not source.ok and call.says_paused(body)
+        if not (source.ok or is_put_off):
             return Whole(source.status, body, source.headers)
-        reply = ChatReply(plan, call, pieces, extras, routing)
-        if source.is_event_stream:
-            return _Streamed(source, reply)
+        reply = ChatReply(plan, call, pieces, extras, routing, holds_aborts=bool(resuming))
+        start = partial(self._start, headers=headers)
+        resumption = resuming and Resumption(resuming, call, reply, routing, start, since)
+        if is_put_off:
+            for output in call.outputs:
+                output.finish_reason = ABORT
+            ready = reply.advance()
+        elif source.is_event_stream:
+            streamed = _Streamed(source, reply)
+            return Resumed(streamed, resumption) if resumption else streamed
+        else:
+            ready = await off_loop(len(body), reply.take, body)
         if order.stream:
-            return Whole(
-                200,
-                await off_loop(len(body), reply.take, body) + reply.take(sse.DONE),
-                _STREAM_HEADERS,
-            )
-        return await off_loop(len(body), lambda: Whole(*reply.whole(body)))
+            whole = Whole(200, ready + reply.take(sse.DONE), _STREAM_HEADERS)
+            return Resumed(whole, resumption) if resumption else whole
+        size = len(body)
+        if resumption and reply.is_aborted:
+            with self.serving(), closing(resumption):
+                while await resumption.more():
+                    pass
+            size += resumption.size
+            ready += await off_loop(size, reply.release)
+        return await off_loop(size, lambda: Whole(*reply.whole(ready)))
 
     async def _start(self, call: TokenCall, headers: Headers) -> tuple[Response, bytes]:
         """Return a stream that is still open, or any other response with its body."""
@@ -128,8 +162,10 @@ class TokenUpstream(Upstream):
             open_source.enter_context(source)
             if not (source.ok and source.is_event_stream):
                 return source, await self.read(source)
-            if refusal := self.engine.refusal_in(await source.peek_line()):
+            if refusal := self.engine.refusal_in(line := await source.peek_line()):
                 return Response(refusal[0], JSON_HEADERS), refusal[1].strip()
+            if self._resuming and call.says_paused(line):
+                return Response(503, JSON_HEADERS), line.removeprefix(b"data:").strip()
             open_source.pop_all()
             return source, b""
 

@@ -139,7 +139,7 @@ class Upstream:
             discovery.learned.were_experts_tried = True
             try:
                 trial.read(answer)
-                encoded = trial.outputs[0].routed_experts or ""
+                encoded = str(trial.outputs[0].routed_experts or "")
                 discovery.expert_layers = len(trial.decode_experts(encoded, 1, per_token))
             except MISREAD:
                 discovery.expert_layers = 0
