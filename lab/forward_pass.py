@@ -1,21 +1,25 @@
 """Score token sequences with transformers, as a trainer would. Runs in the lab's vLLM environment.
 
-Takes a model folder, reads a JSON list of id lists, and prints each token's logprob.
+Takes a model folder, reads a JSON list of id lists, and prints each token's logprob. Given a second
+folder and a count, it reads that many tokens under the first weights, and goes on from their cache
+under the second, as an engine does that is updated in place.
 """
 
 import json
 import sys
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedModel
 
 POSITIONS_AT_ONCE = 256
 
 
-def score(model: PreTrainedModel, ids: list[int]) -> list[float | None]:
+def score(
+    model: PreTrainedModel, ids: list[int], cache: DynamicCache | None = None
+) -> list[float | None]:
     """Return the logprobs of one sequence. Nothing predicts its first token."""
     tokens = torch.tensor(ids)
-    hidden = model.base_model(tokens[None]).last_hidden_state[0, :-1]
+    hidden = model.base_model(tokens[None], past_key_values=cache).last_hidden_state[0, :-1]
     scores: list[float | None] = [None]
     # In pieces, since the logits of a long sequence would not fit in memory.
     pieces = zip(hidden.split(POSITIONS_AT_ONCE), tokens[1:].split(POSITIONS_AT_ONCE), strict=True)
@@ -25,7 +29,25 @@ def score(model: PreTrainedModel, ids: list[int]) -> list[float | None]:
     return scores
 
 
+def score_across_update(
+    old: PreTrainedModel, new: PreTrainedModel, ids: list[int], cached: int
+) -> list[float | None]:
+    """Return the logprobs of one sequence, of whose tokens `old` has read the first `cached`."""
+    cache = DynamicCache()
+    old.base_model(torch.tensor([ids[:cached]]), past_key_values=cache, use_cache=True)
+    return score(old, ids[: cached + 1]) + score(new, ids[cached:], cache)[1:]
+
+
 if __name__ == "__main__":
-    loaded = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32).eval()
+    first, *second = (
+        AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+        for folder in sys.argv[1:3]
+    )
     with torch.no_grad():
-        json.dump([score(loaded, ids) for ids in json.load(sys.stdin)], sys.stdout)
+        found = [
+            score_across_update(first, *second, ids, int(sys.argv[3]))
+            if second
+            else score(first, ids)
+            for ids in json.load(sys.stdin)
+        ]
+    json.dump(found, sys.stdout)

@@ -35,9 +35,12 @@ def engine_url(name):
     return lab("up", name)
 
 
-def forward_pass(model, sequences):
-    """Score each token of each sequence with transformers, under the tokens before it."""
+def forward_pass(model, sequences, *update):
+    """Score each token of each sequence with transformers, under the tokens before it.
+
+    `model` is a name or a folder. `update` is a second folder, and how many tokens stay cached.
+    """
     python = HOME / "venvs" / "vllm" / "bin" / "python"
-    command = [python, FOLDER / "forward_pass.py", HOME / "models" / model]
+    command = [python, FOLDER / "forward_pass.py", HOME / "models" / model, *map(str, update)]
     scored = subprocess.check_output(command, input=json.dumps(sequences), text=True)
     return json.loads(scored)
