@@ -6,6 +6,7 @@ from .client.errors import AttributionError as AttributionError
 from .client.errors import HistoryError as HistoryError
 from .client.errors import NotFoundError as NotFoundError
 from .client.errors import TokentapeError as TokentapeError
+from .client.errors import TooFewGroupsError as TooFewGroupsError
 from .client.errors import UnreachableError as UnreachableError
 from .client.group import TrajectoryGroup as TrajectoryGroup
 from .client.histories.chat import ChatHistory as ChatHistory
@@ -22,6 +23,7 @@ from .client.histories.selecting import History as History
 from .client.histories.source import Source as Source
 from .client.record import Record as Record
 from .client.record import first_occurrence_masks as first_occurrence_masks
+from .client.rest.batching import Batch as Batch
 from .client.rest.clients import AsyncClient as AsyncClient
 from .client.rest.clients import AsyncRollout as AsyncRollout
 from .client.rest.clients import Client as Client

@@ -56,7 +56,7 @@ def test_a_query_with_too_many_filters_is_refused(tape):
 
 
 def test_a_page_ends_early_rather_than_grow_too_large(tape, monkeypatch):
-    monkeypatch.setattr(parameters, "_MAX_PAGE_BYTES", 1)
+    monkeypatch.setattr(parameters, "MAX_PAGE_BYTES", 1)
     for text in "xy":
         tape.chat([user(text)], "/t/a")
 

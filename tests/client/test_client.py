@@ -237,6 +237,12 @@ def test_the_client_reaches_every_route_of_the_api(connect, start_tape, upstream
     client.set_weight_version(None)
     client.drain_upstream(upstream.url)
     client.add_upstream(upstream.url)
+    client.update_exchange(next(iter(client.exchanges("t"))).id, reward=1)
+    client.update_group("g", size=1)
+    rollout.finish(reward=1)
+    assert client.batch("b", groups=1).groups == client.batch("b").groups
+    assert list(client.batches())
+    client.delete_batch("b")
     client.restart("t")
     client.delete("t")
 

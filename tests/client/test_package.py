@@ -39,7 +39,7 @@ def test_a_public_name_is_added_on_purpose_and_never_removed():
         *("History", "ChatHistory", "MessagesHistory", "ResponsesHistory", "Source"),
         *("TokenCompletionsHistory", "StringCompletionsHistory", "PromptSpan"),
         *("TokentapeError", "UnreachableError", "ApiError", "NotFoundError"),
-        *("HistoryError", "AttributionError"),
+        *("HistoryError", "AttributionError", "TooFewGroupsError", "Batch"),
     }
 
 

@@ -20,8 +20,10 @@ def as_json(row):
     """Undo what Parquet does differently: NaN for null, and free-form values as JSON text."""
     row = json.loads(jsonio.dumps_strict(row))
     for generation in row.get("generations", ()):
-        for name in ("sampling", "weight_versions"):
+        for name in ("sampling", "weight_versions", "metadata"):
             generation[name] = json.loads(generation[name] or "null")
+    for name in ("trajectory_metrics", "trajectory_metadata"):
+        row[name] = json.loads(row[name])
     if "sampling" in row:
         row["sampling"] = list(map(json.loads, row["sampling"]))
     return row

@@ -205,7 +205,8 @@ def test_no_field_of_an_exchange_is_left_out_of_the_stored_format(entries):
     capture = codec.decode_capture(entries[0])
     (generation,) = capture.exchange.generations
     for kind, item in ((Exchange, capture.exchange), (Generation, generation)):
-        for name in (field.name for field in fields(kind)):
+        # An exchange's labels are columns of their own, which are set after it is stored.
+        for name in {field.name for field in fields(kind)} - {"reward", "metadata"}:
             value = getattr(item, name)
             delattr(item, name)
             with pytest.raises(AttributeError, match=name):

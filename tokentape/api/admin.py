@@ -4,12 +4,20 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, Field
 from sqlalchemy import Connection
 from starlette.exceptions import HTTPException
 
 from tokentape.api import schemas
-from tokentape.api.parameters import Backend, Run, SmallJsonRoute, Store, UnsyncedStore
+from tokentape.api.parameters import (
+    Backend,
+    Body,
+    Run,
+    SmallJsonRoute,
+    Store,
+    UnsyncedStore,
+    name_of,
+)
 from tokentape.api.responses import Json, api_router, invalid, not_found, page
 from tokentape.capture_store.controls import get_control, pins_of, set_controls
 from tokentape.capture_store.database import StoreError
@@ -19,15 +27,11 @@ from tokentape.capture_store.trajectories import RESTARTED, claim, restart
 from tokentape.cluster import controls
 from tokentape.cluster.controls import Pins
 from tokentape.model import clock, keys
-from tokentape.model.names import MAX_NAME_LENGTH, check_name, id_in_run, upstream_name
+from tokentape.model.names import MAX_NAME_LENGTH, id_in_run, upstream_name
 
 router = api_router(route_class=SmallJsonRoute)
 
 _DAY = 86_400
-
-
-def _name(kind: str) -> Any:
-    return AfterValidator(lambda name: check_name(kind, name))
 
 
 def _without_login(url: str) -> str:
@@ -36,14 +40,10 @@ def _without_login(url: str) -> str:
     return upstream_name(url)
 
 
-TrajectoryId = Annotated[str, _name("trajectory")]
+TrajectoryId = Annotated[str, name_of("trajectory")]
 
 
-class _Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-
-class Pause(_Body):
+class Pause(Body):
     timeout: float = Field(default=600, ge=0, le=_DAY, description="Seconds to wait for calls.")
     drain: bool = Field(default=True, description="False leaves running calls to the engine.")
     expires_in: float | None = Field(
@@ -51,21 +51,21 @@ class Pause(_Body):
     )
 
 
-class WeightVersion(_Body):
-    weight_version: Annotated[str, _name("weight version")] | None = None
+class WeightVersion(Body):
+    weight_version: Annotated[str, name_of("weight version")] | None = None
 
 
-class UpstreamAddress(_Body):
+class UpstreamAddress(Body):
     url: Annotated[str, Field(max_length=1024), AfterValidator(_without_login)]
 
 
-class RestartRequest(_Body):
+class RestartRequest(Body):
     reason: str = Field(default=RESTARTED, min_length=1, max_length=MAX_NAME_LENGTH)
 
 
-class KeyRequest(_Body):
-    run: Annotated[str, _name("run")] | None = None
-    group: Annotated[str, _name("group")] | None = None
+class KeyRequest(Body):
+    run: Annotated[str, name_of("run")] | None = None
+    group: Annotated[str, name_of("group")] | None = None
     expires_in: float = Field(default=_DAY, gt=0, le=365 * _DAY, description="Seconds.")
 
 

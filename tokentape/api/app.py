@@ -7,7 +7,7 @@ from importlib.metadata import version
 from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
-from tokentape.api import admin, feeds, trajectories
+from tokentape.api import admin, batches, feeds, trajectories
 from tokentape.api.admission import ReadAdmission
 from tokentape.api.parameters import Backend, UnsyncedStore
 from tokentape.api.responses import Json, error_response, handle_errors
@@ -24,7 +24,7 @@ def create_api(backend: Backend, metrics: CollectorRegistry) -> FastAPI:
     )
     app.state.backend, app.state.metrics = backend, metrics
     # `include_router` would analyse every route again, during the first request.
-    for part in (trajectories.router, feeds.router, admin.router, router):
+    for part in (trajectories.router, feeds.router, batches.router, admin.router, router):
         app.router.routes.extend(part.routes)
     handle_errors(app)
     app.add_middleware(ReadAdmission)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Query, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BaseModel, ConfigDict
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Message
@@ -59,7 +59,7 @@ _T = TypeVar("_T")
 DEFAULT_LIMIT = 100
 MAX_LIMIT = 1000
 BAD_CURSOR = "cursor: this is no `next_cursor` of this route."
-_MAX_PAGE_BYTES = 32 << 20
+MAX_PAGE_BYTES = 32 << 20
 _MAX_METADATA_FILTERS = 32
 _METADATA = "metadata."
 
@@ -72,6 +72,14 @@ Run = Annotated[
 ]
 _Time = Annotated[str | None, Query(description="ISO 8601; compared with `created_at`.")]
 _Reward = Annotated[float | None, Query(allow_inf_nan=False)]
+
+
+def name_of(kind: str) -> Any:
+    return AfterValidator(lambda name: check_name(kind, name))
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
 def _filters(
@@ -147,7 +155,7 @@ class Page:
 
     @property
     def is_full(self) -> bool:
-        return self.count == self._limit or (self.count > 0 and len(self._body) >= _MAX_PAGE_BYTES)
+        return self.count == self._limit or (self.count > 0 and len(self._body) >= MAX_PAGE_BYTES)
 
     def add(self, item: JsonObject) -> None:
         self._body += b"," if self.count else b""
@@ -223,7 +231,8 @@ class SmallJsonRoute(APIRoute):
             async def receive() -> Message:
                 return {"type": "http.request", "body": body}
 
-            request.scope["headers"] = [(b"content-type", b"application/json")]
+            others = [header for header in request.scope["headers"] if header[0] != b"content-type"]
+            request.scope["headers"] = [*others, (b"content-type", b"application/json")]
             return await handle(Request(request.scope, receive))
 
         return handle_as_json

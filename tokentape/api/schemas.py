@@ -51,6 +51,7 @@ class Trajectory(BaseModel):
     record_count: int | None = Field(description="Null while the records are yet to be built.")
     build_error: str | None
     set_aside: str | None = Field(description="Of the calls from before a restart: its reason.")
+    truncated: bool | None = Field(description="Whether its last call failed or was cut short.")
 
 
 class Restart(BaseModel):
@@ -62,8 +63,30 @@ class Group(BaseModel):
     id: str
     run: str | None
     revision: int
-    finished: bool
+    finished: bool = Field(description="Whether all the members so far are.")
+    size: int | None
+    deadline: datetime | None
+    complete: bool = Field(description="By its size or its deadline.")
+    counted: list[str] = Field(description="The members that count towards its size.")
+    batch: str | None
     trajectories: list[Trajectory]
+
+
+class BatchGroup(BaseModel):
+    id: str
+    trajectory_ids: list[str]
+    rewards: list[float]
+    staleness: int | None
+
+
+class Batch(BaseModel):
+    name: str
+    run: str | None
+    created_at: datetime
+    weight_version: str | None = Field(description="The server's, when the batch was taken.")
+    max_staleness: int | None
+    skipped: dict[str, int] = Field(description="Complete groups that were passed over, by why.")
+    groups: list[BatchGroup]
 
 
 class Generation(BaseModel):
@@ -111,12 +134,21 @@ class Exchange(BaseModel):
     sampling: JsonObject
     logprobs_mode: str
     notes: JsonObject
+    reward: float | None = Field(description="Of this turn alone.")
+    metadata: JsonObject
     request: Any = Field(description="As the agent sent it.")
     response: Any = Field(description="As the agent saw it, rebuilt whole if it was streamed.")
     chat_request: JsonObject | None = Field(description="A Messages or Responses request as Chat.")
     translated: bool = Field(description="Whether `chat_request` is what went upstream.")
     overrides: JsonObject = Field(description="The fields that the proxy set on the way up.")
     generations: list[Generation]
+
+
+class TurnLabels(BaseModel):
+    id: str
+    trajectory_id: str
+    reward: float | None
+    metadata: JsonObject
 
 
 class ExchangeDetail(Exchange):
@@ -140,6 +172,8 @@ class Record(BaseModel):
     model: str | None
     purpose: str | None
     reward: float | None
+    trajectory_metrics: dict[str, bool | int | float]
+    trajectory_metadata: JsonObject
     token_ids: list[int]
     logprobs: list[float | None] = Field(description="Entry i scores token i. Null is unknown.")
     flags: list[int] = Field(description="The bits of `TokenFlag`.")
@@ -196,6 +230,10 @@ class TrajectoryPage(_Page[Trajectory]):
 
 
 class GroupPage(_Page[Group]):
+    pass
+
+
+class BatchPage(_Page[Batch]):
     pass
 
 

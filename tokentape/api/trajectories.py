@@ -36,7 +36,9 @@ from tokentape.capture_store.trajectories import (
     LabelError,
     claim,
     delete_trajectories,
+    exchanges_named,
     set_labels,
+    set_turn_labels,
 )
 from tokentape.formats.imports import read_trajectories
 from tokentape.formats.textfiles import InputError, decoded
@@ -55,20 +57,25 @@ _MAX_BODY_BYTES = 8 * MAX_LABEL_BYTES
 _Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 
 
-class Labels(BaseModel):
-    """What is left out stays as it is, and null removes. Metrics and metadata merge by key."""
+class TurnLabels(BaseModel):
+    """What is left out stays as it is, and null removes. Metadata merges by key."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
     reward: FiniteFloat | None = None
+    metadata: dict[str, Any] | None = None
+
+
+class Labels(TurnLabels):
+    """What is left out stays as it is, and null removes. Metrics and metadata merge by key."""
+
     run: Annotated[_Name, AfterValidator(lambda name: check_name("run", name))] | None = None
     group: Annotated[_Name, AfterValidator(lambda name: check_name("group", name))] | None = None
     metrics: dict[str, bool | int | float | None] | None = None
-    metadata: dict[str, Any] | None = None
     finished: bool = False
 
 
-async def _read(request: Request) -> dict[str, Any]:
+async def _read(request: Request, kind: type[TurnLabels]) -> dict[str, Any]:
     try:
         given = jsonio.loads_exact(await read_body(request, _MAX_BODY_BYTES))
     except ValueError as error:
@@ -76,7 +83,7 @@ async def _read(request: Request) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise invalid('The body must be a JSON object, such as {"reward": 1}.')
     try:
-        labels = Labels.model_validate(given)
+        labels = kind.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"][:2])) or "body"
@@ -86,14 +93,21 @@ async def _read(request: Request) -> dict[str, Any]:
     return {name: getattr(labels, name) for name in labels.model_fields_set}
 
 
-Changes = Annotated[dict[str, Any], Depends(_read)]
-OPENAPI_BODY = {
-    "requestBody": {
-        "required": True,
-        "content": {"application/json": {"schema": Labels.model_json_schema()}},
-    }
-}
+async def _labels(request: Request) -> dict[str, Any]:
+    return await _read(request, Labels)
 
+
+async def _turn_labels(request: Request) -> dict[str, Any]:
+    return await _read(request, TurnLabels)
+
+
+def _body_of(kind: type[TurnLabels]) -> JsonObject:
+    content = {"application/json": {"schema": kind.model_json_schema()}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+Changes = Annotated[dict[str, Any], Depends(_labels)]
+TurnChanges = Annotated[dict[str, Any], Depends(_turn_labels)]
 
 router = api_router()
 _PAGED = [only("run", "limit", "cursor")]
@@ -122,7 +136,9 @@ def get_trajectory(store: Store, id: str, run: Run = None) -> Json:
     return Json((_built(store, id, run, NO_RECORD).trajectory if is_behind else info).to_json())
 
 
-@router.patch("/trajectories/{id}", response_model=schemas.Trajectory, openapi_extra=OPENAPI_BODY)
+@router.patch(
+    "/trajectories/{id}", response_model=schemas.Trajectory, openapi_extra=_body_of(Labels)
+)
 def update_trajectory(store: Store, id: str, changes: Changes, run: Run = None) -> Json:
     """Set a trajectory's labels, creating it if need be."""
     try:
@@ -201,6 +217,27 @@ def get_exchange(store: Store, id: str) -> Json:
     if exchange is None:
         raise not_found("exchange", id)
     return Json(exchange.to_json() | {"upstream_request": upstream_request(exchange)})
+
+
+@router.patch(
+    "/exchanges/{id:path}",
+    response_model=schemas.TurnLabels,
+    dependencies=[only()],
+    openapi_extra=_body_of(TurnLabels),
+)
+def update_exchange(store: Store, id: str, changes: TurnChanges) -> Json:
+    """Set one turn's reward and metadata, by our id or by the response id that the agent saw."""
+    try:
+        with store.database.writing() as write:
+            if not (found := exchanges_named(write.connection, id)):
+                raise not_found("exchange", id)
+            if len(found) > 1:
+                raise HTTPException(
+                    409, f"{len(found)} calls have the response id {id!r}. Use ours."
+                )
+            return Json(set_turn_labels(write, found[0].id, changes))
+    except LabelError as error:
+        raise invalid(f"{error}.") from error
 
 
 def _id_of(connection: Connection, name: str, run: str | None) -> str:

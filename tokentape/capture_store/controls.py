@@ -8,9 +8,11 @@ from sqlalchemy import Connection
 
 from tokentape.capture_store.database import Write
 from tokentape.capture_store.schema import controls, replicas
+from tokentape.capture_store.weight_versions import note_version
 from tokentape.model import jsonio
 
 SYNC = "sync"
+WEIGHT_VERSION = "weight_version"
 EVERYONE = "tokentape"
 """The channel on which all replicas listen."""
 CONTROLS_CHANGED = "controls"
@@ -37,6 +39,8 @@ def set_controls(write: Write, values: Mapping[str, Any]) -> int:
         change = controls.update().where(controls.c.name == name).values(row)
         if not write.connection.execute(change).rowcount:
             write.connection.execute(controls.insert(), row | {"name": name})
+    if version := values.get(WEIGHT_VERSION):
+        note_version(write, version)
     if write.revision:  # Tallies have none, and concern no replica.
         notify(write.connection, [EVERYONE], CONTROLS_CHANGED)
     return write.revision

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from tokentape.capture_store import export_cursors
+from tokentape.capture_store.batches import batches_of, forget_empty_batches
 from tokentape.capture_store.controls import forget_unset_controls
 from tokentape.capture_store.database import Database, DiskFullError
+from tokentape.capture_store.groups import forget_empty_groups
 from tokentape.capture_store.locks import Mode
 from tokentape.capture_store.queries import conditions
 from tokentape.capture_store.schema import exchanges, sought_keys, tombstones, trajectories
@@ -76,7 +78,12 @@ def _delete(database: Database, going: sa.Select[Any], ids: Sequence[str]) -> in
             # Some builds overwrite each freed page, through the log. These are cut off the file.
             write.connection.exec_driver_sql("PRAGMA secure_delete=FAST")
         if ids := write.connection.scalars(going.where(trajectories.c.id.in_(ids))).all():
+            own, taken = trajectories.c, batches_of(write.connection, ids)
+            named = sa.select(own.run, own.group_name).where(own.id.in_(ids)).distinct()
+            groups = write.connection.execute(named.where(own.group_name.is_not(None))).all()
             delete_trajectories(write, ids)
+            forget_empty_groups(write, map(tuple, groups))
+            forget_empty_batches(write, taken)
             export_cursors.forget(write, ids)
     if database.is_sqlite:
         # Its waiting writers poll for the lock, and would never find it free.

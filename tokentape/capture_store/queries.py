@@ -11,12 +11,13 @@ from tokentape.capture_store.encoding.bodies import BodyReader
 from tokentape.capture_store.schema import exchanges, trajectories, trajectory_tags
 from tokentape.capture_store.trajectories import find_row, load_labels, tag_of
 from tokentape.model.exchange import Exchange, GroupedBy, Protocol, Status
-from tokentape.model.names import column_text
+from tokentape.model.names import column_text, model_prefix
 from tokentape.model.trajectory import Filters, TrajectoryInfo
 
 Position = tuple[int, str]
 """A place in a listing: the value that it is ordered by, and an id to break ties."""
 
+_Then = Mapping[str, Mapping[str, Any]]
 _EXCHANGE_ORDER = (exchanges.c.started_at, exchanges.c.id)
 
 
@@ -39,7 +40,7 @@ def list_trajectories(
 ) -> list[TrajectoryInfo]:
     key = (trajectories.c.created_at, trajectories.c.id)
     query = trajectories.select().where(*conditions(filters))
-    return describe(connection, connection.execute(_page(query, key, after, limit)).all())
+    return describe(connection, connection.execute(page_of(query, key, after, limit)).all())
 
 
 def changes(database: Database, filters: Filters, after: Position) -> Iterator[list[Position]]:
@@ -50,74 +51,24 @@ def changes(database: Database, filters: Filters, after: Position) -> Iterator[l
         yield [(row.revision, row.id) for row in page]
 
 
-def list_group_heads(
-    connection: Connection, filters: Filters, after: Position | None, limit: int
-) -> list[sa.Row[Any]]:
-    """Return the latest changed trajectory of each group that has a member passing the filters."""
-    head, newer, member = trajectories.alias("head"), trajectories.alias("newer"), trajectories
-    is_newer = sa.tuple_(newer.c.revision, newer.c.id) > sa.tuple_(head.c.revision, head.c.id)
-    heads = sa.select(head.c.revision, head.c.id, head.c.run, head.c.group_name)
-    for column, name in ((head.c.run, filters.run), (head.c.group_name, filters.group)):
-        if name is not None:
-            heads = heads.where(column == column_text(name))
-
-    def beside_head(other: sa.FromClause, has_run: bool) -> sa.Exists:
-        is_same_run = other.c.run == head.c.run if has_run else other.c.run.is_(None)
-        return sa.exists().where(other.c.group_name == head.c.group_name, is_same_run)
-
-    found: list[sa.Row[Any]] = []
-    # Two queries, since IS NOT DISTINCT FROM can use no index and would visit every run.
-    for has_run in (True, False):
-        query = heads.where(
-            head.c.group_name.is_not(None),
-            head.c.run.is_not(None) if has_run else head.c.run.is_(None),
-            ~beside_head(newer, has_run).where(is_newer),
-        )
-        if chosen := conditions(filters):
-            query = query.where(beside_head(member, has_run).where(*chosen))
-        found += connection.execute(_page(query, (head.c.revision, head.c.id), after, limit))
-    # Ids tie-break by the database's collation, so the database does the merging.
-    merged = heads.where(head.c.id.in_([row.id for row in found]))
-    return list(connection.execute(_page(merged, (head.c.revision, head.c.id), None, limit)))
-
-
-def runs_of_group(connection: Connection, group: str) -> list[str | None]:
-    query = sa.select(trajectories.c.run).where(trajectories.c.group_name == column_text(group))
-    return list(connection.scalars(query.distinct().limit(20)))
-
-
-def group_members(connection: Connection, run: str | None, group: str) -> list[TrajectoryInfo]:
-    return members_of_groups(connection, [(run, group)])[0]
-
-
-def members_of_groups(
-    connection: Connection, groups: Sequence[tuple[str | None, str]]
-) -> list[list[TrajectoryInfo]]:
-    """Return the members of each group, given by its run and name."""
-    keys = [(column_text(run), column_text(name)) for run, name in groups]
-    found: dict[tuple[str | None, str | None], list[TrajectoryInfo]] = {key: [] for key in keys}
-    column = trajectories.c
-    for batch in batches(list(found), 200):
-        is_member = sa.or_(*((column.run == run) & (column.group_name == n) for run, n in batch))
-        query = trajectories.select().where(is_member).order_by(column.created_at, column.id)
-        for info in describe(connection, connection.execute(query).all()):
-            found[info.run, info.group].append(info)
-    return [found[key] for key in keys]
-
-
 class StoredExchanges(Mapping[str, Exchange]):
     """Exchanges by id, oldest first: fetched as they are stored, and unpacked when asked for.
 
     Each holds the conversation so far, so only those that were last unpacked are kept.
     """
 
-    def __init__(self, rows: Iterable[sa.Row[Any]], bodies: BodyReader) -> None:
-        self._rows, self._bodies = {row.id: row for row in rows}, bodies
+    def __init__(
+        self, rows: Iterable[sa.Row[Any]], bodies: BodyReader, then: _Then | None = None
+    ) -> None:
+        """`then` has, for each exchange, earlier values of what can change."""
+        self._rows, self._bodies, self._then = {row.id: row for row in rows}, bodies, then
         self._last: dict[str, Exchange] = {}
 
     @classmethod
-    def fetch(cls, connection: Connection, rows: Sequence[sa.Row[Any]]) -> "StoredExchanges":
-        return cls(rows, BodyReader(connection, [row.id for row in rows]))
+    def fetch(
+        cls, connection: Connection, rows: Sequence[sa.Row[Any]], then: _Then | None = None
+    ) -> "StoredExchanges":
+        return cls(rows, BodyReader(connection, [row.id for row in rows]), then)
 
     def together(self, ids: Sequence[str]) -> dict[str, Exchange]:
         """Unpack several, which then share the memory of what they repeat."""
@@ -129,6 +80,9 @@ class StoredExchanges(Mapping[str, Exchange]):
                 exchange.trajectory_id, exchange.parent_id = row.trajectory_id, row.parent_id
                 exchange.grouped_by = GroupedBy(row.grouped_by)
                 exchange.grouping_tie = row.grouping_tie
+                exchange.reward, exchange.metadata = row.reward, load_labels(row.metadata)
+                for name, value in self._then[key].items() if self._then else ():
+                    setattr(exchange, name, value)
         return self._last
 
     def values(self) -> ValuesView[Exchange]:
@@ -158,7 +112,7 @@ def page_of_exchanges(
     limit: int | None = None,
 ) -> StoredExchanges:
     query = exchanges.select().where(exchanges.c.trajectory_id == trajectory_id)
-    rows = connection.execute(_page(query, _EXCHANGE_ORDER, after, limit)).all()
+    rows = connection.execute(page_of(query, _EXCHANGE_ORDER, after, limit)).all()
     return StoredExchanges.fetch(connection, rows)
 
 
@@ -213,6 +167,9 @@ def conditions(filters: Filters) -> list[sa.ColumnElement[bool]]:
     if filters.model is not None:
         calls = exchanges.alias()  # The outer query may be over exchanges too.
         has_model = calls.c.model == column_text(filters.model)
+        if (start := model_prefix(filters.model)) is not None:
+            # LIKE would ignore case on SQLite.
+            has_model = sa.func.substr(calls.c.model, 1, len(start)) == start
         found.append(column.id.in_(sa.select(calls.c.trajectory_id).where(has_model)))
     for key, value in filters.metadata:
         tagged = sa.select(trajectory_tags.c.trajectory_id).filter_by(tag=tag_of(key, value))
@@ -239,6 +196,7 @@ def describe(connection: Connection, rows: Sequence[sa.Row[Any]]) -> list[Trajec
             build_error=None if row.stale else row.build_error,
             name=row.name or row.id,
             set_aside=row.set_aside,
+            truncated=None if row.stale else row.truncated,
         )
         for row in rows
     }
@@ -258,7 +216,7 @@ def as_row(position: Position) -> sa.Tuple:
     return sa.tuple_(sa.literal(position[0], sa.BigInteger), sa.literal(position[1], sa.Text))
 
 
-def _page(
+def page_of(
     query: sa.Select[Any],
     key: tuple[sa.ColumnElement[Any], sa.ColumnElement[Any]],
     after: Position | None,

@@ -25,6 +25,7 @@ from tokentape.capture_store.encoding.sections import (
 from tokentape.capture_store.queries import StoredExchanges, conditions, fetch_exchanges
 from tokentape.capture_store.schema import records, trajectories
 from tokentape.capture_store.tallies import Lacking, note_lacking, replace_records
+from tokentape.model import jsonio
 from tokentape.model.names import column_text
 from tokentape.model.record import LazyRecords, Record, RecordHead
 from tokentape.model.split import SplitReason
@@ -46,6 +47,7 @@ class Draft:
     rows: list[RecordRow]
     lacking: list[Lacking]
     """The models that would have more or better records with a tokenizer."""
+    weight_versions: list[str | None]
 
 
 class Built(NamedTuple):
@@ -64,16 +66,21 @@ def fetch_built(
     connection: Connection, infos: Sequence[TrajectoryInfo], part: slice = EVERY_RECORD
 ) -> list[Built]:
     """Fetch stored records. Only those in `part` can be assembled, and have their exchanges."""
-    rows: dict[str, list[RecordRow]] = {info.id: [] for info in infos}
-    owner, column = records.c.trajectory_id, records.c
-    query = sa.select(owner, column.layout, column.token_count, column.loss_token_count)
-    for row in connection.execute(query.where(owner.in_(rows)).order_by(owner, column.ordinal)):
-        rows[row.trajectory_id].append(row._asdict())
+    rows = stored_rows(connection, [info.id for info in infos])
     only = None
     if part != EVERY_RECORD:
         only = {key for own in rows.values() for key in _Layouts(own).exchange_ids(part)}
     exchanges = fetch_exchanges(connection, list(rows), only)
-    return [_built(info, rows[info.id], exchanges[info.id]) for info in infos]
+    return [built_of(info, rows[info.id], exchanges[info.id]) for info in infos]
+
+
+def stored_rows(connection: Connection, ids: Sequence[str]) -> dict[str, list[RecordRow]]:
+    rows: dict[str, list[RecordRow]] = {key: [] for key in ids}
+    owner, column = records.c.trajectory_id, records.c
+    query = sa.select(owner, column.layout, column.token_count, column.loss_token_count)
+    for row in connection.execute(query.where(owner.in_(ids)).order_by(owner, column.ordinal)):
+        rows[row.trajectory_id].append(row._asdict())
+    return rows
 
 
 def read_draft(connection: Connection, draft: Draft) -> Built | None:
@@ -81,11 +88,11 @@ def read_draft(connection: Connection, draft: Draft) -> Built | None:
     key = draft.trajectory.id
     exchanges = fetch_exchanges(connection, [key])[key]
     if all(name in exchanges for name in _Layouts(draft.rows).exchange_ids(EVERY_RECORD)):
-        return _built(draft.trajectory, draft.rows, exchanges)
+        return built_of(draft.trajectory, draft.rows, exchanges)
     return None
 
 
-def _built(info: TrajectoryInfo, rows: list[RecordRow], exchanges: StoredExchanges) -> Built:
+def built_of(info: TrajectoryInfo, rows: list[RecordRow], exchanges: StoredExchanges) -> Built:
     layouts, info = _Layouts(rows), replace(info, record_count=len(rows))
 
     def assemble(ordinal: int) -> Record:
@@ -171,6 +178,8 @@ def save_records(write: Write, draft: Draft, *, is_final: bool = True) -> bool:
     values = _BUILT | {"build_error": None} if is_final else {}
     if is_final or not _has_current_records(current):
         values |= _replace(write, current, draft.rows)
+        values["weight_versions"] = jsonio.dumps(draft.weight_versions)
+        values["truncated"] = draft.trajectory.truncated
     if values:
         _update(write, key, values)
     return True

@@ -16,7 +16,7 @@ from sqlalchemy import (
     Text,
 )
 
-REVISION = "0002"
+REVISION = "0003"
 """The newest Alembic revision. Naming it here spares most starts the import of Alembic."""
 
 metadata = MetaData()
@@ -62,6 +62,11 @@ trajectories = Table(
     Column("named_run", Text),
     Column("restarted_at", BigInteger),
     Column("set_aside", Text),
+    # When it last came to be both finished and rewarded.
+    Column("ready_at", BigInteger),
+    # A JSON list of those that sampled its records, for choosing batches without reading calls.
+    Column("weight_versions", LargeBinary),
+    Column("truncated", Boolean),
     Index("trajectories_by_name", "name"),
     Index("trajectories_by_creation", "created_at", "id"),
     Index("trajectories_by_revision", "revision", "id"),
@@ -117,6 +122,8 @@ exchanges = Table(
     Column("response_id", Text, index=True),
     _required("started_at", BigInteger),
     _required("ended_at", BigInteger),
+    Column("reward", Double),
+    Column("metadata", LargeBinary),
     Index("exchanges_by_trajectory", "trajectory_id", "started_at", "id"),
     Index("exchanges_by_model", "model", "trajectory_id"),
 )
@@ -166,6 +173,53 @@ records = Table(
     Column("attribution_failure", Text),
     # Patches against the record before it.
     _required("layout", LargeBinary),
+)
+
+# A group has a row once it is given a size or a deadline. Here and below, no run is "".
+group_settings = Table(
+    "group_settings",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _required("run", Text),
+    _required("name", Text),
+    Column("size", Integer),
+    Column("deadline", BigInteger),
+    _required("has_expired", Boolean, default=False),
+    _required("revision", BigInteger),
+    Column("batch", Text),
+    Index("groups_by_name", "name", "run", unique=True),
+    Index("groups_by_batch", "batch", "run"),
+    Index("groups_by_revision", "revision", "id"),
+    Index("groups_to_expire", "has_expired", "deadline"),
+)
+
+batches = Table(
+    "batches",
+    metadata,
+    Column("name", Text, primary_key=True),
+    _required("run", Text),
+    _required("revision", BigInteger),
+    _required("description", LargeBinary),
+    Index("batches_by_run", "run", "revision"),
+)
+
+batch_members = Table(
+    "batch_members",
+    metadata,
+    _owner("batch", "batches.name", primary_key=True),
+    Column("position", Integer, primary_key=True, autoincrement=False),
+    # No foreign key, since a member stays when its calls are merged into another trajectory.
+    _required("trajectory_id", Text, index=True),
+    _required("snapshot", LargeBinary),
+)
+
+# Each time that the weight version was set.
+weight_versions = Table(
+    "weight_versions",
+    metadata,
+    Column("revision", BigInteger, primary_key=True, autoincrement=False),
+    _required("name", Text),
+    _required("set_at", BigInteger),
 )
 
 # What an administrator has set for all replicas: a pause, the weight version, pins, upstreams.

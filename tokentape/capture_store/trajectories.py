@@ -13,6 +13,7 @@ from tokentape.capture_store.database import Write, batches
 from tokentape.capture_store.encoding.bodies import detach_dependents
 from tokentape.capture_store.naming import NO_RUN, Row, for_call, namesakes, of_run
 from tokentape.capture_store.schema import (
+    batch_members,
     exchanges,
     sought_keys,
     tombstones,
@@ -165,10 +166,10 @@ def _set_labels(
     stored = connection.execute(trajectories.select().where(is_it)).one()._asdict()
     values = {"group_name" if label == "group" else label: v for label, v in labels.items()}
     for column in values.keys() & _MERGED_BY_KEY:
-        merged = {} if values[column] is None else load_labels(stored[column]) | values[column]
-        kept = without_nulls(merged)
-        values[column] = encode(column, kept) if kept else None
+        values[column] = _merged(column, stored[column], values[column], encode)
     changed = {column: value for column, value in values.items() if value != stored[column]}
+    if _is_ready(stored | changed) and not _is_ready(stored):
+        changed["ready_at"] = clock.now()
     if changed.keys() & {"run", "group_name"}:
         note_departures(write, [key])
     if changed:
@@ -179,6 +180,42 @@ def _set_labels(
             rows = [{"tag": tag, "trajectory_id": key} for tag in tags]
             connection.execute(trajectory_tags.insert(), rows)
     return key
+
+
+def _is_ready(row: Mapping[str, Any]) -> bool:
+    return bool(row["finished"]) and row["reward"] is not None
+
+
+def _merged(
+    name: str,
+    stored: bytes | None,
+    given: JsonObject | None,
+    encode: Callable[[str, JsonObject], bytes],
+) -> bytes | None:
+    kept = without_nulls({} if given is None else load_labels(stored) | given)
+    return encode(name, kept) if kept else None
+
+
+def set_turn_labels(write: Write, exchange_id: str, labels: Mapping[str, Any]) -> JsonObject | None:
+    """Set an exchange's `reward` or merge its `metadata`. Return them, or None if it is gone."""
+    own = exchanges.c
+    query = sa.select(own.id, own.trajectory_id, own.reward, own.metadata).filter_by(id=exchange_id)
+    if (stored := write.connection.execute(query).first()) is None:
+        return None
+    values = dict(labels)
+    if "metadata" in values:
+        values["metadata"] = _merged("metadata", stored.metadata, values["metadata"], checked_json)
+    if (now := stored._asdict() | values) != stored._asdict():
+        write.connection.execute(exchanges.update().filter_by(id=exchange_id).values(values))
+        _change(write, stored.trajectory_id)
+    return now | {"metadata": load_labels(now["metadata"])}
+
+
+def exchanges_named(connection: Connection, name: str) -> Sequence[sa.Row[Any, Any]]:
+    """Return the exchange with this id, or else those with this response id."""
+    query = sa.select(exchanges.c.id, exchanges.c.trajectory_id)
+    own = connection.execute(query.filter_by(id=column_text(name))).all()
+    return own or connection.execute(query.filter_by(response_id=column_text(name))).all()
 
 
 def merge_labels(write: Write, source: str, target: str) -> None:
@@ -216,6 +253,7 @@ def delete_trajectories(write: Write, ids: Sequence[str]) -> None:
     detach_dependents(connection, doomed)
     note_departures(write, ids)
     replace_records(write, ids)
+    connection.execute(batch_members.delete().where(batch_members.c.trajectory_id.in_(ids)))
     connection.execute(trajectories.delete().where(trajectories.c.id.in_(ids)))
     for keys in batches(names):
         connection.execute(tombstones.delete().where(tombstones.c.trajectory_id.in_(keys)))

@@ -32,6 +32,10 @@ class ImportOptions(StoreSettings):
 class RewardOptions(StoreSettings):
     skip_unknown: bool = Field(default=False, description="Pass over ids that the store lacks.")
     finish: bool = Field(default=False, description="Also mark the trajectories as finished.")
+    turns: bool = Field(
+        default=False,
+        description="Give each reward, and metadata, to one call and not its trajectory.",
+    )
 
 
 def import_(
@@ -55,11 +59,16 @@ def reward(
     settings: RewardOptions,
 ) -> None:
     """Set rewards from rows of reward with trajectory_id or response_id."""
+    if settings.turns and settings.finish:
+        raise CommandError("--finish is for the rewards of trajectories, and not for --turns.", 2)
     with _reading(file) as text, synced_database(settings) as database:
+        rewards = read_rewards(text, of_turns=settings.turns)
         result = set_rewards(
-            database, read_rewards(text), skip_unknown=settings.skip_unknown, finish=settings.finish
+            database, rewards, skip_unknown=settings.skip_unknown, finish=settings.finish
         )
-    out.print(f"Set the reward of {counted(result.trajectories, 'trajectory')}.")
+    out.print(
+        f"Set the reward of {counted(result.count, 'turn' if settings.turns else 'trajectory')}."
+    )
     for count, why in ((result.blank, "a blank reward"), (result.unknown, "an unknown id")):
         if count:
             out.print(f"Passed over {counted(count, 'row')} with {why}.")

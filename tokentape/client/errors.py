@@ -1,5 +1,7 @@
 """What the library raises."""
 
+from collections import Counter
+
 _ADVICE = {
     "no_tokenizer": "Pass base_model= (a hub id or a folder) or tokenizer= to tokenize().",
     "no_chat_template": "Pass chat_template= to tokenize().",
@@ -24,7 +26,14 @@ class ApiError(TokentapeError):
 
 
 class NotFoundError(ApiError, LookupError):
-    """The server has no such trajectory, group or exchange."""
+    """The server has no such trajectory, group, exchange or batch."""
+
+
+class TooFewGroupsError(ApiError):
+    """A batch was not taken. `usable` groups were there, and `skipped` counts the others by why."""
+
+    usable: int
+    skipped: Counter[str]
 
 
 class HistoryError(TokentapeError, ValueError):

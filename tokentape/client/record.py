@@ -1,7 +1,7 @@
 """A record as the library hands it out."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
@@ -29,10 +29,7 @@ _LABELS = ("reward", "metrics", "metadata")
 
 @dataclass(slots=True, eq=False, repr=False)
 class Record(record.Record):
-    """A tokenized history. `metrics` and `metadata` are its trajectory's, after `tokenize()`."""
-
-    metrics: JsonObject = field(default_factory=dict)
-    metadata: JsonObject = field(default_factory=dict)
+    """A tokenized history. `metrics` and `metadata` are its trajectory's."""
 
     @classmethod
     def _of(cls, built: record.Record, **changes: Any) -> Self:
@@ -70,6 +67,7 @@ class Record(record.Record):
             values["spans"] = [Span(**span | {"kind": SpanKind(span["kind"])}) for span in spans]
             if split := given.get("split_reason"):
                 values["split_reason"] = SplitReason.from_json(split)
+            values |= {name: given.get(f"trajectory_{name}", {}) for name in _LABELS[1:]}
             return cls(**values | load_labels(given, *_LABELS))
 
     def __repr__(self) -> str:

@@ -8,8 +8,9 @@ from typing import Any, SupportsFloat, TypeVar
 from tokentape.client.tokenizing import Options, built_outlines, one_model, tokenizers_for
 from tokentape.formats.registry import Format, FormatOptions, Shaper, held_whole
 from tokentape.formats.selection import Baseline, Caveat, Include, TrajectoryData, named
-from tokentape.model.exchange import Exchange
+from tokentape.model.exchange import Exchange, ends_cut_short
 from tokentape.model.jsonio import JsonObject
+from tokentape.model.names import is_of_model
 from tokentape.model.record import LazyRecords, Record, labelled
 from tokentape.model.trajectory import TrajectoryInfo
 from tokentape.tokenization.outlines import Outline
@@ -53,7 +54,7 @@ def to_rows(
     selector, given = rest.pop("model", None), rest.pop("records", None)
     chosen = FormatOptions(
         _member(Format, format),
-        selector and one_model((e for _, exchanges in members for e in exchanges), selector),
+        selector and _models([e for _, exchanges in members for e in exchanges], selector),
         rest.pop("max_tokens", None),
         frozenset(_member(Include, name) for name in names_in(rest.pop("include", ()))),
         rest.pop("scale_advantages", False),
@@ -67,6 +68,7 @@ def to_rows(
     baseline = Baseline.of(rewards) if as_group else None
     rows, shaper = Rows(), Shaper(chosen)
     for info, (_, exchanges) in zip(infos, members, strict=True):
+        info.truncated = ends_cut_short(exchanges)
         source = TrajectoryData(info, [], {exchange.id: exchange for exchange in exchanges})
         if given is not None:
             source.records = labelled([r for r in given if r.trajectory_id == info.id], info)
@@ -81,6 +83,11 @@ def to_rows(
         rows.left_out.update(named(shaped.left_out))
         rows.caveats.update(named(shaped.caveats))
     return rows
+
+
+def _models(exchanges: list[Exchange], selector: str) -> str | None:
+    is_prefix = selector.endswith("*") and any(is_of_model(e.model, selector) for e in exchanges)
+    return selector if is_prefix else one_model(exchanges, selector)
 
 
 def _lazily(outlines: list[Outline], source: TrajectoryData) -> LazyRecords:

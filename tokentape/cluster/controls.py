@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from tokentape.capture_store.controls import WEIGHT_VERSION as WEIGHT_VERSION
 from tokentape.capture_store.controls import pins_of
 from tokentape.engines.base import version_names
 from tokentape.model import clock
@@ -19,7 +20,6 @@ from tokentape.protocols.base import OUTPUT_LIMITS, Wire
 logger = logging.getLogger(__name__)
 
 PAUSED = "paused"
-WEIGHT_VERSION = "weight_version"
 PINS = "pins"
 UPSTREAMS = "upstreams"
 

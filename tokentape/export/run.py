@@ -6,10 +6,10 @@ and then either moves the cursor or removes what was written.
 """
 
 import re
-import tempfile
+import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -26,7 +26,7 @@ from tokentape.export import files
 from tokentape.export.files import MANIFEST, CheckedFile, ExportError, FileType, open_folder
 from tokentape.formats.registry import Format, FormatOptions, Shaper
 from tokentape.formats.selection import TrajectoryData
-from tokentape.model import clock, jsonio
+from tokentape.model import clock
 from tokentape.model.fields import Fields
 from tokentape.model.jsonio import JsonObject, without_nulls
 from tokentape.model.trajectory import Filters
@@ -78,6 +78,8 @@ SCHEMA_VERSION = 1
 INDEX = "trajectories.ndjson"
 
 _MARKS_AT_ONCE = 500
+_GROUPS_TOGETHER = """SELECT id, written_revision FROM due
+    ORDER BY min(rowid) OVER (PARTITION BY run, coalesce(group_name, rowid)), rowid"""
 _RUN_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{8}")
 
 Progress = Callable[[int, int], None]
@@ -192,7 +194,8 @@ class _Run:
         request = self._request
         idle_since = clock.now() - request.idle_seconds * clock.SECOND
         total = 0
-        with tempfile.TemporaryFile() as due:
+        with closing(sqlite3.connect("")) as due:
+            due.execute("CREATE TABLE due (id, written_revision, run, group_name)")
             for row in scan(
                 self._reader.database, request.filters, request.cursor, self._changed()
             ):
@@ -202,10 +205,10 @@ class _Run:
                     self._result.waiting += 1
                     self._checked = min(self._checked, row.revision - 1)
                     continue
-                due.write(jsonio.dumps([row.id, row.written_revision or 0]) + b"\n")
+                values = (row.id, row.written_revision or 0, row.run, row.group_name)
+                due.execute("INSERT INTO due VALUES (?, ?, ?, ?)", values)
                 total += 1
-            due.seek(0)
-            for done, (name, written_revision) in enumerate(map(jsonio.loads, due), 1):
+            for done, (name, written_revision) in enumerate(due.execute(_GROUPS_TOGETHER), 1):
                 # One at a time, since a trajectory with images can be large.
                 (source,) = self._reader.sources([name], request.options, self._baselines)
                 if source and source.trajectory.id == name:

@@ -32,6 +32,9 @@ from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import column_text
 from tokentape.model.record import Record
 
+ARROW = "application/vnd.apache.arrow.stream"
+"""The media type of rows in their columns."""
+
 
 @dataclass(frozen=True, slots=True)
 class Shape:
@@ -53,11 +56,15 @@ _RECORD = {
     **dict.fromkeys(("id", "trajectory_id", "run", "group", "model"), "string"),
     "revision": "int64",
     "reward": "float64",
+    "record_count": "int64",
+    **dict.fromkeys(("trajectory_metrics", "trajectory_metadata"), "json"),
     "top_token_ids": [_IDS],
     "top_logprobs": [_REALS],
 }
+_TURN = {**_EXTENT, "reward": "float64", "metadata": "json"}
+_TRAINED_RECORD = {**_RECORD, "truncated": "bool", "turn_rewards": [_TURN]}
 _RL_RECORD = {
-    **_RECORD,
+    **_TRAINED_RECORD,
     "advantage": "float64",
     "weight_versions": ["string"],
     "logprobs_mode": "string",
@@ -81,14 +88,13 @@ class Format(StrEnum):
     # fmt: off
     RECORDS = "records", Shape(Takes.ALL, lambda given: (r.to_json() for r in given.records), {
         **_RECORD,
-        "record_count": "int64",
         "purpose": "string",
         "token_ids": _IDS,
         "logprobs": _REALS,
         "flags": _MASK,
         "loss_mask": _MASK,
         "generations": [{
-            **_EXTENT,
+            **_TURN,
             "index": "int64",
             "trained": "bool",
             **dict.fromkeys(("finish_reason", "evidence_problem", "logprobs_mode"), "string"),
@@ -105,7 +111,7 @@ class Format(StrEnum):
         },
     })
     TRL_SFT = "trl-sft", Shape(Takes.TRAINABLE, tokens.each_record(tokens.trl_sft), {
-        **_RECORD,
+        **_TRAINED_RECORD,
         "input_ids": _IDS,
         "labels": _IDS,
     })
@@ -242,7 +248,7 @@ class Shaper:
     def _select(self, source: TrajectoryData, shaped: Shaped) -> Iterator[Record]:
         for record in select(source, self.options.wanted, shaped.left_out, shaped.verdicts):
             if self.options.format.is_rl:
-                self._check_model(column_text(record.model) or "")
+                self._check_model(column_text(self.options.model or record.model) or "")
                 shaped.caveats.update(caveats_of(record))
             yield record
 
@@ -250,7 +256,8 @@ class Shaper:
         if self.model not in (None, model):
             raise FormatError(
                 f"The format {self.options.format} takes one model's tokens, and there are "
-                f"{self.model!r} and {model!r}. Choose one with the model filter (--model)."
+                f"{self.model!r} and {model!r}. Choose one with the model filter (--model), or "
+                "take all that begin alike as one, with a filter such as 'policy*'."
             )
         self.model = model
 
@@ -278,6 +285,8 @@ def held_whole(row: JsonObject) -> JsonObject:
 def _why_not(source: TrajectoryData, format: Format) -> LeftOut | None:
     if source.trajectory.set_aside and format is not Format.EXCHANGES:
         return LeftOut.SET_ASIDE
+    if source.is_deleted:
+        return LeftOut.DELETED
     if source.is_pending:
         return LeftOut.BUILD_PENDING
     if format.shape.takes is Takes.CALLS:

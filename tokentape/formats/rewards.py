@@ -4,16 +4,18 @@ import csv
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import islice
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from tokentape.formats.textfiles import InputError, json_objects, lines_of
+from tokentape.model import jsonio
+from tokentape.model.jsonio import JsonObject
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
-_NEEDED = "reward, and trajectory_id, response_id or id"
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 # Spaces only ever group digits, and so does a mark that is followed by the other mark.
@@ -28,14 +30,30 @@ class IdKind(StrEnum):
     TRAJECTORY = "trajectory"
     RESPONSE = "response"
     EITHER = "trajectory or response"
+    TURN = "exchange or response"
 
 
-_ID_COLUMNS = {
-    "trajectoryid": IdKind.TRAJECTORY,
-    "trajectory": IdKind.TRAJECTORY,
-    "responseid": IdKind.RESPONSE,
-    "id": IdKind.EITHER,
-}
+class _Columns(NamedTuple):
+    ids: dict[str, IdKind]
+    needed: str
+    others: tuple[str, ...]
+
+
+_OF_TRAJECTORIES = _Columns(
+    {
+        "trajectoryid": IdKind.TRAJECTORY,
+        "trajectory": IdKind.TRAJECTORY,
+        "responseid": IdKind.RESPONSE,
+        "id": IdKind.EITHER,
+    },
+    "reward, and trajectory_id, response_id or id",
+    ("reward", "run"),
+)
+_OF_TURNS = _Columns(
+    dict.fromkeys(("exchangeid", "responseid", "id"), IdKind.TURN),
+    "reward, and exchange_id, response_id or id",
+    ("reward", "metadata"),
+)
 
 _Row = tuple[int, dict[str, Any]]
 
@@ -48,9 +66,12 @@ class Reward:
     value: float | None
     """None where the file leaves it blank."""
     run: str | None = None
+    metadata: JsonObject | None = None
+    """Only of a turn."""
 
 
-def read_rewards(text: TextIO) -> list[Reward]:
+def read_rewards(text: TextIO, *, of_turns: bool = False) -> list[Reward]:
+    known = _OF_TURNS if of_turns else _OF_TRAJECTORIES
     filled = (line.lstrip() for line in lines_of(text) if line.strip())
     opening = list(islice(filled, 2))
     if not opening:
@@ -59,18 +80,26 @@ def read_rewards(text: TextIO) -> list[Reward]:
     # JSON below a stray line is refused as JSON, where the message can name that line.
     if opening[0].startswith(("{", "[")) or opening[-1].startswith('{"'):
         delimiter = None
-        rows = [(n, _by_column(n, list(row), [*row.values()])) for n, row in json_objects(text)]
+        objects = json_objects(text)
+        rows = [(n, _by_column(n, list(row), [*row.values()], known)) for n, row in objects]
     else:
         lines = list(map(_with_legacy_letters, lines_of(text)))
-        start, delimiter = _find_header(lines)
-        rows = list(_table_rows(lines, start, delimiter))
+        start, delimiter = _find_header(lines, known)
+        rows = list(_table_rows(lines, start, delimiter, known))
     texts = [_plain(row["reward"]) for _, row in rows if isinstance(row.get("reward"), str)]
     has_commas = any("," in text and not _MAY_BE_THOUSANDS.fullmatch(text) for text in texts)
     has_points = any("." in text for text in texts)
     # Spreadsheets separate by semicolons exactly where the comma is the decimal mark.
     decimal_comma = has_commas or (delimiter == ";" and not has_points)
     return [
-        Reward(n, *_id_of(n, row), _value(n, row, decimal_comma), _run_of(row)) for n, row in rows
+        Reward(
+            n,
+            *_id_of(n, row, known),
+            _value(n, row, known, decimal_comma),
+            _run_of(row),
+            _metadata_of(n, row) if of_turns else None,
+        )
+        for n, row in rows
     ]
 
 
@@ -84,24 +113,26 @@ def _column(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def _by_column(line: int, names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
+def _by_column(
+    line: int, names: Sequence[str], values: Sequence[Any], known: _Columns
+) -> dict[str, Any]:
     columns = list(map(_column, names))
-    for column in ("reward", "run", *_ID_COLUMNS):
+    for column in (*known.others, *known.ids):
         if columns.count(column) > 1:
             raise InputError(line, f"{names[columns.index(column)]!r} is there twice")
     return dict(zip(columns, values, strict=False))
 
 
-def _find_header(lines: list[str]) -> tuple[int, str]:
+def _find_header(lines: list[str], known: _Columns) -> tuple[int, str]:
     for number, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
         for delimiter in _DELIMITERS:
             columns = set(map(_column, line.split(delimiter)))
-            if "reward" in columns and columns & _ID_COLUMNS.keys():
+            if "reward" in columns and columns & known.ids.keys():
                 return number, delimiter
-    raise InputError(1, f"no header names the columns {_NEEDED}")
+    raise InputError(1, f"no header names the columns {known.needed}")
 
 
-def _table_rows(lines: list[str], start: int, delimiter: str) -> Iterator[_Row]:
+def _table_rows(lines: list[str], start: int, delimiter: str, known: _Columns) -> Iterator[_Row]:
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     try:
         header = [cell.strip() for cell in next(reader)]
@@ -118,23 +149,32 @@ def _table_rows(lines: list[str], start: int, delimiter: str) -> Iterator[_Row]:
             if any(cells[width:]) or len(cells) > len(header) > width:
                 advice = ". Put a decimal comma in quotes" if delimiter == "," else ""
                 raise InputError(line, f"there are more cells than the header names{advice}")
-            yield line, _by_column(start + 1, header, cells + [""] * width)
+            yield line, _by_column(start + 1, header, cells + [""] * width, known)
     except csv.Error as error:
         raise InputError(start + reader.line_num, str(error)) from None
 
 
-def _id_of(line: int, row: dict[str, Any]) -> tuple[IdKind, str]:
-    for column, kind in _ID_COLUMNS.items():
+def _id_of(line: int, row: dict[str, Any], known: _Columns) -> tuple[IdKind, str]:
+    for column, kind in known.ids.items():
         name = row.get(column)
         if name not in (None, ""):
             if type(name) not in (str, int):
                 raise InputError(line, f"the id {name!r} is no text")
             return kind, str(name)
-    raise InputError(line, f"there is no id. A row needs {_NEEDED}")
+    raise InputError(line, f"there is no id. A row needs {known.needed}")
 
 
 def _run_of(row: dict[str, Any]) -> str | None:
     return None if row.get("run") in (None, "") else str(row["run"])
+
+
+def _metadata_of(line: int, row: dict[str, Any]) -> JsonObject | None:
+    if (given := row.get("metadata")) in (None, ""):
+        return None
+    with suppress(ValueError):
+        if isinstance(value := jsonio.loads_exact(given) if type(given) is str else given, dict):
+            return value
+    raise InputError(line, 'the metadata is no JSON object, such as {"judge": "tests"}')
 
 
 def _plain(number: str) -> str:
@@ -144,9 +184,9 @@ def _plain(number: str) -> str:
     return number.replace(next(filter(None, grouped.groups())), "") if grouped else number
 
 
-def _value(line: int, row: dict[str, Any], decimal_comma: bool) -> float | None:
+def _value(line: int, row: dict[str, Any], known: _Columns, decimal_comma: bool) -> float | None:
     if "reward" not in row:
-        raise InputError(line, f"there is no reward. A row needs {_NEEDED}")
+        raise InputError(line, f"there is no reward. A row needs {known.needed}")
     given = row["reward"]
     text = _plain(str(given))
     if given is None or not text:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tokentape.engines.base import version_names
 from tokentape.model.exchange import GRAMMAR, Exchange
 from tokentape.model.jsonio import JsonObject, objects
-from tokentape.model.names import column_text
+from tokentape.model.names import is_of_model
 from tokentape.model.record import REPLACED_RETRY, LazyRecords, Record, RecordHead, TokenFlag
 from tokentape.model.trajectory import TrajectoryInfo
 
@@ -54,6 +54,7 @@ class LeftOut(StrEnum):
 
     GAP = "gap"
     SET_ASIDE = "set_aside"
+    DELETED = "deleted"
     BUILD_ERROR = "build_error"
     BUILD_PENDING = "build_pending"
     NO_RECORDS = "no_records"
@@ -105,6 +106,8 @@ class TrajectoryData:
     advantage: float | None = None
     is_pending: bool = False
     """Whether it has no records only because they are not built yet."""
+    is_deleted: bool = False
+    """Of a batch's member."""
 
     def heads(self) -> Iterator[Record | RecordHead]:
         records = self.records
@@ -197,7 +200,7 @@ def unwanted_purpose(purpose: str | None, wanted: Wanted) -> LeftOut | None:
 
 
 def is_other_model(model: str | None, wanted: Wanted) -> bool:
-    return wanted.model is not None and column_text(model) != column_text(wanted.model)
+    return wanted.model is not None and not is_of_model(model, wanted.model)
 
 
 def _is_wanted(source: TrajectoryData, exchange_id: str, wanted: Wanted) -> bool:

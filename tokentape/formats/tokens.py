@@ -10,10 +10,12 @@ from tokentape.engines.base import version_names
 from tokentape.formats.selection import Material, Takes, TrajectoryData, imitation_mask
 from tokentape.model import clock, jsonio
 from tokentape.model.exchange import NATURAL_FINISHES
+from tokentape.model.fields import Fields
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.record import Record, TokenFlag
 
 _IGNORED_LABEL = -100
+_TURN = Fields("exchange_id start end reward metadata")
 
 
 class _Sequence:
@@ -41,14 +43,25 @@ def each_record(
 ) -> Callable[[Material], Iterator[JsonObject]]:
     """Return what makes a row of each record: the trainer's own columns, and the common ones."""
     return lambda given: (
-        _common(record, given.wanted.takes) | shape(record, given.source)
-        for record in given.records
+        _common(record, given) | shape(record, given.source) for record in given.records
     )
 
 
-def _common(record: Record, takes: Takes) -> JsonObject:
-    row: JsonObject = {"id": record.id, "model": record.model}
-    if takes is Takes.ON_POLICY:
+def _common(record: Record, given: Material) -> JsonObject:
+    row: JsonObject = {
+        "id": record.id,
+        "model": record.model,
+        "record_count": record.record_count,
+        "truncated": given.source.trajectory.truncated,
+        "trajectory_metrics": record.metrics,
+        "trajectory_metadata": record.metadata,
+        "turn_rewards": [
+            _TURN.dump(g)
+            for g in record.generations
+            if g.trained and (g.reward is not None or g.metadata)
+        ],
+    }
+    if given.wanted.takes is Takes.ON_POLICY:
         row |= _policy(record)
     row |= dict.fromkeys(("top_token_ids", "top_logprobs"))
     if record.top_token_ids is not None and record.top_logprobs is not None:

@@ -18,7 +18,7 @@ from tokentape.model.exchange import (
     Protocol,
     Status,
 )
-from tokentape.model.jsonio import Document, JsonObject
+from tokentape.model.jsonio import Document, JsonObject, fields_set
 
 _T = TypeVar("_T", Exchange, Generation)
 
@@ -51,6 +51,11 @@ def load_exchange(dumped: Any) -> Exchange:
     try:
         values = EXCHANGE_FIELDS.load(dumped)
         values |= {name: clock.from_iso(dumped[name]) for name in _TIMES if dumped.get(name)}
+        values |= fields_set(dumped, "metadata")
+        if (reward := dumped.get("reward")) is not None:
+            if type(reward) not in (int, float) or not math.isfinite(reward):
+                raise ValueError(f"an exchange's reward must be a finite number, not {reward!r}")
+            values["reward"] = float(reward)
         raw = dumped.get("raw") or {}
         for name, attribute in _BODIES.items():
             if name in raw:

@@ -1,5 +1,6 @@
 """An exchange, and the generations in it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -197,6 +198,9 @@ class Exchange:
     logprobs_mode: str = "unknown"
     notes: JsonObject = field(default_factory=dict)
     """Whatever else the proxy did to this call, by topic."""
+    reward: float | None = None
+    """Of this turn alone. Like `metadata`, it is set later, and stored beside the exchange."""
+    metadata: JsonObject = field(default_factory=dict)
 
     @property
     def request(self) -> Any:
@@ -221,8 +225,17 @@ class Exchange:
             "started_at": clock.to_iso(self.started_at),
             "first_byte_at": None if first_byte is None else clock.to_iso(first_byte),
             "ended_at": clock.to_iso(self.ended_at),
+            "reward": self.reward,
+            "metadata": self.metadata,
             "request": self.request,
             "response": self.response,
             "chat_request": self.chat_body and self.chat_body.value,
             "generations": [generation.to_json() for generation in self.generations],
         }
+
+
+def ends_cut_short(exchanges: Sequence[Exchange]) -> bool:
+    """Whether a rollout's last call, side calls apart, failed or was not ended by the model."""
+    if (last := next((e for e in reversed(exchanges) if e.purpose is None), None)) is None:
+        return False
+    return last.status is not Status.COMPLETE or any(g.is_cut_short for g in last.generations)

@@ -36,7 +36,7 @@ def check_name(kind: str, name: str) -> str:
         raise ValueError(f"a {kind} name has 1 to {MAX_NAME_LENGTH} characters, not {len(name)}")
     if not name.isprintable():
         raise ValueError(f"the {kind} name {name!r} holds a character that cannot be printed")
-    if name in (".", "..") or (kind == "trajectory" and "/" in name):
+    if name in (".", "..") or (kind in ("trajectory", "batch") and "/" in name):
         raise ValueError(f"the {kind} name {name!r} cannot be one segment of a URL path")
     return name
 
@@ -51,6 +51,17 @@ def printable(text: str) -> str:
 def column_text(text: str | None) -> str | None:
     """Return a form of any text that every database can hold and index."""
     return None if text is None else printable(str(text))[:MAX_NAME_LENGTH]
+
+
+def model_prefix(selector: str) -> str | None:
+    """Return what precedes a final `*`. All models that begin so count as one, such as LoRAs."""
+    return column_text(selector[:-1]) if selector.endswith("*") else None
+
+
+def is_of_model(model: str | None, selector: str) -> bool:
+    if (start := model_prefix(selector)) is None:
+        return column_text(model) == column_text(selector)
+    return model is not None and printable(model).startswith(start)
 
 
 def upstream_name(url: str) -> str:

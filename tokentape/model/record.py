@@ -19,7 +19,7 @@ Flags = NDArray[np.uint8]
 SPAN_FIELDS = Fields("start end kind exchange_id message_index")
 RECORD_GENERATION_FIELDS = Fields(
     "start end exchange_id index trained finish_reason evidence_problem sampling weight_versions "
-    "logprobs_mode"
+    "logprobs_mode reward metadata"
 )
 
 
@@ -76,6 +76,9 @@ class RecordGeneration:
     sampling: JsonObject = field(default_factory=dict)
     weight_versions: list[JsonObject] | None = None
     logprobs_mode: str = "unknown"
+    reward: float | None = None
+    """Of its exchange, as is `metadata`."""
+    metadata: JsonObject = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)
@@ -105,6 +108,8 @@ class Record:
     run: str | None = None
     group: str | None = None
     reward: float | None = None
+    metrics: JsonObject = field(default_factory=dict)
+    metadata: JsonObject = field(default_factory=dict)
     sampling_mask: list[list[int]] | None = field(default=None, kw_only=True)
     """For each SAMPLED token, the ids that it was drawn from. Only if they were captured."""
 
@@ -129,6 +134,8 @@ class Record:
             "model": self.model,
             "purpose": self.purpose,
             "reward": self.reward,
+            "trajectory_metrics": self.metrics,
+            "trajectory_metadata": self.metadata,
             "token_ids": self.token_ids,
             "logprobs": self.logprobs,
             "flags": self.flags,
@@ -189,5 +196,6 @@ def labelled(records: Sequence[Record], info: TrajectoryInfo) -> list[Record]:
 
 
 def _labelled(record: Record, info: TrajectoryInfo, count: int) -> Record:
-    labels = {name: getattr(info, name) for name in ("run", "group", "reward", "revision")}
+    names = ("run", "group", "reward", "revision", "metrics", "metadata")
+    labels = {name: getattr(info, name) for name in names}
     return replace(record, trajectory_id=info.id, record_count=count, **labels)

@@ -31,6 +31,8 @@ class TrajectoryInfo:
     """What its calls name. It is the id too, unless another run used it first."""
     set_aside: str | None = None
     """If these are the calls from before a restart: the reason for it."""
+    truncated: bool | None = None
+    """Whether it was cut short. None until its records are built."""
 
     def to_json(self) -> JsonObject:
         fields = {name: getattr(self, name) for name in self.__slots__}

@@ -199,6 +199,8 @@ def place(
         sampling=exchange.sampling,
         weight_versions=generation.weight_versions,
         logprobs_mode=exchange.logprobs_mode,
+        reward=exchange.reward,
+        metadata=exchange.metadata,
     )
 
 

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from tokentape.capture_store import overview, queries
 from tokentape.capture_store.database import Database
+from tokentape.capture_store.groups import read_groups
 from tokentape.capture_store.naming import namesakes, of_run
 from tokentape.capture_store.overview import collect_stats
 from tokentape.capture_store.records import Built, newest_split, stale_ids
@@ -129,10 +130,10 @@ def show_group(request: Request) -> Response:
     query, source = Query(request, "start"), source_of(request)
     run, name, start = query.get("run"), query.get("group") or "", query.get("start") or 0
     with source.database.reading() as connection:
-        members = queries.group_members(connection, run, name)
+        members = read_groups(connection, [(run, name)])[0].members
     source.catch_up(info.id for info in members if info.record_count is None)
     with source.database.reading() as connection:
-        members = queries.group_members(connection, run, name)
+        members = read_groups(connection, [(run, name)])[0].members
         members.sort(key=lambda info: (info.reward is None, -(info.reward or 0)))
         rows = overview.with_totals(connection, members)
         compared = members[start : start + COLUMNS]

@@ -11,7 +11,8 @@ from tokentape.capture_store import leases, queries, records
 from tokentape.capture_store.database import Database, StoreError, StoreUnavailableError
 from tokentape.capture_store.records import Draft
 from tokentape.capture_store.trajectories import find_row
-from tokentape.model.exchange import Exchange
+from tokentape.engines.base import version_names
+from tokentape.model.exchange import Exchange, ends_cut_short
 from tokentape.tokenization.failures import AttributionFailure
 from tokentape.tokenization.outlines import Outline
 from tokentape.worker.requeuer import lacking_tokenizers
@@ -45,14 +46,23 @@ def derive(database: Database, tokenize: Tokenize, key: str) -> Draft | None:
                 return None
             (info,) = queries.describe(connection, [source])
             exchanges = queries.list_exchanges(connection, key)
-        outlines = tokenize(exchanges)
+        outlines, info.truncated = tokenize(exchanges), ends_cut_short(exchanges)
         lacking = lacking_tokenizers(exchanges, outlines, source.revision)
-        return Draft(info, source.exchanges_revision, records.to_rows(outlines), lacking)
+        rows, versions = records.to_rows(outlines), _weight_versions(outlines, exchanges)
+        return Draft(info, source.exchanges_revision, rows, lacking, versions)
     except StoreError:
         raise
     except Exception as fault:
         logger.exception("The records of %r could not be built.", key)
         raise BuildError(f"{type(fault).__name__}: {fault}") from fault
+
+
+def _weight_versions(outlines: list[Outline], exchanges: list[Exchange]) -> list[str | None]:
+    """Side calls are left out: they are not trained, and may be another model's."""
+    aside = {exchange.id for exchange in exchanges if exchange.purpose}
+    generations = (g for outline in outlines if not outline.purpose for g in outline.generations)
+    ordinary = (g for g in generations if g.exchange_id not in aside)
+    return list(dict.fromkeys(name for g in ordinary for name in version_names(g.weight_versions)))
 
 
 class Builder:

@@ -1,6 +1,5 @@
 """Storing trajectories and rewards that come from files. Doing so twice changes nothing."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,13 +20,21 @@ from tokentape.capture_store.naming import (
     of_run,
 )
 from tokentape.capture_store.schema import exchanges, tombstones
-from tokentape.capture_store.trajectories import LabelError, checked_json, claim, set_labels
+from tokentape.capture_store.trajectories import (
+    LabelError,
+    checked_json,
+    claim,
+    exchanges_named,
+    set_labels,
+    set_turn_labels,
+)
 from tokentape.formats.dump import IncomingTrajectory
 from tokentape.formats.rewards import IdKind, Reward
 from tokentape.formats.textfiles import InputError
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import ARRAY_TYPES, Exchange
-from tokentape.model.names import column_text, id_in_run, name_in
+from tokentape.model.jsonio import without_nulls
+from tokentape.model.names import id_in_run, name_in
 
 _CALLS_AT_ONCE = 200
 _BYTES_AT_ONCE = 8 << 20
@@ -45,7 +52,7 @@ class Imported:
 
 @dataclass(slots=True)
 class Rewarded:
-    trajectories: int = 0
+    count: int = 0
     blank: int = 0
     unknown: int = 0
 
@@ -69,7 +76,8 @@ def check_trajectories(lines: Iterable[tuple[int, IncomingTrajectory]]) -> None:
         with _refusing_labels(line):
             for name in ("metrics", "metadata"):
                 checked_json(name, incoming.labels.get(name, {}))
-        deque(incoming.exchanges, maxlen=0)
+            for exchange in incoming.exchanges:
+                checked_json("metadata", exchange.metadata)
     if line is None:
         raise InputError(None, "there is no trajectory in it")
 
@@ -107,24 +115,37 @@ def set_rewards(
     with database.reading() as connection:
         runs = known_runs(connection) if any(reward.run for reward in rewards) else set()
         for reward in rewards:
-            if reward.value is None:
+            with _refusing_labels(reward.line):
+                checked_json("metadata", reward.metadata or {})
+            is_turn = reward.kind is IdKind.TURN
+            if reward.value is None and not reward.metadata:
                 result.blank += 1
-            elif key := _trajectory_of(connection, reward, runs):
-                if (earlier := chosen.setdefault(key, reward)).value != reward.value:
-                    cause = f"line {earlier.line} gives the trajectory {key!r} another reward"
-                    raise InputError(reward.line, cause)
+            elif key := (
+                _turn_of(connection, reward)
+                if is_turn
+                else _trajectory_of(connection, reward, runs)
+            ):
+                earlier = chosen.setdefault(key, reward)
+                if (earlier.value, earlier.metadata) != (reward.value, reward.metadata):
+                    what = f"the {'turn' if is_turn else 'trajectory'} {key!r} another reward"
+                    what += " or other metadata" if is_turn else ""
+                    raise InputError(reward.line, f"line {earlier.line} gives {what}")
             elif skip_unknown:
                 result.unknown += 1
             else:
                 cause = f"there is no {reward.kind} {reward.id!r}"
-                cause += f" in the run {reward.run!r}" if reward.run else ""
+                cause += f" in the run {reward.run!r}" if reward.run and not is_turn else ""
                 raise InputError(reward.line, f"{cause}. --skip-unknown passes over such")
-    labels = {"finished": True} if finish else {}
     for batch in batches(list(chosen.items()), _CALLS_AT_ONCE):
         with database.writing() as write:
             for key, reward in batch:
-                set_labels(write, key, labels | {"reward": reward.value})
-    result.trajectories = len(chosen)
+                labels = without_nulls({"reward": reward.value, "metadata": reward.metadata})
+                with _refusing_labels(reward.line):
+                    if reward.kind is IdKind.TURN:
+                        set_turn_labels(write, key, labels)
+                    else:
+                        set_labels(write, key, labels | ({"finished": True} if finish else {}))
+    result.count = len(chosen)
     return result
 
 
@@ -158,6 +179,13 @@ def _store(database: Database, ingester: Ingester, batch: list[_Part], result: I
     # After the calls, so that no export takes a finished trajectory that still lacks some.
     whole = [part for part in batch if part.is_last]
     with database.writing() as write:
+        for part in batch:
+            for call in part.calls:
+                if labels := without_nulls(
+                    {"reward": call.reward, "metadata": call.metadata or None}
+                ):
+                    with _refusing_labels(part.line):
+                        set_turn_labels(write, call.id, labels)
         for part in whole:
             with _refusing_labels(part.line):
                 set_labels(write, part.key, part.incoming.labels)
@@ -224,10 +252,15 @@ def _trajectory_of(connection: Connection, reward: Reward, runs: set[str]) -> st
                 return str(row.id)
     if reward.kind is IdKind.TRAJECTORY:
         return None
-    name = column_text(reward.id)
-    is_it = (exchanges.c.response_id == name) | (exchanges.c.id == name)
-    owners = connection.scalars(sa.select(exchanges.c.trajectory_id).where(is_it).distinct()).all()
+    owners = list({call.trajectory_id for call in exchanges_named(connection, reward.id)})
     if len(owners) > 1:
         cause = f"several trajectories have a response {reward.id!r}. Give the trajectory's id"
         raise InputError(reward.line, cause)
     return str(owners[0]) if owners else None
+
+
+def _turn_of(connection: Connection, reward: Reward) -> str | None:
+    if len(calls := exchanges_named(connection, reward.id)) > 1:
+        cause = f"several calls have the response id {reward.id!r}. Give the exchange's id"
+        raise InputError(reward.line, cause)
+    return str(calls[0].id) if calls else None

@@ -15,7 +15,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVa
 import httpx
 
 from tokentape.client.errors import ApiError, UnreachableError
-from tokentape.client.rest import routes
+from tokentape.client.rest import batching, routes
 from tokentape.client.rest.operations import Listing, Request, Steps, resume
 from tokentape.client.rest.routes import Results
 from tokentape.client.trajectory import Trajectory
@@ -355,6 +355,12 @@ class Client(Connection):
     check_ready = blocking(routes.check_ready)
     metrics = blocking(routes.metrics)
 
+    update_exchange = blocking(routes.update_exchange)
+    update_group = blocking(batching.update_group)
+    batch = blocking(batching.batch)
+    delete_batch = blocking(batching.delete_batch)
+    batches = paged(batching.batches)
+
     control = blocking(routes.control)
     pause = blocking(routes.pause)
     resume = blocking(routes.resume)
@@ -391,6 +397,12 @@ class AsyncClient(AsyncConnection):
     check_alive = awaited(routes.check_alive)
     check_ready = awaited(routes.check_ready)
     metrics = awaited(routes.metrics)
+
+    update_exchange = awaited(routes.update_exchange)
+    update_group = awaited(batching.update_group)
+    batch = awaited(batching.batch)
+    delete_batch = awaited(batching.delete_batch)
+    batches = async_paged(batching.batches)
 
     control = awaited(routes.control)
     pause = awaited(routes.pause)

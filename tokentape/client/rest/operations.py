@@ -16,7 +16,8 @@ from typing import Any, Generic, TypeVar
 
 import httpx
 
-from tokentape.client.errors import ApiError, NotFoundError
+from tokentape.client.errors import ApiError, NotFoundError, TooFewGroupsError
+from tokentape.formats.registry import ARROW
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, as_object
 
@@ -35,6 +36,8 @@ class Request:
     body: bytes | None = None
     is_text: bool = False
     """Whether the answer is text instead of JSON."""
+    is_arrow: bool = False
+    """Whether to ask for a page of rows as Arrow."""
     waits: float = 0
     """The seconds for which the server is asked to wait. Our timeout must outlast them."""
     is_repeatable: bool = True
@@ -52,6 +55,7 @@ class Request:
         """Return the keywords of httpx's `request`."""
         params = {name: _spell(value) for name, value in self.params.items() if value is not None}
         headers = {} if self.body is None else {"content-type": "application/json"}
+        headers |= {"accept": ARROW} if self.is_arrow else {}
         if self.waits and timeout.read:
             timeout = httpx.Timeout(**timeout.as_dict() | {"read": timeout.read + self.waits})
         target = {"method": self.method, "url": self.path, "params": params}
@@ -62,6 +66,10 @@ class Request:
         status = response.status_code
         if response.is_success and (self.is_text or not response.content):
             return response.text
+        if response.is_success and response.headers.get("content-type") == ARROW:
+            from tokentape.formats.arrow import read_page  # pyarrow is slow to import.
+
+            return read_page(response.content)
         body = jsonio.load_object(response.content)
         if response.is_success and body is not None:
             return body
@@ -72,6 +80,10 @@ class Request:
                 f"{response.text[:200]!r}. Is this the address of a Tokentape server?",
                 status,
             )
+        if error.get("type") == "too_few_groups":
+            too_few = TooFewGroupsError(error["message"], status, error["type"])
+            too_few.usable, too_few.skipped = error["usable"], Counter(error["skipped"])
+            raise too_few
         kind = NotFoundError if status == 404 else ApiError
         raise kind(error["message"] + _HINTS.get(status, ""), status, error.get("type"))
 
@@ -98,10 +110,12 @@ class Listing(Generic[T]):
     cursor: str | None = None
     left_out: Counter[str] = field(default_factory=Counter)
     caveats: Counter[str] = field(default_factory=Counter)
+    is_arrow: bool = False
 
     def page(self) -> Steps[tuple[list[T], str | None, bool]]:
         """Return the items after `cursor`, the next cursor, and whether more items follow."""
-        page = yield Request("GET", self.path, {**self.params, "cursor": self.cursor})
+        params = {**self.params, "cursor": self.cursor}
+        page = yield Request("GET", self.path, params, is_arrow=self.is_arrow)
         self.left_out.update(page.get("left_out"))
         self.caveats.update(page.get("caveats"))
         return [self.parse(item) for item in page["data"]], page["next_cursor"], page["has_more"]

@@ -1,7 +1,7 @@
 """The operations on a server. Each is a method of both clients, under the same name."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import date
 from typing import Any, SupportsFloat, TypedDict, Unpack
 from urllib.parse import quote
@@ -44,6 +44,13 @@ class Results(TypedDict, total=False):
     metadata: Mapping[str, Any] | None
 
 
+class TurnResults(TypedDict, total=False):
+    """What is left out stays as it is, and None removes. Metadata merges by key."""
+
+    reward: SupportsFloat | None
+    metadata: Mapping[str, Any] | None
+
+
 class Labels(Results, total=False):
     run: str | None
     group: str | None
@@ -59,6 +66,12 @@ class GroupInfo:
     revision: int
     finished: bool
     trajectories: list[TrajectoryInfo]
+    size: int | None = None
+    deadline: int | None = None
+    complete: bool = False
+    counted: list[str] = field(default_factory=list)
+    """The members that count towards its size."""
+    batch: str | None = None
 
 
 def segment(kind: str, name: str) -> str:
@@ -91,10 +104,7 @@ def update(
 
     `in_run` picks among the trajectories of one name, since `run` is a label to set.
     """
-    changes: JsonObject = dict(labels)
-    if (reward := labels.get("reward")) is not None:
-        changes["reward"] = check_reward(id, reward)
-    body = jsonio.dumps(plain(changes))
+    body = _labels_body(id, labels)
     return _info((yield Request("PATCH", trajectory_path(id), {"run": in_run}, body)))
 
 
@@ -118,6 +128,13 @@ def exchanges(trajectory_id: str, *, run: str | None = None) -> Listing[Exchange
 def exchange(id: str) -> Steps[Exchange]:
     """Get an exchange by its id, or by the response id that the agent saw."""
     return load_exchange((yield Request("GET", f"{API}/exchanges/{segment('response', id)}")))
+
+
+def update_exchange(id: str, **labels: Unpack[TurnResults]) -> Steps[None]:
+    """Set one turn's reward and metadata, by its id or by the response id that the agent saw."""
+    yield Request(
+        "PATCH", f"{API}/exchanges/{segment('response', id)}", {}, _labels_body(id, labels)
+    )
 
 
 def histories(trajectory_id: str, *, run: str | None = None) -> Listing[JsonObject]:
@@ -144,8 +161,7 @@ def rows(
     **filters: Unpack[Filters],
 ) -> Listing[JsonObject]:
     """List records in a trainer's format, as a feed. Its `left_out` counts what has no row."""
-    options = {"format": format, "max_tokens": max_tokens, "scale_advantages": scale_advantages}
-    params = query(filters) | options | {"include": names_in(include), "exclude": names_in(exclude)}
+    params = query(filters) | format_options(format, max_tokens, include, exclude, scale_advantages)
     return Listing(f"{API}/records", dict, params, cursor)
 
 
@@ -164,16 +180,16 @@ def upload(trajectories: Trajectory | Iterable[Trajectory]) -> Steps[int]:
     return stored
 
 
-def groups(*, cursor: str | None = None, **filters: Unpack[Filters]) -> Listing[GroupInfo]:
+def groups(
+    *, complete: bool | None = None, cursor: str | None = None, **filters: Unpack[Filters]
+) -> Listing[GroupInfo]:
     """List the groups that have a member passing the filters, as a feed."""
-    return Listing(f"{API}/groups", _group_info, query(filters), cursor)
+    return Listing(f"{API}/groups", group_info, query(filters) | {"complete": complete}, cursor)
 
 
 def group(id: str, run: str | None = None) -> Steps[TrajectoryGroup]:
     """Get a group with all its exchanges. `run` is needed where several runs use the name."""
-    found = _group_info(
-        (yield Request("GET", f"{API}/groups/{segment('group', id)}", {"run": run}))
-    )
+    found = group_info((yield Request("GET", f"{API}/groups/{segment('group', id)}", {"run": run})))
     members = []
     for member in found.trajectories:
         members.append((yield from _with_exchanges(member)))
@@ -212,6 +228,24 @@ def query(filters: Mapping[str, Any]) -> JsonObject:
     return named | {f"metadata.{key}": "null" if v is None else v for key, v in metadata.items()}
 
 
+def format_options(
+    format: str,
+    max_tokens: int | None,
+    include: Collection[str],
+    exclude: Collection[str],
+    scale_advantages: bool,
+) -> JsonObject:
+    options = {"format": format, "max_tokens": max_tokens, "scale_advantages": scale_advantages}
+    return options | {"include": names_in(include), "exclude": names_in(exclude)}
+
+
+def _labels_body(id: str, labels: Mapping[str, Any]) -> bytes:
+    changes = dict(labels)
+    if (reward := labels.get("reward")) is not None:
+        changes["reward"] = check_reward(id, reward)
+    return jsonio.dumps(plain(changes))
+
+
 def _upload_bodies(trajectory: Trajectory) -> Iterator[bytes]:
     """Cut a long trajectory into bodies that the server takes. It is finished only by the last."""
     labels = replace(trajectory, exchanges=[]).to_json()
@@ -238,9 +272,11 @@ def _info(dumped: JsonObject) -> TrajectoryInfo:
     return TrajectoryInfo(**values)
 
 
-def _group_info(dumped: JsonObject) -> GroupInfo:
-    members = [_info(member) for member in dumped["trajectories"]]
-    return GroupInfo(dumped["id"], dumped["run"], dumped["revision"], dumped["finished"], members)
+def group_info(dumped: JsonObject) -> GroupInfo:
+    values = {f.name: dumped[f.name] for f in fields(GroupInfo) if f.name in dumped}
+    values["trajectories"] = [_info(member) for member in dumped["trajectories"]]
+    values["deadline"] = (deadline := dumped.get("deadline")) and clock.from_iso(deadline)
+    return GroupInfo(**values)
 
 
 class Pins(TypedDict, total=False):

@@ -1,0 +1,138 @@
+"""Rows as Arrow tables, in each format's fixed columns, and back."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokentape.model import jsonio
+from tokentape.model.jsonio import JsonObject
+from tokentape.model.names import printable
+
+_OBJECT_BYTES = 256
+"""About what one value of a row costs in memory, apart from an array's data."""
+_RAGGED = ("sampling_mask",)
+
+
+def schema_of(columns: JsonObject) -> Any:
+    return pa.schema(_arrow_type(columns))
+
+
+def table_of(columns: JsonObject, rows: Sequence[JsonObject]) -> Any:
+    free_form = {name: kind for name, kind in columns.items() if _has_json(kind)}
+    typed, schema = [row | _as_text(row, free_form) for row in rows], schema_of(columns)
+    arrays = [_column([row[field.name] for row in typed], field.type) for field in schema]
+    return pa.Table.from_arrays(arrays, schema=schema)
+
+
+def write_page(columns: JsonObject, rows: Sequence[JsonObject], rest: JsonObject) -> memoryview:
+    """Return an Arrow stream. Its schema's metadata has `rest`, and which columns hold JSON."""
+    about = {"page": jsonio.dumps(rest), "columns": jsonio.dumps(columns)}
+    table, sink = table_of(columns, rows).replace_schema_metadata(about), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return memoryview(sink.getvalue()).cast("B")
+
+
+def read_page(stream: bytes) -> JsonObject:
+    """Return a page as JSON would give it, but with lists of numbers as numpy arrays."""
+    table = pa.ipc.open_stream(stream).read_all()
+    about = table.schema.metadata
+    columns = jsonio.loads(about[b"columns"])
+    parts = (_values(part.to_struct_array(), columns) for part in table.to_batches())
+    page: JsonObject = jsonio.loads(about[b"page"])
+    return page | {"data": [row for part in parts for row in part]}
+
+
+def size_of(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(size_of, value.values() if isinstance(value, dict) else value))
+    return _OBJECT_BYTES + (value.nbytes if isinstance(value, np.ndarray) else 0)
+
+
+def _values(array: Any, kind: Any, name: str = "") -> list[Any]:
+    values: list[Any]
+    if isinstance(kind, str) or name in _RAGGED:
+        values = array.to_pylist()
+        return [text and jsonio.loads_exact(text) for text in values] if kind == "json" else values
+    if isinstance(kind, dict):
+        fields = [_values(array.field(key), field, key) for key, field in kind.items()]
+        values = [dict(zip(kind, one, strict=True)) for one in zip(*fields, strict=True)]
+    elif _holds_numbers(kind):
+        values = [_numbers(item.values) if item.is_valid else None for item in array]
+    else:
+        items, ends = _values(array.flatten(), kind[0]), array.offsets.to_numpy()
+        values = [items[start:end] for start, end in pairwise(ends - ends[0])]
+    is_there = array.is_valid().to_pylist()
+    return [value if there else None for value, there in zip(values, is_there, strict=True)]
+
+
+def _holds_numbers(kind: Any) -> bool:
+    if isinstance(kind, list):
+        return _holds_numbers(kind[0])
+    return isinstance(kind, str) and kind.startswith(("int", "uint", "float"))
+
+
+def _numbers(array: Any) -> np.ndarray:
+    shape = [len(array)]
+    while pa.types.is_list(array.type):
+        shape.append(len(inner := array.flatten()) // max(len(array), 1))
+        array = inner
+    # A copy, since torch warns of an array that cannot be written.
+    return np.array(array.to_numpy()).reshape(shape)
+
+
+def _arrow_type(kind: Any) -> Any:
+    if isinstance(kind, dict):
+        return pa.struct({name: _arrow_type(field) for name, field in kind.items()})
+    if isinstance(kind, list):
+        return pa.list_(_arrow_type(kind[0]))
+    return pa.string() if kind == "json" else pa.type_for_alias(kind)
+
+
+def _has_json(kind: Any) -> bool:
+    if isinstance(kind, str):
+        return kind == "json"
+    return any(map(_has_json, kind.values() if isinstance(kind, dict) else kind))
+
+
+def _as_text(value: Any, kind: Any) -> Any:
+    """A column has one type, so what is free-form becomes JSON text."""
+    if value is None:
+        return None
+    if isinstance(kind, dict):
+        return {name: _as_text(value[name], field) for name, field in kind.items()}
+    if isinstance(kind, list):
+        return [_as_text(item, kind[0]) for item in value]
+    return jsonio.dumps_strict(value).decode() if kind == "json" else value
+
+
+def _column(values: list[Any], kind: Any) -> Any:
+    if any(isinstance(value, np.ndarray) and value.ndim > 1 for value in values):
+        return pa.chunked_array([_nested(value, kind) for value in values], kind)
+    try:
+        return pa.array(values, kind)
+    except UnicodeEncodeError:
+        return pa.array(_encodable(values), kind)
+
+
+def _nested(array: np.ndarray | None, kind: Any) -> Any:
+    """Arrow reads only flat arrays, and going through lists would cost 30 bytes a number."""
+    if array is None:
+        return pa.nulls(1, kind)
+    nested = pa.array(array.ravel())
+    for depth in reversed(range(array.ndim)):
+        ends = np.arange(np.prod(array.shape[:depth], dtype=int) + 1) * array.shape[depth]
+        nested = pa.ListArray.from_arrays(ends, nested)
+    return nested.cast(kind)
+
+
+def _encodable(value: Any) -> Any:
+    """Parquet's text is UTF-8, which has no lone surrogates."""
+    if isinstance(value, dict):
+        return {key: _encodable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_encodable, value))
+    return printable(value) if isinstance(value, str) else value
