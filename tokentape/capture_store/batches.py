@@ -12,6 +12,7 @@ from sqlalchemy import Connection
 
 from tokentape.capture_store.bulk import among
 from tokentape.capture_store.database import Write
+from tokentape.capture_store.encoding.bodies import BodyReader
 from tokentape.capture_store.encoding.sections import compress, decompress, pack, unpack
 from tokentape.capture_store.naming import NO_RUN
 from tokentape.capture_store.queries import StoredExchanges, get_trajectories
@@ -27,6 +28,9 @@ from tokentape.model.trajectory import TrajectoryInfo
 _INFO = Fields(
     "id run group reward metrics metadata finished has_gap revision created_at updated_at "
     "build_error name truncated"
+)
+_SNAPSHOTS = sa.select(batch_members.c.trajectory_id, batch_members.c.snapshot).where(
+    batch_members.c.batch == sa.bindparam("batch"), among(batch_members.c.trajectory_id)
 )
 _CALLS = exchanges.select().where(among(exchanges.c.id))
 
@@ -105,24 +109,27 @@ def forget_empty_batches(write: Write, names: Sequence[str]) -> None:
     write.connection.execute(batches.delete().where(batches.c.name.in_(names), ~has_members))
 
 
-def read_member(connection: Connection, name: str, position: int, key: str) -> Built | None:
-    """Return a member as it was when the batch was taken, or None if it has been deleted."""
-    query = sa.select(batch_members.c.snapshot)
-    query = query.filter_by(batch=name, position=position, trajectory_id=key)
-    if (snapshot := connection.scalar(query)) is None:
-        return None
-    sections = unpack(decompress(snapshot))
-    head = jsonio.loads_exact(sections["head"])
-    then = {
-        call: {"trajectory_id": key, "reward": reward, "metadata": metadata}
-        for call, reward, metadata, *_ in head["calls"]
-    }
-    calls = {row.id: row for row in connection.execute(_CALLS, {"keys": then})}
-    if len(calls) < len(then):
-        return None
-    rows = [
-        {"layout": sections[str(ordinal)], "token_count": tokens, "loss_token_count": losses}
-        for ordinal, (tokens, losses, *_) in enumerate(head["records"])
-    ]
-    stored = StoredExchanges.fetch(connection, [calls[call] for call in then], then)
-    return built_of(TrajectoryInfo(**_INFO.load(head["trajectory"])), rows, stored)
+def read_members(connection: Connection, name: str, ids: Sequence[str]) -> list[Built | None]:
+    """Return members as they were when the batch was taken, and None for each that is deleted."""
+    found = connection.execute(_SNAPSHOTS, {"batch": name, "keys": ids})
+    parts = {key: unpack(decompress(snapshot)) for key, snapshot in found}
+    heads = {key: jsonio.loads_exact(sections["head"]) for key, sections in parts.items()}
+    wanted = [call[0] for head in heads.values() for call in head["calls"]]
+    calls = {row.id: row for row in connection.execute(_CALLS, {"keys": wanted}).all()}
+    bodies = BodyReader(connection, list(calls))
+
+    def as_it_was(key: str) -> Built | None:
+        then = {
+            call: {"trajectory_id": key, "reward": reward, "metadata": metadata}
+            for call, reward, metadata, *_ in heads[key]["calls"]
+        }
+        if not then.keys() <= calls.keys():
+            return None
+        rows = [
+            {"layout": parts[key][str(ordinal)], "token_count": tokens, "loss_token_count": losses}
+            for ordinal, (tokens, losses, *_) in enumerate(heads[key]["records"])
+        ]
+        stored = StoredExchanges(map(calls.__getitem__, then), bodies, then)
+        return built_of(TrajectoryInfo(**_INFO.load(heads[key]["trajectory"])), rows, stored)
+
+    return [as_it_was(key) if key in heads else None for key in ids]

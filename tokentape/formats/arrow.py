@@ -30,10 +30,16 @@ def table_of(columns: JsonObject, rows: Sequence[JsonObject]) -> Any:
 def write_page(columns: JsonObject, rows: Sequence[JsonObject], rest: JsonObject) -> memoryview:
     """Return an Arrow stream. Its schema's metadata has `rest`, and which columns hold JSON."""
     about = {"page": jsonio.dumps(rest), "columns": jsonio.dumps(columns)}
-    table, sink = table_of(columns, rows).replace_schema_metadata(about), pa.BufferOutputStream()
+    table = table_of(columns, rows).replace_schema_metadata(about)
+    # Measured first, since a buffer that grows would be copied again and again.
+    _write_stream(table, measure := pa.MockOutputStream())
+    _write_stream(table, pa.FixedSizeBufferWriter(buffer := pa.allocate_buffer(measure.size())))
+    return memoryview(buffer).cast("B")
+
+
+def _write_stream(table: Any, sink: Any) -> None:
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
-    return memoryview(sink.getvalue()).cast("B")
 
 
 def read_page(stream: bytes) -> JsonObject:
@@ -112,6 +118,9 @@ def _as_text(value: Any, kind: Any) -> Any:
 def _column(values: list[Any], kind: Any) -> Any:
     if any(isinstance(value, np.ndarray) and value.ndim > 1 for value in values):
         return pa.chunked_array([_nested(value, kind) for value in values], kind)
+    if values and all(isinstance(value, np.ndarray) for value in values):
+        ends = np.cumsum([0, *map(len, values)])
+        return pa.ListArray.from_arrays(ends, np.concatenate(values)).cast(kind)
     try:
         return pa.array(values, kind)
     except UnicodeEncodeError:

@@ -227,7 +227,8 @@ def _why_not(record: Record, source: TrajectoryData, wanted: Wanted) -> LeftOut 
         return LeftOut.IMAGES
     if wanted.takes is not Takes.ON_POLICY:
         return None
-    excluded = (LeftOut(caveat) for caveat in caveats_of(record) if caveat in wanted.exclude)
+    caveats = caveats_of(record) if wanted.exclude else ()
+    excluded = (LeftOut(caveat) for caveat in caveats if caveat in wanted.exclude)
     return _why_not_on_policy(record, mask) or next(excluded, None)
 
 

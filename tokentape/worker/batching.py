@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
-from itertools import islice
+from functools import cache
 
 from sqlalchemy import Connection
 
@@ -22,7 +22,7 @@ from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.trajectory import TrajectoryInfo
 from tokentape.worker.builder import BuildPendingError
-from tokentape.worker.reader import RecordReader
+from tokentape.worker.reader import RecordReader, growing_parts
 
 
 class Skipped(StrEnum):
@@ -139,19 +139,16 @@ def members_of(
     database: Database, description: JsonObject, options: FormatOptions, start: int
 ) -> Iterator[tuple[int, TrajectoryData]]:
     """Yield what each member's rows are made from, with its position, from `start` on."""
-    members = (
-        (key, baseline)
-        for group in description["groups"]
-        for baseline in [Baseline.of(group["rewards"])]
-        for key in group["trajectory_ids"]
-    )
-    for position, (key, baseline) in islice(enumerate(members), start, None):
+    groups_of = {key: group for group in description["groups"] for key in group["trajectory_ids"]}
+    baseline_of = cache(Baseline.of)
+    for part in growing_parts(list(enumerate(groups_of))[start:]):
         with database.reading() as connection:
-            built = batches.read_member(connection, description["name"], position, key)
-        if built is None:
-            yield position, TrajectoryData(TrajectoryInfo(key), [], is_deleted=True)
-            continue
-        source = TrajectoryData(*built)
-        if baseline and (reward := built.trajectory.reward) is not None:
-            source.advantage = baseline.advantage(reward, scaled=options.scale_advantages)
-        yield position, source
+            found = batches.read_members(connection, description["name"], [k for _, k in part])
+        for position, key in part:
+            if (built := found.pop(0)) is None:
+                yield position, TrajectoryData(TrajectoryInfo(key), [], is_deleted=True)
+                continue
+            source, baseline = TrajectoryData(*built), baseline_of(tuple(groups_of[key]["rewards"]))
+            if baseline and (reward := built.trajectory.reward) is not None:
+                source.advantage = baseline.advantage(reward, scaled=options.scale_advantages)
+            yield position, source

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 from itertools import chain, islice
+from typing import TypeVar
 
 import sqlalchemy as sa
 
@@ -24,6 +25,7 @@ from tokentape.formats.selection import Baseline, TrajectoryData
 from tokentape.model.trajectory import Filters
 from tokentape.worker.builder import Builder, BuildPendingError
 
+_T = TypeVar("_T")
 _REMEMBERED_GROUPS = 4096
 
 
@@ -51,6 +53,14 @@ class Baselines:
 
 _READ_TOGETHER = 16
 _RETRY_WAIT_SECONDS = 1.0
+
+
+def growing_parts(items: Iterable[_T]) -> Iterator[list[_T]]:
+    """Split what is to be fetched so that a short page does not fetch what it leaves."""
+    rest, size = iter(items), 1
+    while part := list(islice(rest, size)):
+        yield part
+        size = min(size * 2, _READ_TOGETHER)
 
 
 class RecordReader:
@@ -105,9 +115,7 @@ class RecordReader:
         self, ids: Iterable[str], options: FormatOptions, baselines: Baselines
     ) -> Iterator[TrajectoryData | None]:
         """Yield what each trajectory's rows in this format are made from, or None if it is gone."""
-        rest, size = iter(ids), 1
-        while batch := list(islice(rest, size)):
-            size = min(size * 2, _READ_TOGETHER)  # A short page must not fetch what it leaves.
+        for batch in growing_parts(ids):
             is_dump = options.format is Format.EXCHANGES
             for source in self._dumps(batch) if is_dump else self._with_records(batch):
                 if source:
