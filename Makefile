@@ -50,12 +50,12 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.peers --peers .venv/peer/bin
 	$(BIN)/python -m benchmarks.stalls
 	$(BIN)/python -m benchmarks.journal
-	$(BIN)/python -m benchmarks.reads
 	$(BIN)/python -m benchmarks.batches
 	$(BIN)/python -m benchmarks.worker
 	$(BIN)/python -m benchmarks.preserve
 	$(BIN)/python -m benchmarks.token_route
 	$(BIN)/python -m benchmarks.export_memory
+	$(BIN)/python -m benchmarks.reads
 
 # Needs PostgreSQL. With KEEP=FOLDER the million exchanges are kept there for the next run.
 bench-scale: $(INSTALLED)

@@ -1,5 +1,8 @@
+import asyncio
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -9,6 +12,7 @@ from tokentape.api import admission
 from tokentape.app import building, metrics
 from tokentape.capture_store import queries
 from tokentape.capture_store.tallies import RecordCounter
+from tokentape.cluster.membership import Cluster
 from tokentape.worker.builder import Builder
 
 MORE_THAN_THREADS = 45
@@ -80,3 +84,37 @@ def test_metrics_answer_while_the_database_does_not(tape, hold, monkeypatch):
     assert all("tokentape_database_up 0" in t and "journal_writable 1" in t for t in texts)
     assert queries_made == 1
     wait_until(lambda: "tokentape_database_up 1" in tape.get("/metrics").text)
+
+
+def raw(tape, head, body=""):
+    sent = socket.create_connection((tape.base_url.host, tape.base_url.port), timeout=90)
+    sent.sendall(f"{head} HTTP/1.1\r\nhost: localhost\r\ncontent-length: 12\r\n\r\n{body}".encode())
+    return sent
+
+
+def test_rewards_that_wait_for_the_barrier_hold_up_no_resume_and_all_succeed(tape, monkeypatch):
+    release, joined, join = threading.Event(), [], Cluster.synced
+
+    async def held(self):
+        joined.append(True)
+        await asyncio.wrap_future(opened)
+        await join(self)
+
+    monkeypatch.setattr(Cluster, "synced", held)
+    with ThreadPoolExecutor() as pool, ExitStack() as stack:
+        opened = pool.submit(release.wait, 90)
+        stack.callback(release.set)
+        sent = [
+            stack.enter_context(raw(tape, f"PATCH /api/v1/trajectories/{n}", '{"reward":1}'))
+            for n in range(100)
+        ]
+        wait_until(lambda: len(joined) == len(sent))
+        assert tape.post("/api/v1/resume").status_code == 200
+        release.set()
+        assert {one.recv(12) for one in sent} == {b"HTTP/1.1 200"}
+
+
+def test_an_upload_that_stalls_gives_its_turn_up(tape, monkeypatch):
+    monkeypatch.setattr("tokentape.api.parameters._SILENCE_SECONDS", 0.1)
+    with raw(tape, "POST /api/v1/import") as stalled:
+        assert stalled.recv(12) == b"HTTP/1.1 408"

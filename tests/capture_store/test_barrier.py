@@ -1,8 +1,11 @@
 """Reads and controls on two replicas that share nothing but PostgreSQL."""
 
+import errno
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from pathlib import Path
+from unittest import mock
 
 import psycopg
 import pytest
@@ -12,9 +15,12 @@ from tests.support.toy import user
 from tokentape.capture_store.controls import EVERYONE, set_controls
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.ingest import recorder
+from tokentape.capture_store.ingest.journal import Journal
+from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.capture_store.locks import Mode
 from tokentape.capture_store.tallies import note_lacking
 from tokentape.cluster import membership, replica
+from tokentape.cluster.membership import Cluster
 from tokentape.cluster.rounds import Rounds
 
 
@@ -175,3 +181,14 @@ def test_those_who_ask_during_a_round_share_the_next_one():
     assert not second.done()
     may_end.release()
     second.result(60)
+
+
+def test_a_replica_with_no_descriptor_left_does_not_take_itself_for_dead(tmp_path, monkeypatch):
+    with closing(Database(tmp_path / "db")) as database:
+        cluster = Cluster(database, Recorder(Journal(tmp_path / "journal"), database), 60)
+        cluster.report(0, 1)
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "open", mock.Mock(side_effect=OSError(errno.EMFILE, "Too many")))
+            cluster.report(0, 1)
+            assert [row.in_flight for row in cluster.live_replicas()] == [1]
+        cluster.leave()

@@ -1,11 +1,14 @@
 """Entries hold only what is new, and a call that is lost all the same leaves a gap."""
 
+import errno
 import os
 import random
 import resource
 import threading
 import tracemalloc
 from contextlib import closing, contextmanager
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -375,3 +378,41 @@ def test_calls_are_written_and_synced_with_no_descriptor_free(store, process, mo
 
     assert writer.journal.failed_up_to == 0
     assert summary(store) == {"a": (4, False)}
+
+
+def test_a_rollout_that_is_run_again_after_its_deletion_survives_a_kill(store, process):
+    writer = process(store)
+    writer.record(Rollout("a").turn())
+    writer.sync()
+    delete(store, "a")
+    again = Rollout("a")
+    for _ in range(3):
+        writer.record(again.turn())
+    kill(writer)
+
+    process(store).sync()
+
+    assert summary(store) == {"a": (3, False)}
+
+
+def test_on_a_disk_that_turns_read_only_a_lost_call_is_marked(store, process, monkeypatch):
+    rollout, writer = Rollout("a", 50), process(store)
+    writer.record(rollout.turn())
+    refusal = mock.Mock(side_effect=OSError(errno.EROFS, "Read-only file system"))
+    with monkeypatch.context() as disk:
+        for owner, name in ((journal, "_write"), (Path, "unlink"), (Journal, "_create_segment")):
+            disk.setattr(owner, name, refusal)
+        assert not writer.record(rollout.turn())
+        writer.sync()
+        assert summary(store) == {"a": (1, True)}
+
+    writer.sync()
+    assert writer.journal.paths() == []
+
+
+def test_a_disk_that_is_filling_up_gets_room_for_more_gaps(store, process, monkeypatch):
+    monkeypatch.setattr("tokentape.capture_store.reserve.free_bytes", lambda _: 500 << 20)
+    writer = process(store)
+    writer._gaps.reserve()
+    (file,) = writer.journal.folder.glob("*.reserve")
+    assert file.stat().st_size == 16 << 20

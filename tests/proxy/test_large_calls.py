@@ -1,5 +1,6 @@
 """A large call is read off the event loop, and comes out as a small one does."""
 
+import asyncio
 import base64
 import re
 import socket
@@ -18,10 +19,11 @@ from tokentape.engines.sglang import Sglang
 from tokentape.model import jsonio
 from tokentape.protocols import sse
 from tokentape.protocols.chat import CHAT
-from tokentape.proxy import conclusion, offloading
+from tokentape.proxy import asgi, conclusion, offloading
 from tokentape.proxy.admission.routes import Identity
 from tokentape.proxy.attempt import Attempt
 from tokentape.proxy.call import Call
+from tokentape.proxy.relay import Relay
 from tokentape.proxy.stream import Stream
 
 REQUESTS = {
@@ -151,3 +153,22 @@ def test_a_large_last_event_is_not_parsed_until_the_reply_is_read(monkeypatch, c
     assert received.size > len(last)
     assert (outcome := received.outcome()).response["sglext"]["routed_experts"] == experts
     assert received.ending(outcome).endswith(b'"stop"}]}\n\ndata: [DONE]\n\n')
+
+
+def test_a_reply_that_is_being_stored_is_delivered_though_the_server_stops(tape, monkeypatch):
+    read, run, tasks = conclusion.exchange_of, Relay.run, []
+    everything_is_large(monkeypatch, "THREAD_BYTES")
+
+    def interrupting(*arguments):
+        refusal = asgi.RefusalError(503, "shutting_down", "Stopping.")
+        tasks[0].get_loop().call_soon_threadsafe(asgi.interrupt, tasks[0], refusal)
+        wait_until(tasks[0].cancelling)
+        return read(*arguments)
+
+    monkeypatch.setattr(conclusion, "exchange_of", interrupting)
+    monkeypatch.setattr(
+        Relay, "run", lambda self: tasks.append(asyncio.current_task()) or run(self)
+    )
+
+    assert tape.chat([user("Hello")]).status_code == 200
+    assert tape.only_exchange()["status"] == "complete"

@@ -63,7 +63,20 @@ def test_time_in_a_pause_does_not_count(upstream, start_tape):
     with ThreadPoolExecutor() as threads:
         running = threads.submit(tape.chat, HELLO)
         wait_until(lambda: upstream.seen)
-        tape.post("/api/v1/pause", json={"timeout": 1.5})
+        tape.post("/api/v1/pause", json={"drain": False})
+        release.wait(1.5)
         release.set()
 
     assert running.result().status_code == 200
+
+
+def test_a_pause_does_not_wait_for_ever_for_a_silent_engine(upstream, start_tape):
+    upstream.answer = lambda _, reply: reply.sees_hang_up(60)
+    tape = start_tape(upstream=upstream.url, upstream_timeout=0.5)
+
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(tape.chat, HELLO)
+        wait_until(lambda: upstream.seen)
+        assert tape.post("/api/v1/pause", json={"timeout": 30}).status_code == 200
+
+    assert running.result().status_code == 504

@@ -5,8 +5,8 @@ pauses and rewards always find some free.
 """
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from contextvars import ContextVar
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -15,6 +15,8 @@ ADMITTED = 24
 """Reads that have a thread. Most of them may be waiting for a build or for other replicas."""
 WORKING = 4
 """Of those, the ones that query and assemble. More would only share the GIL, and add memory."""
+LABELLING = 8
+"""Rewards that have a thread. They write one at a time, and a pause would queue behind them."""
 _IMPORTS = 2
 
 _API = "/api/v1/"
@@ -49,6 +51,18 @@ class ReadAdmission:
                 held.callback(_turns.set, None)
                 _turns.set((asyncio.get_running_loop(), self._working))
             await self._app(scope, receive, release_and_send)
+
+
+@asynccontextmanager
+async def waiting_on_the_loop() -> AsyncIterator[None]:
+    """Like `waiting`, before the route has a thread."""
+    if turns := _turns.get():
+        turns[1].release()
+    try:
+        yield
+    finally:
+        if turns:
+            await asyncio.shield(turns[1].acquire())
 
 
 @contextmanager

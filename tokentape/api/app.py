@@ -8,7 +8,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from tokentape.api import admin, batches, feeds, trajectories
-from tokentape.api.admission import ReadAdmission
+from tokentape.api.admission import LABELLING, ReadAdmission
 from tokentape.api.parameters import Backend, UnsyncedStore
 from tokentape.api.responses import Json, error_response, handle_errors
 
@@ -23,6 +23,7 @@ def create_api(backend: Backend, metrics: CollectorRegistry) -> FastAPI:
         redoc_url=None,
     )
     app.state.backend, app.state.metrics = backend, metrics
+    app.state.labelling = asyncio.Semaphore(LABELLING)
     # `include_router` would analyse every route again, during the first request.
     for part in (trajectories.router, feeds.router, batches.router, admin.router, router):
         app.router.routes.extend(part.routes)

@@ -1,7 +1,9 @@
 """What a route is given: the store, and its checked parameters."""
 
+import asyncio
 import base64
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -12,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
-from tokentape.api.admission import waiting
+from tokentape.api.admission import waiting_on_the_loop
 from tokentape.api.responses import Json, invalid
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.ingest.recorder import Recorder
@@ -45,10 +47,11 @@ async def _as_it_is(request: Request) -> Backend:
 UnsyncedStore = Annotated[Backend, Depends(_as_it_is)]
 
 
-def _up_to_date(backend: UnsyncedStore) -> Backend:
-    with waiting():
-        backend.cluster.sync()
-    return backend
+async def _up_to_date(request: Request, backend: UnsyncedStore) -> AsyncIterator[Backend]:
+    async with waiting_on_the_loop():
+        await backend.cluster.synced()
+    async with request.app.state.labelling if request.method == "PATCH" else nullcontext():
+        yield backend
 
 
 Store = Annotated[Backend, Depends(_up_to_date)]
@@ -199,16 +202,20 @@ def _time(name: str, text: str | None) -> int | None:
 
 
 _SMALL_BYTES = 1 << 20
+_SILENCE_SECONDS = 60
 
 
 async def body_parts(request: Request, max_bytes: int, too_large: str) -> AsyncIterator[bytes]:
     """Yield a body as it arrives. Beyond `max_bytes`, refuse it with the message `too_large`."""
-    size = 0
+    size, parts = 0, request.stream()
     try:
-        async for part in request.stream():
+        while part := await asyncio.wait_for(anext(parts), _SILENCE_SECONDS):
             if (size := size + len(part)) > max_bytes:
                 raise HTTPException(413, too_large)
             yield part
+    except TimeoutError:
+        message = f"No more of the body has come for {_SILENCE_SECONDS} s."
+        raise HTTPException(408, message, {"connection": "close"}) from None
     except ClientDisconnect as error:
         raise invalid("The body was cut short.") from error
 

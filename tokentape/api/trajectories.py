@@ -139,7 +139,7 @@ def get_trajectory(store: Store, id: str, run: Run = None) -> Json:
 @router.patch(
     "/trajectories/{id}", response_model=schemas.Trajectory, openapi_extra=_body_of(Labels)
 )
-def update_trajectory(store: Store, id: str, changes: Changes, run: Run = None) -> Json:
+def update_trajectory(changes: Changes, store: Store, id: str, run: Run = None) -> Json:
     """Set a trajectory's labels, creating it if need be."""
     try:
         check_name("trajectory", id)
@@ -225,7 +225,7 @@ def get_exchange(store: Store, id: str) -> Json:
     dependencies=[only()],
     openapi_extra=_body_of(TurnLabels),
 )
-def update_exchange(store: Store, id: str, changes: TurnChanges) -> Json:
+def update_exchange(changes: TurnChanges, store: Store, id: str) -> Json:
     """Set one turn's reward and metadata, by our id or by the response id that the agent saw."""
     try:
         with store.database.writing() as write:

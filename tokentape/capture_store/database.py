@@ -87,7 +87,7 @@ class Database:
         self.name = self._engine.url.set(query={}).render_as_string(hide_password=True)
         self.reserve = Reserve(self.file)
         self._is_checked = False
-        self._checking = threading.Lock()
+        self._checking, self._writers = threading.Lock(), threading.Lock()
         self._wait_seconds = wait_seconds
         self._locked_out_until = 0.0
         self._clock_is_due_at = 0.0
@@ -236,11 +236,29 @@ class Database:
     def _changing(self) -> Iterator[Connection]:
         self.check_schema()
         self.reserve.keep()
-        # Once one has waited in vain, those behind it would each wait as long again.
-        is_locked = time.monotonic() < self._locked_out_until
-        seconds = min(_WAIT_AGAIN_SECONDS, self._wait_seconds) if is_locked else self._wait_seconds
-        with self._transaction(writes=True, wait_seconds=seconds) as connection:
-            yield connection
+        with self._turn():
+            # Once one has waited in vain, those behind it would each wait as long again.
+            seconds = self._wait_seconds
+            seconds = min(_WAIT_AGAIN_SECONDS, seconds) if self._is_locked_out else seconds
+            with self._transaction(writes=True, wait_seconds=seconds) as connection:
+                yield connection
+
+    @property
+    def _is_locked_out(self) -> bool:
+        return time.monotonic() < self._locked_out_until
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """SQLite's writers poll for its lock, so in a rush some would never get it."""
+        deadline = time.monotonic() + max(_WAIT_SECONDS, self._wait_seconds)
+        while self.is_sqlite and not self._writers.acquire(timeout=_WAIT_AGAIN_SECONDS):
+            if self._is_locked_out or time.monotonic() > deadline:
+                raise StoreUnavailableError(f"{self.name} is unavailable: database is locked")
+        try:
+            yield
+        finally:
+            if self.is_sqlite:
+                self._writers.release()
 
     @contextmanager
     def _transaction(self, *, writes: bool, wait_seconds: float) -> Iterator[Connection]:

@@ -16,6 +16,10 @@ def free_bytes(path: Path) -> int:
     return shutil.disk_usage(path.parent).free
 
 
+def is_filling_up(path: Path) -> bool:
+    return free_bytes(path) < _KEPT_BELOW_BYTES
+
+
 class Reserve:
     """A file of zeros, which exists only on a disk that is filling up."""
 
@@ -24,11 +28,11 @@ class Reserve:
 
     def keep(self) -> None:
         with suppress(OSError):
-            if self._path is None or (free := free_bytes(self._path)) >= _KEPT_BELOW_BYTES:
+            if self._path is None or not is_filling_up(self._path):
                 return
             with open(self._path, "ab", opener=_private) as file:
                 size = file.tell()
-                wanted = min((free + size) // 4, _MAX_BYTES)
+                wanted = min((free_bytes(self._path) + size) // 4, _MAX_BYTES)
                 if size < wanted // 2 and lock(file.fileno(), Mode.TRY_EXCLUSIVE):
                     file.write(bytes(wanted - size))
 

@@ -54,6 +54,7 @@ class Cluster:
         self._wake = wake
         self._timeout = int(timeout_seconds * clock.SECOND)
         self._lock: int | None = None
+        self._last_journal_id = ""
         self._is_alone = True
         self._reported: tuple[int, int] | None = None
 
@@ -147,9 +148,9 @@ class Cluster:
 
     @property
     def _journal_id(self) -> str:
-        with suppress(OSError):
-            return (self._journal.folder / "id").read_text()
-        return ""
+        with suppress(OSError):  # Without a free descriptor, the last one that was read holds.
+            self._last_journal_id = (self._journal.folder / "id").read_text()
+        return self._last_journal_id
 
     def _sync(self) -> None:
         # Any replica drains the whole folder that it shares, also for one that has died.
@@ -257,9 +258,10 @@ class Cluster:
             with path.open("rb") as file:
                 if not lock(file.fileno(), Mode.TRY_SHARED):
                     return True
-        except OSError:
-            return False
-        path.unlink(missing_ok=True)
+        except OSError as error:  # Not being able to look proves no death.
+            return not isinstance(error, FileNotFoundError)
+        with suppress(OSError):
+            path.unlink()
         return False
 
     def _hold_lock(self) -> None:

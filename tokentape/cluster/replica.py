@@ -111,6 +111,8 @@ class Replica:
             while not (await asyncio.wait([draining], timeout=self._heartbeat_seconds))[0]:
                 with suppress(StoreError):
                     await self._send(self._reported)
+            if isinstance(draining.exception(), OSError):
+                await self._send(self._reported)
             draining.result()
         finally:
             draining.cancel()

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
+from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
@@ -19,7 +21,7 @@ from tokentape.model.names import new_id
 from tokentape.preserve.preserver import Preserver
 from tokentape.proxy import offloading
 from tokentape.proxy.admission.previous import Responses
-from tokentape.proxy.asgi import RefusalError
+from tokentape.proxy.asgi import RefusalError, refusal_in
 from tokentape.proxy.attempt import Attempt
 from tokentape.proxy.conclusion import Conclusion, Progress, Received, conclude, redacted
 from tokentape.proxy.grouping.grouper import Grouper, Placement, sparing_the_call
@@ -27,6 +29,7 @@ from tokentape.proxy.offloading import ParsingProcess, off_loop
 
 logger = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
 _LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
 
 
@@ -88,7 +91,7 @@ class CallRecorder:
             return await work  # It appends the call before it first waits.
         self._unfinished.add(task := asyncio.create_task(work))
         task.add_done_callback(self._unfinished.discard)
-        return await asyncio.shield(task)
+        return await _outlasting_one_interruption(partial(asyncio.shield, task))
 
     async def close(self) -> None:
         await asyncio.gather(*self._unfinished, return_exceptions=True)
@@ -118,7 +121,7 @@ class CallRecorder:
         else:
             capture = self._lost_call(attempt, placement, progress)
             self._recorder.record_gap(capture, fault)
-        is_journaled = await self._recorder.synced(capture)
+        is_journaled = await _outlasting_one_interruption(partial(self._recorder.synced, capture))
         self._latency.observe(progress.own_seconds + time.perf_counter() - began)
         if not is_journaled:
             self._lost.inc()
@@ -219,6 +222,16 @@ class CallRecorder:
                 "are fit for SFT only" if problem.spares_ids else "cannot be trained on",
                 f"{advice} " if problem in NO_IDS else "",
             )
+
+
+async def _outlasting_one_interruption(wait: Callable[[], Awaitable[_T]]) -> _T:
+    """A reply that is being stored as complete is delivered, even as the server stops."""
+    try:
+        return await wait()
+    except asyncio.CancelledError as cancellation:
+        if not refusal_in(cancellation):
+            raise
+    return await wait()
 
 
 def _portable(attempt: Attempt) -> Attempt:

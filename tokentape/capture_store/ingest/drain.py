@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -51,6 +52,8 @@ class Drain:
         self._on_loss = on_loss
         self._done: dict[Path, int] = {}
         """How many entries are in SQL, of each segment that was in use when it was read."""
+        self._undeleted: dict[Path, bool] = {}
+        """Segments that are drained and could not be removed, and whether each is to be kept."""
 
     def run(self, *, even_if_in_use: bool) -> None:
         """Drain each process's segments in order, since an entry's base comes before it."""
@@ -63,7 +66,9 @@ class Drain:
                 continue
             try:
                 with open_segment(path, even_if_in_use=even_if_in_use) as segment:
-                    if segment:
+                    if segment and path in self._undeleted:
+                        self._discard(segment, keep=self._undeleted[path])
+                    elif segment:
                         self._drain(segment)
                     elif path.exists():
                         skipped.add(writer_of(path))
@@ -120,8 +125,14 @@ class Drain:
                     "%s is damaged, or rests on a lost call. It is kept in rejected/ beside it.",
                     segment.path,
                 )
+            self._discard(segment, keep=keep)
+
+    def _discard(self, segment: Segment, *, keep: bool) -> None:
+        """A disk that has turned read-only must not keep later calls and gaps out of SQL."""
+        self._undeleted[segment.path] = keep
+        with suppress(OSError):
             self._journal.discard(segment, keep=keep)
-            self._done.pop(segment.path, None)
+            del self._undeleted[segment.path]
 
     def _note_no_base(self, error: NoBaseError, segment: Segment, outcome: _Outcome) -> None:
         if self._ingester.stored([error.exchange_id]):
@@ -167,8 +178,11 @@ class Drain:
 
     def _set_aside(self, entry: bytes, segment: Segment) -> None:
         if segment.is_ours:
-            path = self._journal.set_aside(entry)
-            logger.exception("A call could not be stored. It is kept in %s.", path)
+            try:
+                where = f"It is kept in {self._journal.set_aside(entry)}"
+            except OSError as error:
+                where = f"Nor could it be kept: {error}"
+            logger.exception("A call could not be stored. %s.", where)
 
     def _mark_losses(self, segment: Segment, outcome: _Outcome) -> None:
         # A segment of format 1 has no index, so only what SQL refused is known.

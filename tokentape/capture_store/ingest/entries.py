@@ -46,7 +46,7 @@ class Entries:
         self._signatures: TTLCache[str, Sections] = TTLCache(
             _SIGNATURE_BYTES, _BASE_SECONDS, getsizeof=lambda s: size_of(s) + _BYTES_TO_HOLD_ONE
         )
-        self._newest: LRUCache[tuple[str | None, ...], str] = LRUCache(_CONVERSATIONS)
+        self._newest: LRUCache[tuple[str | None, ...], tuple[str, int]] = LRUCache(_CONVERSATIONS)
         self._whole: LRUCache[str, Sections] = LRUCache(_WHOLE_BYTES, size_of)
 
     def append(self, capture: Capture) -> int:
@@ -57,7 +57,8 @@ class Entries:
             return self._journal.append(pack(sections), codec.encode_mark(capture))
 
         conversation = (exchange.trajectory_id, capture.run, exchange.thread)
-        base_id, base = self._base(exchange.parent_id, conversation)
+        size = sum(len(sections[name]) for name in long)
+        base_id, base = self._base(exchange.parent_id, conversation, size)
         deltas, signatures, whole = {}, {}, {}
         for name in long:
             if name in base:
@@ -75,7 +76,7 @@ class Entries:
             if base_id == exchange.parent_id:
                 self._signatures.pop(base_id, None)
             self._signatures[exchange.id] = signatures
-            self._newest[conversation] = exchange.id
+            self._newest[conversation] = exchange.id, size
         return number
 
     def read(self, entry: bytes, sections_of: Callable[[str], Sections | None]) -> Sections:
@@ -106,10 +107,12 @@ class Entries:
             self._signatures.clear()
 
     def _base(
-        self, parent_id: str | None, conversation: tuple[str | None, ...]
+        self, parent_id: str | None, conversation: tuple[str | None, ...], size: int
     ) -> tuple[str, Sections]:
         with self._lock:
-            for key in (parent_id, self._newest.get(conversation)):
+            newest, its_size = self._newest.get(conversation, (None, 0))
+            # A call that has not grown may begin the rollout anew, after its deletion.
+            for key in (parent_id, newest if size > its_size else None):
                 if key and (found := self._signatures.get(key)):
                     return key, found
         return "", {}

@@ -14,11 +14,13 @@ from pathlib import Path
 from tokentape.capture_store.encoding.codec import decode_mark, encode_mark
 from tokentape.capture_store.ingest.journal import Journal, frame, parse, sync_folder
 from tokentape.capture_store.locks import Mode, lock
+from tokentape.capture_store.reserve import is_filling_up
 from tokentape.model import clock
 from tokentape.model.capture import Capture, lost_call
 from tokentape.model.names import new_id
 
 _RESERVED_BYTES = 512 << 10
+_RESERVED_ON_A_FILLING_DISK = 16 << 20
 _ROOM_TO_GROW = 48
 _SUFFIX = ".reserve"
 _FORMAT_1_SUFFIX = ".gaps"
@@ -52,6 +54,9 @@ class Gaps:
                 self._open()
             if not self._is_whole:
                 self._rewrite()
+            if self._file is not None and self._path and is_filling_up(self._path):
+                size = os.fstat(self._file).st_size
+                os.pwrite(self._file, bytes(max(_RESERVED_ON_A_FILLING_DISK - size, 0)), size)
 
     def add(self, capture: Capture) -> None:
         with self._lock:

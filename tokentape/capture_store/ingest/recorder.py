@@ -156,6 +156,9 @@ class Recorder:
                 self._segments.run(even_if_in_use=False)
                 self.journal.seal()
                 self._segments.run(even_if_in_use=even_if_in_use)
+            except OSError:
+                self._gaps.drain(self._segments.store_gaps, even_if_in_use=False)
+                raise
             finally:
                 self.journal.measure()
             self._gaps.drain(self._segments.store_gaps, even_if_in_use=even_if_in_use)

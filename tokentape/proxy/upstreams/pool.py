@@ -71,7 +71,8 @@ class Pool:
         seconds = min(_SWEEP_SECONDS, limit / 20)
         while True:
             await asyncio.sleep(seconds)
-            if not controls.is_paused:  # An engine may hold its running calls during an update.
+            # An engine may hold the calls that a pause has left to it.
+            if not (controls.pause and controls.pause.leaves_calls):
                 for upstream in self._upstreams.values():
                     upstream.count_silence(seconds, limit)
 
