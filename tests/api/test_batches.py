@@ -192,7 +192,8 @@ def test_an_earlier_run_with_the_same_versions_does_not_count(trainer):
 
 
 def test_versions_that_only_the_engine_named_count_as_numbers(upstream, trainer):
-    spans = {"metadata": {"weight_versions": [{"version": "4", "start": 0, "end": 4}]}}
+    later = {"version": None, "start": 3, "end": 4}
+    spans = {"metadata": {"weight_versions": [{"version": "4", "start": 0, "end": 3}, later]}}
     upstream.answer = lambda seen, reply: reply.send(
         toy.completion(seen.json, {"content": "OK."}) | spans
     )

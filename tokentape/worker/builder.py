@@ -61,8 +61,9 @@ def _weight_versions(outlines: list[Outline], exchanges: list[Exchange]) -> list
     """Side calls are left out: they are not trained, and may be another model's."""
     aside = {exchange.id for exchange in exchanges if exchange.purpose}
     generations = (g for outline in outlines if not outline.purpose for g in outline.generations)
-    ordinary = (g for g in generations if g.exchange_id not in aside)
-    return list(dict.fromkeys(name for g in ordinary for name in version_names(g.weight_versions)))
+    spans = (version_names(g.weight_versions) for g in generations if g.exchange_id not in aside)
+    # Unnamed weights that come in mid-reply are no older than those that it began under.
+    return list(dict.fromkeys(n for first, *later in spans for n in (first, *filter(None, later))))
 
 
 class Builder:
