@@ -1,0 +1,81 @@
+"""SkyRL's `FullyAsyncTrainerSim` runs a step, whose batch then gets the real advantages."""
+
+# ruff: noqa: E402
+import asyncio
+import typing
+from unittest import mock
+
+import typing_extensions
+
+# SkyRL is written for Python 3.12, and on 3.11 pydantic takes only this one.
+typing.TypedDict = typing_extensions.TypedDict
+
+from datasets import Dataset
+from scripted import GIVEN, MAX_TOKENS, SIZE, TEMPERATURE, async_agent, prompt, report, row
+from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import (
+    RemoteInferenceClient,
+)
+from skyrl.train.config import SkyRLTrainConfig
+from skyrl.train.dataset import PromptDataset
+from skyrl.train.fully_async_trainer_sim import FullyAsyncTrainerSim
+from skyrl.train.utils.tracking import Tracking
+from transformers import AutoTokenizer
+
+from tokentape.trainers.skyrl import Generator
+
+rows, dropped = [], []
+
+
+class Watched(FullyAsyncTrainerSim):
+    async def _run_training(self, batch):
+        batch["values"] = None
+        batch = self.compute_advantages_and_returns(batch)
+        for n, tokens in enumerate(batch["sequences"]):
+            is_reply = batch["response_mask"][n] == 1
+            names = ("loss_mask", "rollout_logprobs", "advantages")
+            mask, logprobs, advantages = (batch[name][n][is_reply] for name in names)
+            rows.append(row(tokens[batch["attention_mask"][n] == 1], mask, logprobs, advantages[0]))
+        dropped.append(self.all_metrics["generate/num_dropped"])
+        return await super()._run_training(batch)
+
+
+count = len(GIVEN.plans)
+settings = {
+    "data.dataloader.num_workers": 0,
+    "generator.step_wise_trajectories": True,
+    "generator.n_samples_per_prompt": SIZE,
+    "generator.sampling_params.temperature": TEMPERATURE,
+    "generator.sampling_params.max_generate_length": MAX_TOKENS,
+    "generator.inference_engine.served_model_name": "tiny-qwen3",
+    "generator.inference_engine.enable_ray_prometheus_stats": False,
+    "trainer.policy.model.path": GIVEN.model,
+    "trainer.train_batch_size": count,
+    "trainer.policy_mini_batch_size": count,
+    "trainer.epochs": 1,
+    "trainer.eval_interval": 0,
+    "trainer.ckpt_interval": 0,
+    "trainer.resume_mode": "none",
+    "trainer.enable_ray_gpu_monitor": False,
+    "trainer.placement.colocate_all": False,
+    "trainer.algorithm.grpo_norm_by_std": True,
+    "trainer.algorithm.policy_loss_type": "rollout_is",
+    "trainer.fully_async.enabled": True,
+    "trainer.fully_async.num_parallel_generation_workers": count,
+    "trainer.fully_async.simulate_training": True,
+    "trainer.fully_async.simulate_training_step_seconds": 0,
+}
+cfg = SkyRLTrainConfig.from_cli_overrides([f"{name}={value}" for name, value in settings.items()])
+tokenizer = AutoTokenizer.from_pretrained(GIVEN.model)
+Dataset.from_list([{"prompt": prompt(n), "name": n} for n in GIVEN.plans]).to_parquet("t.parquet")
+engines = RemoteInferenceClient(GIVEN.engine, [GIVEN.control], 1)
+with mock.patch("ray.init", side_effect=AssertionError):
+    trainer = Watched(
+        cfg=cfg,
+        tracker=Tracking("test", "test", "console"),
+        tokenizer=tokenizer,
+        train_dataset=PromptDataset("t.parquet", tokenizer, 512, num_workers=1),
+        inference_engine_client=engines,
+        generator=Generator(async_agent, cfg, engines, url=GIVEN.url),
+    )
+    asyncio.run(trainer.train())
+report(rows=rows, dropped=dropped)

@@ -1,0 +1,86 @@
+"""A generator for SkyRL's trainers."""
+
+import asyncio
+from collections import Counter
+from typing import Any, Unpack
+
+from skyrl.backends.skyrl_train.inference_servers.utils import resolve_policy_model_name
+from skyrl.train.generators.base import GeneratorInterface
+from skyrl.train.generators.utils import get_rollout_metrics
+
+from tokentape.trainers import Agent, Options, RolloutError
+from tokentape.trainers._runner import Policy, Row, Runner, new_name
+
+__all__ = ["Generator"]
+
+# Of a row in slime's format, which also says whether the last reply was cut short.
+_BLANK = {
+    "tokens": [0, 0],
+    "response_length": 1,
+    "loss_mask": [0],
+    "rollout_log_probs": [0.0],
+    "status": "failed",
+}
+_STOP_REASONS = {"completed": "stop", "truncated": "length", "failed": "error"}
+
+
+class Generator(GeneratorInterface):  # type: ignore[misc]
+    """What an experiment's `get_generator` returns."""
+
+    def __init__(
+        self, agent: Agent, cfg: Any, inference_engine_client: Any, **options: Unpack[Options]
+    ) -> None:
+        if not cfg.generator.step_wise_trajectories:
+            raise RolloutError(
+                "A split or dropped rollout would spoil the baselines. Set "
+                "generator.step_wise_trajectories=true."
+            )
+        self._runner = Runner(agent, "slime", **Options(run=cfg.trainer.run_name) | options)
+        self._engines, self._model = inference_engine_client, resolve_policy_model_name(cfg)
+
+    async def generate(self, input_batch: Row) -> Row:
+        """Return each rollout's rows together. SkyRL counts only the last in the baseline."""
+        ids, prompts, batch = input_batch["trajectory_ids"], input_batch["prompts"], new_name()
+        extras = input_batch["env_extras"] or [{}] * len(prompts)
+        sampling = input_batch["sampling_params"] or {}
+        outcomes = await asyncio.gather(
+            *(
+                self._runner.run(
+                    extra | {"prompt": prompt}, self._policy, f"{batch}-{id.instance_id}", sampling
+                )
+                for id, prompt, extra in zip(ids, prompts, extras, strict=True)
+            )
+        )
+        sizes = Counter(id.instance_id for id in ids)
+        kept = Counter(id.instance_id for id, o in zip(ids, outcomes, strict=True) if not o.dropped)
+        steps = []
+        for id, outcome in zip(ids, outcomes, strict=True):
+            # SkyRL needs a row of every prompt, and takes a lone reward for the advantage.
+            rows = outcome.rows if kept[id.instance_id] else [_BLANK]
+            is_trained = kept[id.instance_id] > 1 or sizes[id.instance_id] == 1
+            steps += [
+                _step(row, is_trained=is_trained)
+                | {"rewards": outcome.reward or 0.0, "trajectory_ids": id}
+                | {"is_last_step": row is rows[-1]}
+                for row in rows
+            ]
+        output: Row = {name: [step[name] for step in steps] for name in steps[0]}
+        last = [step for step in steps if step["is_last_step"]]
+        metrics = get_rollout_metrics(*([s[n] for s in last] for n in ("response_ids", "rewards")))
+        dropped = {"generate/num_dropped": len(ids) - kept.total()}
+        return output | {"rollout_metrics": metrics | dropped}
+
+    def _policy(self) -> Policy:
+        engines = self._engines
+        return Policy([engines.get_endpoint_url()], engines.weight_version, self._model)
+
+
+def _step(row: Row, *, is_trained: bool) -> Row:
+    start = len(row["tokens"]) - row["response_length"]
+    return {
+        "prompt_token_ids": row["tokens"][:start],
+        "response_ids": row["tokens"][start:],
+        "loss_masks": [bit * is_trained for bit in row["loss_mask"]],
+        "rollout_logprobs": row["rollout_log_probs"],
+        "stop_reasons": _STOP_REASONS[row["status"]],
+    }
