@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import numpy as np
 import pytest
 
@@ -11,6 +13,7 @@ import tokentape
 from tests.support import toy
 from tests.support.servers import run
 from tests.support.toy import user
+from tokentape.api import batches as routes
 from tokentape.formats import arrow
 from tokentape.formats.registry import Format
 from tokentape.model import jsonio
@@ -184,10 +187,10 @@ def test_staleness_counts_versions_from_the_oldest_token(on_each_db):
 
 
 def test_an_earlier_run_with_the_same_versions_does_not_count(trainer):
-    for version in ("b", "c", "d", "a"):
+    for version in "012340":
         trainer.set_weight_version(version)
     trainer.fill("g")
-    trainer.set_weight_version("b")
+    trainer.set_weight_version(1)
     assert trainer.take("1").groups[0]["staleness"] == 1
 
 
@@ -252,3 +255,33 @@ def test_pruning_takes_batches_and_settings_along(trainer, tmp_path):
 )
 def test_a_bad_order_is_refused(tape, body):
     assert tape.put("/api/v1/batches/1", json=body).status_code == 400
+
+
+def test_a_trainer_that_has_left_takes_nothing(trainer, monkeypatch):
+    gave_up, too_few = threading.Event(), routes._too_few
+    monkeypatch.setattr(routes, "_too_few", lambda *given: gave_up.set() or too_few(*given))
+    with pytest.raises(httpx.ReadTimeout):
+        trainer.tape.put("/api/v1/batches/1", json={"groups": 1, "wait": 600}, timeout=0.3)
+    assert gave_up.wait(60)
+
+
+def test_a_group_without_a_record_fills_no_batch(on_each_db):
+    trainer = on_each_db
+    trainer.update_group("outage", run="r", size=1)
+    trainer.update("no calls", run="r", group="outage", reward=0, finished=True)
+    with pytest.raises(tokentape.TooFewGroupsError, match=r"has 0 of the 2 .* 1 no_records"):
+        trainer.take("1", 2)
+    trainer.fill("good")
+    assert names(trainer.take("1")) == ["good"]
+
+
+def test_a_rollout_is_taken_once_though_it_is_moved_and_latecomers_are_counted(on_each_db):
+    trainer = on_each_db
+    trainer.fill("a")
+    trainer.take("1")
+    trainer.update_group("b", run="r", size=1)
+    trainer.update("a0", group="b")
+    trainer.say("a", 2)
+    with pytest.raises(tokentape.TooFewGroupsError) as refusal:
+        trainer.take("2")
+    assert refusal.value.skipped == {"incomplete": 1, "already_taken": 1}

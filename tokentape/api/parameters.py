@@ -235,8 +235,10 @@ class SmallJsonRoute(APIRoute):
         async def handle_as_json(request: Request) -> Response:
             body = await read_body(request, _SMALL_BYTES)
 
+            unread: list[Message] = [{"type": "http.request", "body": body}]
+
             async def receive() -> Message:
-                return {"type": "http.request", "body": body}
+                return unread.pop() if unread else await request.receive()
 
             others = [header for header in request.scope["headers"] if header[0] != b"content-type"]
             request.scope["headers"] = [*others, (b"content-type", b"application/json")]

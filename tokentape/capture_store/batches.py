@@ -56,11 +56,14 @@ def snapshots(connection: Connection, ids: Sequence[str]) -> Iterator[Member]:
 
 
 def save_batch(write: Write, description: JsonObject, members: Sequence[Member]) -> bool:
-    """Store a batch, unless another has taken its name or one of its groups."""
+    """Store a batch, unless another has taken its name, a group or a member."""
     execute, name, run = write.connection.execute, description["name"], description["run"]
     keys = {"keys": [id_in_run(group["id"], run) for group in description["groups"]]}
     is_free = among(group_settings.c.id) & group_settings.c.batch.is_(None)
     free = execute(sa.select(sa.func.count()).where(is_free), keys).scalar()
+    is_taken = sa.exists().where(among(batch_members.c.trajectory_id))
+    if execute(sa.select(is_taken), {"keys": [member.id for member in members]}).scalar():
+        return False
     if free != len(keys["keys"]) or find_batch(write.connection, name):
         return False
     execute(group_settings.update().where(is_free).values(batch=name), keys)

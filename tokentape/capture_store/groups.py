@@ -14,7 +14,7 @@ from sqlalchemy import Connection
 from tokentape.capture_store.database import Database, Write, batches
 from tokentape.capture_store.naming import NO_RUN, Row
 from tokentape.capture_store.queries import Position, conditions, describe, page_of
-from tokentape.capture_store.schema import group_settings, trajectories
+from tokentape.capture_store.schema import batch_members, group_settings, trajectories
 from tokentape.model import clock
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import column_text, id_in_run
@@ -42,7 +42,7 @@ class Group:
             "id": self.name,
             "run": self.run,
             "revision": max([own.get("revision", 0), *(m.revision for m in self.members)]),
-            "finished": all(member.finished for member in self.members),
+            "finished": bool(self.members) and all(member.finished for member in self.members),
             "size": own.get("size"),
             "deadline": None if deadline is None else clock.to_iso(deadline),
             "complete": own.get("is_complete", False),
@@ -77,11 +77,14 @@ def expire_groups(database: Database) -> None:
         write.connection.execute(change.values(has_expired=True, revision=write.revision))
 
 
-def forget_empty_groups(write: Write, keys: Iterable[GroupKey]) -> None:
-    for run, name in keys:
-        has_members = sa.exists().where(*_is_in(trajectories, run, name))
-        empty = group_settings.delete().where(_own.id == id_in_run(name, run), ~has_members)
-        write.connection.execute(empty)
+def forget_pruned_groups(write: Write, pruned: Iterable[Row]) -> None:
+    """Forget the groups of these trajectories that are empty now, or free and short of a reward."""
+    for run, name, had_reward in {(r.run, r.group_name, r.reward is not None) for r in pruned}:
+        is_empty = ~sa.exists().where(*_is_in(trajectories, run, name))
+        is_over = is_empty | _own.batch.is_(None) if had_reward else is_empty
+        write.connection.execute(
+            group_settings.delete().where(_own.id == id_in_run(name, run), is_over)
+        )
 
 
 def read_groups(connection: Connection, keys: Sequence[GroupKey]) -> list[Group]:
@@ -109,7 +112,12 @@ def free_groups(connection: Connection, run: str | None) -> dict[str, list[Row]]
     has_run = bool(run)
     where = (_own.batch.is_(None), _own.run == (run or NO_RUN), _is_complete(has_run))
     counted = _counted(connection, has_run, *where).items()
-    return {name: rows for (_, name), rows in sorted(counted, key=lambda g: g[1][-1].ready_since)}
+    return {name: rows for (_, name), rows in sorted(counted, key=lambda g: _completed_at(g[1]))}
+
+
+def _completed_at(counted: Sequence[Row]) -> int:
+    last = counted[-1]
+    return int(last.ready_since if len(counted) == last.size else last.deadline)
 
 
 def count_unusable(connection: Connection, run: str | None) -> dict[str, int]:
@@ -120,9 +128,12 @@ def count_unusable(connection: Connection, run: str | None) -> dict[str, int]:
     unset = sa.select(sa.func.count(trajectories.c.group_name.distinct()))
     free = sa.select(sa.func.count()).where(mine, _own.batch.is_(None), can_end)
     has_members = sa.exists().where(*_counts(trajectories, has_run))
+    is_taken = sa.exists().where(batch_members.c.trajectory_id == trajectories.c.id)
+    has_more = sa.exists().where(*_is_in(trajectories, run, _own.name), ~is_taken)
     queries = {
         "incomplete": free.where(~_is_complete(has_run)),
         "empty": free.where(_own.has_expired, ~has_members),
+        "already_taken": sa.select(sa.func.count()).where(mine, _own.batch.is_not(None), has_more),
         "without_size": unset.where(trajectories.c.run == run, ~is_set),
     }
     return {why: connection.scalar(query) or 0 for why, query in queries.items()}
@@ -196,7 +207,8 @@ def _counted(
     since = sa.func.coalesce(member.ready_at, 0).label("ready_since")
     query: sa.Select[Any]
     query = sa.select(member.id, member.run, member.group_name, member.reward, member.stale)
-    query = query.add_columns(member.record_count, member.weight_versions, since, _own.size)
+    query = query.add_columns(member.record_count, member.weight_versions, since)
+    query = query.add_columns(_own.size, _own.deadline)
     query = query.join_from(group_settings, trajectories, sa.and_(*_counts(trajectories, has_run)))
     found: dict[GroupKey, list[Row]] = {}
     for row in connection.execute(query.where(*where).order_by(since, member.id)):
@@ -215,7 +227,13 @@ def _is_complete(has_run: bool) -> _Condition:
 def _counts(member: sa.FromClause, has_run: bool) -> list[_Condition]:
     in_time = _own.deadline.is_(None) | (sa.func.coalesce(member.c.ready_at, 0) <= _own.deadline)
     is_ready = member.c.finished & member.c.reward.is_not(None)
-    return [*_is_in(member, _own.run if has_run else None, _own.name), is_ready, in_time]
+    taken = batch_members.c
+    # It may have been moved here from a group that a batch has taken.
+    elsewhere = sa.exists().where(
+        taken.trajectory_id == member.c.id, taken.batch.is_distinct_from(_own.batch)
+    )
+    own = _is_in(member, _own.run if has_run else None, _own.name)
+    return [*own, is_ready, in_time, ~elsewhere.correlate_except(batch_members)]
 
 
 def _is_in(member: sa.FromClause, run: Any, name: Any) -> list[_Condition]:

@@ -11,7 +11,7 @@ from tokentape.capture_store import export_cursors
 from tokentape.capture_store.batches import batches_of, forget_empty_batches
 from tokentape.capture_store.controls import forget_unset_controls
 from tokentape.capture_store.database import Database, DiskFullError
-from tokentape.capture_store.groups import forget_empty_groups
+from tokentape.capture_store.groups import forget_pruned_groups
 from tokentape.capture_store.locks import Mode
 from tokentape.capture_store.queries import conditions
 from tokentape.capture_store.schema import exchanges, sought_keys, tombstones, trajectories
@@ -79,10 +79,10 @@ def _delete(database: Database, going: sa.Select[Any], ids: Sequence[str]) -> in
             write.connection.exec_driver_sql("PRAGMA secure_delete=FAST")
         if ids := write.connection.scalars(going.where(trajectories.c.id.in_(ids))).all():
             own, taken = trajectories.c, batches_of(write.connection, ids)
-            named = sa.select(own.run, own.group_name).where(own.id.in_(ids)).distinct()
-            groups = write.connection.execute(named.where(own.group_name.is_not(None))).all()
+            named = trajectories.select().where(own.id.in_(ids), own.group_name.is_not(None))
+            members = write.connection.execute(named).all()
             delete_trajectories(write, ids)
-            forget_empty_groups(write, map(tuple, groups))
+            forget_pruned_groups(write, members)
             forget_empty_batches(write, taken)
             export_cursors.forget(write, ids)
     if database.is_sqlite:

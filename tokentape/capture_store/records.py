@@ -47,7 +47,8 @@ class Draft:
     rows: list[RecordRow]
     lacking: list[Lacking]
     """The models that would have more or better records with a tokenizer."""
-    weight_versions: list[str | None]
+    weight_versions: list[tuple[str | None, int]]
+    """Each with the end of the first call that it sampled."""
 
 
 class Built(NamedTuple):

@@ -64,7 +64,7 @@ trajectories = Table(
     Column("set_aside", Text),
     # When it last came to be both finished and rewarded.
     Column("ready_at", BigInteger),
-    # A JSON list of those that sampled its records, for choosing batches without reading calls.
+    # Those that sampled its records, each with a time, for choosing batches without reading calls.
     Column("weight_versions", LargeBinary),
     Column("truncated", Boolean),
     Index("trajectories_by_name", "name"),

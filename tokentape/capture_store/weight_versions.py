@@ -1,15 +1,24 @@
-"""The order of weight versions, by which staleness is counted."""
+"""The history of weight versions, along which staleness is counted.
 
-from collections.abc import Iterable
+It is a tree. A version follows the one before it, unless it is a return to a checkpoint, from
+which the next ones branch off. Runs and branches use names again, so a name alone is no version.
+"""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from tokentape.capture_store.database import Write
-from tokentape.capture_store.schema import trajectories, weight_versions
+from tokentape.capture_store.schema import weight_versions
 from tokentape.model import clock
 
-_MAX_DIGITS = 18
+_REMEMBERED = 10_000
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,18})")
 
 
 def note_version(write: Write, name: str) -> None:
@@ -17,33 +26,61 @@ def note_version(write: Write, name: str) -> None:
     write.connection.execute(weight_versions.insert(), row)
 
 
-class VersionOrder:
-    """A run's versions, from the one in force when it began. Earlier runs may have had its names.
-
-    A name keeps its first place, so that a return to a checkpoint counts back.
-    """
-
-    def __init__(self, connection: Connection, run: str | None, current: str | None) -> None:
+class VersionHistory:
+    def __init__(self, connection: Connection, current: str | None) -> None:
         self.current, log = current, weight_versions.c
-        began = sa.select(sa.func.min(trajectories.c.created_at)).filter_by(run=run)
-        in_force = sa.select(log.revision).where(log.set_at <= (connection.scalar(began) or 0))
-        first = connection.scalar(in_force.order_by(log.revision.desc()).limit(1)) or 0
-        names = sa.select(log.name).where(log.revision >= first).order_by(log.revision)
-        distinct = dict.fromkeys(connection.scalars(names))
-        self._places = {name: place for place, name in enumerate(distinct)}
+        newest = sa.select(log.name, log.set_at).order_by(log.revision.desc()).limit(_REMEMBERED)
+        entries = connection.execute(newest).all()[::-1]
+        self._times = [entry.set_at for entry in entries]
+        self._entries: dict[str, list[int]] = {}
+        self._parents: list[tuple[int, int]] = []
+        """For each entry, the one that it comes from, and whether it is a step beyond that."""
+        path: list[tuple[int, str]] = []
+        depths: dict[str, int] = {}
+        for number, (name, _) in enumerate(entries):
+            self._entries.setdefault(name, []).append(number)
+            depth = depths.get(name, len(path))
+            if depth < len(path) and path[depth][1] == name and not _follows(path[-1][1], name):
+                del path[depth + 1 :]
+                self._parents.append((path[-1][0], 0))
+            else:
+                self._parents.append((path[-1][0] if path else number, 1))
+                depths[name] = len(path)
+                path.append((number, name))
+        # The entries that lead to the current version, each with its distance from it.
+        self._path = {number: distance for distance, (number, _) in enumerate(reversed(path))}
+        self._distance_of = cache(self._walk)
 
-    def staleness(self, names: Iterable[str | None]) -> int | None:
-        """Return how far the furthest of these is from the current one, or None if unknown."""
-        distances = list(map(self._distance, names))
+    def staleness(self, used: Iterable[Sequence[Any]]) -> int | None:
+        """Return how far the furthest version is from the current one, or None if unknown.
+
+        Each is given as its name and a time at which it was in use.
+        """
+        distances = [self._distance(name, at) for name, at, *_ in used]
         return None if None in distances else max(filter(None, distances), default=0)
 
-    def _distance(self, name: str | None) -> int | None:
+    def _distance(self, name: str | None, at: int) -> int | None:
         if name is None or self.current is None:
             return None
+        if own := self._entries.get(name):
+            told = bisect_right(self._times, at)
+            before = own[max(bisect_right(own, told - 1) - 1, 0)]
+            # An engine reports a version a little before we are told of it.
+            return self._distance_of(told if before != told - 1 and told in own else before)
         if name == self.current:
             return 0
-        if name in self._places and self.current in self._places:
-            return abs(self._places[self.current] - self._places[name])
-        # An engine may report versions that we were never told of.
-        are_numbers = all(n.isdecimal() and len(n) <= _MAX_DIGITS for n in (name, self.current))
-        return abs(int(self.current) - int(name)) if are_numbers else None
+        old, new = _NUMBERED.fullmatch(name), _NUMBERED.fullmatch(self.current)
+        return abs(int(new[2]) - int(old[2])) if old and new and old[1] == new[1] else None
+
+    def _walk(self, entry: int) -> int:
+        steps = 0
+        while entry not in self._path:
+            entry, step = self._parents[entry]
+            steps += step
+        return steps + self._path[entry]
+
+
+def _follows(earlier: str, later: str) -> bool:
+    """A count that goes up is no return, though an earlier run had the name."""
+    old, new = _NUMBERED.fullmatch(earlier), _NUMBERED.fullmatch(later)
+    return bool(old and new and old[1] == new[1] and int(old[2]) < int(new[2]))

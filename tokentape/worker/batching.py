@@ -15,7 +15,7 @@ from tokentape.capture_store.database import Database
 from tokentape.capture_store.database import batches as in_parts
 from tokentape.capture_store.naming import Row
 from tokentape.capture_store.records import NO_RECORD
-from tokentape.capture_store.weight_versions import VersionOrder
+from tokentape.capture_store.weight_versions import VersionHistory
 from tokentape.formats.registry import FormatOptions
 from tokentape.formats.selection import Baseline, TrajectoryData
 from tokentape.model import clock, jsonio
@@ -31,6 +31,7 @@ class Skipped(StrEnum):
     TOO_STALE = "too_stale"
     UNKNOWN_VERSION = "unknown_version"
     EQUAL_REWARDS = "equal_rewards"
+    NO_RECORDS = "no_records"
     BUILD_PENDING = "build_pending"
 
 
@@ -78,7 +79,7 @@ def _choose(
     connection: Connection, order: Order, awaited: set[str]
 ) -> tuple[JsonObject, list[str]]:
     """Return a batch's description, and the members to build before it can be trusted."""
-    versions = VersionOrder(connection, order.run, get_control(connection, WEIGHT_VERSION))
+    versions = VersionHistory(connection, get_control(connection, WEIGHT_VERSION))
     if order.max_staleness is not None and versions.current is None:
         raise NoCurrentVersionError
     skipped: Counter[str] = Counter()
@@ -89,9 +90,12 @@ def _choose(
             skipped[why.value] += 1
         else:
             usable.append((name, members, staleness))
-    if len(usable) < order.groups:
+    chosen, is_short = usable[: order.groups], len(usable) < order.groups
+    # Counting what is skipped takes all groups' records. Only once, since more keep coming.
+    needed = usable if order.max_staleness is not None and not awaited else chosen
+    unbuilt = [one.id for _, members, _ in needed for one in members if one.stale]
+    if is_short and (awaited or not unbuilt):
         raise TooFewError(len(usable), dict(skipped))
-    chosen = usable[: order.groups]
     description = {
         "name": order.name,
         "run": order.run,
@@ -109,9 +113,7 @@ def _choose(
             for name, members, staleness in chosen
         ],
     }
-    # To count what is too stale takes all groups' records. Only once, since more keep coming.
-    needed = usable if order.max_staleness is not None and not awaited else chosen
-    return description, [one.id for _, members, _ in needed for one in members if one.stale]
+    return description, unbuilt
 
 
 def _why_not(
@@ -121,6 +123,8 @@ def _why_not(
         return Skipped.EQUAL_REWARDS
     if unbuilt := {member.id for member in members if member.stale}:
         return Skipped.BUILD_PENDING if unbuilt & awaited else None
+    if not any(member.record_count for member in members):
+        return Skipped.NO_RECORDS
     if order.max_staleness is None:
         return None
     if staleness is None:
@@ -128,11 +132,11 @@ def _why_not(
     return Skipped.TOO_STALE if staleness > order.max_staleness else None
 
 
-def _versions_of(member: Row) -> list[str | None]:
+def _versions_of(member: Row) -> list[tuple[str | None, int]]:
     if not member.record_count:
         return []
     # The records of schema 0002 and before have not noted theirs.
-    return jsonio.loads(member.weight_versions) if member.weight_versions else [None]
+    return jsonio.loads(member.weight_versions) if member.weight_versions else [(None, 0)]
 
 
 def members_of(

@@ -57,13 +57,19 @@ def derive(database: Database, tokenize: Tokenize, key: str) -> Draft | None:
         raise BuildError(f"{type(fault).__name__}: {fault}") from fault
 
 
-def _weight_versions(outlines: list[Outline], exchanges: list[Exchange]) -> list[str | None]:
+def _weight_versions(
+    outlines: list[Outline], exchanges: list[Exchange]
+) -> list[tuple[str | None, int]]:
     """Side calls are left out: they are not trained, and may be another model's."""
-    aside = {exchange.id for exchange in exchanges if exchange.purpose}
-    generations = (g for outline in outlines if not outline.purpose for g in outline.generations)
-    spans = (version_names(g.weight_versions) for g in generations if g.exchange_id not in aside)
-    # Unnamed weights that come in mid-reply are no older than those that it began under.
-    return list(dict.fromkeys(n for first, *later in spans for n in (first, *filter(None, later))))
+    ends = {exchange.id: exchange.ended_at for exchange in exchanges if not exchange.purpose}
+    found: dict[str | None, int] = {}
+    for generation in (g for one in outlines if not one.purpose for g in one.generations):
+        if (end := ends.get(generation.exchange_id)) is not None:
+            first, *later = version_names(generation.weight_versions)
+            # Unnamed weights that come in mid-reply are no older than those that it began under.
+            for name in (first, *filter(None, later)):
+                found[name] = min(found.get(name, end), end)
+    return list(found.items())
 
 
 class Builder:

@@ -44,12 +44,12 @@ class Request:
     """Whether to send it again after a 503, though it may have had its effect."""
 
     def pauses(self, timeout: httpx.Timeout) -> Iterator[float]:
-        """Yield how long to wait after each 503, for as long as trying again is worth it."""
+        """Yield how long to wait after each 503, for a time that begins with the first."""
         patience = min(_RETRY_SECONDS, timeout.read or inf, self.waits or inf)
         deadline = time.monotonic() + (patience if self.is_repeatable else 0)
         # Spread out, since many rollouts may have been refused at once.
         pauses = (uniform(0.5, 1) * min(_FIRST_PAUSE * 2**n, _LONGEST_PAUSE) for n in count())
-        return takewhile(lambda pause: time.monotonic() + pause < deadline, pauses)
+        yield from takewhile(lambda pause: time.monotonic() + pause < deadline, pauses)
 
     def arguments(self, timeout: httpx.Timeout) -> JsonObject:
         """Return the keywords of httpx's `request`."""
