@@ -154,6 +154,9 @@ def test_skyrls_simulated_trainer_counts_a_split_rollout_once(script, tape, upst
 
     found = script("skyrl_sim.py", control=upstream.url)
 
+    assert found["cut"] == [[0, 0, 0], [[0, 0], [0, 0], [0]]]
+    for extra in tape.trajectories(run="cut"):
+        tape.delete(f"/api/v1/trajectories/{extra['id']}")
     check_split(found["rows"], tape, version={"1"})
     assert found["dropped"] == [8]
     assert [seen.path.partition("?")[0] for seen in upstream.seen] == ["/pause", "/resume"] * 2

@@ -312,6 +312,18 @@ def test_an_engine_that_never_comes_back_is_given_up(engine, start_route, refuse
     assert given_up(tape, tape.chat(HI))["gave_up"] == "engine_away"
 
 
+@as_each_engine_waits
+def test_an_engine_that_is_drained_meanwhile_is_given_up(engine, tape, refuses):
+    def go_to_sleep():
+        engine.is_back.clear()
+        (upstream,) = tape.api("/upstreams")["data"]
+        tape.post("/api/v1/upstreams/drain", json={"url": upstream["url"]})
+
+    engine.aborts, engine.refuses, engine.before_abort = [3], refuses, go_to_sleep
+
+    assert given_up(tape, tape.chat(HI))["detail"] == "The engine has been drained."
+
+
 @only_vllm
 @pytest.mark.parametrize("fault", ["refusal", "cut", "nonsense"])
 def test_a_part_that_fails_leaves_the_abort(engine, tape, stream, fault):

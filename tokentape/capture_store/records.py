@@ -48,7 +48,7 @@ class Draft:
     lacking: list[Lacking]
     """The models that would have more or better records with a tokenizer."""
     weight_versions: list[tuple[str | None, int]]
-    """Each with the end of the first call that it sampled."""
+    """Each with the first time at which it was seen in use."""
 
 
 class Built(NamedTuple):

@@ -37,6 +37,7 @@ class Generator(GeneratorInterface):  # type: ignore[misc]
             )
         self._runner = Runner(agent, "slime", **Options(run=cfg.trainer.run_name) | options)
         self._engines, self._model = inference_engine_client, resolve_policy_model_name(cfg)
+        self._settings = cfg.generator
 
     async def generate(self, input_batch: Row) -> Row:
         """Return each rollout's rows together. SkyRL counts only the last in the baseline."""
@@ -53,14 +54,19 @@ class Generator(GeneratorInterface):  # type: ignore[misc]
         )
         sizes = Counter(id.instance_id for id in ids)
         kept = Counter(id.instance_id for id, o in zip(ids, outcomes, strict=True) if not o.dropped)
+        is_evaluating = getattr(input_batch.get("batch_metadata"), "training_phase", "") == "eval"
         steps = []
         for id, outcome in zip(ids, outcomes, strict=True):
             # SkyRL needs a row of every prompt, and takes a lone reward for the advantage.
-            rows = outcome.rows if kept[id.instance_id] else [_BLANK]
+            rows = outcome.rows or ([] if kept[id.instance_id] and not is_evaluating else [_BLANK])
             is_trained = kept[id.instance_id] > 1 or sizes[id.instance_id] == 1
+            reward = outcome.reward or 0.0
+            if any(row.get("truncated") for row in rows):
+                is_trained = is_trained and not self._settings.apply_overlong_filtering
+                reward = 0.0 if self._settings.zero_reward_on_non_stop else reward
             steps += [
                 _step(row, is_trained=is_trained)
-                | {"rewards": outcome.reward or 0.0, "trajectory_ids": id}
+                | {"rewards": reward, "trajectory_ids": id}
                 | {"is_last_step": row is rows[-1]}
                 for row in rows
             ]

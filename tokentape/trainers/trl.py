@@ -97,16 +97,18 @@ class _RolloutLoop(asynchronous.AsyncRolloutLoop):  # type: ignore[misc]
             yield group_id, row_index, task
 
     def _policy(self) -> Policy:
-        return Policy([self.vllm_server_url], self.model_version, self._request_model)
+        # A rollout keeps the LoRA that it began with, whose name holds the version.
+        version = None if self.lora_name else self.model_version
+        return Policy([self.vllm_server_url], version, self._request_model)
 
     async def generate_one(self, prompt: Any, tools: Any, group_id: int = 0) -> Any:
         task = self._tasks[group_id].pop()
         if not self._tasks[group_id]:
             del self._tasks[group_id]
         group = f"{self._launch}-{group_id}"
-        return self._rollout(
-            await self._runner.run(task, self._policy, group, _sampling(self.config))
-        )
+        # TRL would drop a row beyond its budget alone, and train the rest of the rollout.
+        sampling, budget = _sampling(self.config), self.config.token_budget or None
+        return self._rollout(await self._runner.run(task, self._policy, group, sampling, budget))
 
     def _rollout(self, outcome: Outcome) -> Any:
         turns = list(map(self._turn, outcome.rows))

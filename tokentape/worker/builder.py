@@ -61,14 +61,14 @@ def _weight_versions(
     outlines: list[Outline], exchanges: list[Exchange]
 ) -> list[tuple[str | None, int]]:
     """Side calls are left out: they are not trained, and may be another model's."""
-    ends = {exchange.id: exchange.ended_at for exchange in exchanges if not exchange.purpose}
+    calls = {exchange.id: exchange for exchange in exchanges if not exchange.purpose}
     found: dict[str | None, int] = {}
     for generation in (g for one in outlines if not one.purpose for g in one.generations):
-        if (end := ends.get(generation.exchange_id)) is not None:
+        if call := calls.get(generation.exchange_id):
             first, *later = version_names(generation.weight_versions)
             # Unnamed weights that come in mid-reply are no older than those that it began under.
-            for name in (first, *filter(None, later)):
-                found[name] = min(found.get(name, end), end)
+            for name, at in ((first, call.started_at), *((n, call.ended_at) for n in later if n)):
+                found[name] = min(found.get(name, at), at)
     return list(found.items())
 
 

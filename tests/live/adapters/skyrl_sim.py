@@ -10,6 +10,7 @@ import typing_extensions
 # SkyRL is written for Python 3.12, and on 3.11 pydantic takes only this one.
 typing.TypedDict = typing_extensions.TypedDict
 
+import httpx
 from datasets import Dataset
 from scripted import GIVEN, MAX_TOKENS, SIZE, TEMPERATURE, async_agent, prompt, report, row
 from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import (
@@ -18,6 +19,7 @@ from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import
 from skyrl.train.config import SkyRLTrainConfig
 from skyrl.train.dataset import PromptDataset
 from skyrl.train.fully_async_trainer_sim import FullyAsyncTrainerSim
+from skyrl.train.generators.base import BatchMetadata, TrajectoryID
 from skyrl.train.utils.tracking import Tracking
 from transformers import AutoTokenizer
 
@@ -78,4 +80,21 @@ with mock.patch("ray.init", side_effect=AssertionError):
         generator=Generator(async_agent, cfg, engines, url=GIVEN.url),
     )
     asyncio.run(trainer.train())
-report(rows=rows, dropped=dropped)
+
+
+def fragile(rollout, task):
+    request = {"model": "any", "messages": task["prompt"]}
+    httpx.post(f"{rollout.base_url}/chat/completions", json=request, timeout=300)
+    return task["reward"]
+
+
+cfg.generator.apply_overlong_filtering = cfg.generator.zero_reward_on_non_stop = True
+evaluation = {
+    "prompts": [prompt("a")] * 3,
+    "env_extras": [{"reward": reward} for reward in (1, 1, None)],
+    "trajectory_ids": [TrajectoryID("a", number) for number in range(3)],
+    "sampling_params": {"max_tokens": 2},
+    "batch_metadata": BatchMetadata(1, "eval"),
+}
+cut = asyncio.run(Generator(fragile, cfg, engines, url=GIVEN.url, run="cut").generate(evaluation))
+report(rows=rows, dropped=dropped, cut=[cut[name] for name in ("rewards", "loss_masks")])

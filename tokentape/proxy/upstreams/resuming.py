@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +56,7 @@ class Resumption:
         routing: Routing | None,
         start: Start,
         since: int,
+        is_drained: Callable[[], bool],
     ) -> None:
         """`since` is `Controls.updates` from before the first call was sent."""
         self.reply = reply
@@ -62,6 +64,7 @@ class Resumption:
         """The bytes of the answers that came whole."""
         self._controls, self._patience = resuming
         self._first, self._routing, self._start, self._since = first, routing, start, since
+        self._is_drained = is_drained
         self._choices: list[JoinedChoice] = []
         self._running: list[asyncio.Task[None]] = []
         self._news = asyncio.Event()
@@ -97,7 +100,7 @@ class Resumption:
         aborted_at = self._controls.updates
         try:
             self._check(aborted)
-            await self._wait_for_engine()
+            await self._wait_unless_drained()
         except (_GivenUpError, RefusalError) as error:
             self._give_up(aborted[0], error)
             return False
@@ -117,6 +120,23 @@ class Resumption:
         if self._aborts >= MAX_ABORTS:
             detail = f"It was aborted {MAX_ABORTS} times with no pause and no new weight version."
             raise _GivenUpError(GaveUp.NO_UPDATE, detail)
+
+    async def _wait_unless_drained(self) -> None:
+        """A trainer may put an engine to sleep for good, as verl does with those that it shares."""
+
+        async def watch() -> None:
+            while True:
+                await asyncio.sleep(_LONGEST_WAIT)
+                if self._is_drained() and not self._controls.is_paused:
+                    return limit.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as limit:
+                with ExitStack() as stack:
+                    stack.callback(asyncio.create_task(watch()).cancel)
+                    await self._wait_for_engine()
+        except TimeoutError:
+            raise _GivenUpError(GaveUp.ENGINE_AWAY, "The engine has been drained.") from None
 
     async def _wait_for_engine(self) -> None:
         """An engine holds or refuses calls while it updates, so one token is sampled as a test.

@@ -133,7 +133,9 @@ class TokenUpstream(Upstream):
             return Whole(source.status, body, source.headers)
         reply = ChatReply(plan, call, pieces, extras, routing, holds_aborts=bool(resuming))
         start = partial(self._start, headers=headers)
-        resumption = resuming and Resumption(resuming, call, reply, routing, start, since)
+        resumption = resuming and Resumption(
+            resuming, call, reply, routing, start, since, lambda: self.is_drained
+        )
         if is_put_off:
             for output in call.outputs:
                 output.finish_reason = ABORT
