@@ -1,5 +1,5 @@
 from tests.support.draws import A, draw
-from tokentape.capture_store import overview, queries
+from tokentape.capture_store import groups, overview
 from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.capture_store.overview import collect_stats
 from tokentape.capture_store.trajectories import set_labels
@@ -20,13 +20,13 @@ def test_groups_with_and_without_a_run_are_paged_in_one_order(database):
             set_labels(write, str(number), {"run": run, "group": group, "reward": reward})
 
     with database.reading() as connection:
-        first = queries.list_group_heads(connection, Filters(), None, 2)
-        rest = queries.list_group_heads(connection, Filters(), tuple(first[-1][:2]), 3)
-        rewarded = queries.list_group_heads(connection, Filters(min_reward=1), None, 9)
-        found = queries.members_of_groups(connection, [head[2:] for head in first + rest])
+        first = groups.changed_groups(connection, Filters(), None, (0, ""), 2)
+        rest = groups.changed_groups(connection, Filters(), None, first[-1][0], 9)
+        rewarded = groups.changed_groups(connection, Filters(min_reward=1), None, (0, ""), 9)
+        found = groups.read_groups(connection, [key for _, key in first + rest])
 
-    assert [[member.id for member in group] for group in found] == [["1"], ["2"], ["3"], ["0", "4"]]
-    assert [head[2:] for head in rewarded] == [(None, "b"), ("1", "a")]
+    assert [[m.id for m in group.members] for group in found] == [["1"], ["2"], ["3"], ["0", "4"]]
+    assert [key for _, key in rewarded] == [(None, "b"), ("1", "a")]
 
 
 def test_models_and_runs_are_suggested_once_and_filter_the_totals(database):

@@ -46,7 +46,7 @@ def test_the_short_way_gives_the_events_of_the_long_way(wire, body, runs):
     deltas = [delta for delta, count in runs for _ in range(count)]
     with (
         patch("time.time", lambda: 1),
-        patch("time.time_ns", lambda: 1),
+        patch("tokentape.model.clock.now", lambda: 1),
         patch("os.urandom", bytes),
     ):
         short = events_of(wire, body, deltas)

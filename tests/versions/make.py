@@ -33,7 +33,8 @@ def observe(part, start, folder):
 def _write_stores(release, scratch):
     # A call continues only an earlier one, so no reader's clock may be behind these.
     back_then = patch("time.time_ns", lambda now=time.time_ns: now() - _TEN_YEARS)
-    with toy_engine(scratch) as engine, Postgres() as postgres, back_then:
+    by_our_clock = patch("tokentape.capture_store.database._POSTGRES_TIME", "0")
+    with toy_engine(scratch) as engine, Postgres() as postgres, back_then, by_our_clock:
         for kind, server in (("sqlite", None), ("postgresql", postgres)):
             if not (path := release / f"{FORMAT}-{kind}.tar.gz").exists():
                 stores.write(path, engine, scratch / kind, server)
