@@ -410,9 +410,10 @@ def test_on_a_disk_that_turns_read_only_a_lost_call_is_marked(store, process, mo
     assert writer.journal.paths() == []
 
 
-def test_a_disk_that_is_filling_up_gets_room_for_more_gaps(store, process, monkeypatch):
-    monkeypatch.setattr("tokentape.capture_store.reserve.free_bytes", lambda _: 500 << 20)
+@pytest.mark.parametrize(("free_mb", "kib"), [(5000, 512), (500, 16_384), (16, 2112), (2, 512)])
+def test_a_disk_that_is_filling_up_gives_a_share_to_gaps(store, process, monkeypatch, free_mb, kib):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: mock.Mock(free=free_mb << 20))
     writer = process(store)
     writer._gaps.reserve()
     (file,) = writer.journal.folder.glob("*.reserve")
-    assert file.stat().st_size == 16 << 20
+    assert file.stat().st_size == kib << 10

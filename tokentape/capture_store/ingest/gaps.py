@@ -14,7 +14,7 @@ from pathlib import Path
 from tokentape.capture_store.encoding.codec import decode_mark, encode_mark
 from tokentape.capture_store.ingest.journal import Journal, frame, parse, sync_folder
 from tokentape.capture_store.locks import Mode, lock
-from tokentape.capture_store.reserve import is_filling_up
+from tokentape.capture_store.reserve import free_bytes, is_filling_up
 from tokentape.model import clock
 from tokentape.model.capture import Capture, lost_call
 from tokentape.model.names import new_id
@@ -56,7 +56,9 @@ class Gaps:
                 self._rewrite()
             if self._file is not None and self._path and is_filling_up(self._path):
                 size = os.fstat(self._file).st_size
-                os.pwrite(self._file, bytes(max(_RESERVED_ON_A_FILLING_DISK - size, 0)), size)
+                # Only a share, or the reserve itself would fill the disk.
+                wanted = min((free_bytes(self._path) + size) // 8, _RESERVED_ON_A_FILLING_DISK)
+                os.pwrite(self._file, bytes(max(wanted - size, 0)), size)
 
     def add(self, capture: Capture) -> None:
         with self._lock:
