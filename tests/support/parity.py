@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import subprocess
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -44,7 +45,8 @@ def theirs():
     script = Path(__file__).with_name("renderers_reference.py")
     given = json.dumps([folders, list(CONVERSATIONS.values())])
     files = [file for _, path in folders for file in sorted(Path(path).iterdir()) if file.is_file()]
-    digest = hashlib.sha256(given.encode())
+    # gpt-oss has the date in its prompt.
+    digest = hashlib.sha256(f"{time.strftime('%F')} {given}".encode())
     for file in (script, FOLDER / "pins" / "renderers.txt", *files):
         digest.update(file.read_bytes())
     kept = ROOT / "build" / "renderers" / f"{digest.hexdigest()}.json"
