@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
 from tokentape.api.admission import waiting_on_the_loop
-from tokentape.api.responses import Json, invalid
+from tokentape.api.responses import Json, Uncopied, invalid
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.cluster.controls import Controls
@@ -169,7 +169,7 @@ class Page:
     def response(self, next_cursor: str | None, *, has_more: bool, **more: Any) -> Response:
         rest = jsonio.dumps({"next_cursor": next_cursor, "has_more": has_more} | more)
         self._body += b"]," + rest[1:]
-        return Response(memoryview(self._body), media_type=Json.media_type)
+        return Uncopied(memoryview(self._body), media_type=Json.media_type)
 
 
 def paged(

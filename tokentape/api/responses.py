@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from http import HTTPStatus
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
@@ -26,6 +26,13 @@ _ERRORS: dict[int | str, JsonObject] = {
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
         return jsonio.dumps_strict(content)
+
+
+class Uncopied(Response):
+    """A body that is sent from its buffer. Starlette takes a memoryview only from 0.38 on."""
+
+    def render(self, content: Any) -> Any:
+        return content
 
 
 def api_router(**options: Any) -> APIRouter:

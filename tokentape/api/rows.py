@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from tokentape.api import schemas
 from tokentape.api.parameters import BAD_CURSOR, MAX_PAGE_BYTES, Page, decode_cursor, encode_cursor
-from tokentape.api.responses import invalid
+from tokentape.api.responses import Uncopied, invalid
 from tokentape.capture_store.queries import Position
 from tokentape.formats.registry import ARROW, Format, FormatOptions, Shaper
 from tokentape.formats.selection import Caveat, FormatError, Include, LeftOut, TrajectoryData, named
@@ -70,7 +70,7 @@ class ArrowPage(Page):
 
     def response(self, next_cursor: str | None, *, has_more: bool, **more: Any) -> Response:
         rest = {"next_cursor": next_cursor, "has_more": has_more} | more
-        return Response(self._arrow.write_page(self._columns, self._rows, rest), media_type=ARROW)
+        return Uncopied(self._arrow.write_page(self._columns, self._rows, rest), media_type=ARROW)
 
 
 def page_of_rows(
