@@ -1,9 +1,8 @@
 import pytest
 import sqlalchemy as sa
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
+from tests.support.schemas import schema_changes
 from tokentape.capture_store import schema
 from tokentape.capture_store.database import Database, StoreError
 from tokentape.migrations.runner import config
@@ -11,9 +10,8 @@ from tokentape.migrations.runner import config
 pytestmark = pytest.mark.migrates
 
 
-def test_the_migrations_build_the_schema_that_the_code_uses(database):
-    with database.reading() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
+def test_the_migrations_build_the_schema_that_the_code_uses(db_url):
+    assert schema_changes(db_url) == []
     assert ScriptDirectory.from_config(config()).get_current_head() == schema.REVISION
 
 

@@ -2,14 +2,12 @@
 
 import json
 import tarfile
-from contextlib import closing
 from dataclasses import fields
 
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 
 from tests.support.exports import command, index_of, rows_of
+from tests.support.schemas import schema_changes
 from tests.support.toy import user
 from tests.support.toy_engine import text_of
 from tests.versions import stores
@@ -17,8 +15,6 @@ from tests.versions.make import FORMAT, RELEASES
 from tests.versions.stores import CURSOR, UNNAMED, contents, trained
 from tests.versions.traffic import PRESERVED, THOUGHT, Session, toy_engine
 from tokentape import Exchange, Generation
-from tokentape.capture_store import schema
-from tokentape.capture_store.database import Database
 from tokentape.capture_store.encoding import codec
 from tokentape.capture_store.encoding.sections import pack, unpack
 from tokentape.capture_store.ingest import journal
@@ -38,11 +34,6 @@ def reduced(value, like):
     if isinstance(value, list) and isinstance(like, list) and len(value) == len(like):
         return list(map(reduced, value, like))
     return value
-
-
-def schema_changes(db):
-    with closing(Database(db)) as database, database.reading() as connection:
-        return compare_metadata(MigrationContext.configure(connection), schema.metadata)
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])

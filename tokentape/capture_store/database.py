@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection, exc
 
 from tokentape.capture_store import schema
+from tokentape.capture_store.encoding.sections import decompress
 from tokentape.capture_store.locks import Mode, locked
 from tokentape.capture_store.reserve import Reserve, free_bytes
 from tokentape.model import clock
@@ -362,6 +363,7 @@ def _create_engine(place: str | Path) -> sa.Engine:
 
 
 def _set_up_sqlite(connection: Any, path: Path) -> None:
+    connection.create_function("decompress", 1, decompress)  # For the trigger on `passages`.
     for setting in _SQLITE_SETTINGS:
         connection.execute(f"PRAGMA {setting}")
     if connection.execute("PRAGMA journal_mode").fetchone() != ("wal",):

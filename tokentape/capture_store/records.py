@@ -207,6 +207,7 @@ def _replace(write: Write, current: sa.Row[Any], rows: list[RecordRow]) -> dict[
     """Put these records in place of the stored ones. Return what changes in the trajectory."""
     connection, key = write.connection, current.id
     values = {"record_count": len(rows), "built_revision": current.exchanges_revision}
+    values["token_count"] = sum(row["token_count"] for row in rows)
     if differ := _stored_layouts(connection, key) != [row["layout"] for row in rows]:
         replace_records(write, [key], (row | {"trajectory_id": key} for row in rows))
     # Whoever got other records under this revision, or went on without any, must hear of these.

@@ -15,9 +15,13 @@ from sqlalchemy import (
     Table,
     Text,
 )
+from sqlalchemy.types import UserDefinedType
 
-REVISION = "0003"
+REVISION = "0004"
 """The newest Alembic revision. Naming it here spares most starts the import of Alembic."""
+
+OWN_INDEXES = ("passage_index", "trajectories_to_index")
+"""A full-text and a partial index. Only the migrations have them, in each database's terms."""
 
 metadata = MetaData()
 
@@ -28,6 +32,15 @@ def _required(name: str, kind: Any, **options: Any) -> Column[Any]:
 
 def _owner(name: str, target: str, **options: Any) -> Column[str]:
     return Column(name, Text, ForeignKey(target, ondelete="CASCADE"), nullable=False, **options)
+
+
+class _TsVector(UserDefinedType[str]):
+    """SQLAlchemy's own would have every process import the PostgreSQL dialect."""
+
+    cache_ok = True
+
+    def get_col_spec(self, **_: Any) -> str:
+        return "TSVECTOR"
 
 
 # One row. Every write begins by raising it, so writers take turns and commit in revision order.
@@ -67,6 +80,10 @@ trajectories = Table(
     # Those that sampled its records, each with a time, for choosing batches without reading calls.
     Column("weight_versions", LargeBinary),
     Column("truncated", Boolean),
+    # The revision of the exchanges that its passages and generations were made of.
+    _required("indexed_revision", BigInteger, server_default="0"),
+    # Of all its records.
+    _required("token_count", BigInteger, server_default="0"),
     Index("trajectories_by_name", "name"),
     Index("trajectories_by_creation", "created_at", "id"),
     Index("trajectories_by_revision", "revision", "id"),
@@ -81,6 +98,16 @@ trajectory_tags = Table(
     metadata,
     Column("tag", BigInteger, primary_key=True, autoincrement=False),
     _owner("trajectory_id", "trajectories.id", primary_key=True, index=True),
+)
+
+trajectory_metrics = Table(
+    "trajectory_metrics",
+    metadata,
+    _owner("trajectory_id", "trajectories.id", primary_key=True),
+    # A digest of its name.
+    Column("tag", BigInteger, primary_key=True, autoincrement=False),
+    _required("value", Double),
+    sqlite_with_rowid=False,
 )
 
 trajectory_aliases = Table(
@@ -173,6 +200,44 @@ records = Table(
     Column("attribution_failure", Text),
     # Patches against the record before it.
     _required("layout", LargeBinary),
+)
+
+# What SQL cannot read from an exchange's body. The rows are written with the search index.
+generations = Table(
+    "generations",
+    metadata,
+    _owner("exchange_id", "exchanges.id", primary_key=True),
+    Column("ordinal", Integer, primary_key=True, autoincrement=False),
+    Column("prompt_tokens", Integer),
+    Column("completion_tokens", Integer),
+    Column("finish_reason", Text),
+    Column("first_byte_at", BigInteger),
+    sqlite_with_rowid=False,
+)
+
+# A stretch of a trajectory's text, as search terms.
+passages = Table(
+    "passages",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    _owner("trajectory_id", "trajectories.id", index=True),
+    _required("digest", BigInteger),
+    # On SQLite each term once, compressed: what a trigger needs to take it out of the index.
+    _required("terms", _TsVector().with_variant(LargeBinary, "sqlite")),
+)
+
+images = Table(
+    "images",
+    metadata,
+    Column("sha256", LargeBinary, primary_key=True),
+    _required("data", LargeBinary),
+)
+
+image_uses = Table(
+    "image_uses",
+    metadata,
+    _owner("trajectory_id", "trajectories.id", primary_key=True),
+    Column("sha256", LargeBinary, ForeignKey("images.sha256"), primary_key=True, index=True),
 )
 
 # A group has a row once it is given a size or a deadline. Here and below, no run is "".

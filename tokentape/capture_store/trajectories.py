@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from tokentape.capture_store.schema import (
     tombstones,
     trajectories,
     trajectory_aliases,
+    trajectory_metrics,
     trajectory_tags,
 )
 from tokentape.capture_store.tallies import note_departures, replace_records
@@ -122,6 +124,8 @@ def restart(write: Write, key: str, reason: str) -> str:
     connection.execute(moved.values(trajectory_id=aside))
     replace_records(write, [key])
     _change(write, key, reward=None, metrics=None, finished=False, has_gap=False, **changed)
+    _index_metrics(write, aside, row.metrics)
+    _index_metrics(write, key, None)
     return aside
 
 
@@ -179,7 +183,21 @@ def _set_labels(
         if tags := {tag_of(*item) for item in load_labels(changed["metadata"]).items()}:
             rows = [{"tag": tag, "trajectory_id": key} for tag in tags]
             connection.execute(trajectory_tags.insert(), rows)
+    if "metrics" in changed:
+        _index_metrics(write, key, changed["metrics"])
     return key
+
+
+def _index_metrics(write: Write, key: str, stored: bytes | None) -> None:
+    most = sys.float_info.max  # An integer can be larger.
+    rows = [
+        {"trajectory_id": key, "tag": metric_tag(name), "value": float(max(-most, min(n, most)))}
+        for name, n in load_labels(stored).items()
+        if isinstance(n, int | float)
+    ]
+    write.connection.execute(trajectory_metrics.delete().filter_by(trajectory_id=key))
+    if rows:
+        write.connection.execute(trajectory_metrics.insert(), rows)
 
 
 def _is_ready(row: Mapping[str, Any]) -> bool:
@@ -273,6 +291,10 @@ def tag_of(key: str, value: Any) -> int:
     text = value if isinstance(value, str) else jsonio.dumps_strict(value).decode()
     digest = hashlib.blake2b(jsonio.text_bytes(f"{len(key)}:{key}{text}"), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
+
+
+def metric_tag(name: str) -> int:
+    return tag_of(name, "")
 
 
 def checked_json(name: str, labels: JsonObject) -> bytes:
