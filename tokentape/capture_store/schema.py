@@ -330,3 +330,15 @@ export_marks = Table(
     Column("advantage", Double),
     sqlite_with_rowid=False,
 )
+
+# What a cursor knows of all that it has written, also once the trajectories are pruned.
+export_notes = Table(
+    "export_notes",
+    metadata,
+    Column("cursor_name", Text, primary_key=True),
+    Column("pending", Boolean, primary_key=True),
+    Column("name", Text, primary_key=True),
+    # Null in a pending note that removes one.
+    Column("value", Text),
+    sqlite_with_rowid=False,
+)

@@ -24,6 +24,7 @@ def upgrade() -> None:
     _add_lengths()
     _add_metrics()
     _add_images()
+    _add_export_notes()
 
 
 def _add_search() -> None:
@@ -122,3 +123,14 @@ def _add_images() -> None:
         sa.Column("sha256", sa.LargeBinary(), sa.ForeignKey("images.sha256"), primary_key=True),
     )
     op.create_index("ix_image_uses_sha256", "image_uses", ["sha256"])
+
+
+def _add_export_notes() -> None:
+    op.create_table(
+        "export_notes",
+        sa.Column("cursor_name", sa.Text(), primary_key=True),
+        sa.Column("pending", sa.Boolean(), primary_key=True),
+        sa.Column("name", sa.Text(), primary_key=True),
+        sa.Column("value", sa.Text(), nullable=True),
+        sqlite_with_rowid=False,
+    )
