@@ -12,6 +12,13 @@ from tests.support import ROOT
 FOLDER = ROOT / "lab"
 HOME = Path(os.environ.get("LAB_HOME") or "~/.cache/tokentape-lab").expanduser()
 
+_OTHERS = {
+    "smollm2": "vllm --model smollm2 --port 18101",
+    "smolvlm": "vllm --model smolvlm --port 18106 -- --enable-scale-out",
+    "vllm-vl": "vllm --model tiny-qwen3-vl --port 18107 -- --enable-scale-out",
+    "sglang-vl": "sglang --model tiny-qwen3-vl --port 18119",
+}
+
 WEATHER = {
     "type": "function",
     "function": {
@@ -29,16 +36,15 @@ def lab(*arguments):
 
 
 def engine_url(name):
-    """Start a server of lab/README.md, or `smollm2` (on vLLM), unless it is up. Return its URL."""
-    if name == "smollm2":
-        return lab("up", "vllm", "--model", "smollm2", "--port", "18101")
-    return lab("up", name)
+    """Start a server of lab/README.md, or one of `_OTHERS`, unless it is up. Return its URL."""
+    return lab("up", *_OTHERS.get(name, name).split())
 
 
 def forward_pass(model, sequences, *update):
     """Score each token of each sequence with transformers, under the tokens before it.
 
     `model` is a name or a folder. `update` is a second folder, and how many tokens stay cached.
+    A sequence is a list of ids, or a dict of `token_ids`, `images` (base64) and `processor`.
     """
     python = HOME / "venvs" / "vllm" / "bin" / "python"
     command = [python, FOLDER / "forward_pass.py", HOME / "models" / model, *map(str, update)]
