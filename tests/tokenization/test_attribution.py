@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from tests.support.draws import A, B, draw, trained_ids
+from tests.support.pictures import image_part, png
+from tests.support.toy import user
 from tests.support.toy_tokenizer import TEMPLATE, a, b, backend, chat, chat_model, prompt_ids
 from tokentape import TokenFlag
 from tokentape.model.exchange import Protocol, Status
@@ -173,7 +175,7 @@ def test_a_prefilled_answer_and_its_continuation_are_one_turn():
     assert record.spans[-1].start == 3
 
 
-IMAGE = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}
+IMAGE = {"messages": [*chat("q", "xy")["messages"], user([image_part(png(1))])]}
 BRANCHING = TEMPLATE.replace("{{ m.content }}", "{{ 'r' if m.content == 'r' else m.content }}")
 
 

@@ -162,6 +162,19 @@ class SplitReason(BaseModel):
     advice: str
 
 
+class RecordImage(BaseModel):
+    sha256: str | None
+    media_type: str | None
+    start: int | None = Field(description="Null unless its range is proved.")
+    end: int | None
+    message_index: int | None
+    url: str | None = Field(description="The address by which it was sent.")
+    settings: JsonObject
+    processor_kwargs: JsonObject
+    background: list[int] | None
+    image: str | None = Field(None, description="A data URL, with `include=images`.")
+
+
 class Record(BaseModel):
     id: str
     revision: int
@@ -182,6 +195,7 @@ class Record(BaseModel):
     content_attribution_complete: bool
     attribution_failure: str | None
     spans: list[Span]
+    images: list[RecordImage]
     edited: bool
     top_token_ids: list[list[int]] | None
     top_logprobs: list[list[float | None]] | None

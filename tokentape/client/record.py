@@ -14,9 +14,11 @@ from tokentape.model.arrays import shared_prefix_length
 from tokentape.model.exchange import ARRAY_TYPES
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.record import (
+    IMAGE_FIELDS,
     RECORD_GENERATION_FIELDS,
     SPAN_FIELDS,
     RecordGeneration,
+    RecordImage,
     Span,
     SpanKind,
     TokenFlag,
@@ -65,6 +67,8 @@ class Record(record.Record):
             values["generations"] = [RecordGeneration(**item) for item in generations]
             spans: Any = map(SPAN_FIELDS.load, given.get("spans", ()))
             values["spans"] = [Span(**span | {"kind": SpanKind(span["kind"])}) for span in spans]
+            images = map(IMAGE_FIELDS.load, given.get("images", ()))
+            values["images"] = [RecordImage(**image) for image in images]
             if split := given.get("split_reason"):
                 values["split_reason"] = SplitReason.from_json(split)
             values |= {name: given.get(f"trajectory_{name}", {}) for name in _LABELS[1:]}
@@ -88,9 +92,16 @@ def first_occurrence_masks(
         mask = current.mask(where)
         for other, taken in zip(earlier, masks, strict=True):
             if other.model == current.model:
-                shared = shared_prefix_length(other.token_ids, current.token_ids)
+                shared = _shared_length(other, current)
                 mask[:shared] &= 1 - taken[:shared]
         mask[:1] = 0
         masks.append(mask)
         earlier.append(current)
     return masks
+
+
+def _shared_length(one: Record, other: Record) -> int:
+    """Equal ids are the same tokens only up to the first image that differs."""
+    shared = shared_prefix_length(one.token_ids, other.token_ids)
+    pairs = zip(one.images, other.images, strict=False)
+    return min([shared, *(ours.start or 0 for ours, theirs in pairs if ours != theirs)])

@@ -6,6 +6,8 @@ from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects
 from tokentape.model.marked import join
 
 FUNCTION_FIELDS = ("name", "description", "parameters")
+IMAGE_PART = {"type": "image"}
+"""All that either engine shows a template of an image."""
 _FUNCTION_SWITCHES = ("strict", "defer_loading")
 
 
@@ -48,8 +50,18 @@ class Preprocessing:
         """Prepare the message before the generation prompt."""
         return message
 
+    def processor_kwargs(self, settings: JsonObject) -> JsonObject:
+        """Return what the model's processor is told, of the settings that an image came with."""
+        return {}
+
+    def background(self, settings: JsonObject) -> list[int] | None:
+        """Return the colour behind a transparent image, or None if its alpha is dropped."""
+        return None
+
     def _content(self, message: JsonObject, parts: bool) -> JsonObject:
-        keeps = parts and message["role"] != "tool" and isinstance(message["content"], list)
+        content = message["content"]
+        is_list = parts and isinstance(content, list)
+        keeps = is_list and (message["role"] != "tool" or IMAGE_PART in content)
         return {} if keeps else {"content": join(self.separator, texts_of(message))}
 
 
@@ -82,6 +94,10 @@ def dumped_tool(tool: JsonObject, order: tuple[Any, ...]) -> JsonObject:
     return {"type": "function", "function": ordered} | fields_set(tool, "defer_loading")
 
 
-def texts_of(message: JsonObject) -> list[str]:
+def parts_of(message: JsonObject) -> list[JsonObject]:
     content = message.get("content")
-    return [content] if isinstance(content, str) else [part["text"] for part in content or []]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+
+
+def texts_of(message: JsonObject) -> list[str]:
+    return [part["text"] for part in parts_of(message) if "text" in part]

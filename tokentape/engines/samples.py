@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 from tokentape.engines.base import Engine
 from tokentape.engines.native import turns_before
 from tokentape.engines.registry import engine_named
+from tokentape.engines.sampling import IMAGE_SETTINGS
 from tokentape.model.exchange import Exchange, Generation, Protocol
-from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.images import Medium, media_of
+from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects
 from tokentape.protocols.completions import prompts_of
 from tokentape.protocols.responses import convertible
 
@@ -71,6 +73,14 @@ class Sample(NamedTuple):
             return [{"role": "prompt", "content": str(self.raw_prompt)}]
         messages = self.chat_request.get("messages")
         return messages if isinstance(messages, list) else []
+
+    @property
+    def media(self) -> list[Medium]:
+        """What the model read beside the prompt's ids."""
+        if self.is_raw:
+            return []
+        request, settings = self.chat_request, fields_set(self.exchange.sampling, *IMAGE_SETTINGS)
+        return media_of(request.get("messages") or request.get("input"), settings)
 
     @property
     def reply(self) -> JsonObject:

@@ -6,15 +6,19 @@ A live test holds these lists against both engines' request models.
 from tokentape.model.exchange import GRAMMAR, EvidenceProblem
 from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects
 
+IMAGE_SETTINGS = (
+    *("media_io_kwargs", "mm_processor_kwargs", "images_config"),
+    *("max_dynamic_patch", "min_dynamic_patch"),
+)
+"""They change what the model sees of an image."""
 SETTINGS = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "n", "stop", "stop_token_ids"),
     *("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "ignore_eos"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias"),
     *("allowed_token_ids", "bad_words", "thinking_token_budget", "repetition_detection"),
     *("watermark", "watermarking", "vllm_xargs", "custom_params", "stop_regex", "lora_path"),
-    *("sampling_logprobs_mode", "media_io_kwargs", "mm_processor_kwargs", "images_config"),
-    *("video_config", "max_dynamic_patch", "min_dynamic_patch", "use_audio_in_video"),
-    "doc_split_options",
+    *("sampling_logprobs_mode", "video_config", "use_audio_in_video", "doc_split_options"),
+    *IMAGE_SETTINGS,
 )
 """They are recorded as they were sent."""
 PROGRAMS = ("custom_logit_processor",)

@@ -14,6 +14,7 @@ from tokentape.engines.preprocessing import (
     FUNCTION_FIELDS,
     Preprocessing,
     dumped_tool,
+    parts_of,
     texts_of,
     with_calls_as,
     with_reasoning_as,
@@ -37,10 +38,10 @@ class _Preprocessing(Preprocessing):
     always_parses_arguments = True
 
     def message(self, message: JsonObject, parts: bool) -> JsonObject:
-        texts = texts_of(message)
+        content = parts_of(message)
         if message["role"] == "system":
-            texts = _without_billing_header(texts)
-        message = message | {"content": [{"type": "text", "text": text} for text in texts]}
+            content = _without_billing_header(content)
+        message = message | {"content": content}
         spelled = with_reasoning_as(message, "reasoning", "reasoning_content", "thinking")
         spelled = with_calls_as(spelled, ("id", "function", "type"), ("arguments", "name"))
         return spelled | self._content(message, parts)
@@ -50,6 +51,14 @@ class _Preprocessing(Preprocessing):
         if knows_developer or all(message["role"] != "developer" for message in messages):
             return messages
         return _with_one_system_message(messages)
+
+    def processor_kwargs(self, settings: JsonObject) -> JsonObject:
+        return as_object(settings.get("mm_processor_kwargs"))
+
+    def background(self, settings: JsonObject) -> list[int] | None:
+        reading = as_object(as_object(settings.get("media_io_kwargs")).get("image"))
+        colour: list[int] = reading.get("rgba_background_color") or [255, 255, 255]
+        return colour
 
     def tools(self, request: JsonObject) -> list[JsonObject] | None:
         if request.get("tools") is None:
@@ -258,12 +267,14 @@ def _ends_in_call(piece: str, arguments: str) -> bool:
     return bool(piece and closed) and str([*closed.values()][-1]).rstrip().endswith(piece)
 
 
-def _without_billing_header(texts: list[str]) -> list[str]:
-    return [
-        text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text
-        for text in texts
-        if not text.startswith(_BILLING_HEADER) or text.partition("\n")[2]
-    ]
+def _without_billing_header(parts: list[JsonObject]) -> list[JsonObject]:
+    kept = []
+    for part in parts:
+        if not part.get("text", "").startswith(_BILLING_HEADER):
+            kept.append(part)
+        elif rest := part["text"].partition("\n")[2]:
+            kept.append(part | {"text": rest})
+    return kept
 
 
 def _with_one_system_message(messages: list[JsonObject]) -> list[JsonObject]:

@@ -62,6 +62,11 @@ _RECORD = {
     "top_logprobs": [_REALS],
 }
 _TURN = {**_EXTENT, "reward": "float64", "metadata": "json"}
+_IMAGE = {
+    **dict.fromkeys(("sha256", "media_type", "url"), "string"),
+    **dict.fromkeys(("start", "end", "message_index"), "int64"),
+    **dict.fromkeys(("settings", "processor_kwargs", "background"), "json"),
+}
 _TRAINED_RECORD = {**_RECORD, "truncated": "bool", "turn_rewards": [_TURN]}
 _RL_RECORD = {
     **_TRAINED_RECORD,
@@ -103,6 +108,7 @@ class Format(StrEnum):
         "content_attribution_complete": "bool",
         "attribution_failure": "string",
         "spans": [{**_EXTENT, "kind": "string", "message_index": "int64"}],
+        "images": [_IMAGE],
         "edited": "bool",
         "routed_experts": _EXPERTS,
         "sampling_mask": [_IDS],

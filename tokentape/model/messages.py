@@ -2,11 +2,13 @@
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from tokentape.model import jsonio
+from tokentape.model.images import sha256_of
 from tokentape.model.jsonio import JsonObject, as_object, objects
 
 SYSTEM_ROLES = ("system", "developer")
@@ -52,7 +54,7 @@ def message_key(message: JsonObject, strictness: Strictness) -> MessageKey:
 
     Stored hashes are made from these, so what a level ignores must never change.
     """
-    role, text = str(message.get("role", "assistant")), text_of(message)
+    role, text = str(message.get("role", "assistant")), _joined(message, _digested)
     is_verbatim, has_ids = strictness is Strictness.VERBATIM, strictness < Strictness.CONTENT
     reasoning = reasoning_of(message) if strictness < Strictness.ANSWER else ""
     if role == "assistant" and not is_verbatim:
@@ -65,7 +67,7 @@ def message_key(message: JsonObject, strictness: Strictness) -> MessageKey:
     details = [message.get("name"), message.get("tool_call_id")] if has_ids else []
     if is_verbatim:  # Engines put a separator between parts.
         parts = objects(message.get("content"))
-        details += [message.get("refusal"), message.get("thinking"), list(map(_text, parts[1:]))]
+        details += [message.get("refusal"), message.get("thinking"), [*map(_digested, parts[1:])]]
     return MessageKey(role, text, reasoning, calls, repr(details) if any(details) else "")
 
 
@@ -82,8 +84,7 @@ def is_copy(sent: JsonObject, original: JsonObject, strictness: Strictness) -> b
 
 def text_of(message: JsonObject) -> str:
     """Return the content as one string. A part that is not text stands as its JSON."""
-    content = message.get("content")
-    return content if isinstance(content, str) else "".join(map(_text, objects(content)))
+    return _joined(message, _text)
 
 
 def reasoning_of(message: JsonObject) -> str:
@@ -117,6 +118,18 @@ def looks_random(call_id: str) -> bool:
 def continued(prefill: JsonObject, reply: JsonObject) -> JsonObject:
     """Return the one message that a reply makes with the beginning that it was given."""
     return reply | {"content": text_of(prefill) + text_of(reply)}
+
+
+def _joined(message: JsonObject, spell: Callable[[JsonObject], str]) -> str:
+    content = message.get("content")
+    return content if isinstance(content, str) else "".join(map(spell, objects(content)))
+
+
+def _digested(part: JsonObject) -> str:
+    """A tree keeps a key for each copy of a message, and an image is megabytes of text."""
+    if "image_url" not in part:
+        return _text(part)
+    return sha256_of(jsonio.dumps({k: part[k] for k in sorted(part) if k != "cache_control"}))
 
 
 def _text(part: JsonObject) -> str:

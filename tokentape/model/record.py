@@ -21,6 +21,9 @@ RECORD_GENERATION_FIELDS = Fields(
     "start end exchange_id index trained finish_reason evidence_problem sampling weight_versions "
     "logprobs_mode reward metadata"
 )
+IMAGE_FIELDS = Fields(
+    "sha256 media_type start end message_index url settings processor_kwargs background"
+)
 
 
 REPLACED_RETRY = "replaced_retry"
@@ -48,6 +51,7 @@ class SpanKind(StrEnum):
     TEXT = "text"
     TOOL_CALL = "tool_call"
     SCAFFOLD = "scaffold"
+    IMAGE = "image"
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +85,26 @@ class RecordGeneration:
     metadata: JsonObject = field(default_factory=dict)
 
 
+@dataclass(frozen=True, slots=True)
+class RecordImage:
+    """An image that the model saw. The tokens `start:end` stand for it, where that is proved."""
+
+    sha256: str | None
+    """Of its bytes. None if the request did not hold them."""
+    media_type: str | None
+    start: int | None = None
+    end: int | None = None
+    message_index: int | None = None
+    url: str | None = None
+    """The address by which it was sent."""
+    settings: JsonObject = field(default_factory=dict)
+    """Those of the request and of its content part, as they were sent."""
+    processor_kwargs: JsonObject = field(default_factory=dict)
+    """Of those, what the engine passes to the model's processor."""
+    background: list[int] | None = None
+    """The colour that the engine puts behind a transparent image. None if it drops the alpha."""
+
+
 @dataclass(slots=True, eq=False)
 class Record:
     id: str
@@ -112,6 +136,7 @@ class Record:
     metadata: JsonObject = field(default_factory=dict)
     sampling_mask: list[list[int]] | None = field(default=None, kw_only=True)
     """For each SAMPLED token, the ids that it was drawn from. Only if they were captured."""
+    images: list[RecordImage] = field(default_factory=list, kw_only=True)
 
     @property
     def loss_mask(self) -> NDArray[np.uint8]:
@@ -144,6 +169,7 @@ class Record:
             "content_attribution_complete": self.content_attribution_complete,
             "attribution_failure": self.attribution_failure,
             "spans": list(map(SPAN_FIELDS.dump, self.spans)),
+            "images": list(map(IMAGE_FIELDS.dump, self.images)),
             "edited": self.edited,
             "top_token_ids": self.top_token_ids,
             "top_logprobs": self.top_logprobs,

@@ -23,6 +23,8 @@ class SplitKind(StrEnum):
     REPLY_RETOKENIZED = "reply_retokenized"
     PROMPT_RERENDERED = "prompt_rerendered"
     TOKEN_IDS_MISSING = "token_ids_missing"
+    IMAGES_DROPPED = "images_dropped"
+    IMAGES_CHANGED = "images_changed"
 
 
 class Remedy(StrEnum):
@@ -71,6 +73,10 @@ ADVICE = {
     "differently. Use a template whose output only grows.",
     SplitKind.TOKEN_IDS_MISSING: "A call has no ids, so nothing proves that it and its neighbour "
     "are one sequence. Run tokentape doctor.",
+    SplitKind.IMAGES_DROPPED: "The agent dropped earlier images, such as old screenshots. Keep "
+    "them all for one record, or drop them in larger steps for fewer.",
+    SplitKind.IMAGES_CHANGED: "An earlier image or its processor settings changed, so the model "
+    "saw other pixels there. Send each new image in a new message.",
 }
 
 

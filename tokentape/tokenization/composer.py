@@ -15,6 +15,7 @@ import numpy as np
 from tokentape.engines.samples import Sample
 from tokentape.model.arrays import shared_prefix_length
 from tokentape.model.exchange import Generation, Logprobs, TokenIds, are_known
+from tokentape.model.images import media_of
 from tokentape.model.jsonio import JsonObject, text_bytes
 from tokentape.model.messages import text_of
 from tokentape.model.names import new_id
@@ -22,7 +23,7 @@ from tokentape.model.record import Record, TokenFlag
 from tokentape.tokenization.attribution.alignment import Splice
 from tokentape.tokenization.attribution.attributor import moment_of
 from tokentape.tokenization.attribution.labels import TokenLabels
-from tokentape.tokenization.failures import AttributionFailure
+from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.outlines import place, sampled_logprobs
 from tokentape.tokenization.templates.catalog import Tokenizers
 from tokentape.tokenization.templates.chat_model import ChatModel
@@ -48,6 +49,9 @@ def tokenize_messages(
 
     `samples` has the generation behind each assistant message that still is one's reply.
     """
+    if media_of(request.get("messages")):
+        detail = "Only an engine can say which tokens stand for an image."
+        raise AttributionError(AttributionFailure.UNSUPPORTED_CONTENT, detail)
     exchanges = [samples[index].exchange for index in sorted(samples)]
     chat_model = _find(tokenizers, model, list(samples.values()))
     request = tokenizers.applied_to(request) | {"add_generation_prompt": False}

@@ -13,6 +13,7 @@ class AttributionFailure(StrEnum):
     PROMPT_MISMATCH = "prompt_mismatch"
     LABELS_UNPROVED = "labels_unproved"
     AMBIGUOUS_BOUNDARY = "ambiguous_boundary"
+    IMAGES_UNPROVED = "images_unproved"
     EDITED = "edited"
     INTERNAL_ERROR = "internal_error"
 
@@ -26,8 +27,8 @@ ADVICE = {
     "to check the rendering against. Run tokentape doctor.",
     AttributionFailure.RAW_COMPLETIONS: "A Completions prompt has no messages to attribute tokens "
     "to. Use a chat protocol.",
-    AttributionFailure.UNSUPPORTED_CONTENT: "The request holds something with no text form, such "
-    "as an image.",
+    AttributionFailure.UNSUPPORTED_CONTENT: "The request holds something "
+    "that cannot be rendered, such as audio, or an image that no engine has turned into tokens.",
     AttributionFailure.TEMPLATE_ERROR: "The chat template rejected the conversation. Pass the "
     "engine's with --chat-template, then run tokentape rebuild.",
     AttributionFailure.PROMPT_MISMATCH: "The rendered prompt is not the one that the engine "
@@ -37,6 +38,8 @@ ADVICE = {
     "it, in a way that cannot be traced.",
     AttributionFailure.AMBIGUOUS_BOUNDARY: "The chat template does not show where an assistant "
     "turn begins or ends.",
+    AttributionFailure.IMAGES_UNPROVED: "The served ids do not show one expanded placeholder for "
+    "each image. A message may spell the placeholder, or the template may skip an image.",
     AttributionFailure.EDITED: "The history was edited, so no engine has served its prompt.",
     AttributionFailure.INTERNAL_ERROR: "Labelling failed on a fault in Tokentape, which the log "
     "shows. The ids and losses are not affected. Run tokentape rebuild to try again.",

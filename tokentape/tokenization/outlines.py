@@ -14,7 +14,15 @@ from numpy.typing import NDArray
 
 from tokentape.engines.samples import Sample
 from tokentape.model.exchange import Exchange, Experts, Generation, Logprobs, TokenIds, are_known
-from tokentape.model.record import Flags, Record, RecordGeneration, RecordHead, Span, TokenFlag
+from tokentape.model.record import (
+    Flags,
+    Record,
+    RecordGeneration,
+    RecordHead,
+    RecordImage,
+    Span,
+    TokenFlag,
+)
 from tokentape.model.split import SplitReason
 from tokentape.tokenization.histories.tree import History
 
@@ -65,7 +73,7 @@ class Runs(NamedTuple):
 
 _AS_IN_THE_RECORD = (
     *("id", "model", "generations", "purpose", "split_reason", "spans"),
-    *("content_attribution_complete", "attribution_failure", "edited"),
+    *("content_attribution_complete", "attribution_failure", "edited", "images"),
 )
 
 
@@ -84,6 +92,7 @@ class Outline:
     token_ids: TokenIds | None = None
     """Only where the generations do not give them, as with the logprobs."""
     logprobs: Logprobs | None = None
+    images: list[RecordImage] = field(default_factory=list)
 
     @classmethod
     def from_ids(cls, history: History) -> "Outline":

@@ -14,6 +14,7 @@ from tokentape.tokenization.composer import tokenize_messages, tokenize_text
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.histories.splits import Splits
 from tokentape.tokenization.histories.tree import History, Tree, Turn
+from tokentape.tokenization.images import ImageDescriber
 from tokentape.tokenization.outlines import Outline
 from tokentape.tokenization.templates.catalog import Tokenizers
 
@@ -46,11 +47,14 @@ def build_outlines(
     replaced, attributor = tree.replaced_turns(), Attributor(tree, tokenizers)
     built: list[tuple[Sample, Outline]] = []
     record_ids: dict[Turn, str] = {}
+    describer = ImageDescriber()
     for history in reversed(tree.histories):
         exact, outline = history.exact_part, None
         record = None if exact is history else _composed(history, tokenizers)
         if record is None and exact is not None:
             outline = Outline.from_ids(exact)
+            if exact.turns[-1].media:
+                outline.images = describer.describe(exact.turns[-1].sample)
             if wanted is None or history.id in wanted:
                 _attribute(outline, exact, attributor)
             is_mismatch = outline.attribution_failure == AttributionFailure.PROMPT_MISMATCH
@@ -66,7 +70,7 @@ def build_outlines(
         )
         record_ids |= dict.fromkeys(turns, outline.id)
         built.append((turns[0].sample, outline))
-    splits = Splits(tree, record_ids)
+    splits = Splits(tree, record_ids, {outline.id: outline.images for _, outline in built})
     for first_own, outline in built:
         outline.split_reason = splits.reason(first_own)
     return [outline for _, outline in reversed(built)]

@@ -12,7 +12,15 @@ from tokentape.engines.samples import Sample
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
 from tokentape.model.fields import Fields
-from tokentape.model.record import Record, RecordGeneration, RecordHead, Span, SpanKind
+from tokentape.model.record import (
+    IMAGE_FIELDS,
+    Record,
+    RecordGeneration,
+    RecordHead,
+    RecordImage,
+    Span,
+    SpanKind,
+)
 from tokentape.model.split import Remedy, SplitKind, SplitReason
 from tokentape.tokenization.outlines import Outline, Runs, place
 
@@ -35,6 +43,8 @@ def encode_outlines(outlines: Iterable[Outline]) -> Iterator[Sections]:
         if split := outline.split_reason:
             head["split_reason"] = [split.kind, split.token, split.record_id]
             optional |= {"remedy": split.remedy.encode()} if split.remedy else {}
+        if outline.images:
+            optional["images"] = jsonio.dumps(list(map(IMAGE_FIELDS.dump, outline.images)))
         runs = np.stack([outline.runs.values, outline.runs.sizes], axis=1)
         placed = [(g.exchange_id, g.index, g.start, g.end, g.trained) for g in outline.generations]
         yield {
@@ -61,6 +71,10 @@ def decode_record(sections: Sections, exchanges: Mapping[str, Exchange]) -> Reco
         spans=[
             Span(start=start, end=end, kind=SpanKind(kind), exchange_id=key, message_index=index)
             for start, end, kind, key, index, *_ in jsonio.loads(sections["spans"])
+        ],
+        images=[
+            RecordImage(**IMAGE_FIELDS.load(image))
+            for image in jsonio.loads(sections.get("images", b"[]"))
         ],
     ).assemble(exchanges)
 

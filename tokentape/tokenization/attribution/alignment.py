@@ -1,7 +1,8 @@
 """Proving that a rendering is the prompt that an engine served, id for id.
 
-One thing may differ: where an assistant turn stands, the prompt may hold what was sampled there,
-under exactly the ids before it, although the template would have spelled it otherwise.
+Each image's placeholder is expanded. Beside that, one thing may differ: where an assistant turn
+stands, the prompt may hold what was sampled there, under exactly the ids before it, although the
+template would have spelled it otherwise.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from tokentape.model.record import SpanKind
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.histories.tree import Turn
 from tokentape.tokenization.templates.encoder import Encoder
+from tokentape.tokenization.templates.placeholders import Placeholders, Range
 from tokentape.tokenization.templates.turns import AssistantTurn
 from tokentape.tokenization.templates.vocabulary import Tokens
 
@@ -45,13 +47,15 @@ class Alignment(NamedTuple):
     splices: list[Splice]
     openings: dict[int, Opening]
     """By message. Only those whose ids are all scaffold."""
+    images: list[Range]
 
 
 def align(encoder: Encoder, prompt: TokenIds, sampled_at: SampledAt) -> Alignment:
     """Fill the encoder with the prompt's ids, or raise AttributionError."""
     splices, openings = [], {}
+    expected = _Expected(encoder, prompt)
     for turn in encoder.rendering.turns:
-        _expect(encoder, prompt, encoder.peek_whole(turn.header_end))
+        expected.add(encoder.peek_whole(turn.header_end))
         opening = encoder.opening(turn)
         if not encoder.has_body_before(turn.header_end):
             openings[turn.message] = Opening(encoder.length, opening)
@@ -63,13 +67,13 @@ def align(encoder: Encoder, prompt: TokenIds, sampled_at: SampledAt) -> Alignmen
             if not _holds(prompt, encoder.length, rendered.ids):
                 splice = _splice_reasoning(encoder, prompt, turn, start, candidates)
             if splice is None:
-                _expect(encoder, prompt, rendered)
+                expected.add(rendered)
         if splice is not None:
             splices.append(splice)
-    _expect(encoder, prompt, encoder.peek(len(encoder.rendering.text)))
+    expected.add(encoder.peek(len(encoder.rendering.text)))
     if encoder.length != len(prompt):
         _mismatch(encoder.length)
-    return Alignment(splices, openings)
+    return Alignment(splices, openings, expected.images)
 
 
 def _splice_whole(
@@ -123,10 +127,28 @@ def _holds(prompt: TokenIds, at: int, ids: TokenIds) -> bool:
     return np.array_equal(prompt[at : at + len(ids)], ids)
 
 
-def _expect(encoder: Encoder, prompt: TokenIds, tokens: Tokens) -> None:
-    if not _holds(prompt, encoder.length, tokens.ids):
-        _mismatch(encoder.length + shared_prefix_length(prompt[encoder.length :], tokens.ids))
-    encoder.add(tokens)
+class _Expected:
+    """Adds rendered tokens to the encoder, if the prompt goes on with them."""
+
+    def __init__(self, encoder: Encoder, prompt: TokenIds) -> None:
+        self.images: list[Range] = []
+        self._encoder, self._prompt = encoder, prompt
+        self._placeholders = None
+        if encoder.rendering.image_tags:
+            self._placeholders = Placeholders(encoder.rendering, encoder.vocabulary, prompt)
+
+    def add(self, tokens: Tokens) -> None:
+        at = self._encoder.length
+        served = self._prompt[at:]
+        if self._placeholders and (ranges := self._placeholders.ranges(tokens.ids, served)):
+            # An image's tokens all hold the characters of its placeholder.
+            sizes = np.ones(len(tokens.ids), np.int64)
+            sizes[tokens.ids == self._placeholders.id] = [end - start for start, end in ranges]
+            tokens = Tokens(served[: sizes.sum()], *(edge.repeat(sizes) for edge in tokens[1:]))
+            self.images += [(at + start, at + end) for start, end in ranges]
+        elif not _holds(served, 0, tokens.ids):
+            _mismatch(at + shared_prefix_length(served, tokens.ids))
+        self._encoder.add(tokens)
 
 
 def _mismatch(position: int) -> NoReturn:

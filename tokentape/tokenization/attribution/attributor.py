@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -17,13 +17,13 @@ from tokentape.model.arrays import starts_with
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.messages import PROMPT_FIELDS
-from tokentape.model.record import SpanKind
+from tokentape.model.record import RecordImage, SpanKind
 from tokentape.tokenization.attribution.alignment import Alignment, Opening, Splice, align
 from tokentape.tokenization.attribution.labels import TokenLabels
 from tokentape.tokenization.attribution.stitching import anchors_of, stitch
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.histories.nodes import Node
-from tokentape.tokenization.histories.tree import History, Tree, Turn, tools_of
+from tokentape.tokenization.histories.tree import History, Tree, Turn, media_before, tools_of
 from tokentape.tokenization.outlines import Outline, Runs
 from tokentape.tokenization.templates.catalog import Tokenizers
 from tokentape.tokenization.templates.chat_model import ChatModel
@@ -76,6 +76,7 @@ class Proof:
             and call.history.turns[:-1]
             == [t for t in proved.history.turns if len(t.prompt) < start]
             and all(call.request.get(name) == proved.request.get(name) for name in PROMPT_FIELDS)
+            and last.media == media_before(proved.history.turns[-1], last)
             and last.sample.messages == proved.request["messages"][:message]
         )
         if not is_covered:
@@ -91,6 +92,8 @@ class Proof:
         if spans and spans[-1].kind is tail[0].kind is SpanKind.SCAFFOLD:
             tail[0] = replace(tail[0], start=spans.pop().start)
         outline.spans = spans + tail
+        ranges = [(image.start, image.end) for image in self.outline.images]
+        outline.images = _placed(outline.images, ranges)
         return True
 
 
@@ -152,7 +155,9 @@ class Attributor:
     def _label(self, outline: Outline, call: ProvedCall) -> Proof:
         model, request, history, reply, tools_source = call
         last = history.turns[-1]
-        encoder, (splices, openings) = self._prove(model, request, history)
+        encoder, (splices, openings, ranges) = self._prove(model, request, history)
+        if len(ranges) != len(outline.images):
+            raise AttributionError(AttributionFailure.IMAGES_UNPROVED)
         encoder.splice(last.output, encoder.cursor)
         spliced = {splice.sample for splice in splices}
         splices += [
@@ -171,6 +176,8 @@ class Attributor:
         }
         replies |= {at: splice.sample for at, splice in by_message.items() if splice.is_whole}
         labels = TokenLabels(encoder, splices, replies)
+        for (start, end), medium in zip(ranges, last.media, strict=True):
+            labels.add_image(start, end, medium.message)
         labels.check()
         for at, node in enumerate(nodes):
             if node.is_edit and at in replies and at not in by_message:
@@ -187,6 +194,7 @@ class Attributor:
 
         outline.runs = Runs.of_flags(outline.runs.flags() | labels.flags(with_content=True))
         outline.spans = labels.spans(source_of)
+        outline.images = _placed(outline.images, ranges)
         return Proof(call, outline, openings, nodes, encoder.rendering.terminators)
 
     def _tools_source(self, reply: Node) -> str:
@@ -276,6 +284,13 @@ class Attributor:
             and turn.exchange.started_at <= last.exchange.started_at
             and starts_with(last.prompt, turn.prompt)
         ]
+
+
+def _placed(
+    images: list[RecordImage], ranges: Sequence[tuple[int | None, int | None]]
+) -> list[RecordImage]:
+    pairs = zip(images, ranges[: len(images)], strict=True)
+    return [replace(image, start=start, end=end) for image, (start, end) in pairs]
 
 
 def _messages_up_to(reply: Node) -> list[Node]:

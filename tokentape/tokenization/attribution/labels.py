@@ -16,9 +16,9 @@ from tokentape.tokenization.templates.turns import AssistantTurn
 from tokentape.tokenization.templates.vocabulary import Positions
 
 # Where a token holds characters of two kinds, the later one here wins.
-_KINDS = [SpanKind.SCAFFOLD, SpanKind.TOOL_SCHEMA, SpanKind.SYSTEM, SpanKind.USER]
+_KINDS = [SpanKind.SCAFFOLD, SpanKind.TOOL_SCHEMA, SpanKind.IMAGE, SpanKind.SYSTEM, SpanKind.USER]
 _KINDS += [SpanKind.TOOL_RESULT, SpanKind.REASONING, SpanKind.TEXT, SpanKind.TOOL_CALL]
-_SCAFFOLD, _SCHEMA, _FIRST_CONTENT, _, _, _REASONING, _TEXT, _CALL = range(len(_KINDS))
+_SCAFFOLD, _SCHEMA, _IMAGE, _FIRST_CONTENT, _, _, _REASONING, _TEXT, _CALL = range(len(_KINDS))
 _NO_MESSAGE = -1
 _REPLY = (TokenFlag.ASSISTANT | TokenFlag.OUTPUT).value
 
@@ -40,6 +40,7 @@ class TokenLabels:
         self._kinds = np.zeros(encoder.length, np.uint8)
         self._messages = np.full(encoder.length, _NO_MESSAGE, np.int32)
         self._flags = np.zeros(encoder.length, np.uint8)
+        self._image_starts: list[int] = []
         self._label_bodies()
         spliced = {splice.message: splice for splice in splices}
         for splice in splices:
@@ -50,6 +51,10 @@ class TokenLabels:
             self._label_turn(splice.start, splice.end, splice.message)
             self._flags[splice.start : splice.end] |= _REPLY
         self._flags[self._kinds >= _REASONING] |= TokenFlag.ASSISTANT.value
+
+    def add_image(self, start: int, end: int, message: int) -> None:
+        self._kinds[start:end], self._messages[start:end] = _IMAGE, message
+        self._image_starts.append(start)
 
     def disown_reasoning(self, message: int) -> None:
         """Take note that the caller wrote the reasoning of a reply."""
@@ -93,6 +98,7 @@ class TokenLabels:
         changes = np.diff(self._kinds.astype(np.int32), prepend=-1) | np.diff(
             self._messages, prepend=_NO_MESSAGE
         )
+        changes[self._image_starts] = 1
         starts = np.flatnonzero(changes).tolist()
         spans = []
         for start, end in zip(starts, [*starts[1:], len(self._kinds)], strict=True):

@@ -3,14 +3,14 @@
 Ids give the place. The messages give the cause, which is advice and never affects a token.
 """
 
-from collections.abc import Sequence
 from itertools import accumulate
 
 from tokentape.engines.continuation import holds_media, is_finished, takes_ids
 from tokentape.engines.samples import Sample
 from tokentape.model.arrays import shared_prefix_length
 from tokentape.model.exchange import PRESERVE_NOTE
-from tokentape.model.jsonio import JsonObject, as_object
+from tokentape.model.images import Medium
+from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import (
     SYSTEM_ROLES,
     Strictness,
@@ -21,18 +21,25 @@ from tokentape.model.messages import (
     reasoning_in,
     text_of,
 )
+from tokentape.model.record import RecordImage
 from tokentape.model.split import Remedy, SplitKind, SplitReason
 from tokentape.tokenization.histories.nodes import Node, fork
-from tokentape.tokenization.histories.tree import Tree, Turn, template_of, tools_of
+from tokentape.tokenization.histories.tree import Tree, Turn, media_before, template_of, tools_of
 from tokentape.tokenization.templates.patches import preserves
 
 _Cause = tuple[SplitKind, Remedy | None]
 
 
 class Splits:
-    """Takes each turn, with the ids that it has in its record, and that record's id."""
+    """Takes each turn, with the ids that it has in its record, and that record's id.
 
-    def __init__(self, tree: Tree, record_ids: dict[Turn, str]) -> None:
+    `images` has each record's, by its id.
+    """
+
+    def __init__(
+        self, tree: Tree, record_ids: dict[Turn, str], images: dict[str, list[RecordImage]]
+    ) -> None:
+        self._images = images
         self._tree = tree
         self._record_ids = record_ids
         by_sample = {turn.sample: turn for turn in record_ids}
@@ -44,7 +51,7 @@ class Splits:
     def reason(self, first_own: Sample) -> SplitReason | None:
         if not (position := self._positions[first_own]):
             return None
-        closest, token = _closest(self._turns, position, self._longest)
+        closest, token = self._closest(position)
         kind, remedy = self._cause(closest, self._turns[position], token)
         return SplitReason(kind, token, self._record_ids[closest], remedy)
 
@@ -53,7 +60,7 @@ class Splits:
             return SplitKind.MODEL_CHANGED, None
         if closest.exchange is turn.exchange and not turn.sample.is_chained:
             return SplitKind.CHOICE, None
-        if len(closest.prompt) == len(turn.prompt) <= token:
+        if len(closest.prompt) == len(turn.prompt) <= token and closest.media == turn.media:
             return SplitKind.RETRY, None
         if closest.sample.is_raw or turn.sample.is_raw:
             return _raw_cause(closest, turn, token), None
@@ -63,7 +70,7 @@ class Splits:
         before = self._turns[self._positions[previous]] if previous in self._positions else closest
         if before.exchange.model != turn.exchange.model:
             before = closest
-        parted = token if before is closest else _shared_length(before, turn)
+        parted = token if before is closest else self._shared_length(before, turn)
         has_sibling = (
             node.last_reply and self._tree.nodes[closest.sample].last_reply is node.last_reply
         )
@@ -89,6 +96,8 @@ class Splits:
             return SplitKind.SYSTEM_CHANGED if same_tools else SplitKind.TOOLS_CHANGED, None
         if template_of(old) != template_of(new):
             return SplitKind.TEMPLATE_CHANGED, None
+        if of_images := _images_cause(before, turn, theirs, holds_a_reply=bool(node.last_reply)):
+            return of_images, None
         if ours is None or theirs is None:  # The messages only grew.
             echo = as_object(new.messages[old.message_index])
             kind, sent = _grown_cause(before, echo, token), new.messages[: old.message_index]
@@ -151,29 +160,66 @@ class Splits:
         self._plain.update(unseen)
         return True
 
+    def _closest(self, position: int) -> tuple[Turn, int]:
+        """Return the latest of the earlier turns that share the most with one, and how much."""
+        turns = self._turns
+        turn, best, most = turns[position], turns[position - 1], -1
+        for at in reversed(range(position)):
+            if self._longest[at] <= most:
+                break
+            other = turns[at]
+            is_rival = other.length > most and other.exchange.model == turn.exchange.model
+            if is_rival and (shared := self._shared_length(other, turn)) > most:
+                best, most = other, shared
+        return best, max(most, 0)
 
-def _closest(turns: Sequence[Turn], position: int, longest: Sequence[int]) -> tuple[Turn, int]:
-    """Return the latest of the earlier turns that share the most ids with one, and how many.
+    def _shared_length(self, earlier: Turn, turn: Turn) -> int:
+        """Return how many tokens two turns share, with the same images behind them."""
+        shared = _shared_ids(earlier, turn)
+        pairs = enumerate(zip(earlier.media, turn.media, strict=False))
+        if (first := next((at for at, (one, other) in pairs if one != other), None)) is None:
+            return shared
+        images = self._images[self._record_ids[turn]][first:]
+        if images and images[0].start is not None:
+            return min(shared, images[0].start)
+        before = turn.parent  # Without its range, it is only known to follow this turn.
+        while before and len(before.media) > first:
+            before = before.parent
+        return min(shared, before.length if before else 0)
 
-    `longest` has the greatest length up to each position.
-    """
-    turn, best, most = turns[position], turns[position - 1], -1
-    for at in reversed(range(position)):
-        if longest[at] <= most:
-            break
-        other = turns[at]
-        is_rival = other.length > most and other.exchange.model == turn.exchange.model
-        if is_rival and (shared := _shared_length(other, turn)) > most:
-            best, most = other, shared
-    return best, max(most, 0)
 
-
-def _shared_length(earlier: Turn, turn: Turn) -> int:
+def _shared_ids(earlier: Turn, turn: Turn) -> int:
     shared = shared_prefix_length(earlier.prompt, turn.prompt)
     if shared < len(earlier.prompt):
         return shared
     rest = turn.output if shared == len(turn.prompt) else turn.prompt[shared:]
     return shared + shared_prefix_length(earlier.output, rest)
+
+
+def _images_cause(
+    before: Turn, turn: Turn, lost: Node | None, *, holds_a_reply: bool
+) -> SplitKind | None:
+    """`lost` is the first of the earlier turn's messages that the later one lacks."""
+    old, new = before.media, media_before(turn, before)
+    if lost is None:
+        return SplitKind.IMAGES_CHANGED if old != new else None
+    own = [medium for medium in old if medium.message == lost.depth]
+    now = [medium for medium in new if medium.message == lost.depth]
+    if own == now or not (holds_a_reply or _words(before.sample) == _words(turn.sample)):
+        return None
+    if len(now) < len(own) or not _sources(now).isdisjoint(_sources(old) - _sources(own)):
+        return SplitKind.IMAGES_DROPPED
+    return SplitKind.IMAGES_CHANGED if own else None
+
+
+def _sources(media: list[Medium]) -> set[str | None]:
+    return {medium.url for medium in media}
+
+
+def _words(sample: Sample) -> list[object]:
+    """Return the text of what was asked first, without its images."""
+    task = next((m for m in map(as_object, sample.messages) if m.get("role") == "user"), {})
+    return [part["text"] for part in objects(task.get("content")) if "text" in part]
 
 
 def _raw_cause(before: Turn, turn: Turn, token: int) -> SplitKind:

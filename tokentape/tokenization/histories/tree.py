@@ -16,6 +16,7 @@ from tokentape.engines.samples import Sample, samples_of
 from tokentape.model import jsonio
 from tokentape.model.arrays import starts_with
 from tokentape.model.exchange import NO_IDS, Exchange, Status, TokenIds
+from tokentape.model.images import Medium
 from tokentape.model.jsonio import as_object
 from tokentape.model.messages import TEMPLATE_FIELDS, Strictness, message_key, text_of
 from tokentape.model.record import RecordGeneration
@@ -34,6 +35,7 @@ class Turn:
     parent: "Turn | None" = None
     """The turn that it extends."""
     is_continued: bool = False
+    media: list[Medium] = field(default_factory=list)
 
     @property
     def exchange(self) -> Exchange:
@@ -167,15 +169,24 @@ class Tree:
 def extends(turn: Turn, earlier: Turn) -> bool:
     """Whether `turn` was sampled with all of `earlier` as its context.
 
-    Only ids count: equal text can tokenize differently, and training on the other spelling would
-    be off-policy.
+    Ids count, and not text: that can tokenize differently, and training on the other spelling
+    would be off-policy. Media count too, since all images of one size have the same ids.
     """
     return (
         turn.exchange.model == earlier.exchange.model
         and (turn.exchange is not earlier.exchange or turn.sample.is_chained)
         and np.array_equal(turn.prompt[len(earlier.prompt) : earlier.length], earlier.output)
         and starts_with(turn.prompt, earlier.prompt)
+        and earlier.media == media_before(turn, earlier)
     )
+
+
+def media_before(turn: Turn, earlier: Turn) -> list[Medium]:
+    """Return a turn's media in as many messages as an earlier one was asked with."""
+    if not (turn.media and earlier.sample.has_chat_form):
+        return turn.media[: len(earlier.media)]
+    count = len(earlier.sample.messages)
+    return [medium for medium in turn.media if medium.message < count]
 
 
 def tools_of(sample: Sample) -> bytes:
@@ -222,8 +233,9 @@ def _turn_of(sample: Sample) -> Turn | None:
         return None
     prompt, output = generation.prompt_token_ids, generation.token_ids
     if generation.has_exact_ids and prompt is not None and output is not None:
-        return Turn(sample, prompt, output)
-    return Turn(sample) if generation.evidence_problem in (*NO_IDS, None) else None
+        return Turn(sample, prompt, output, media=sample.media)
+    is_usable = generation.evidence_problem in (*NO_IDS, None)
+    return Turn(sample, media=sample.media) if is_usable else None
 
 
 def _repeats(later: Turn, turn: Turn) -> bool:
@@ -233,4 +245,5 @@ def _repeats(later: Turn, turn: Turn) -> bool:
         and one is not other
         and (one.model, one.thread, one.sampling) == (other.model, other.thread, other.sampling)
         and np.array_equal(later.prompt, turn.prompt)
+        and later.media == turn.media
     )

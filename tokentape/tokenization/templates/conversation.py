@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Protocol
 
+from tokentape.engines.preprocessing import IMAGE_PART
 from tokentape.model import jsonio
+from tokentape.model.images import MediaKind, kind_of
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.marked import Label, label_of, mark, mark_json
 from tokentape.model.record import SpanKind
@@ -55,7 +57,7 @@ class ChatFormat(Protocol):
 
 
 def mark_messages(messages: Any, *, labels: bool = True) -> list[JsonObject]:
-    """Content becomes a string, a list of text parts or None. Reasoning is under `reasoning`."""
+    """Content becomes a string, a list of parts or None. Reasoning is under `reasoning`."""
     if not messages or objects(messages) != messages:
         raise AttributionError(AttributionFailure.UNSUPPORTED_CONTENT, "It has no messages.")
     return [
@@ -90,7 +92,7 @@ def _mark_message(message: JsonObject, index: int | None) -> JsonObject:
         marked["content"] = mark(content, label)
     elif content is not None:
         parts = content if isinstance(content, list) else [content]
-        marked["content"] = [{"type": "text", "text": mark(_text(part), label)} for part in parts]
+        marked["content"] = [_mark_part(part, label) for part in parts]
     marked |= {key: message[key] for key in ("name", "tool_call_id") if message.get(key)}
     if role == "assistant":
         reasonings = [message[key] for key in _REASONING_FIELDS if type(message.get(key)) is str]
@@ -103,6 +105,12 @@ def _mark_message(message: JsonObject, index: int | None) -> JsonObject:
 
 def _label(kind: SpanKind, index: int | None, *, is_name: bool = False) -> Label | None:
     return None if index is None else Label(kind, index, is_name)
+
+
+def _mark_part(part: Any, label: Label | None) -> JsonObject:
+    if kind_of(as_object(part)) is MediaKind.IMAGE:
+        return IMAGE_PART
+    return {"type": "text", "text": mark(_text(part), label)}
 
 
 def _text(part: Any) -> str:

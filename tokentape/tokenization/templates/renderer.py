@@ -4,6 +4,7 @@ import json
 import re
 import string
 import threading
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -12,8 +13,9 @@ from typing import Any
 
 from cachetools import FIFOCache, LRUCache, cachedmethod
 
-from tokentape.engines.preprocessing import Preprocessing
+from tokentape.engines.preprocessing import IMAGE_PART, Preprocessing
 from tokentape.model import jsonio
+from tokentape.model.images import media_of
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.marked import (
     Mark,
@@ -35,7 +37,7 @@ from tokentape.tokenization.templates.conversation import (
     with_parsed_arguments,
 )
 from tokentape.tokenization.templates.jinja import loops_over_content, writes_json_text
-from tokentape.tokenization.templates.turns import PROBE_TOOL, AssistantTurn, TurnShape
+from tokentape.tokenization.templates.turns import PROBE_TOOL, TAG, AssistantTurn, TurnShape
 
 _SHAPES_KEPT = 64
 _MESSAGE_BYTES_KEPT, _MESSAGE_BYTES = 64 << 20, 512
@@ -49,6 +51,8 @@ class Rendering:
     turns: list[AssistantTurn]
     terminators: frozenset[str]
     escapes_bodies: bool
+    image_tags: tuple[str, ...] = ()
+    """The tags that the template writes for each image, if there is any. None is expanded."""
 
 
 @dataclass
@@ -102,6 +106,7 @@ class Renderer:
         if appends:
             asked = conversation.messages[:-1]
             conversation = replace(conversation, messages=asked, add_generation_prompt=True)
+        image_tags = self._image_tags(conversation) if media_of(sent) else ()
         text = self._run(conversation)
         if check and not self._is_proved(conversation, text):
             raise AttributionError(AttributionFailure.LABELS_UNPROVED)
@@ -114,7 +119,19 @@ class Renderer:
         has_parts = any(isinstance(message["content"], list) for message in conversation.messages)
         shape, bare, marks = self._shape(conversation, has_parts), plain(text), marks_of(text)
         turns = shape.find(bare, marks, roles) if labels else []
-        return Rendering(bare, marks, turns, shape.terminators, self.chat_format.escapes_bodies)
+        escapes = self.chat_format.escapes_bodies
+        return Rendering(bare, marks, turns, shape.terminators, escapes, image_tags)
+
+    def _image_tags(self, conversation: Conversation) -> tuple[str, ...]:
+        def tags(*parts: JsonObject) -> Counter[str]:
+            asked = [{"role": "user", "content": [*parts, {"type": "text", "text": "Question"}]}]
+            prepared = self._each(mark_messages(asked, labels=False))
+            return Counter(re.findall(TAG, self._run(replace(conversation, messages=prepared))))
+
+        if self.chat_format.source and (own := tags(IMAGE_PART) - tags()):
+            return tuple(own)
+        detail = "The chat template writes no placeholder for an image."
+        raise AttributionError(AttributionFailure.UNSUPPORTED_CONTENT, detail)
 
     def _each(self, messages: list[JsonObject]) -> list[JsonObject]:
         if self.chat_format.takes_messages_as_sent:

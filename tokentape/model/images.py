@@ -1,0 +1,106 @@
+"""The images and other media in messages. No pixel is ever decoded, and no address fetched."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from tokentape.model.jsonio import JsonObject, as_object, objects, without_nulls
+
+UNKNOWN_TYPE = "application/octet-stream"
+# Only formats that hold nothing but pixels, since a browser is given these types.
+_SIGNATURES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"RIFF....WEBP",
+    "image/bmp": rb"BM....\0\0\0\0",
+    "image/avif": rb"....ftypavif",
+}
+_NOT_FOR_THE_MODEL = ("type", "cache_control", "image_url", "url")
+
+
+class MediaKind(StrEnum):
+    IMAGE = "image"
+    AUDIO = "audio"
+    VIDEO = "video"
+    FILE = "file"
+
+
+_WORDS = {kind.value: kind for kind in MediaKind} | {"document": MediaKind.FILE}
+
+
+class Medium(NamedTuple):
+    """A content part for which a prompt's ids hold only placeholders."""
+
+    message: int
+    kind: MediaKind
+    url: str | None
+    """Of a Chat image: a data URL or an address."""
+    settings: JsonObject
+    """All else that it was sent with."""
+
+
+def media_of(messages: Any, settings: JsonObject | None = None) -> list[Medium]:
+    """Return the media of messages in any protocol, in order. `settings` hold for all of them."""
+    return [
+        _medium(index, kind, part, settings or {})
+        for index, message in enumerate(messages if isinstance(messages, list) else ())
+        if type(message) is dict and type(message.get("content")) is not str
+        for kind, part in _media_parts(message)
+    ]
+
+
+def kind_of(part: JsonObject) -> MediaKind | None:
+    """vLLM knows a part by its type, or else by its keys."""
+    named = str(part.get("type") or list(part))
+    return next((kind for word, kind in _WORDS.items() if word in named), None)
+
+
+def _media_parts(holder: JsonObject) -> Iterator[tuple[MediaKind, JsonObject]]:
+    """A native tool result holds parts of its own, and a computer call's output is one."""
+    inner = holder.get("content") or holder.get("output")
+    for part in [inner] if isinstance(inner, dict) else objects(inner):
+        if kind := kind_of(part):
+            yield kind, part
+        else:
+            yield from _media_parts(part)
+
+
+def _medium(message: int, kind: MediaKind, part: JsonObject, settings: JsonObject) -> Medium:
+    given = part.get("image_url")
+    url = given.get("url") if isinstance(given, dict) else given
+    own = {k: v for k, v in (part | as_object(given)).items() if k not in _NOT_FOR_THE_MODEL}
+    url = url if isinstance(url, str) else None
+    return Medium(message, kind, url, settings | without_nulls(own))
+
+
+def is_data_url(url: str) -> bool:
+    return url[:5].lower() == "data:"
+
+
+def image_bytes(url: str | None) -> bytes | None:
+    """Return what a data URL holds. An address holds nothing, and nor does bad base64."""
+    if url is None or not is_data_url(url):
+        return None
+    head, _, text = url.partition(",")
+    try:
+        return (base64.b64decode(text) or None) if head.endswith(";base64") else None
+    except ValueError:
+        return None
+
+
+def data_url(data: bytes) -> str:
+    return f"data:{media_type_of(data)};base64,{base64.b64encode(data).decode()}"
+
+
+def media_type_of(data: bytes) -> str:
+    """The bytes decide, as they do in the engines. Agents often name another type."""
+    found = (name for name, start in _SIGNATURES.items() if re.match(start, data, re.DOTALL))
+    return next(found, UNKNOWN_TYPE)
+
+
+def sha256_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
