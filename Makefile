@@ -57,11 +57,13 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.export_memory
 	$(BIN)/python -m benchmarks.reads
 
-# Needs PostgreSQL. With KEEP=FOLDER the million exchanges are kept there for the next run.
+# Needs PostgreSQL. With KEEP=FOLDER the million exchanges are kept there for the next run,
+# and the searched stores in FOLDER-search.
 bench-scale: $(INSTALLED)
 	$(BIN)/python -m benchmarks.streams
 	$(BIN)/python -m benchmarks.scale $(if $(KEEP),--keep "$(KEEP)")
 	$(BIN)/python -m benchmarks.cluster
+	$(BIN)/python -m benchmarks.search $(if $(KEEP),--keep "$(KEEP)-search")
 
 # Rewrites the tables in docs/attribution.md.
 support-table: $(INSTALLED)

@@ -144,13 +144,16 @@ def measure(proxy: Proxy, workload: str, engine: int, tag: str) -> dict[str, flo
 
 
 def build_records(port: int) -> None:
-    """Have every record built, so that its bytes count. Reading the stats does that."""
+    """Have every record built and all text indexed, so that their bytes count. Reads do that."""
     with closing(HTTPConnection(HOST, port, timeout=300)) as connection:
         for _ in range(100):
+            connection.request("GET", "/api/v1/stats?q=word")
+            connection.getresponse().read()
             connection.request("GET", "/api/v1/stats")
-            if not json.load(connection.getresponse())["trajectories_pending"]:
+            stats = json.load(connection.getresponse())
+            if not stats["trajectories_pending"] + stats["trajectories_unindexed"]:
                 return
-    raise SystemExit("The records were never all built.")
+    raise SystemExit("The records and the search index were never all built.")
 
 
 def check_stored(folder: Path, table: str, calls: int) -> None:

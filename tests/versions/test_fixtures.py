@@ -79,12 +79,27 @@ def test_a_released_store_is_read_whole_and_carried_on(path, start_tape, tmp_pat
         assert not any(path.exists() for path in (*segments, data / "journal" / "rejected"))
         assert schema_changes(db or data / "tokentape.db") == []
         assert len(session.tape.trajectories(**{"metadata.env": "é"})) == 3
+        _what_was_stored_can_be_found(session.tape, found)
         _cursors_give_only_what_is_new(session, notes, tmp_path / "out")
         _rebuilding_keeps_what_is_trained(session, notes, tmp_path / "again")
         _unnamed_conversations_go_on(session, notes)
         _responses_go_on(session, notes)
         _preserved_conversations_go_on(session)
         _a_name_is_free_for_another_run(session)
+
+
+def _what_was_stored_can_be_found(tape, stored):
+    def ids(**filters):
+        return {trajectory["id"] for trajectory in tape.trajectories(**filters)}
+
+    assert ids(q="1198 1199") == {"deltas"} & stored.keys()
+    assert ids(q="q") >= {"preserved"}
+    measured = {name: t["metrics"] for name, t in stored.items() if t["metrics"]}
+    assert measured
+    for name, metrics in measured.items():
+        assert name in ids(**{f"min_metric.{key}": float(n) for key, n in metrics.items()})
+    length = sum(len(record["token_ids"]) for record in stored["tools"]["records"])
+    assert "tools" in ids(min_length=length, max_length=length)
 
 
 def _a_name_is_free_for_another_run(session):

@@ -8,6 +8,7 @@ from fastapi import Query, Response
 from tokentape.api import schemas
 from tokentape.api.parameters import (
     DEFAULT_LIMIT,
+    PREPARE_SECONDS,
     Cursor,
     Filtered,
     Limit,
@@ -66,8 +67,10 @@ def feed_groups(
     """List whole groups that have a member passing the filters, in order of their last change."""
     position = decode_cursor(cursor, int, str) or (0, "")
     groups.expire_groups(store.database)
+    judged = store.records.prepare_fully(filters)
     with store.database.reading() as connection:
         changed = groups.changed_groups(connection, filters, complete, position, limit + 1)
+        changed = [(place, key) for place, key in changed if place[0] <= judged]
         found = groups.read_groups(connection, [key for _, key in changed[:limit]])
     position = changed[len(found) - 1][0] if found else position
     items = (group.to_json() for group in found)
@@ -77,6 +80,7 @@ def feed_groups(
 @router.get("/stats", response_model=schemas.Stats, dependencies=[only(filters=True)])
 def get_stats(store: Store, filters: Filtered) -> Json:
     """Get totals. Records are first brought up to date, as far as a few seconds allow."""
+    store.records.prepare(filters, PREPARE_SECONDS)
     with store.database.reading() as connection:
         behind = stale_ids(connection, filters, limit=1000)
     store.records.catch_up(behind, _CATCH_UP_SECONDS)

@@ -24,7 +24,8 @@ from tokentape.formats.registry import json_parts
 from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import check_name
-from tokentape.model.trajectory import Filters
+from tokentape.model.terms import checked_phrase
+from tokentape.model.trajectory import KEYED_FILTERS, MAX_LENGTH, Filters, is_keyed, keyed_filters
 from tokentape.worker.reader import RecordReader
 
 
@@ -63,8 +64,8 @@ DEFAULT_LIMIT = 100
 MAX_LIMIT = 1000
 BAD_CURSOR = "cursor: this is no `next_cursor` of this route."
 MAX_PAGE_BYTES = 32 << 20
-_MAX_METADATA_FILTERS = 32
-_METADATA = "metadata."
+PREPARE_SECONDS = 2.0
+"""For how long a list indexes and builds what its filters go by."""
 
 Limit = Annotated[int, Query(ge=1, le=MAX_LIMIT)]
 Cursor = Annotated[str | None, Query(description="The `next_cursor` of the page before.")]
@@ -75,6 +76,12 @@ Run = Annotated[
 ]
 _Time = Annotated[str | None, Query(description="ISO 8601; compared with `created_at`.")]
 _Reward = Annotated[float | None, Query(allow_inf_nan=False)]
+_Length = Annotated[int | None, Query(ge=0, le=MAX_LENGTH, description="Tokens in all records.")]
+_Phrase = Annotated[
+    str | None,
+    Query(description="A phrase in the conversation."),
+    AfterValidator(lambda text: None if text is None else checked_phrase(text)),
+]
 
 
 def name_of(kind: str) -> Any:
@@ -95,16 +102,19 @@ def _filters(
     min_reward: _Reward = None,
     max_reward: _Reward = None,
     finished: bool | None = None,
+    q: _Phrase = None,
+    tool: Annotated[str | None, Query(description="A tool that was called.")] = None,
+    user: Annotated[str | None, Query(description="The `user` that a request named.")] = None,
+    min_length: _Length = None,
+    max_length: _Length = None,
 ) -> Filters:
-    metadata = tuple(
-        (name.removeprefix(_METADATA), value)
-        for name, value in request.query_params.multi_items()
-        if name.startswith(_METADATA)
-    )
-    if len(metadata) > _MAX_METADATA_FILTERS:
-        raise invalid(f"A query takes at most {_MAX_METADATA_FILTERS} metadata filters.")
+    try:
+        more = keyed_filters(request.query_params.multi_items())
+    except ValueError as error:
+        raise invalid(f"{error}.") from error
+    more |= {"q": q, "tool": tool, "user": user, "min_length": min_length, "max_length": max_length}
     start, end = _time("since", since), _time("until", until)
-    return Filters(model, run, group, start, end, min_reward, max_reward, finished, metadata)
+    return Filters(model, run, group, start, end, min_reward, max_reward, finished, **more)
 
 
 Filtered = Annotated[Filters, Depends(_filters)]
@@ -112,12 +122,12 @@ Filtered = Annotated[Filters, Depends(_filters)]
 
 def only(*names: str, filters: bool = False) -> Any:
     """Refuse other parameters, since a misspelt filter would quietly select everything."""
-    known = [*names, *(name for name in Filters.__slots__ if filters and name != "metadata")]
+    known = [*names, *(name for name in Filters.__slots__ if filters and name not in KEYED_FILTERS)]
 
     async def check(request: Request) -> None:
         for name in request.query_params:
-            if name not in known and not (filters and name.startswith(_METADATA)):
-                choices = ", ".join([*known, *(["metadata.KEY"] if filters else [])])
+            if name not in known and not (filters and is_keyed(name)):
+                choices = ", ".join([*known, *(f"{kind}.KEY" for kind in KEYED_FILTERS if filters)])
                 raise invalid(
                     f"{name!r} is no parameter of this route. It takes: {choices or 'none'}."
                 )
@@ -177,6 +187,7 @@ def paged(
     limit: int,
     position: Callable[[_T], tuple[int | str, ...]],
     to_json: Callable[[_T], JsonObject],
+    **more: Any,
 ) -> Response:
     """Answer with up to `limit` items. One more than that shows that there is another page."""
     page = Page(limit)
@@ -184,7 +195,7 @@ def paged(
         page.add(to_json(items[page.count]))
     has_more = len(items) > page.count
     cursor = encode_cursor(*position(items[page.count - 1])) if has_more else None
-    return page.response(cursor, has_more=has_more)
+    return page.response(cursor, has_more=has_more, **more)
 
 
 def _fits(part: int | str) -> bool:

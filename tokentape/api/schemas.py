@@ -49,6 +49,7 @@ class Trajectory(BaseModel):
     models: list[str]
     exchange_count: int
     record_count: int | None = Field(description="Null while the records are yet to be built.")
+    token_count: int | None = Field(description="Of all its records, once they are built.")
     build_error: str | None
     set_aside: str | None = Field(description="Of the calls from before a restart: its reason.")
     truncated: bool | None = Field(description="Whether its last call failed or was cut short.")
@@ -223,6 +224,7 @@ class History(BaseModel):
 class Stats(BaseModel):
     trajectories: int
     trajectories_pending: int
+    trajectories_unindexed: int
     trajectories_failed: int
     trajectories_with_gap: int
     trajectories_single_call: int
@@ -240,7 +242,7 @@ class Stats(BaseModel):
 
 
 class TrajectoryPage(_Page[Trajectory]):
-    pass
+    pending: int = Field(description="How many the filters or the order cannot judge yet.")
 
 
 class GroupPage(_Page[Group]):

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -11,7 +12,9 @@ from sqlalchemy import Connection
 
 from tokentape.api import schemas
 from tokentape.api.parameters import (
+    BAD_CURSOR,
     DEFAULT_LIMIT,
+    PREPARE_SECONDS,
     Backend,
     Cursor,
     Filtered,
@@ -47,7 +50,7 @@ from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import MAX_NAME_LENGTH, check_name
 from tokentape.model.record import Record
-from tokentape.model.trajectory import TrajectoryInfo
+from tokentape.model.trajectory import Sort, TrajectoryInfo, finite
 from tokentape.preserve.notes import upstream_request
 from tokentape.tokenization.records import describe_history
 
@@ -116,16 +119,41 @@ _PAGED = [only("run", "limit", "cursor")]
 @router.get(
     "/trajectories",
     response_model=schemas.TrajectoryPage,
-    dependencies=[only("limit", "cursor", filters=True)],
+    dependencies=[only("limit", "cursor", "sort", filters=True)],
 )
 def list_trajectories(
-    store: Store, filters: Filtered, limit: Limit = DEFAULT_LIMIT, cursor: Cursor = None
+    store: Store,
+    filters: Filtered,
+    sort: Sort = Sort.TIME,
+    limit: Limit = DEFAULT_LIMIT,
+    cursor: Cursor = None,
 ) -> Response:
-    """List trajectories, oldest first. `metadata.KEY=VALUE` filters too."""
-    after = decode_cursor(cursor, int, str)
+    """List trajectories, by default oldest first.
+
+    `metadata.KEY`, `request_metadata.KEY`, `min_metric.KEY` and `max_metric.KEY` filter too.
+    """
+    after, value = _place_in(cursor, sort)
+    pending = store.records.prepare(filters, PREPARE_SECONDS, sort).pending
     with store.database.reading() as connection:
-        found = queries.list_trajectories(connection, filters, after=after, limit=limit + 1)
-    return paged(found, limit, lambda info: (info.created_at, info.id), TrajectoryInfo.to_json)
+        found = queries.list_trajectories(
+            connection, filters, sort=sort, after=after, value=value, limit=limit + 1
+        )
+
+    def place(info: TrajectoryInfo) -> tuple[int | str, ...]:
+        order = () if sort is Sort.TIME else (sort.value, str(sort.value_of(info)))
+        return info.created_at, info.id, *order
+
+    return paged(found, limit, place, TrajectoryInfo.to_json, pending=pending)
+
+
+def _place_in(cursor: str | None, sort: Sort) -> tuple[queries.Position | None, float]:
+    if sort is Sort.TIME or not cursor:
+        return decode_cursor(cursor, int, str), 0
+    created_at, key, made_for, value = decode_cursor(cursor, int, str, str, str)
+    with suppress(ValueError):
+        if made_for == sort:
+            return (created_at, key), sort.last if value == str(sort.last) else finite(value)
+    raise invalid(BAD_CURSOR)
 
 
 @router.get("/trajectories/{id}", response_model=schemas.Trajectory)

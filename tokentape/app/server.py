@@ -41,6 +41,7 @@ from tokentape.tokenization.templates.process import RenderProcess
 from tokentape.viewer.app import create_viewer
 from tokentape.viewer.pages import PageData
 from tokentape.worker.builder import Builder
+from tokentape.worker.indexer import Indexer
 from tokentape.worker.reader import RecordReader
 
 logger = logging.getLogger(__name__)
@@ -103,7 +104,8 @@ class App:
         )
 
         self._builder = Builder(database, self._worker.derive)
-        reader = RecordReader(self._builder, _READ_PATIENCE_SECONDS, waiting)
+        self._indexer = Indexer(database, self._worker.make_entries)
+        reader = RecordReader(self._builder, _READ_PATIENCE_SECONDS, waiting, self._indexer)
         backend = Backend(
             database, recorder, reader, cluster, pool.describe, settings.admin_key, controls
         )
@@ -136,7 +138,7 @@ class App:
     async def lifespan(self, _: object = None) -> AsyncIterator[None]:
         """Run the background parts. An ASGI server does this itself."""
         self._recorder.start()
-        self._worker.start(self._builder)
+        self._worker.start(self._builder, self._indexer)
         await self._replica.start()
         watching = asyncio.create_task(self._pool.watch(self._controls, self._upstream_timeout))
         try:

@@ -33,8 +33,11 @@ from tokentape.app.settings import WorkerSettings
 from tokentape.app.store import open_database
 from tokentape.capture_store.database import Database, StoreError, StoreUnavailableError
 from tokentape.capture_store.records import Draft
+from tokentape.capture_store.search import Entry
 from tokentape.worker import scheduler
 from tokentape.worker.builder import AT_ONCE, LIMIT_SECONDS, Builder, BuildError
+from tokentape.worker.indexer import Indexer
+from tokentape.worker.indexing import make_entries
 from tokentape.worker.requeuer import Requeuer
 
 logger = logging.getLogger(__name__)
@@ -98,13 +101,16 @@ class WorkerProcess:
         self._queued = 0
         """How many jobs have had to wait for a child since the last look."""
 
-    def start(self, builder: Builder, beat: Callable[[], None] = lambda: None) -> None:
-        """Build in the background, unless told not to. `builder` derives through this."""
+    def start(
+        self, builder: Builder, indexer: Indexer, beat: Callable[[], None] = lambda: None
+    ) -> None:
+        """Build and index in the background, unless told not to. Both work through this."""
         self._builder = builder
         if self._background:
             with self._changed, suppress(StoreUnavailableError):
                 self._spawn()
-            arguments = (builder, self._settings["build_after"], self._stopping, beat)
+            idle_seconds = self._settings["build_after"]
+            arguments = (builder, idle_seconds, self._stopping, beat, indexer.index_built)
             threading.Thread(None, scheduler.run, "schedule", arguments, daemon=True).start()
 
     def stop(self) -> None:
@@ -119,6 +125,9 @@ class WorkerProcess:
 
     def derive(self, trajectory_id: str) -> Draft | None:
         return cast(Draft | None, self._answer(trajectory_id))
+
+    def make_entries(self, trajectory_ids: list[str]) -> list[Entry]:
+        return cast(list[Entry], self._answer(trajectory_ids))
 
     def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Run a top-level `function(tokenizers, *arguments)` in a child."""
@@ -238,6 +247,8 @@ class Answers:
         try:
             if isinstance(request, str):
                 return self.derive(request)
+            if isinstance(request, list):
+                return make_entries(self.database, request)
             return request[0](make_tokenizers(self.settings), *request[1:])
         except (StoreError, BuildError) as error:
             return error

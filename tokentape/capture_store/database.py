@@ -370,6 +370,8 @@ def _set_up_sqlite(connection: Any, path: Path) -> None:
         # SQLite does not wait for this change, so two first starts would collide.
         (lock_path := path.with_name(f"{path.name}.lock")).touch(0o600)
         with locked(lock_path, Mode.EXCLUSIVE):
-            # Only a file that is still empty can be made able to shrink.
+            # Both hold only for a file that is still empty. A call's row is a few kB, and with
+            # the default of 4 kB a sixth of the file would be the unused ends of pages.
+            connection.execute("PRAGMA page_size=2048")
             connection.execute("PRAGMA auto_vacuum=INCREMENTAL")
             connection.execute("PRAGMA journal_mode=WAL")

@@ -9,8 +9,9 @@ import sqlalchemy as sa
 from sqlalchemy import Connection, func
 
 from tokentape.capture_store.database import batches
-from tokentape.capture_store.queries import Position, as_row, conditions, describe
+from tokentape.capture_store.queries import conditions
 from tokentape.capture_store.schema import exchanges, records, trajectories
+from tokentape.capture_store.search import IS_UNINDEXED
 from tokentape.model import clock
 from tokentape.model.exchange import GroupedBy, Status
 from tokentape.model.jsonio import JsonObject
@@ -78,23 +79,6 @@ class Timeline:
     errors: list[int]
     mean_rewards: list[float | None]
     """Of the trajectories that began in each step."""
-
-
-def newest_trajectories(
-    connection: Connection,
-    filters: Filters,
-    limit: int,
-    problem: Problem | None = None,
-    older_than: Position | None = None,
-) -> list[TrajectoryInfo]:
-    key = (trajectories.c.created_at, trajectories.c.id)
-    query = trajectories.select().where(*conditions(filters))
-    if problem:
-        query = query.where(_has(problem))
-    if older_than:
-        query = query.where(sa.tuple_(*key) < as_row(older_than))
-    query = query.order_by(*(part.desc() for part in key)).limit(limit)
-    return describe(connection, connection.execute(query).all())
 
 
 def with_totals(connection: Connection, infos: Sequence[TrajectoryInfo]) -> list[Listed]:
@@ -188,7 +172,7 @@ def timeline(connection: Connection, filters: Filters) -> Timeline | None:
     )
 
 
-def _has(problem: Problem) -> sa.ColumnElement[bool]:
+def has_problem(problem: Problem) -> sa.ColumnElement[bool]:
     if problem.topic is Topic.GAP:
         return trajectories.c.has_gap
     if problem.topic is Topic.BUILD:
@@ -240,6 +224,7 @@ def collect_stats(connection: Connection, filters: Filters) -> JsonObject:
 
     statuses, trajectory_count = tally(exchanges.c.status), count()
     other = exchanges.alias()
+    unindexed = sa.select(func.count()).where(IS_UNINDEXED, *conditions(filters.known_at_once()))
     single_calls = tally(
         exchanges.c.status,
         exchanges.c.grouped_by == GroupedBy.NEW.value,
@@ -254,6 +239,7 @@ def collect_stats(connection: Connection, filters: Filters) -> JsonObject:
     return {
         "trajectories": trajectory_count,
         "trajectories_pending": count(trajectories.c.stale),
+        "trajectories_unindexed": connection.scalar(unindexed),
         "trajectories_failed": count(_HAS_FAILED),
         "trajectories_with_gap": count(trajectories.c.has_gap),
         "trajectories_single_call": single_calls,

@@ -13,8 +13,9 @@ from tokentape.capture_store.controls import forget_unset_controls
 from tokentape.capture_store.database import Database, DiskFullError
 from tokentape.capture_store.groups import forget_pruned_groups
 from tokentape.capture_store.locks import Mode
-from tokentape.capture_store.queries import conditions
+from tokentape.capture_store.queries import conditions, is_unjudged
 from tokentape.capture_store.schema import exchanges, sought_keys, tombstones, trajectories
+from tokentape.capture_store.search import drop_deleted_terms
 from tokentape.capture_store.trajectories import delete_trajectories
 from tokentape.model import clock
 from tokentape.model.trajectory import Filters
@@ -54,8 +55,19 @@ def prune(
         for page in database.pages(going, [trajectories.c.id], _BATCH):
             count += _delete_making_room(database, going, [row.id for row in page])
         database.reclaim_space()
+        if count and database.is_sqlite:
+            _shrink_the_index(database)
         _forget_expired(database)
     return Pruned(count, _count(database, old))
+
+
+def _shrink_the_index(database: Database) -> None:
+    began = time.monotonic()
+    with suppress(DiskFullError):  # Later writes merge it too.
+        for _ in drop_deleted_terms(database):
+            time.sleep(time.monotonic() - began)  # As after a deletion.
+            began = time.monotonic()
+        database.reclaim_space()
 
 
 def _delete_making_room(database: Database, going: sa.Select[Any], ids: Sequence[str]) -> int:
@@ -92,7 +104,7 @@ def _delete(database: Database, going: sa.Select[Any], ids: Sequence[str]) -> in
 
 
 def _is_old(before: int, filters: Filters) -> sa.ColumnElement[bool]:
-    return sa.and_(trajectories.c.updated_at < before, *conditions(filters))
+    return sa.and_(trajectories.c.updated_at < before, ~is_unjudged(filters), *conditions(filters))
 
 
 def _is_needed(is_old: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:

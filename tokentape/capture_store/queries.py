@@ -8,15 +8,26 @@ from sqlalchemy import Connection
 
 from tokentape.capture_store.database import Database, batches
 from tokentape.capture_store.encoding.bodies import BodyReader
-from tokentape.capture_store.schema import exchanges, trajectories, trajectory_tags
-from tokentape.capture_store.trajectories import find_row, load_labels, tag_of
+from tokentape.capture_store.schema import (
+    exchanges,
+    trajectories,
+    trajectory_metrics,
+    trajectory_tags,
+)
+from tokentape.capture_store.search import IS_UNINDEXED, search_conditions
+from tokentape.capture_store.trajectories import find_row, load_labels, metric_tag, tag_of
 from tokentape.model.exchange import Exchange, GroupedBy, Protocol, Status
 from tokentape.model.names import column_text, model_prefix
-from tokentape.model.trajectory import Filters, TrajectoryInfo
+from tokentape.model.trajectory import Filters, Sort, TrajectoryInfo
 
 Position = tuple[int, str]
 """A place in a listing: the value that it is ordered by, and an id to break ties."""
 
+IS_UNBUILT = trajectories.c.stale & (
+    trajectories.c.built_revision < trajectories.c.exchanges_revision
+)
+
+_LENGTH = sa.case((trajectories.c.record_count > 0, trajectories.c.token_count))
 _Then = Mapping[str, Mapping[str, Any]]
 _EXCHANGE_ORDER = (exchanges.c.started_at, exchanges.c.id)
 
@@ -34,13 +45,26 @@ def get_trajectories(connection: Connection, ids: Sequence[str]) -> list[Traject
 def list_trajectories(
     connection: Connection,
     filters: Filters,
-    *,
+    *where: sa.ColumnElement[bool],
+    sort: Sort = Sort.TIME,
     after: Position | None = None,
+    value: float = 0,
     limit: int | None = None,
 ) -> list[TrajectoryInfo]:
-    key = (trajectories.c.created_at, trajectories.c.id)
-    query = trajectories.select().where(*conditions(filters))
-    return describe(connection, connection.execute(page_of(query, key, after, limit)).all())
+    """`after` has the time and id of the last one before, and `value` its `Sort.value_of`."""
+    own = trajectories.c
+    key: list[sa.ColumnElement[Any]] = [own.created_at, own.id]
+    place = list(as_row(after).clauses) if after else []
+    if sort.by is not Sort.TIME:
+        known = own.reward if sort.by is Sort.REWARD else sa.case((~own.stale, _LENGTH))
+        key.insert(0, sa.func.coalesce(known, sa.literal(sort.last, sa.Double)))
+        place.insert(0, sa.literal(value, sa.Double))
+    query = trajectories.select().where(*conditions(filters), *where)
+    if after:
+        ours, theirs = sa.tuple_(*key), sa.tuple_(*place)
+        query = query.where(ours < theirs if sort.descends else ours > theirs)
+    query = query.order_by(*(part.desc() if sort.descends else part for part in key))
+    return describe(connection, connection.execute(query.limit(limit)).all())
 
 
 def changes(database: Database, filters: Filters, after: Position) -> Iterator[list[Position]]:
@@ -160,6 +184,8 @@ def conditions(filters: Filters) -> list[sa.ColumnElement[bool]]:
         (column.reward.__ge__, filters.min_reward),
         (column.reward.__le__, filters.max_reward),
         (column.finished.__eq__, filters.finished),
+        (sa.type_coerce(_LENGTH, sa.BigInteger).__ge__, filters.min_length),
+        (sa.type_coerce(_LENGTH, sa.BigInteger).__le__, filters.max_length),
     )
     found: list[sa.ColumnElement[bool]] = [
         compare(value) for compare, value in comparisons if value is not None
@@ -174,7 +200,20 @@ def conditions(filters: Filters) -> list[sa.ColumnElement[bool]]:
     for key, value in filters.metadata:
         tagged = sa.select(trajectory_tags.c.trajectory_id).filter_by(tag=tag_of(key, value))
         found.append(column.id.in_(tagged))
-    return found
+    metric = trajectory_metrics.c
+    measured = sa.exists().where(metric.trajectory_id == column.id)
+    measured = measured.correlate_except(trajectory_metrics)
+    for name, bound in filters.min_metric:
+        found.append(measured.where(metric.tag == metric_tag(name), metric.value >= bound))
+    for name, bound in filters.max_metric:
+        found.append(measured.where(metric.tag == metric_tag(name), metric.value <= bound))
+    return found + search_conditions(filters)
+
+
+def is_unjudged(filters: Filters) -> sa.ColumnElement[bool]:
+    """Whether the filters go by something that the worker has yet to bring up to date."""
+    needs = ((filters.needs_index, IS_UNINDEXED), (filters.needs_records, IS_UNBUILT))
+    return sa.or_(sa.false(), *(is_behind for is_needed, is_behind in needs if is_needed))
 
 
 def describe(connection: Connection, rows: Sequence[sa.Row[Any]]) -> list[TrajectoryInfo]:
@@ -197,6 +236,7 @@ def describe(connection: Connection, rows: Sequence[sa.Row[Any]]) -> list[Trajec
             name=row.name or row.id,
             set_aside=row.set_aside,
             truncated=None if row.stale else row.truncated,
+            token_count=None if row.stale else row.token_count,
         )
         for row in rows
     }

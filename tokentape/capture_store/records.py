@@ -94,7 +94,8 @@ def read_draft(connection: Connection, draft: Draft) -> Built | None:
 
 
 def built_of(info: TrajectoryInfo, rows: list[RecordRow], exchanges: StoredExchanges) -> Built:
-    layouts, info = _Layouts(rows), replace(info, record_count=len(rows))
+    tokens = sum(row["token_count"] for row in rows)
+    layouts, info = _Layouts(rows), replace(info, record_count=len(rows), token_count=tokens)
 
     def assemble(ordinal: int) -> Record:
         sections = layouts.at(ordinal)

@@ -80,7 +80,7 @@ trajectories = Table(
     # Those that sampled its records, each with a time, for choosing batches without reading calls.
     Column("weight_versions", LargeBinary),
     Column("truncated", Boolean),
-    # The revision of the exchanges that its passages and generations were made of.
+    # The store's revision when its exchanges were last read for its passages and generations.
     _required("indexed_revision", BigInteger, server_default="0"),
     # Of all its records.
     _required("token_count", BigInteger, server_default="0"),

@@ -17,6 +17,7 @@ from tokentape.cli.output import CommandError, err, out
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.record import Record
+from tokentape.model.trajectory import Sort
 from tokentape.viewer import terminal
 from tokentape.viewer.conversations import Branch, main_conversation
 from tokentape.viewer.tokens import Speller
@@ -30,6 +31,7 @@ _AsJson = Annotated[
 
 class ListOptions(BuildSettings):
     limit: int = Field(default=20, ge=1, le=1_000_000, description="The most to list.")
+    sort: Sort = Field(default=Sort.NEWEST, description="A minus puts the highest first.")
 
 
 class ShowOptions(BuildSettings):
@@ -38,13 +40,15 @@ class ShowOptions(BuildSettings):
 
 
 def list_(settings: ListOptions, selection: FilterOptions, as_json: _AsJson = False) -> None:
-    """List trajectories, newest first."""
+    """List trajectories, by default newest first."""
+    filters, sort = selection.to_filters(), settings.sort
     with synced_database(settings) as database:
-        with database.reading() as connection:
-            found = overview.newest_trajectories(
-                connection, selection.to_filters(), settings.limit + 1
-            )
         reader = make_reader(settings, database)
+        if (readiness := reader.prepare(filters, sort=sort)).pending:
+            err.print(f"The list may lack some: {readiness}", style="yellow")
+        with database.reading() as connection:
+            limit = settings.limit + 1
+            found = queries.list_trajectories(connection, filters, sort=sort, limit=limit)
         infos = found[: settings.limit]
         reader.catch_up([info.id for info in infos if info.record_count is None], LIMIT_SECONDS)
         with database.reading() as connection:
@@ -60,7 +64,8 @@ def list_(settings: ListOptions, selection: FilterOptions, as_json: _AsJson = Fa
     else:
         out.print("No trajectories.")
     if len(found) > settings.limit:
-        err.print("There are older ones. Raise --limit, or filter.", style="dim")
+        others = "older ones" if sort is Sort.NEWEST else "more"
+        err.print(f"There are {others}. Raise --limit, or filter.", style="dim")
 
 
 def show(

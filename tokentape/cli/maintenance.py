@@ -10,7 +10,7 @@ from pydantic import Field, field_validator
 from rich.progress import track
 
 from tokentape.app import logs
-from tokentape.app.building import make_builder
+from tokentape.app.building import make_builder, make_reader
 from tokentape.app.settings import BuildSettings, StoreSettings, WorkerSettings
 from tokentape.app.store import open_database, synced_database
 from tokentape.app.worker_process import WorkerProcess
@@ -18,18 +18,20 @@ from tokentape.capture_store import pruning
 from tokentape.capture_store.database import Database, DiskFullError, StoreUnavailableError
 from tokentape.capture_store.queries import conditions, get_trajectory
 from tokentape.capture_store.records import mark_stale, stale_ids
+from tokentape.capture_store.schema import trajectories
 from tokentape.cli.options import FilterOptions
 from tokentape.cli.output import CommandError, err, out
 from tokentape.model import clock
 from tokentape.model.names import counted
 from tokentape.model.trajectory import Filters
 from tokentape.worker.builder import Builder, BuildPendingError
+from tokentape.worker.indexer import Indexer
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600, "w": 7 * 24 * 3600}
 
 
 class WorkerOptions(WorkerSettings):
-    once: bool = Field(default=False, description="Build all that is behind, then exit.")
+    once: bool = Field(default=False, description="Build and index all that is behind, then exit.")
     heartbeat_file: Path | None = Field(
         default=None, description="A file to touch while all is well, for a health check."
     )
@@ -59,6 +61,7 @@ def worker(settings: WorkerOptions) -> None:
     logs.use_format(settings.log_format)
     if settings.once:
         with synced_database(settings) as database:
+            _index(database)
             _catch_up(settings, database, Filters())
         return
     stop = threading.Event()
@@ -69,7 +72,8 @@ def worker(settings: WorkerOptions) -> None:
         with suppress(StoreUnavailableError):  # It waits for a database that is only away.
             database.check_schema()
         process = WorkerProcess(settings, background=True, niceness=0)
-        process.start(Builder(database, process.derive), beat)
+        indexer = Indexer(database, process.make_entries)
+        process.start(Builder(database, process.derive), indexer, beat)
         stop.wait()
         process.stop()
 
@@ -78,6 +82,8 @@ def rebuild(settings: BuildSettings, selection: FilterOptions) -> None:
     """Derive records again from the exchanges. Their ids stay the same."""
     filters = selection.to_filters()
     with synced_database(settings) as database:
+        if filters.needs_index or filters.needs_records:
+            make_reader(settings, database).prepare_fully(filters)
         with database.writing() as write:
             mark_stale(write, *conditions(filters))
         # A running worker may get to some first, with other settings.
@@ -97,7 +103,9 @@ def prune(settings: PruneOptions, selection: FilterOptions) -> None:
                 stack.enter_context(database.reserve.released())
         database.check_schema()  # It also sets the clock.
         before = clock.now() - settings.age
-        found = action(database, before, selection.to_filters(), split_groups=settings.split_groups)
+        if (filters := selection.to_filters()).needs_index:
+            _index(database)
+        found = action(database, before, filters, split_groups=settings.split_groups)
     verb = "Would delete" if settings.dry_run else "Deleted"
     what = counted(found.deleted, "trajectory")
     out.print(f"{verb} {what} last changed before {clock.to_iso(before)}.")
@@ -113,6 +121,12 @@ def migrate(settings: StoreSettings) -> None:
     with closing(open_database(settings)) as database:
         database.migrate()
         out.print(f"{database.name} is up to date.")
+
+
+def _index(database: Database) -> None:
+    indexer, began = Indexer(database), clock.now()
+    while indexer.index_some(trajectories.c.updated_at <= began):
+        pass
 
 
 def _catch_up(

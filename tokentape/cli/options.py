@@ -8,14 +8,15 @@ from collections.abc import Callable
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 import typer
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
 from tokentape.app.settings import ENV_PREFIX, Settings, is_service_link
 from tokentape.cli.output import CommandError
 from tokentape.model import clock
 from tokentape.model.jsonio import fields_set
-from tokentape.model.trajectory import Filters
+from tokentape.model.terms import checked_phrase
+from tokentape.model.trajectory import KEYED_FILTERS, MAX_LENGTH, Filters, finite
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -85,6 +86,29 @@ class FilterOptions(Settings):
     metadata: list[str] | None = Field(
         default=None, description="KEY=VALUE that the metadata must hold. May be repeated."
     )
+    q: str | None = Field(default=None, description="With this phrase in the conversation.")
+    tool: str | None = Field(default=None, description="With a call to this tool.")
+    user: str | None = Field(default=None, description="With a request that named this user.")
+    request_metadata: list[str] | None = Field(
+        default=None, description="KEY=VALUE in a request's own metadata. May be repeated."
+    )
+    min_length: int | None = Field(
+        default=None, ge=0, le=MAX_LENGTH, description="With at least this many tokens in all."
+    )
+    max_length: int | None = Field(
+        default=None, ge=0, le=MAX_LENGTH, description="With at most this many tokens in all."
+    )
+    min_metric: list[str] | None = Field(
+        default=None, description="KEY=VALUE that a metric must reach. May be repeated."
+    )
+    max_metric: list[str] | None = Field(
+        default=None, description="KEY=VALUE that a metric must not exceed. May be repeated."
+    )
+
+    @field_validator("q")
+    @classmethod
+    def _check_phrase(cls, text: str | None) -> str | None:
+        return None if text is None else checked_phrase(text)
 
     @field_validator("since", "until")
     @classmethod
@@ -93,19 +117,25 @@ class FilterOptions(Settings):
             clock.from_iso(text)
         return text
 
-    @field_validator("metadata")
+    @field_validator(*KEYED_FILTERS)
     @classmethod
-    def _check_pairs(cls, pairs: list[str] | None) -> list[str] | None:
+    def _check_pairs(cls, pairs: list[str] | None, info: ValidationInfo) -> list[str] | None:
         for pair in pairs or ():
             if "=" not in pair:
                 raise ValueError(f"expected KEY=VALUE, got {pair!r}")
+            if str(info.field_name).endswith("_metric"):
+                finite(pair.partition("=")[2])
         return pairs
 
     def to_filters(self) -> Filters:
-        pairs = (pair.partition("=") for pair in self.metadata or ())
+        keyed: dict[str, Any] = {}
+        for kind in KEYED_FILTERS:
+            pairs = (pair.partition("=") for pair in getattr(self, kind) or ())
+            read = finite if kind.endswith("_metric") else str
+            keyed[kind] = tuple((key, read(value)) for key, _, value in pairs)
         return Filters(
-            **self.model_dump(exclude={"since", "until", "metadata"}),
+            **self.model_dump(exclude={"since", "until", *keyed}),
             since=clock.from_iso(self.since) if self.since else None,
             until=clock.from_iso(self.until) if self.until else None,
-            metadata=tuple((key, value) for key, _, value in pairs),
+            **keyed,
         )

@@ -11,13 +11,14 @@ from pydantic import Field
 from tokentape.app.building import make_reader
 from tokentape.app.settings import BuildSettings, EngineSettings
 from tokentape.app.store import synced_database
-from tokentape.capture_store import overview
+from tokentape.capture_store import queries
 from tokentape.capture_store.controls import get_control
 from tokentape.cli.options import FilterOptions
 from tokentape.cli.output import CommandError, listed, out
 from tokentape.cluster.controls import WEIGHT_VERSION
 from tokentape.formats.selection import LeftOut
 from tokentape.model.names import counted, printable
+from tokentape.model.trajectory import Sort
 from tokentape.worker.reader import Baselines
 
 if TYPE_CHECKING:
@@ -57,12 +58,14 @@ def verify(settings: VerifyOptions, selection: FilterOptions) -> None:
     options = run.options_for(filters.model, settings.max_tokens)
     left_out: Counter[LeftOut] = Counter()
     with synced_database(settings) as database:
+        reader = make_reader(settings, database)
+        reader.prepare_fully(filters)
         with database.reading() as connection:
             most = settings.limit * _TRAJECTORIES_FOR_A_RECORD
-            names = [info.id for info in overview.newest_trajectories(connection, filters, most)]
+            newest = queries.list_trajectories(connection, filters, sort=Sort.NEWEST, limit=most)
             announced = get_control(connection, WEIGHT_VERSION)
-        sources = make_reader(settings, database).sources(
-            names, options, Baselines(database, options)
+        sources = reader.sources(
+            [info.id for info in newest], options, Baselines(database, options)
         )
         try:
             with scoring(settings.upstream[0], settings.engine, settings.upstream_key) as scorer:

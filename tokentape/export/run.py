@@ -29,14 +29,17 @@ from tokentape.formats.selection import TrajectoryData
 from tokentape.model import clock
 from tokentape.model.fields import Fields
 from tokentape.model.jsonio import JsonObject, without_nulls
-from tokentape.model.trajectory import Filters
+from tokentape.model.trajectory import KEYED_FILTERS, Filters
 from tokentape.worker.builder import BuildPendingError
 from tokentape.worker.reader import Baselines, RecordReader
 
 DEFAULT_IDLE_SECONDS = 900
 DEFAULT_SHARD_MB = 256
 
-_FILTERS = Fields("model run group since until min_reward max_reward finished metadata")
+_FILTERS = Fields(
+    "model run group since until min_reward max_reward finished metadata q tool user "
+    "request_metadata min_length max_length min_metric max_metric"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,9 +61,8 @@ class ExportRequest:
     def settings(self) -> JsonObject:
         """Return all that decides which rows there are and how they are read, as plain JSON."""
         filters = _FILTERS.dump(self.filters)
-        filters["metadata"] = (
-            sorted(f"{key}={value}" for key, value in self.filters.metadata) or None
-        )
+        for kind in KEYED_FILTERS:
+            filters[kind] = sorted(f"{key}={value}" for key, value in filters[kind]) or None
         filters = without_nulls(filters)
         filters |= {name: clock.to_iso(filters[name]) for name in {"since", "until"} & {*filters}}
         return {
@@ -173,6 +175,8 @@ class _Run:
     def _write(self) -> None:
         request, fresh_revision = self._request, self._save()
         self._checked = fresh_revision
+        # Only now: what changes too late to be judged is then due in the cursor's next run.
+        self._reader.prepare_fully(request.filters)
         with files.create(self._folder, INDEX) as index:
             rows = self._rows(self._due(), index, fresh_revision)
             shards = files.write_shards(

@@ -6,6 +6,8 @@ from alembic import command
 from alembic.config import Config
 from sqlalchemy import Connection
 
+from tokentape.migrations.views import views_set_aside
+
 
 def config() -> Config:
     settings = Config()
@@ -17,4 +19,5 @@ def upgrade(connection: Connection) -> None:
     """Bring the schema up to date, within the caller's transaction."""
     settings = config()
     settings.attributes["connection"] = connection
-    command.upgrade(settings, "head")
+    with views_set_aside(connection):
+        command.upgrade(settings, "head")

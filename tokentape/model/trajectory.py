@@ -1,6 +1,10 @@
 """What is known about a trajectory apart from its exchanges."""
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any
 
 from tokentape.model import clock
 from tokentape.model.jsonio import JsonObject
@@ -33,6 +37,8 @@ class TrajectoryInfo:
     """If these are the calls from before a restart: the reason for it."""
     truncated: bool | None = None
     """Whether it was cut short. None until its records are built."""
+    token_count: int | None = None
+    """Of all its records. None while they are behind the exchanges."""
 
     def to_json(self) -> JsonObject:
         fields = {name: getattr(self, name) for name in self.__slots__}
@@ -52,3 +58,89 @@ class Filters:
     max_reward: float | None = None
     finished: bool | None = None
     metadata: tuple[tuple[str, str], ...] = ()
+    q: str | None = None
+    tool: str | None = None
+    user: str | None = None
+    request_metadata: tuple[tuple[str, str], ...] = ()
+    min_length: int | None = None
+    max_length: int | None = None
+    min_metric: tuple[tuple[str, float], ...] = ()
+    max_metric: tuple[tuple[str, float], ...] = ()
+
+    @property
+    def needs_index(self) -> bool:
+        return bool(self.request_metadata) or (self.q, self.tool, self.user) != (None,) * 3
+
+    @property
+    def needs_records(self) -> bool:
+        return (self.min_length, self.max_length) != (None, None)
+
+    def known_at_once(self) -> "Filters":
+        """Return those that do not depend on the worker."""
+        searched = replace(self, q=None, tool=None, user=None, request_metadata=())
+        return replace(searched, min_length=None, max_length=None)
+
+
+KEYED_FILTERS = ("metadata", "request_metadata", "min_metric", "max_metric")
+"""In a URL these are `NAME.KEY=VALUE`."""
+MAX_LENGTH = 1 << 62
+_MAX_KEYS = 32
+
+
+def is_keyed(name: str) -> bool:
+    kind, dot, _ = name.partition(".")
+    return bool(dot) and kind in KEYED_FILTERS
+
+
+def keyed_filters(parameters: Iterable[tuple[str, str]]) -> dict[str, Any]:
+    """Read them from among a URL's parameters, as keywords of `Filters`, or raise ValueError."""
+    found: dict[str, list[tuple[str, Any]]] = {kind: [] for kind in KEYED_FILTERS}
+    for name, text in parameters:
+        if is_keyed(name):
+            kind, _, key = name.partition(".")
+            try:
+                found[kind].append((key, finite(text) if kind.endswith("_metric") else text))
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+            if len(found[kind]) > _MAX_KEYS:
+                raise ValueError(f"A query takes at most {_MAX_KEYS} {kind} filters")
+    return {kind: tuple(pairs) for kind, pairs in found.items()}
+
+
+def finite(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise ValueError(f"{text!r} is not a finite number")
+    return value
+
+
+class Sort(StrEnum):
+    """A minus puts the highest first. Those without a reward or a record are always last."""
+
+    TIME = "time"
+    NEWEST = "-time"
+    REWARD = "reward"
+    BEST = "-reward"
+    LENGTH = "length"
+    LONGEST = "-length"
+
+    @property
+    def by(self) -> "Sort":
+        return Sort(self.removeprefix("-"))
+
+    @property
+    def descends(self) -> bool:
+        return self is not self.by
+
+    @property
+    def last(self) -> float:
+        return -math.inf if self.descends else math.inf
+
+    def value_of(self, info: TrajectoryInfo) -> float:
+        """Return what orders it before its time and id do, unless this is by time."""
+        length = info.token_count if info.record_count else None
+        value = info.reward if self.by is Sort.REWARD else length
+        return self.last if value is None else value

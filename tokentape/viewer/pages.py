@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass
 
+from sqlalchemy import Connection
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -17,6 +18,7 @@ from tokentape.cluster.controls import Controls
 from tokentape.formats.selection import Baseline
 from tokentape.model.jsonio import as_object, objects
 from tokentape.model.record import TokenFlag
+from tokentape.model.trajectory import Sort, TrajectoryInfo
 from tokentape.preserve.notes import upstream_request
 from tokentape.viewer import problems
 from tokentape.viewer.conversations import Step, main_conversation, task_of
@@ -53,6 +55,10 @@ class PageData:
         """Build records for as long as a person will wait. Pages mark the rest as pending."""
         self.records.catch_up(behind, _CATCH_UP_SECONDS)
 
+    def prepare(self, query: Query) -> None:
+        sort = query.get("sort") or Sort.NEWEST
+        query.pending = self.records.prepare(query.filters, _CATCH_UP_SECONDS, sort).pending
+
 
 def source_of(request: Request) -> PageData:
     source: PageData = request.app.state.source
@@ -66,6 +72,7 @@ _OPENING_CALLS = 2  # The first may only ask for a title.
 
 def show_overview(request: Request) -> Response:
     query, source = Query(request), source_of(request)
+    source.prepare(query)
     with source.database.reading() as connection:
         behind = stale_ids(connection, query.filters, limit=1000)
     source.catch_up(behind)
@@ -93,13 +100,26 @@ def show_overview(request: Request) -> Response:
 
 
 def show_trajectories(request: Request) -> Response:
-    query, source = Query(request, "problem", "older_than"), source_of(request)
-    selection = (query.filters, PAGE_SIZE + 1, query.get("problem"), query.get("older_than"))
+    query, source = Query(request, "problem", "sort", "older_than", "at"), source_of(request)
+    sort, problem = query.get("sort") or Sort.NEWEST, query.get("problem")
+
+    def select(connection: Connection) -> list[TrajectoryInfo]:
+        return queries.list_trajectories(
+            connection,
+            query.filters,
+            *([overview.has_problem(problem)] if problem else []),
+            sort=sort,
+            after=query.get("older_than"),
+            value=query.get("at") or 0,
+            limit=PAGE_SIZE + 1,
+        )
+
+    source.prepare(query)
     with source.database.reading() as connection:
-        found = overview.newest_trajectories(connection, *selection)
-    source.catch_up(info.id for info in found if info.record_count is None)
+        found = select(connection)
+    source.catch_up(behind := [info.id for info in found if info.record_count is None])
     with source.database.reading() as connection:
-        found = overview.newest_trajectories(connection, *selection)
+        found = select(connection) if behind else found
         rows = overview.with_totals(connection, found[:PAGE_SIZE])
         names = overview.names_in_use(connection)
         tasks = {
@@ -107,7 +127,10 @@ def show_trajectories(request: Request) -> Response:
             for info in found[:PAGE_SIZE]
         }
     last = rows[-1].info if len(found) > PAGE_SIZE else None
-    older = last and f"{last.created_at}:{last.id}"
+    older = last and {
+        "older_than": f"{last.created_at}:{last.id}",
+        "at": None if sort.by is Sort.TIME else sort.value_of(last),
+    }
     return render(
         request, "trajectories", query=query, names=names, rows=rows, tasks=tasks, older=older
     )
@@ -116,6 +139,7 @@ def show_trajectories(request: Request) -> Response:
 def show_groups(request: Request) -> Response:
     query, source = Query(request, "start"), source_of(request)
     start = query.get("start") or 0
+    source.prepare(query)
     with source.database.reading() as connection:
         found = overview.newest_groups(connection, query.filters, PAGE_SIZE + 1, start)
         names = overview.names_in_use(connection)

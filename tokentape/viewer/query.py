@@ -1,6 +1,5 @@
 """Filters as they stand in a page's address. They are those of the REST API, and `problem`."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlencode
@@ -11,15 +10,18 @@ from starlette.requests import Request
 from tokentape.capture_store.overview import Problem
 from tokentape.capture_store.queries import Position
 from tokentape.model import clock
-from tokentape.model.trajectory import Filters
+from tokentape.model.terms import checked_phrase
+from tokentape.model.trajectory import KEYED_FILTERS, Filters, Sort, finite, is_keyed, keyed_filters
 
-_METADATA = "metadata."
+
+def _sort(text: str) -> Sort:
+    if text not in list(Sort):
+        raise ValueError(f"{text!r} is not one of: {', '.join(Sort)}")
+    return Sort(text)
 
 
-def _reward(text: str) -> float:
-    if not math.isfinite(value := float(text)):
-        raise ValueError(f"{text!r} is not a finite number")
-    return value
+def _sorted_value(text: str) -> float:
+    return float(text) if text in ("inf", "-inf") else finite(text)
 
 
 def _truth(text: str) -> bool:
@@ -47,13 +49,20 @@ _FILTERS: dict[str, Callable[[str], Any]] = {
     "group": str,
     "since": clock.from_iso,
     "until": clock.from_iso,
-    "min_reward": _reward,
-    "max_reward": _reward,
+    "min_reward": finite,
+    "max_reward": finite,
     "finished": _truth,
+    "q": checked_phrase,
+    "tool": str,
+    "user": str,
+    "min_length": _count,
+    "max_length": _count,
 }
 _OTHERS: dict[str, Callable[[str], Any]] = {
     "problem": Problem.parse,
+    "sort": _sort,
     "older_than": _position,
+    "at": _sorted_value,
     "start": _count,
     "branch": _count,
 }
@@ -64,25 +73,26 @@ class Query:
         """Read the filters and the named other parameters. Refuse the rest, and bad values."""
         self._filtering: list[tuple[str, str]] = []
         self._values: dict[str, Any] = {}
+        self.pending = 0
+        """How many trajectories the filters cannot judge yet."""
         readers = _FILTERS | {name: _OTHERS[name] for name in others}
         for name, text in request.query_params.multi_items():
-            if name == "metadata" and text:  # The form's one field for all keys.
+            if name == "q":
+                text = text.strip()
+            if name in KEYED_FILTERS and text:  # The form's one field for all keys.
                 key, equals, text = text.partition("=")
                 if not equals:
-                    raise HTTPException(400, f"metadata: expected KEY=VALUE, got {key!r}.")
-                name = _METADATA + key
-            if name.startswith(_METADATA) or (text and name in _FILTERS):
+                    raise HTTPException(400, f"{name}: expected KEY=VALUE, got {key!r}.")
+                name = f"{name}.{key}"
+            if is_keyed(name) or (text and name in _FILTERS):
                 self._filtering.append((name, text))
-            if text and not name.startswith(_METADATA):
+            if text and not is_keyed(name):
                 self._values[name] = _read(readers, name, text)
-        self.metadata = tuple(
-            (name.removeprefix(_METADATA), text)
-            for name, text in self._filtering
-            if name.startswith(_METADATA)
-        )
-        self.filters = Filters(
-            **{name: self.get(name) for name in _FILTERS}, metadata=self.metadata
-        )
+        try:
+            keyed = keyed_filters(self._filtering)
+        except ValueError as error:
+            raise HTTPException(400, f"{error}.") from error
+        self.filters = Filters(**{name: self.get(name) for name in _FILTERS}, **keyed)
 
     def get(self, name: str) -> Any:
         return self._values.get(name)
@@ -90,6 +100,11 @@ class Query:
     def typed(self, name: str) -> str:
         """Return a filter as it was written."""
         return dict(self._filtering).get(name, "")
+
+    def pairs(self, kind: str) -> list[str]:
+        """Return a keyed filter's entries as the form has them."""
+        found = ((name.partition("."), text) for name, text in self._filtering)
+        return [f"{key}={text}" for (name, _, key), text in found if name == kind]
 
     @property
     def is_filtering(self) -> bool:
@@ -104,7 +119,7 @@ class Query:
 
 def _read(readers: dict[str, Callable[[str], Any]], name: str, text: str) -> Any:
     if name not in readers:
-        known = ", ".join([*readers, "metadata.KEY"])
+        known = ", ".join([*readers, *(f"{kind}.KEY" for kind in KEYED_FILTERS)])
         raise HTTPException(400, f"{name!r} is no parameter of this page. It takes: {known}.")
     try:
         return readers[name](text)

@@ -1,16 +1,17 @@
 """Reading records that are never stale."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 from itertools import chain, islice
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
 from tokentape.capture_store import leases, queries
-from tokentape.capture_store.database import Database
+from tokentape.capture_store.database import Database, StoreUnavailableError, revision_of
 from tokentape.capture_store.queries import Position
 from tokentape.capture_store.records import (
     EVERY_RECORD,
@@ -20,10 +21,14 @@ from tokentape.capture_store.records import (
     read_draft,
 )
 from tokentape.capture_store.schema import trajectories
+from tokentape.capture_store.search import IS_UNINDEXED
 from tokentape.formats.registry import Format, FormatOptions
 from tokentape.formats.selection import Baseline, TrajectoryData
-from tokentape.model.trajectory import Filters
-from tokentape.worker.builder import Builder, BuildPendingError
+from tokentape.model import clock
+from tokentape.model.names import counted
+from tokentape.model.trajectory import Filters, Sort
+from tokentape.worker.builder import LIMIT_SECONDS, Builder, BuildPendingError
+from tokentape.worker.indexer import Indexer
 
 _T = TypeVar("_T")
 _REMEMBERED_GROUPS = 4096
@@ -53,6 +58,22 @@ class Baselines:
 
 _READ_TOGETHER = 16
 _RETRY_WAIT_SECONDS = 1.0
+_BUILT_TOGETHER = 100
+
+
+class Readiness(NamedTuple):
+    """How far filters that depend on the worker can be trusted."""
+
+    revision: float = math.inf
+    """With none pending, they are right for all that last changed up to this revision."""
+    pending: int = 0
+    example: str | None = None
+
+    def __str__(self) -> str:
+        return (
+            f"{counted(self.pending, 'trajectory')} could not be indexed or built yet, such as "
+            f"{self.example!r}."
+        )
 
 
 def growing_parts(items: Iterable[_T]) -> Iterator[list[_T]]:
@@ -69,10 +90,12 @@ class RecordReader:
         builder: Builder,
         patience: float | None = None,
         waiting: Callable[[], AbstractContextManager[object]] = nullcontext,
+        indexer: Indexer | None = None,
     ) -> None:
         """A read waits for a build inside `waiting()`, with `patience` as in `Builder.update`."""
         self.database, self._builder = builder.database, builder
         self._patience, self._waiting = patience, waiting
+        self._indexer = indexer or Indexer(self.database)
 
     def read(self, name: str, part: slice = EVERY_RECORD) -> Built | None:
         """Return a trajectory's records, having them built first if they are behind.
@@ -111,6 +134,53 @@ class RecordReader:
                 with suppress(TimeoutError), self._waiting():
                     self._builder.start(key).result(left)
 
+    def prepare(
+        self, filters: Filters, seconds: float = math.inf, sort: Sort = Sort.TIME
+    ) -> Readiness:
+        """Index and build what the filters and the order go by, as far as the time allows."""
+        needs_records = filters.needs_records or sort.by is Sort.LENGTH
+        if not (filters.needs_index or needs_records):
+            return Readiness()
+        own, deadline = trajectories.c, time.monotonic() + seconds
+        with self.database.reading() as connection:
+            revision = revision_of(connection)
+        # Not what begins from here on, or on a busy store this would never end.
+        is_older = (own.revision <= revision) | (own.created_at <= clock.now())
+        where = [is_older, *queries.conditions(filters.known_at_once())]
+        owed = []
+        if filters.needs_index:
+            where_due = [*where, own.indexed_revision < revision]
+            owed.append(sa.and_(IS_UNINDEXED, *where_due))
+            with self._waiting():
+                while (left := deadline - time.monotonic()) > 0 and self._indexer.index_some(
+                    *where_due, patience=min(left, LIMIT_SECONDS)
+                ):
+                    pass
+        if needs_records:
+            owed.append(sa.and_(queries.IS_UNBUILT, own.exchanges_revision <= revision, *where))
+            self._build(sa.select(own.id).where(queries.IS_UNBUILT, *where), deadline)
+        query = sa.select(sa.func.count(), sa.func.min(own.id)).where(sa.or_(*owed))
+        with self.database.reading() as connection:
+            return Readiness(revision, *connection.execute(query).one())
+
+    def prepare_fully(self, filters: Filters) -> float:
+        """For a read that may miss nothing. Return `Readiness.revision`."""
+        if (found := self.prepare(filters, self._patience or math.inf)).pending:
+            raise StoreUnavailableError(f"These filters might miss some: {found}")
+        return found.revision
+
+    def _build(self, unbuilt: sa.Select[Any], deadline: float) -> None:
+        for row in chain.from_iterable(
+            self.database.pages(unbuilt, [trajectories.c.id], _BUILT_TOGETHER)
+        ):
+            if (left := deadline - time.monotonic()) <= 0:
+                return
+            if left < math.inf:
+                self.catch_up([row.id], left)
+            else:
+                with suppress(BuildPendingError):
+                    self._builder.update(row.id)
+
     def sources(
         self, ids: Iterable[str], options: FormatOptions, baselines: Baselines
     ) -> Iterator[TrajectoryData | None]:
@@ -134,11 +204,15 @@ class RecordReader:
         with self.database.reading() as connection:
             missed = leases.missed(connection, 1)
         self.catch_up(missed, _RETRY_WAIT_SECONDS)
+        judged = self.prepare_fully(filters)
         baselines = Baselines(self.database, options)
         first = [[after]] if again else []
         for page in chain(first, queries.changes(self.database, filters, after)):
             sources = self.sources([name for _, name in page], options, baselines)
             for position, source in zip(page, sources, strict=True):
+                # The cursor must not pass one that changed too late to be judged.
+                if position[0] > judged:
+                    return
                 if source and (source.trajectory.revision, source.trajectory.id) == position:
                     yield source
 

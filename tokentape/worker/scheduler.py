@@ -21,10 +21,12 @@ def run(
     idle_seconds: float,
     stop: threading.Event,
     beat: Callable[[], None] = lambda: None,
+    index: Callable[[], bool] = lambda: False,
 ) -> None:
     """Build each trajectory once it is finished or has been idle, until `stop` is set.
 
-    `beat` is called after each round in which the database answered.
+    `beat` is called after each round in which the database answered. `index` is called while
+    nothing is being built, and says whether it found work.
     """
     failure = None
     started: set[Future[Draft | None]] = set()
@@ -42,12 +44,13 @@ def run(
             done, started = wait(started, _POLL_SECONDS if due else 0, FIRST_COMPLETED)
             for job in done:
                 job.result()
+            is_busy = bool(due) or (not builder.jobs() and index())
             beat()
             failure = None
         except Exception as error:  # Nobody would start this thread again.
             if str(error) != failure and not stop.is_set():
                 is_fault = not isinstance(error, StoreError)
                 logger.error("The worker waits: %s", error, exc_info=is_fault)
-            due, failure = [], str(error)
-        if not due:
+            is_busy, failure = False, str(error)
+        if not is_busy:
             stop.wait(_POLL_SECONDS)

@@ -5,6 +5,7 @@ result.
 """
 
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -118,6 +119,11 @@ class Listing(Generic[T]):
         page = yield Request("GET", self.path, params, is_arrow=self.is_arrow)
         self.left_out.update(page.get("left_out"))
         self.caveats.update(page.get("caveats"))
+        if pending := page.get("pending"):
+            warnings.warn(
+                f"This list may lack some trajectories: {pending:,} are not indexed or built yet.",
+                stacklevel=2,
+            )
         return [self.parse(item) for item in page["data"]], page["next_cursor"], page["has_more"]
 
     def whole(self) -> Steps[list[T]]:

@@ -17,7 +17,7 @@ from tokentape.model.dump import dump_exchange, load_exchange
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject, without_nulls
 from tokentape.model.names import check_name
-from tokentape.model.trajectory import TrajectoryInfo
+from tokentape.model.trajectory import KEYED_FILTERS, TrajectoryInfo
 
 _UPLOAD_BYTES = 8 << 20
 
@@ -34,6 +34,14 @@ class Filters(TypedDict, total=False):
     max_reward: float | None
     finished: bool | None
     metadata: Mapping[str, Any] | None
+    q: str | None
+    tool: str | None
+    user: str | None
+    request_metadata: Mapping[str, Any] | None
+    min_length: int | None
+    max_length: int | None
+    min_metric: Mapping[str, float] | None
+    max_metric: Mapping[str, float] | None
 
 
 class Results(TypedDict, total=False):
@@ -79,9 +87,12 @@ def segment(kind: str, name: str) -> str:
     return quote(check_name(kind, name), safe="")
 
 
-def trajectories(**filters: Unpack[Filters]) -> Listing[TrajectoryInfo]:
-    """List trajectories without their exchanges, oldest first."""
-    return Listing(f"{API}/trajectories", _info, query(filters))
+def trajectories(*, sort: str | None = None, **filters: Unpack[Filters]) -> Listing[TrajectoryInfo]:
+    """List trajectories without their exchanges, by default oldest first.
+
+    `sort` is `time`, `reward` or `length`, after a minus for the highest first.
+    """
+    return Listing(f"{API}/trajectories", _info, query(filters) | {"sort": sort})
 
 
 def info(id: str, *, run: str | None = None) -> Steps[TrajectoryInfo]:
@@ -223,9 +234,12 @@ def trajectory_path(id: str) -> str:
 
 
 def query(filters: Mapping[str, Any]) -> JsonObject:
-    named = {name: value for name, value in filters.items() if name != "metadata"}
-    metadata = plain(dict(filters.get("metadata") or {}))
-    return named | {f"metadata.{key}": "null" if v is None else v for key, v in metadata.items()}
+    named = {name: value for name, value in filters.items() if name not in KEYED_FILTERS}
+    return named | {
+        f"{kind}.{key}": "null" if value is None else value
+        for kind in KEYED_FILTERS
+        for key, value in plain(dict(filters.get(kind) or {})).items()
+    }
 
 
 def format_options(
