@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from tokentape.capture_store.database import Database
-from tokentape.capture_store.ingest.imports import import_trajectories
+from tokentape.capture_store.ingest.imports import Survey, import_trajectories
 from tokentape.formats.dump import IncomingTrajectory
 from tokentape.model import clock
 from tokentape.model.exchange import Exchange, Generation, Protocol, Status
@@ -62,7 +62,8 @@ def measure(records: int, format: str) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with closing(Database(folder / "tokentape.db")) as database:
-            import_trajectories(database, ((n, rollout(n)) for n in range(records // CHOICES)))
+            lines = ((f"line {n}", rollout(n)) for n in range(records // CHOICES))
+            import_trajectories(database, lines, Survey())
         export = [sys.executable, "-m", "tokentape", "export", str(folder / "out")]
         export += [f"--data-dir={folder}", "--cursor=nightly", f"--format={format}"]
         environ = {k: v for k, v in os.environ.items() if not k.startswith("TOKENTAPE_")}

@@ -205,7 +205,7 @@ def test_versions_that_only_the_engine_named_count_as_numbers(upstream, trainer)
     assert trainer.take("1").groups[0]["staleness"] == 3
 
 
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", sorted(set(Format) - {Format.DPO}))
 def test_the_client_and_pages_of_json_give_the_same_rows(trainer, format):
     response_id = trainer.say("a", 0, "Another conversation").json()["id"]
     trainer.update_exchange(response_id, reward=0.5, metadata={"judge": ["é", None]})

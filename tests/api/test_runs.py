@@ -452,7 +452,7 @@ def test_a_restart_sets_the_earlier_calls_aside_with_its_reason(tape, store):
         assert (earlier.reward, earlier.metadata, earlier.group) == (-1, {"task": 7}, None)
         assert [e.response_id for e in client.exchanges("a")] == [reply.json()["id"]]
         assert [member.id for member in client.group("g")] == ["a"]
-        for format in sorted(set(Format) - {Format.EXCHANGES}):
+        for format in sorted(set(Format) - {Format.EXCHANGES, Format.DPO, Format.ATIF}):
             rows = client.rows(format)
             assert [(row["trajectory_id"], row["reward"]) for row in rows] == [("a", 1)]
             assert rows.left_out == {"set_aside": 1}

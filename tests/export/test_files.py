@@ -34,7 +34,7 @@ def test_parquet_jsonl_duckdb_and_rest_give_the_same_rows(store, tape_on_each_db
     store.add("a", draw(*A, **sampling), draw(B[0], B[1], [23, 2]), group="g", reward=1.0)
     store.add("b", draw(*A), group="g", reward=0.0)
 
-    for format in Format:
+    for format in sorted(set(Format) - {Format.DPO}):
         lines = rows_of(store.export(f"--format={format}", "--file-type=jsonl"))
 
         assert len(lines) >= 2

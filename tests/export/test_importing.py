@@ -145,7 +145,7 @@ def test_one_bad_line_imports_nothing_and_is_named(sqlite_store, jsonl, tape):
         ({"prompt": "Go"}, 'expected "messages"'),
         ({"messages": "Go"}, "messages must be a list"),
         ({"messages": [user("Go")]}, "there is no assistant message"),
-        ({"messages": [{"from": "human"}]}, "message 1 needs a role"),
+        ({"messages": [{"from": "narrator"}]}, "message 1 needs a role"),
         (CHAT | {"reward": "good"}, "the reward 'good' must be a finite number"),
         (CHAT | {"trajectory_id": "a/b"}, "the trajectory name 'a/b'"),
         (CHAT | {"metrics": {"loss": float("nan")}}, "metrics holds nan"),
@@ -163,3 +163,53 @@ def test_one_bad_line_imports_nothing_and_is_named(sqlite_store, jsonl, tape):
         assert f"line 3: {message}" in answer.json()["error"]["message"]
 
     assert tape.trajectories() == []
+
+
+def test_an_object_of_an_array_on_one_line_is_named_by_its_number(sqlite_store, jsonl):
+    with pytest.raises(CommandError, match="line 1, object 3: messages must be a list"):
+        sqlite_store.command("import", jsonl([CHAT, CHAT, {"messages": 1}]))
+
+
+def edited(place, **fields):
+    messages = [m | fields if n == place else m for n, m in enumerate(CHAT["messages"])]
+    return CHAT | {"messages": messages}
+
+
+def test_a_chat_that_differs_from_the_stored_one_is_named_and_changes_nothing(store, jsonl):
+    named = {"trajectory_id": "a", "model": "m"}
+    store.command("import", jsonl(CHAT | named | {"reward": 1}))
+    before = exported(store, "exchanges")
+    others = [edited(6, content="Bye."), edited(0, content="Be long."), edited(4, weight=0)]
+    others += [edited(6, weight=0), CHAT | {"tools": []}, CHAT | {"model": "other"}]
+
+    for other in others:
+        printed = store.command("import", jsonl(named | other | {"reward": 0}))
+
+        assert "line 1 differs from the stored trajectory 'a'" in printed
+        assert "already" not in printed
+    assert exported(store, "exchanges") == before
+
+
+def test_a_chat_may_grow_and_have_further_conversations(sqlite_store, jsonl):
+    short, other = CHAT | {"messages": CHAT["messages"][:5]}, edited(1, content="Bonn?")
+    sqlite_store.command("import", jsonl(short | {"trajectory_id": "a"}))
+
+    printed = sqlite_store.command(
+        "import", jsonl(*(c | {"trajectory_id": "a"} for c in (other, CHAT)))
+    )
+
+    assert printed == "Imported 3 calls of 1 trajectory. 1 were there already.\n"
+
+
+def test_a_dump_or_a_text_that_differs_from_captured_calls_is_named(sqlite_store, tape):
+    tape.chat([user("Go")], "/t/a")
+    (dump,), (chat,) = (exported(sqlite_store, format) for format in ("exchanges", "openai"))
+    same = {"trajectories": 1, "exchanges": 0, "already_stored": 1}
+    assert [tape.post("/api/v1/import", json=row).json() for row in (dump, chat)] == [same] * 2
+    dump["exchanges"][0]["generations"][0]["token_ids"][0] += 1
+    chat["messages"][0]["content"] = "Stop"
+
+    for row in (dump, chat):
+        answer = tape.post("/api/v1/import", json=row).json()
+
+        assert answer == same | {"already_stored": 0, "differing": {"line 1": "a"}}

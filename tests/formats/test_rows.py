@@ -100,7 +100,7 @@ def test_art_sees_a_reply_that_was_sent_back_with_nulls_as_the_same_message():
     assert two["request"]["messages"][1] == one["response"]["choices"][0]["message"]
 
 
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", sorted(set(Format) - {Format.DPO, Format.ATIF}))
 def test_every_row_names_its_trajectory_and_group(format):
     (row,), _ = shape(format, source_of(draw(*A), revision=7))
 

@@ -8,7 +8,7 @@ from tests.support.vocabularies import chat_model
 from tests.worker.building import builder, ingest, reader
 from tokentape.capture_store import schema
 from tokentape.model import jsonio
-from tokentape.tokenization.records import build_outlines, build_records
+from tokentape.tokenization.records import Outlines, build_outlines, build_records
 from tokentape.tokenization.templates.catalog import Tokenizers
 
 
@@ -44,7 +44,7 @@ def test_a_rebuild_raises_the_revision_only_if_the_records_change(database):
     def relabelled(exchanges):
         (record,) = build_outlines(exchanges)
         record.purpose = "other"
-        return [record]
+        return Outlines([record])
 
     ingest(database, draw(*A))
 

@@ -5,7 +5,7 @@ from tests.worker.building import builder, change, feed, info, ingest, reader
 from tokentape.capture_store import leases
 from tokentape.capture_store.database import StoreUnavailableError
 from tokentape.tokenization.failures import AttributionFailure
-from tokentape.tokenization.records import build_outlines
+from tokentape.tokenization.records import Outlines, build_outlines
 from tokentape.worker.builder import BuildPendingError
 
 
@@ -30,7 +30,7 @@ class Mislabelling(Failing):
     def fail(self, exchanges):
         (outline,) = build_outlines(exchanges)
         outline.attribution_failure = AttributionFailure.INTERNAL_ERROR
-        return [outline]
+        return Outlines([outline])
 
 
 def is_due(database):

@@ -263,3 +263,15 @@ class RecordPage(_Page[Record]):
 
 class HistoryPage(_Page[History]):
     pass
+
+
+class Imported(BaseModel):
+    trajectories: int = 0
+    exchanges: int = 0
+    already_stored: int = 0
+    differing: dict[str, str] = Field(
+        default={}, description="The lines that differ from a stored trajectory, with its id."
+    )
+    unread: dict[str, int] = Field(
+        default={}, description="What no record will hold, with the number of its lines."
+    )

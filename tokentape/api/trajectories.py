@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -31,7 +31,7 @@ from tokentape.api.responses import Json, api_router, invalid, not_found
 from tokentape.capture_store import queries
 from tokentape.capture_store.controls import changed_controls
 from tokentape.capture_store.database import Write
-from tokentape.capture_store.ingest.imports import Imported, check_trajectories, import_trajectories
+from tokentape.capture_store.ingest.imports import Survey, import_trajectories
 from tokentape.capture_store.naming import find_named, is_earlier_rollout, namesakes
 from tokentape.capture_store.records import NO_RECORD, Built
 from tokentape.capture_store.trajectories import (
@@ -44,7 +44,7 @@ from tokentape.capture_store.trajectories import (
     set_turn_labels,
 )
 from tokentape.formats.imports import read_trajectories
-from tokentape.formats.textfiles import InputError, decoded
+from tokentape.formats.textfiles import InputError
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
@@ -322,12 +322,17 @@ async def _spooled(request: Request) -> AsyncIterator[Any]:
         yield file
 
 
-@router.post("/import", dependencies=[only()], response_model=Imported, openapi_extra=_IMPORT_BODY)
+@router.post(
+    "/import", dependencies=[only()], response_model=schemas.Imported, openapi_extra=_IMPORT_BODY
+)
 def import_lines(store: Store, body: Annotated[Any, Depends(_spooled)]) -> Json:
-    """Store lines of the format `exchanges` or `openai`. A call that is stored is skipped."""
+    """Store a dump, chats or ATIF, as JSON lines or Parquet. A call that is stored is skipped."""
     try:
-        text = decoded(body)
-        check_trajectories(read_trajectories(text, {}))
-        return Json(asdict(import_trajectories(store.database, read_trajectories(text, {}))))
+        with closing(Survey()) as survey:
+            survey.read(read_trajectories(body, {}))
+            lines = ((place, read()) for place, read in read_trajectories(body, {}))
+            result = asdict(import_trajectories(store.database, lines, survey))
+        result["unread"] = dict(survey.unread)
+        return Json({name: value for name, value in result.items() if value != {}})
     except InputError as error:
         raise invalid(f"The body cannot be imported: {str(error).removesuffix('.')}.") from error

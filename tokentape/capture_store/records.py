@@ -1,7 +1,7 @@
 """Stored records, and marking them as behind their exchanges."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -49,6 +49,8 @@ class Draft:
     """The models that would have more or better records with a tokenizer."""
     weight_versions: list[tuple[str | None, int]]
     """Each with the first time at which it was seen in use."""
+    refusal: str | None = field(default=None, kw_only=True)
+    """Why an imported conversation has no record."""
 
 
 class Built(NamedTuple):
@@ -177,9 +179,9 @@ def save_records(write: Write, draft: Draft, *, is_final: bool = True) -> bool:
         _update(write, key, _NO_LEASE)
         return False
     note_lacking(write, draft.lacking)
-    values = _BUILT | {"build_error": None} if is_final else {}
+    values = _BUILT | {"build_error": column_text(draft.refusal)} if is_final else {}
     if is_final or not _has_current_records(current):
-        values |= _replace(write, current, draft.rows)
+        values |= _replace(write, current, draft.rows, is_refused=bool(draft.refusal))
         values["weight_versions"] = jsonio.dumps(draft.weight_versions)
         values["truncated"] = draft.trajectory.truncated
     if values:
@@ -204,7 +206,9 @@ def _has_current_records(row: sa.Row[Any]) -> bool:
     return bool(row.built_revision == row.exchanges_revision and row.record_count)
 
 
-def _replace(write: Write, current: sa.Row[Any], rows: list[RecordRow]) -> dict[str, Any]:
+def _replace(
+    write: Write, current: sa.Row[Any], rows: list[RecordRow], *, is_refused: bool = False
+) -> dict[str, Any]:
     """Put these records in place of the stored ones. Return what changes in the trajectory."""
     connection, key = write.connection, current.id
     values = {"record_count": len(rows), "built_revision": current.exchanges_revision}
@@ -212,8 +216,10 @@ def _replace(write: Write, current: sa.Row[Any], rows: list[RecordRow]) -> dict[
     if differ := _stored_layouts(connection, key) != [row["layout"] for row in rows]:
         replace_records(write, [key], (row | {"trajectory_id": key} for row in rows))
     # Whoever got other records under this revision, or went on without any, must hear of these.
-    is_other = differ and current.built_revision == current.exchanges_revision
-    was_missed = current.build_error is not None and not _has_current_records(current)
+    was_built, had_error = current.built_revision == current.exchanges_revision, current.build_error
+    is_other = was_built and (differ or (is_refused and not had_error))
+    is_refused_again = was_built and is_refused
+    was_missed = had_error and not (_has_current_records(current) or is_refused_again)
     return values | {"revision": write.revision} if is_other or was_missed else values
 
 

@@ -173,6 +173,10 @@ def _report(result: run.Exported, request: ExportRequest) -> None:
     for title, counts in (("Left out", result.left_out), ("Withdrawn", result.withdrawn)):
         if counts:
             out.print(f"{title}: {listed(counts)}.")
+    for name, cause in result.build_errors.items():
+        out.print(printable(f"Not built, {name!r}: {cause}"))
+    if result.left_out[LeftOut.BUILD_ERROR] > len(result.build_errors):
+        out.print(f"The other causes are in {run.INDEX}.")
     if result.caveats:
         out.print(f"Kept, unless named with --exclude: {listed(result.caveats)}.")
     if result.left_out[LeftOut.NO_RECORDS] and format in (Format.RECORDS, Format.TRL_SFT):

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, SupportsFloat, TypeVar
 
 from tokentape.client.tokenizing import Options, built_outlines, one_model, tokenizers_for
@@ -67,7 +67,8 @@ def to_rows(
     rewards = [check_reward(info.id, info.reward) for info in infos if info.reward is not None]
     baseline = Baseline.of(rewards) if as_group else None
     rows, shaper = Rows(), Shaper(chosen)
-    for info, (_, exchanges) in zip(infos, members, strict=True):
+
+    def source_of(info: TrajectoryInfo, exchanges: list[Exchange]) -> TrajectoryData:
         info.truncated = ends_cut_short(exchanges)
         source = TrajectoryData(info, [], {exchange.id: exchange for exchange in exchanges})
         if given is not None:
@@ -78,6 +79,13 @@ def to_rows(
             source.advantage = baseline.advantage(
                 float(info.reward), scaled=chosen.scale_advantages
             )
+        return source
+
+    def sources() -> Iterator[TrajectoryData]:
+        return map(source_of, infos, (exchanges for _, exchanges in members))
+
+    for source in sources():
+        source.members = sources if as_group else None
         shaped = shaper.shape(source)
         rows += map(held_whole, shaped.rows)
         rows.left_out.update(named(shaped.left_out))

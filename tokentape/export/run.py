@@ -25,7 +25,7 @@ from tokentape.capture_store.records import NO_RECORD
 from tokentape.export import files
 from tokentape.export.files import MANIFEST, CheckedFile, ExportError, FileType, open_folder
 from tokentape.formats.registry import Format, FormatOptions, Shaper
-from tokentape.formats.selection import TrajectoryData
+from tokentape.formats.selection import LeftOut, TrajectoryData
 from tokentape.model import clock
 from tokentape.model.fields import Fields
 from tokentape.model.jsonio import JsonObject, without_nulls
@@ -80,6 +80,7 @@ SCHEMA_VERSION = 1
 INDEX = "trajectories.ndjson"
 
 _MARKS_AT_ONCE = 500
+_ERRORS_SHOWN = 10
 _GROUPS_TOGETHER = """SELECT id, written_revision FROM due
     ORDER BY min(rowid) OVER (PARTITION BY run, coalesce(group_name, rowid)), rowid"""
 _RUN_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{8}")
@@ -102,6 +103,8 @@ class Exported:
     caveats: Counter[str] = field(default_factory=Counter)
     withdrawn: Counter[str] = field(default_factory=Counter)
     models: Counter[str] = field(default_factory=Counter)
+    build_errors: dict[str, str] = field(default_factory=dict)
+    """Why the first few trajectories could not be built. The index has all."""
 
 
 def export(
@@ -144,7 +147,7 @@ class _Run:
         self._reader, self._request, self._cursor, self._tell = reader, request, cursor, tell
         name = f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{token_hex(4)}"
         self._folder = open_folder(f"{request.destination.removesuffix('/')}/{name}")
-        self._baselines = Baselines(reader.database, request.options)
+        self._baselines = Baselines(reader.database, request.options, request.filters)
         self._shaper = Shaper(request.options, cursor.state.model if cursor else None)
         self._result = Exported()
         self._marks: list[ExportMark] = []
@@ -221,14 +224,15 @@ class _Run:
                     self._tell(done, total)
 
     def _changed(self) -> list[str] | None:
-        is_rl = self._request.options.format.is_rl
-        return self._cursor.changed(with_groups=is_rl) if self._cursor else None
+        format = self._request.options.format
+        with_groups = format.is_rl or format is Format.DPO
+        return self._cursor.changed(with_groups=with_groups) if self._cursor else None
 
     def _is_written(self, row: Any) -> bool:
         """Whether the cursor's mark still describes a trajectory that `scan` gave."""
         if row.seen_revision != row.revision:
             return False
-        if row.advantage != self._baselines.advantage(row.run, row.group_name, row.reward):
+        if row.advantage != self._baselines.standing(row.run, row.group_name, row.reward):
             return False
         if not row.stale or self._request.options.format is Format.EXCHANGES:
             return True
@@ -254,8 +258,12 @@ class _Run:
                 result.models.update([row["model"]] if row.get("model") else [])
                 yield row
             entry = {"trajectory_id": name, "revision": revision, "rows": count}
+            if shaped.left_out[LeftOut.BUILD_ERROR]:
+                entry["build_error"] = source.trajectory.build_error
+                if len(result.build_errors) < _ERRORS_SHOWN:
+                    result.build_errors[name] = source.trajectory.build_error or ""
             index.write_line(entry | {"left_out": dict(shaped.left_out), "withdrawn": None})
-            self._mark(ExportMark(name, seen, revision, source.advantage))
+            self._mark(ExportMark(name, seen, revision, source.standing))
             result.trajectories += 1
             result.rows += count
             result.left_out.update(shaped.left_out)

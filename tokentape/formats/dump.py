@@ -1,11 +1,11 @@
 """The format `exchanges`: a trajectory with its labels and calls, from which nothing is lost."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 from tokentape.model.dump import dump_exchange, load_exchange
-from tokentape.model.exchange import Exchange
+from tokentape.model.exchange import Exchange, TokenIds
 from tokentape.model.jsonio import JsonObject, fields_set
 from tokentape.model.names import check_name, column_text
 from tokentape.model.trajectory import TrajectoryInfo
@@ -23,16 +23,52 @@ _LABELS: dict[str, tuple[type, ...]] = {
 
 
 @dataclass(slots=True)
+class Reply:
+    """What a file says of a reply, beside its message."""
+
+    name: str
+    """What an error calls it."""
+    model: str | None = None
+    started_at: int | None = None
+    prompt_token_ids: TokenIds | None = None
+    token_ids: TokenIds | None = None
+    logprobs: list[Any] | None = None
+    usage: JsonObject = field(default_factory=dict)
+    generation: JsonObject = field(default_factory=dict)
+    """Further fields of its generation, as `exchange` has those of its call."""
+    exchange: JsonObject = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Chat:
+    """A conversation from outside the store."""
+
+    request: JsonObject
+    """A Chat request's other fields."""
+    messages: list[JsonObject]
+    replies: dict[int, Reply]
+    """Those that are trained and so become calls, by their place."""
+
+
+@dataclass(slots=True)
 class IncomingTrajectory:
     """A trajectory from outside the store."""
+
+    LABELS: ClassVar = frozenset(_LABELS)
 
     id: str
     labels: JsonObject
     """Only those that are set, so that importing never removes one."""
     exchanges: Iterable[Exchange]
     """They may be made as they are taken, once, and raise ValueError then."""
-    is_text: bool = False
-    """Whether its calls are made up from a conversation, and were not captured."""
+    chats: list[Chat] = field(default_factory=list)
+    """What its calls are made up from, if they were not captured."""
+    unread: set[str] = field(default_factory=set)
+    """What the line holds that no record will."""
+
+    @property
+    def is_text(self) -> bool:
+        return bool(self.chats)
 
 
 def dump_trajectory(info: TrajectoryInfo, exchanges: Iterable[Exchange]) -> JsonObject:

@@ -1,125 +1,168 @@
-"""Reading trajectories from our own dump or from OpenAI's chat JSONL."""
+"""Reading trajectories from a file: our own dump, a data set of chats, or ATIF."""
 
 import hashlib
 import json
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import Any, TextIO
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, BinaryIO
 
 from tokentape.engines.base import Engine
 from tokentape.engines.exchanges import Outcome, read_exchange
-from tokentape.formats.dump import IncomingTrajectory, checked_id, load_labels, load_trajectory
-from tokentape.formats.textfiles import InputError, json_objects
+from tokentape.formats.atif import read_atif
+from tokentape.formats.conversations import fields_of, has_chat, parsed, read_chat
+from tokentape.formats.dump import (
+    Chat,
+    IncomingTrajectory,
+    Reply,
+    checked_id,
+    load_labels,
+    load_trajectory,
+)
+from tokentape.formats.textfiles import decoded, json_objects
 from tokentape.model import clock, jsonio
-from tokentape.model.exchange import Exchange, GroupedBy, Protocol
-from tokentape.model.jsonio import JsonObject, as_object
+from tokentape.model.exchange import IMPORT_NOTE, NO_IDS, SOURCE_NOTE, Exchange, GroupedBy, Protocol
+from tokentape.model.jsonio import JsonObject, without_nulls
+from tokentape.model.messages import with_call_ids
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-_SAID = {"content", "tool_calls", "function_call", "refusal", "reasoning", "reasoning_content"}
-_REQUEST_FIELDS = ("model", "tools", "functions", "parallel_tool_calls", "chat_template_kwargs")
+_EXPECTED = (
+    'expected "messages" or "conversations" (a chat), "steps" (ATIF) or "exchanges" (a dump)'
+)
+_COUNT = "INSERT INTO seen VALUES (?, 1) ON CONFLICT DO UPDATE SET n = n + 1 RETURNING n"
+
+Line = tuple[str, Callable[[], IncomingTrajectory]]
+"""A place in a file, and what reads it. Its ValueErrors leave the rest of the file readable."""
 
 
-def read_trajectories(
-    text: TextIO, defaults: JsonObject
-) -> Iterator[tuple[int, IncomingTrajectory]]:
-    """Yield each with its line. `defaults` has a model, run and group for rows without.
+def read_trajectories(file: BinaryIO, defaults: JsonObject, name: str = "") -> Iterator[Line]:
+    """Yield the lines of a file. `defaults` has a model, run and group for those without.
 
-    Take its exchanges before asking for the next.
+    Take a line's exchanges before asking for the next.
     """
-    seen: Counter[str] = Counter()
-    for line, given in json_objects(text, "exchanges"):
-        row = defaults | _fields(given)
-        try:
-            if "exchanges" in row:
-                incoming = load_trajectory(row)
-            elif "messages" in row:
-                incoming = _from_chat(row, seen)
-            else:
-                raise ValueError('expected "messages" (OpenAI chat JSONL) or "exchanges" (a dump)')
-        except ValueError as error:
-            raise InputError(line, str(error)) from None
-        incoming.exchanges = _naming_line(line, incoming.exchanges)
-        yield line, incoming
+    # On disk, so that memory stays flat. Any thread may collect a generator that was left.
+    with closing(sqlite3.connect("", check_same_thread=False)) as seen:
+        seen.execute("CREATE TABLE seen (content PRIMARY KEY, n) WITHOUT ROWID")
+
+        def occurrence(content: str) -> int:
+            return int(seen.execute(_COUNT, [content]).fetchone()[0])
+
+        for place, given in _rows(file):
+            source = f"{place} of {name}" if name else place
+            read: IncomingTrajectory | ValueError
+            try:
+                read = _trajectory(fields_of(given), defaults, occurrence, source)
+            except ValueError as error:
+                read = error
+            yield place, _giving(read)
 
 
-def _naming_line(line: int, exchanges: Iterable[Exchange]) -> Iterator[Exchange]:
+def _giving(read: IncomingTrajectory | ValueError) -> Callable[[], IncomingTrajectory]:
+    def give() -> IncomingTrajectory:
+        if isinstance(read, ValueError):
+            raise read
+        return read
+
+    return give
+
+
+def _rows(file: BinaryIO) -> Iterator[tuple[str, JsonObject]]:
+    file.seek(0)
+    is_parquet = file.read(4) == b"PAR1"
+    file.seek(0)
+    if is_parquet:
+        from tokentape.formats.tables import parquet_rows  # pyarrow is slow to import.
+
+        yield from ((f"row {n}", row) for n, row in enumerate(parquet_rows(file), 1))
+        return
+    text, last, count = decoded(file), 0, 0
     try:
-        yield from exchanges
-    except ValueError as error:
-        raise InputError(line, str(error)) from None
+        for line, row in json_objects(text, "exchanges", "steps"):
+            last, count = line, count + 1 if line == last else 1
+            yield f"line {line}" + (f", object {count}" if count > 1 else ""), row
+    finally:
+        if not file.closed:
+            text.detach()  # Or it would close the file, which is read twice.
 
 
-def _from_chat(row: JsonObject, seen: Counter[str]) -> IncomingTrajectory:
-    """Make up a call for each reply. Ids come from the content, so importing twice is safe."""
-    given = row["messages"]
-    if not isinstance(given, list):
-        raise ValueError("messages must be a list")
-    messages = [_message(number, message) for number, message in enumerate(given, 1)]
-    weights = [message.pop("weight", 1) for message in messages]
-    request = {name: row[name] for name in _REQUEST_FIELDS if name in row}
-    if not isinstance(request.get("model", ""), str):
-        raise ValueError("model must be text")
-    if not isinstance(request.get("tools", []), list):
-        raise ValueError("tools must be a list")
+def _trajectory(
+    row: JsonObject, defaults: JsonObject, occurrence: Callable[[str], int], source: str
+) -> IncomingTrajectory:
+    """Ids come from the content, so importing twice is safe."""
+    for name in row.keys() & {"metrics", "metadata", "exchanges"}:
+        row[name] = parsed(row[name])
+    if "exchanges" in row:
+        if isinstance(row["exchanges"], list | Iterator):
+            row["exchanges"] = map(parsed, row["exchanges"])
+        return load_trajectory(defaults | row)
+    unread: set[str] = set()
+    if has_chat(row):
+        row = defaults | row
+        kind, chats = "openai", [read_chat(row, unread)]
+    elif "steps" in row:
+        kind, (row, chats) = "atif", read_atif(row, defaults, unread)
+    else:
+        raise ValueError(_EXPECTED)
     labels = load_labels(row)
+    known = {"trajectory_id", "revision", *IncomingTrajectory.LABELS}
+    unread.update(key for key in row.keys() - known if row[key] not in ("", [], {}, None))
     if "trajectory_id" in row:
         name = checked_id("trajectory", row["trajectory_id"])
     else:
-        content = _digest(request, messages, labels.get("run"), labels.get("group"))
-        seen[content] += 1  # Equal rows are separate rollouts, perhaps with different rewards.
-        name = f"import_{_digest(content, seen[content])}"
-    replies = {n for n, m in enumerate(messages) if n and m["role"] == "assistant" and weights[n]}
-    if not replies:
-        raise ValueError("there is no assistant message to learn from")
-
-    def exchanges() -> Iterator[Exchange]:
-        key, started_at, parent_id = _digest(name, request), clock.now(), None
-        for n, message in enumerate(messages):
-            key = _digest(key, message)
-            if n in replies:
-                fields = {"id": f"ex_{key}", "trajectory_id": name, "started_at": started_at + n}
-                yield _exchange(request | {"messages": messages[:n]}, message, parent_id, fields)
-                parent_id = f"ex_{key}"
-
-    return IncomingTrajectory(name, labels | {"finished": True}, exchanges(), is_text=True)
+        held = (part for chat in chats for part in (chat.request, chat.messages))
+        content = _digest(*held, labels.get("run"), labels.get("group"))
+        # Equal rows are separate rollouts, perhaps with different rewards.
+        name = f"import_{_digest(content, occurrence(content))}"
+    exchanges = _exchanges(name, chats, {IMPORT_NOTE: kind, SOURCE_NOTE: source})
+    return IncomingTrajectory(name, labels | {"finished": True}, exchanges, chats, unread)
 
 
-def _fields(given: JsonObject) -> JsonObject:
-    """Tables write null for whatever key some other row has."""
-    return {key.strip().lower(): value for key, value in given.items() if value is not None}
+def _exchanges(name: str, chats: Iterable[Chat], notes: JsonObject) -> Iterator[Exchange]:
+    """Make up a call for each reply that is trained."""
+    began = clock.now()
+    for number, chat in enumerate(chats):
+        key = _digest(name, chat.request, *[number] if number else [])
+        messages, parent_id, earliest = with_call_ids(chat.messages), None, 0
+        for n, given in enumerate(chat.messages):
+            key, began = _digest(key, given), began + 1
+            if (reply := chat.replies.get(n)) is None:
+                continue
+            if reply.token_ids is not None:
+                key = _digest(key, reply.token_ids.tolist())
+            # The order of a conversation's calls is that of their times.
+            started_at = max(reply.started_at or earliest or began, earliest)
+            fields: JsonObject = {"id": f"ex_{key}", "trajectory_id": name, "parent_id": parent_id}
+            fields |= {"started_at": started_at, "ended_at": started_at, "notes": notes}
+            request = chat.request | without_nulls({"model": reply.model})
+            yield _exchange(request | {"messages": messages[:n]}, messages[n], reply, fields)
+            parent_id, earliest = f"ex_{key}", started_at + 1
 
 
-def _message(number: int, given: Any) -> JsonObject:
-    message = _fields(as_object(given))
-    role = message.get("role")
-    if not isinstance(role, str) or role.strip().lower() not in _ROLES:
-        raise ValueError(f"message {number} needs a role, one of: {', '.join(_ROLES)}")
-    if not isinstance(message.get("content"), str | list | None):
-        raise ValueError(f"the content of message {number} must be text or a list of parts")
-    if message.get("weight", 1) not in (0, 1):
-        raise ValueError(f"the weight of message {number} must be 0 or 1, without quotes")
-    if not message.keys() & _SAID and "content" not in given:
-        raise ValueError(f"message {number} has no content")
-    return {"content": None} | message | {"role": role.strip().lower()}
-
-
-def _exchange(
-    request: JsonObject, reply: JsonObject, parent_id: str | None, fields: JsonObject
-) -> Exchange:
-    finish_reason = "tool_calls" if reply.get("tool_calls") else "stop"
-    choice = {"index": 0, "message": reply, "finish_reason": finish_reason}
-    return read_exchange(
+def _exchange(request: JsonObject, message: JsonObject, reply: Reply, own: JsonObject) -> Exchange:
+    finish_reason = "tool_calls" if message.get("tool_calls") else "stop"
+    finish_reason = reply.generation.get("finish_reason", finish_reason)
+    choice = {"index": 0, "message": message, "finish_reason": finish_reason}
+    response: JsonObject = {"object": "chat.completion", "choices": [choice]}
+    response |= {"usage": reply.usage} if reply.usage else {}
+    evidence = {
+        "prompt_token_ids": reply.prompt_token_ids,
+        "token_ids": reply.token_ids,
+        "logprobs": {"content": [{"logprob": logprob} for logprob in reply.logprobs or ()]},
+    }
+    exchange = read_exchange(
         Protocol.CHAT,
         jsonio.dumps(request),
         request,
-        Outcome(200, {"object": "chat.completion", "choices": [choice]}),
+        Outcome(200, response | {"choices": [choice | evidence]}, jsonio.dumps(response)),
         Engine(),
-        ended_at=fields["started_at"],
-        parent_id=parent_id,
         grouped_by=GroupedBy.URL,
-        notes={"imported": "openai"},
-        **fields,
+        **own,
     )
+    (generation,) = exchange.generations
+    if (problem := generation.evidence_problem) and not (problem.spares_ids or problem in NO_IDS):
+        raise ValueError(f"the token ids of {reply.name} disagree with its counts or its logprobs")
+    exchange.generations = [replace(generation, **reply.generation)]
+    return replace(exchange, **reply.exchange)
 
 
 def _digest(*values: Any) -> str:

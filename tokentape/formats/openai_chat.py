@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tokentape.engines.samples import Sample
 from tokentape.formats.selection import (
@@ -13,10 +14,18 @@ from tokentape.formats.selection import (
 )
 from tokentape.model.exchange import Generation
 from tokentape.model.jsonio import JsonObject, as_object, objects
-from tokentape.model.messages import Strictness, is_copy
+from tokentape.model.messages import Strictness, any_reasoning, calls_of, is_copy, text_of, texts_in
 from tokentape.model.record import REPLACED_RETRY
 from tokentape.tokenization.histories.nodes import Node
 from tokentape.tokenization.histories.tree import Tree
+
+
+class Conversation(NamedTuple):
+    last: Sample
+    messages: list[JsonObject]
+    """Those of the last request, and its reply."""
+    trained: dict[int, Sample]
+    """The generations that no other conversation trains, by the places of their replies."""
 
 
 def reply_of(generation: Generation) -> JsonObject:
@@ -36,7 +45,40 @@ def _plain_reply(message: JsonObject) -> JsonObject:
 def chat_rows(
     source: TrajectoryData, wanted: Wanted, left_out: Counter[LeftOut]
 ) -> Iterator[JsonObject]:
-    """Yield each conversation that nothing continues. Its replies have weight 1 in one row only."""
+    for last, messages, trained in conversations(source, wanted, left_out):
+        weighed = [
+            with_reasoning_spelled(m) | {"weight": int(n in trained)} if _is_reply(m) else m
+            for n, m in enumerate(messages)
+        ]
+        tools = {"tools": given} if (given := last.chat_request.get("tools")) else {}
+        yield {"model": last.exchange.model, "messages": weighed} | tools
+
+
+def with_reasoning_spelled(reply: JsonObject) -> JsonObject:
+    """Add the names that templates read: most know `reasoning_content`, and gpt-oss `thinking`."""
+    if not (reasoning := any_reasoning(reply)):
+        return reply
+    # gpt-oss's template raises an error if a call has both a text and `thinking`, which newer
+    # releases of transformers fill in where it is absent.
+    thinking = "" if calls_of(reply) and text_of(reply) else reasoning
+    spelled = {"reasoning_content": reasoning, "thinking": thinking}
+    return reply | {name: text for name, text in spelled.items() if not reply.get(name)}
+
+
+def why_not_text(conversation: Conversation) -> LeftOut | None:
+    """Return why a format of plain turns and texts cannot hold a conversation."""
+    for message in conversation.messages:
+        if not all(texts_in({"content": [part]}) for part in objects(message.get("content"))):
+            return LeftOut.IMAGES
+        if message.get("function_call") or any("function" not in c for c in calls_of(message)):
+            return LeftOut.NO_CHAT_FORM
+    return LeftOut.NO_CHAT_FORM if conversation.last.is_prefilled else None
+
+
+def conversations(
+    source: TrajectoryData, wanted: Wanted, left_out: Counter[LeftOut]
+) -> Iterator[Conversation]:
+    """Yield each conversation that nothing continues."""
     nodes = Tree(source.exchanges.values()).nodes
     replies = [node for node in nodes.values() if not (node.has_failed or node.sample.is_raw)]
     if not replies:
@@ -60,22 +102,15 @@ def chat_rows(
         if reason:
             left_out[reason] += 1
             continue
-        trained = set()
+        trained = {}
         node: Node | None = last
         while node and node not in taken:
             taken.add(node)
             if not unwanted_purpose(purposes[node], wanted):
-                trained.add(len(node.sample.messages))
+                trained[len(node.sample.messages)] = node.sample
             node = parents[node]
-        request = last.sample.chat_request
-        messages = [
-            message | {"weight": int(n in trained)} if _is_reply(message) else message
-            for n, message in enumerate(
-                [*plain_messages(request), reply_of(last.sample.generation)]
-            )
-        ]
-        tools = {"tools": request["tools"]} if request.get("tools") else {}
-        yield {"model": last.exchange.model, "messages": messages} | tools
+        messages = [*plain_messages(last.sample.chat_request), reply_of(last.sample.generation)]
+        yield Conversation(last.sample, messages, trained)
 
 
 def _continued_by(reply: Node) -> Node | None:

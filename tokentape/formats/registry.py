@@ -9,10 +9,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import islice
-from typing import Self
+from typing import Any, Self
+
+from cachetools import LRUCache
 
 from tokentape.formats import tokens
 from tokentape.formats.art import art_rows
+from tokentape.formats.atif import atif_rows
+from tokentape.formats.dpo import dpo_rows
 from tokentape.formats.dump import dump_trajectory
 from tokentape.formats.openai_chat import chat_rows
 from tokentape.formats.selection import (
@@ -34,6 +38,8 @@ from tokentape.model.record import Record
 
 ARROW = "application/vnd.apache.arrow.stream"
 """The media type of rows in their columns."""
+
+_GROUPS_KEPT = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,6 +174,8 @@ class Format(StrEnum):
             given.source.exchanges.__getitem__, given.source.exchanges
         ))
     ])
+    DPO = "dpo", Shape(Takes.CALLS, dpo_rows)
+    ATIF = "atif", Shape(Takes.CALLS, atif_rows)
     # fmt: on
 
 
@@ -216,6 +224,7 @@ class Shaper:
         self.options = options
         self.model = model
         """The model of the RL rows so far."""
+        self._groups: LRUCache[tuple[str | None, str | None], Any] = LRUCache(_GROUPS_KEPT)
 
     def shape(
         self, source: TrajectoryData, delivered: int = 0, verdicts: Iterable[bool] = ()
@@ -232,9 +241,8 @@ class Shaper:
         if wanted.takes is Takes.CALLS:
             # These rows only refer to the calls, and the first page counts all that is left out.
             counts = Counter() if delivered else shaped.left_out
-            rest = deque(
-                islice(format.shape.rows(Material(source, wanted, (), counts)), delivered, None)
-            )
+            made = format.shape.rows(Material(source, wanted, (), counts, self._groups))
+            rest = deque(islice(made, delivered, None))
             rows: Iterable[JsonObject] = (rest.popleft() for _ in range(len(rest)))
             shaped.has_more = lambda: bool(rest)
         else:
@@ -248,6 +256,8 @@ class Shaper:
             labels["advantage"] = source.advantage
         if format is Format.ART and info.reward is None:
             del labels["reward"]  # ART refuses null, and a judge may score the trajectory later.
+        if format is Format.ATIF:
+            labels = {}  # It refuses other fields than its own, and has them in `extra`.
         shaped.rows = (row | labels for row in rows)
         return shaped
 

@@ -6,9 +6,10 @@ passes its shared turns on to the next one, and never trains a turn twice.
 
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,6 +60,13 @@ class LeftOut(StrEnum):
     BUILD_PENDING = "build_pending"
     NO_RECORDS = "no_records"
     NO_ADVANTAGE = "no_advantage"
+    NO_GROUP = "no_group"
+    NO_REWARD = "no_reward"
+    SEVERAL_CONVERSATIONS = "several_conversations"
+    OTHER_PROMPT = "other_prompt"
+    EQUAL_REWARDS = "equal_rewards"
+    SAME_REPLIES = "same_replies"
+    CUT_SHORT = "cut_short"
     OTHER_MODEL = "other_model"
     SIDE_CALL = "side_call"
     REPLACED_RETRY = "replaced_retry"
@@ -108,6 +116,10 @@ class TrajectoryData:
     """Whether it has no records only because they are not built yet."""
     is_deleted: bool = False
     """Of a batch's member."""
+    members: Callable[[], Iterable["TrajectoryData"]] | None = None
+    """Reads its group, for `dpo`. Whoever changes or withholds a conversation does so here too."""
+    standing: float | None = None
+    """Changes whenever the rest of its group would change its rows."""
 
     def heads(self) -> Iterator[Record | RecordHead]:
         records = self.records
@@ -123,6 +135,8 @@ class Material:
     records: Iterable[Record]
     """Those that `select` keeps. They come once, one at a time."""
     left_out: Counter[LeftOut]
+    groups: MutableMapping[tuple[str | None, str | None], Any] = field(default_factory=dict)
+    """Where a format keeps what it has made of a run's group, for the next member."""
 
 
 def select(

@@ -3,7 +3,7 @@
 import io
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from typing import Any, BinaryIO, TextIO
@@ -22,11 +22,13 @@ _FIND_END = json.JSONDecoder().raw_decode
 class InputError(ValueError):
     """What is wrong with a file, and where."""
 
-    def __init__(self, line: int | None, cause: str) -> None:
-        super().__init__(cause if line is None else f"line {line}: {cause}")
+    def __init__(self, place: int | str | None, cause: str) -> None:
+        """A number is a line's."""
+        place = f"line {place}" if isinstance(place, int) else place
+        super().__init__(cause if place is None else f"{place}: {cause}")
 
 
-def decoded(file: BinaryIO) -> TextIO:
+def decoded(file: BinaryIO) -> io.TextIOWrapper:
     """Read UTF-8, UTF-16 or UTF-32, as it streams. Other bytes become lone surrogates."""
     head = file.read(4)
     file.seek(0)
@@ -43,11 +45,11 @@ def lines_of(text: TextIO) -> Iterator[str]:
             yield line.lstrip("\ufeff").rstrip("\x1a")
 
 
-def json_objects(text: TextIO, long_list: str | None = None) -> Iterator[tuple[int, JsonObject]]:
+def json_objects(text: TextIO, *long_lists: str) -> Iterator[tuple[int, JsonObject]]:
     """Yield each object with its line: of JSONL, of a JSON array, or of indented objects.
 
-    In a large object, a list with the key `long_list` waits on disk. It is given as an iterator,
-    which lasts until the next object is asked for.
+    In a large object, a list with a key among `long_lists` waits on disk. It is given as an
+    iterator, which lasts until the next object is asked for.
     """
     text.seek(0)
     is_first = True
@@ -55,7 +57,7 @@ def json_objects(text: TextIO, long_list: str | None = None) -> Iterator[tuple[i
         with _reading():
             raw = text.readline(_CHUNK)
         if not raw or len(raw) == _CHUNK:
-            yield from _Scanner(text, raw, number, long_list).objects()
+            yield from _Scanner(text, raw, number, long_lists).objects()
             return
         if not (line := raw.strip(_BLANK)):
             continue
@@ -63,7 +65,7 @@ def json_objects(text: TextIO, long_list: str | None = None) -> Iterator[tuple[i
             value = jsonio.loads_exact(_utf8(number, line))
         except json.JSONDecodeError as error:
             if is_first and line[0] in "[{" and (line[0] == "[" or error.pos == len(line)):
-                yield from _Scanner(text, raw, number, long_list).objects()
+                yield from _Scanner(text, raw, number, long_lists).objects()
                 return
             raise InputError(
                 number, f"this is not JSON: {error.msg}, column {error.colno}"
@@ -76,8 +78,8 @@ def json_objects(text: TextIO, long_list: str | None = None) -> Iterator[tuple[i
 class _Scanner:
     """Reads the rest of a file in any layout, holding one member or one list item at a time."""
 
-    def __init__(self, text: TextIO, begun: str, line: int, long_list: str | None) -> None:
-        self._text, self._buffer, self._line, self._long_list = text, begun, line, long_list
+    def __init__(self, text: TextIO, begun: str, line: int, long_lists: Container[str]) -> None:
+        self._text, self._buffer, self._line, self._long_lists = text, begun, line, long_lists
         self._at, self._is_over = 0, False
         self._largest = 0
 
@@ -103,7 +105,7 @@ class _Scanner:
                 raise self._refusal("Expecting property name enclosed in double quotes")
             key = self._value()
             self._expect(":")
-            if key.strip().lower() == self._long_list and self._peek() == "[":
+            if key.strip().lower() in self._long_lists and self._peek() == "[":
                 spool = spools.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
                 for _ in self._parts("]"):
                     # Outside strings, where alone it can stand, a line break is only a space.

@@ -49,6 +49,11 @@ PRESERVE_NOTE = "preserve_history"
 RESUME_NOTE = "resume_aborted"
 """The topic under which they say where an aborted reply went on, or why it did not."""
 
+IMPORT_NOTE = "imported"
+"""The topic under which they say that the call was made up from a file, and of which format."""
+SOURCE_NOTE = "imported_from"
+"""The topic under which they name the file and its line."""
+
 GRAMMAR = "grammar"
 """The sampling setting that lists what constrained a reply."""
 

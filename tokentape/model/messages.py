@@ -13,6 +13,7 @@ from tokentape.model.jsonio import JsonObject, as_object, objects
 
 SYSTEM_ROLES = ("system", "developer")
 THINK_END = "</think>"
+REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 
 TEMPLATE_FIELDS = (
     *("chat_template", "chat_template_kwargs", "documents"),
@@ -24,6 +25,10 @@ ENDING_FIELDS = ("add_generation_prompt", "continue_final_message")
 PROMPT_FIELDS = ("tools", "tool_choice", "response_format", *TEMPLATE_FIELDS, *ENDING_FIELDS)
 """Beside the model and the messages, all that a prompt is rendered from."""
 
+# Where the generation prompt opens the block, a reply has only the closing tag.
+_INLINE_REASONING = re.compile(
+    r"\s*<think>(.*?)</think>(.*)|((?:(?!</?think>).)*)</think>(\n.*)", re.DOTALL
+)
 _LOOKS_RANDOM = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{9}")
 
 
@@ -92,9 +97,54 @@ def reasoning_of(message: JsonObject) -> str:
     return reasoning if isinstance(reasoning, str) else ""
 
 
+def any_reasoning(message: JsonObject) -> str:
+    """Return the reasoning under any of its names. Keys are made with only the first two."""
+    found = (message.get(name) for name in REASONING_FIELDS)
+    return next((text for text in found if text and isinstance(text, str)), "")
+
+
+def texts_in(message: JsonObject) -> list[str]:
+    """Return the texts of the content and of a refusal, without the parts that are no text."""
+    content = message.get("content")
+    found = [part.get("text", part.get("refusal")) for part in objects(content)] or [content]
+    return [text for text in (*found, message.get("refusal") or None) if isinstance(text, str)]
+
+
 def reasoning_in(reply: JsonObject) -> str:
     """Return the reasoning, also where a server with no parser has left it in the text."""
     return (reasoning_of(reply) + text_of(reply).rpartition(THINK_END)[0]).strip()
+
+
+def with_reasoning_apart(reply: JsonObject) -> JsonObject:
+    """Return a reply with the think block at the start of its text as its reasoning."""
+    text = text_of(reply)
+    match = THINK_END in text and _INLINE_REASONING.fullmatch(text)
+    if not match or any(reply.get(name) for name in REASONING_FIELDS):
+        return reply
+    reasoning, answer = (group for group in match.groups() if group is not None)
+    others = {name: value for name, value in reply.items() if name not in REASONING_FIELDS}
+    return others | {"content": answer.lstrip("\n"), "reasoning_content": reasoning.strip("\n")}
+
+
+def with_call_ids(messages: list[JsonObject]) -> list[JsonObject]:
+    """Give each tool call an id, and each result that of its call: by name, or else in order."""
+    paired: list[JsonObject] = []
+    waiting: list[JsonObject] = []
+    for at, message in enumerate(messages):
+        if calls := calls_of(message):
+            waiting = [c if c.get("id") else c | {"id": _id(at, n, c)} for n, c in enumerate(calls)]
+            paired.append(message | {"tool_calls": list(waiting)})
+        elif message.get("role") == "tool" and waiting:
+            if own := message.get("tool_call_id"):
+                fitting = [call for call in waiting if call["id"] == own]
+            else:
+                name = message.get("name")
+                fitting = [c for c in waiting if name_and_arguments(c)[0] == name] or waiting
+            paired.append(message | {"tool_call_id": own or fitting[0]["id"]})
+            waiting = [call for call in waiting if not fitting or call is not fitting[0]]
+        else:
+            paired.append(message)
+    return paired
 
 
 def calls_of(message: JsonObject) -> list[JsonObject]:
@@ -130,6 +180,11 @@ def _digested(part: JsonObject) -> str:
     if "image_url" not in part:
         return _text(part)
     return sha256_of(jsonio.dumps({k: part[k] for k in sorted(part) if k != "cache_control"}))
+
+
+def _id(*place: Any) -> str:
+    """Mistral's templates take only nine letters and digits."""
+    return sha256_of(json.dumps(place, sort_keys=True).encode())[:9]
 
 
 def _text(part: JsonObject) -> str:

@@ -23,12 +23,18 @@ from tokentape.model.record import Record, TokenFlag
 from tokentape.tokenization.attribution.alignment import Splice
 from tokentape.tokenization.attribution.attributor import moment_of
 from tokentape.tokenization.attribution.labels import TokenLabels
+from tokentape.tokenization.completeness import (
+    check_stops,
+    render_whole,
+    with_known_roles,
+    with_last_stop,
+)
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.outlines import place, sampled_logprobs
 from tokentape.tokenization.templates.catalog import Tokenizers
 from tokentape.tokenization.templates.chat_model import ChatModel
 from tokentape.tokenization.templates.encoder import Encoder
-from tokentape.tokenization.templates.patches import history_arguments
+from tokentape.tokenization.templates.patches import history_arguments, preserves
 from tokentape.tokenization.templates.renderer import Rendering
 from tokentape.tokenization.templates.turns import AssistantTurn
 from tokentape.tokenization.templates.vocabulary import Tokens, Vocabulary
@@ -44,10 +50,12 @@ def tokenize_messages(
     *,
     model: str | None,
     edited: bool = False,
+    whole: bool = False,
 ) -> Record:
     """Tokenize a Chat request whose messages are a whole history, its last reply included.
 
-    `samples` has the generation behind each assistant message that still is one's reply.
+    `samples` has the generation behind each assistant message that still is one's reply. With
+    `whole`, raise AttributionError unless all of the request is there, and each reply's stop token.
     """
     if media_of(request.get("messages")):
         detail = "Only an engine can say which tokens stand for an image."
@@ -67,22 +75,37 @@ def tokenize_messages(
     is_plain = not samples and not edited
     defaults = tokenizers.chat_template_kwargs or {}
     given = defaults | request["chat_template_kwargs"]
-    rendering = renderer.render(
-        request | {"continue_final_message": False},
-        defaults=history_arguments(given, chat_model.keeps_history) | defaults,
-        now=moment_of(exchanges[0]) if exchanges else datetime.now(),
-    )
+    history = history_arguments(given, chat_model.keeps_history)
+
+    def render(messages: list[JsonObject]) -> Rendering:
+        return renderer.render(
+            request | {"messages": messages, "continue_final_message": False},
+            defaults=history | defaults,
+            now=moment_of(exchanges[0]) if exchanges else datetime.now(),
+        )
+
+    messages = request["messages"]
+    if whole:
+        messages, samples = with_known_roles(messages, samples, renderer.chat_format.source)
+        messages, rendering = render_whole(
+            render, messages, request.get("tools"), samples, needs_reasoning=preserves(history)
+        )
+    else:
+        rendering = render(messages)
+    final = samples.get(len(messages) - 1)
+    if final and final.generation.token_ids is None and not final.generation.is_cut_short:
+        rendering = with_last_stop(rendering, render, messages)
     encoder = Encoder(rendering, chat_model.vocabulary, {})
     composer = _Composer(encoder, edited)
     splices, end = [], len(rendering.text)
     for turn in rendering.turns:
-        is_last = turn.message == len(request["messages"]) - 1
+        is_last = turn.message == len(messages) - 1
         end = turn.end if is_last else end
         if (sample := samples.get(turn.message)) is None:
             continue
         encoder.add(encoder.peek_whole(turn.header_end))
         if sample.is_prefilled:
-            turn = _after_prefill(turn, request["messages"][turn.message], sample, rendering.text)
+            turn = _after_prefill(turn, messages[turn.message], sample, rendering.text)
         if splice := composer.add_turn(turn, sample):
             splices.append(splice)
         if is_last and (splice or sample.generation.is_cut_short):
@@ -90,6 +113,8 @@ def tokenize_messages(
     encoder.add(encoder.peek(max(end, encoder.cursor)))
     record, labels = composer.record(model), TokenLabels(encoder, splices, samples)
     record.flags |= labels.flags(with_content=is_plain)
+    if whole:
+        check_stops(record, messages, samples, chat_model.vocabulary)
     if is_plain:
         labels.check()
         record.spans = labels.spans(lambda *_: None)

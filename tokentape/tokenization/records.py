@@ -3,15 +3,16 @@
 import logging
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from tokentape.engines.samples import Sample
-from tokentape.model.exchange import Exchange
+from tokentape.model.exchange import IMPORT_NOTE, SOURCE_NOTE, Exchange
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.messages import continued, text_of
 from tokentape.model.record import REPLACED_RETRY, Record
 from tokentape.tokenization.attribution.attributor import Attributor, chat_request_of
 from tokentape.tokenization.composer import tokenize_messages, tokenize_text
-from tokentape.tokenization.failures import AttributionError, AttributionFailure
+from tokentape.tokenization.failures import ADVICE, AttributionError, AttributionFailure
 from tokentape.tokenization.histories.splits import Splits
 from tokentape.tokenization.histories.tree import History, Tree, Turn
 from tokentape.tokenization.images import ImageDescriber
@@ -19,6 +20,17 @@ from tokentape.tokenization.outlines import Outline
 from tokentape.tokenization.templates.catalog import Tokenizers
 
 logger = logging.getLogger(__name__)
+
+
+class Refusal(NamedTuple):
+    """Why an imported conversation has no record."""
+
+    line: str
+    cause: str
+
+
+class Outlines(list[Outline]):
+    refusal: Refusal | None = None
 
 
 def build_records(
@@ -41,16 +53,17 @@ def build_outlines(
     tokenizers: Tokenizers | None = None,
     *,
     wanted: Container[str] | None = None,
-) -> list[Outline]:
+) -> Outlines:
     by_id, tokenizers = {e.id: e for e in exchanges}, tokenizers or Tokenizers()
     tree = Tree(by_id.values())
     replaced, attributor = tree.replaced_turns(), Attributor(tree, tokenizers)
     built: list[tuple[Sample, Outline]] = []
     record_ids: dict[Turn, str] = {}
     describer = ImageDescriber()
+    outlines = Outlines()
     for history in reversed(tree.histories):
         exact, outline = history.exact_part, None
-        record = None if exact is history else _composed(history, tokenizers)
+        record = None if exact is history else _composed(history, tokenizers, outlines)
         if record is None and exact is not None:
             outline = Outline.from_ids(exact)
             if exact.turns[-1].media:
@@ -59,7 +72,7 @@ def build_outlines(
                 _attribute(outline, exact, attributor)
             is_mismatch = outline.attribution_failure == AttributionFailure.PROMPT_MISMATCH
             if is_mismatch and tokenizers.overrides_requests:
-                record = _composed(history, tokenizers, edited=True)
+                record = _composed(history, tokenizers, outlines, edited=True)
         outline = Outline.of(record, by_id) if record else outline
         if outline is None:
             continue
@@ -73,7 +86,8 @@ def build_outlines(
     splits = Splits(tree, record_ids, {outline.id: outline.images for _, outline in built})
     for first_own, outline in built:
         outline.split_reason = splits.reason(first_own)
-    return [outline for _, outline in reversed(built)]
+    outlines.extend(outline for _, outline in reversed(built))
+    return outlines
 
 
 def describe_history(record: Record, exchanges: Mapping[str, Exchange]) -> JsonObject:
@@ -106,9 +120,12 @@ def _attribute(outline: Outline, history: History, attributor: Attributor) -> No
         outline.attribution_failure = AttributionFailure.INTERNAL_ERROR
 
 
-def _composed(history: History, tokenizers: Tokenizers, *, edited: bool = False) -> Record | None:
+def _composed(
+    history: History, tokenizers: Tokenizers, outlines: Outlines, *, edited: bool = False
+) -> Record | None:
     samples = history.samples
     last, model = samples[-1], samples[-1].exchange.model
+    is_imported = IMPORT_NOTE in last.exchange.notes
     try:
         if last.is_raw:
             record = tokenize_text(_text_parts(samples), tokenizers, model=model)
@@ -118,9 +135,14 @@ def _composed(history: History, tokenizers: Tokenizers, *, edited: bool = False)
                 reply = continued(asked.pop(), reply)
             request = chat_request_of(last) | {"messages": [*asked, reply]}
             placed = {sample.message_index: sample for sample in samples}
-            record = tokenize_messages(request, placed, tokenizers, model=model, edited=edited)
+            record = tokenize_messages(
+                request, placed, tokenizers, model=model, edited=edited, whole=is_imported
+            )
     except AttributionError as error:
         logger.debug("%s cannot be rendered: %s", history.id, error)
+        if is_imported and error.failure is not AttributionFailure.NO_TOKENIZER:
+            source = last.exchange.notes.get(SOURCE_NOTE, "an imported line")
+            outlines.refusal = Refusal(str(source), error.detail or ADVICE[error.failure])
         return None
     except Exception:  # The trajectory's other records must still be built.
         logger.exception("%s could not be rendered.", history.id)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cache
+from functools import cache, partial
 
 from sqlalchemy import Connection
 
@@ -155,4 +155,12 @@ def members_of(
             source, baseline = TrajectoryData(*built), baseline_of(tuple(groups_of[key]["rewards"]))
             if baseline and (reward := built.trajectory.reward) is not None:
                 source.advantage = baseline.advantage(reward, scaled=options.scale_advantages)
+            source.members = partial(_group_of, database, description["name"], groups_of[key])
             yield position, source
+
+
+def _group_of(database: Database, batch: str, group: JsonObject) -> Iterator[TrajectoryData]:
+    for part in growing_parts(group["trajectory_ids"]):
+        with database.reading() as connection:
+            found = batches.read_members(connection, batch, part)
+        yield from (TrajectoryData(*built) for built in found if built)

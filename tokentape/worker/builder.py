@@ -15,11 +15,12 @@ from tokentape.engines.base import version_names
 from tokentape.model.exchange import Exchange, ends_cut_short
 from tokentape.tokenization.failures import AttributionFailure
 from tokentape.tokenization.outlines import Outline
+from tokentape.tokenization.records import Outlines
 from tokentape.worker.requeuer import lacking_tokenizers
 
 logger = logging.getLogger(__name__)
 
-Tokenize = Callable[[Sequence[Exchange]], list[Outline]]
+Tokenize = Callable[[Sequence[Exchange]], Outlines]
 
 LIMIT_SECONDS = 600.0
 """A build that takes longer counts as hung."""
@@ -49,7 +50,8 @@ def derive(database: Database, tokenize: Tokenize, key: str) -> Draft | None:
         outlines, info.truncated = tokenize(exchanges), ends_cut_short(exchanges)
         lacking = lacking_tokenizers(exchanges, outlines, source.revision)
         rows, versions = records.to_rows(outlines), _weight_versions(outlines, exchanges)
-        return Draft(info, source.exchanges_revision, rows, lacking, versions)
+        refusal = ": ".join(outlines.refusal) if outlines.refusal else None
+        return Draft(info, source.exchanges_revision, rows, lacking, versions, refusal=refusal)
     except StoreError:
         raise
     except Exception as fault:

@@ -1,10 +1,11 @@
 """Reading records that are never stale."""
 
+import hashlib
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -37,8 +38,11 @@ _REMEMBERED_GROUPS = 4096
 class Baselines:
     """Remembers recent groups, so it serves one export or one page and no longer."""
 
-    def __init__(self, database: Database, options: FormatOptions) -> None:
-        self._database, self._options = database, options
+    def __init__(
+        self, database: Database, options: FormatOptions, filters: Filters | None = None
+    ) -> None:
+        self._database, self._options, self._filters = database, options, filters or Filters()
+        self._members = lru_cache(_REMEMBERED_GROUPS)(self._read_members)
         self._baseline = lru_cache(_REMEMBERED_GROUPS)(self._read)
 
     def advantage(self, run: str | None, group: str | None, reward: float | None) -> float | None:
@@ -48,6 +52,25 @@ class Baselines:
         baseline = self._baseline(run, group)
         scaled = self._options.scale_advantages
         return baseline.advantage(reward, scaled=scaled) if baseline else None
+
+    def standing(self, run: str | None, group: str | None, reward: float | None) -> float | None:
+        """Return the advantage, or for pairs a number that changes with any member of the group."""
+        if self._options.format is not Format.DPO or group is None or reward is None:
+            return self.advantage(run, group, reward)
+        digest = hashlib.sha256(repr(self._members(run, group)).encode()).digest()
+        return float(int.from_bytes(digest[:6]))
+
+    def members(self, run: str | None, group: str | None) -> list[str]:
+        """Return the rewarded ones that pass the filters, since a pair holds the text of both."""
+        return [name for name, _ in self._members(run, group)]
+
+    def _read_members(self, run: str | None, group: str | None) -> list[tuple[str, int]]:
+        own = trajectories.c
+        query = sa.select(own.id, own.revision).filter_by(run=run, group_name=group)
+        query = query.where(own.reward.is_not(None), *queries.conditions(self._filters))
+        with self._database.reading() as connection:
+            found = connection.execute(query.order_by(own.created_at, own.id))
+            return [(row.id, row.revision) for row in found]
 
     def _read(self, run: str | None, group: str) -> Baseline | None:
         reward = trajectories.c.reward
@@ -191,6 +214,9 @@ class RecordReader:
                 if source:
                     info = source.trajectory
                     source.advantage = baselines.advantage(info.run, info.group, info.reward)
+                    source.standing = baselines.standing(info.run, info.group, info.reward)
+                    if options.format is Format.DPO and info.group is not None:
+                        source.members = partial(self._members, baselines, info.run, info.group)
                 yield source
 
     def changes(
@@ -205,7 +231,7 @@ class RecordReader:
             missed = leases.missed(connection, 1)
         self.catch_up(missed, _RETRY_WAIT_SECONDS)
         judged = self.prepare_fully(filters)
-        baselines = Baselines(self.database, options)
+        baselines = Baselines(self.database, options, filters)
         first = [[after]] if again else []
         for page in chain(first, queries.changes(self.database, filters, after)):
             sources = self.sources([name for _, name in page], options, baselines)
@@ -215,6 +241,12 @@ class RecordReader:
                     return
                 if source and (source.trajectory.revision, source.trajectory.id) == position:
                     yield source
+
+    def _members(
+        self, baselines: Baselines, run: str | None, group: str | None
+    ) -> Iterator[TrajectoryData]:
+        for batch in growing_parts(baselines.members(run, group)):
+            yield from filter(None, self._with_records(batch))
 
     def _dumps(self, ids: list[str]) -> Iterator[TrajectoryData | None]:
         with self.database.reading() as connection:

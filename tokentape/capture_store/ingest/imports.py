@@ -1,8 +1,10 @@
 """Storing trajectories and rewards that come from files. Doing so twice changes nothing."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Final
 from unicodedata import normalize
 
@@ -10,6 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from tokentape.capture_store.database import Database, Write, batches
+from tokentape.capture_store.ingest.differences import holds, is_same_call
 from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.capture_store.naming import (
     NO_RUN,
@@ -19,6 +22,7 @@ from tokentape.capture_store.naming import (
     namesakes,
     of_run,
 )
+from tokentape.capture_store.queries import StoredExchanges, fetch_exchanges
 from tokentape.capture_store.schema import exchanges, tombstones
 from tokentape.capture_store.trajectories import (
     LabelError,
@@ -29,6 +33,7 @@ from tokentape.capture_store.trajectories import (
     set_turn_labels,
 )
 from tokentape.formats.dump import IncomingTrajectory
+from tokentape.formats.imports import Line
 from tokentape.formats.rewards import IdKind, Reward
 from tokentape.formats.textfiles import InputError
 from tokentape.model.capture import Capture
@@ -48,6 +53,8 @@ class Imported:
     trajectories: int = 0
     exchanges: int = 0
     already_stored: int = 0
+    differing: dict[str, str] = field(default_factory=dict)
+    """The lines that differ from the stored trajectory of their id, each with that id."""
 
 
 @dataclass(slots=True)
@@ -61,48 +68,86 @@ class Rewarded:
 class _Part:
     """Some of a line's calls. All of a long rollout's would be quadratic."""
 
-    line: int
+    place: str
     incoming: IncomingTrajectory
     calls: list[Exchange] = field(default_factory=list)
     key: str = ""
     """The trajectory's id in the store, once it is known."""
     is_last: bool = True
+    is_compared: bool = False
+    differs: bool = False
+    adds_calls: bool = True
+    sets_labels: bool = True
 
 
-def check_trajectories(lines: Iterable[tuple[int, IncomingTrajectory]]) -> None:
-    """Read all and store nothing, so that a bad line leaves none of its file in the store."""
-    line = None
-    for line, incoming in lines:
-        with _refusing_labels(line):
-            for name in ("metrics", "metadata"):
-                checked_json(name, incoming.labels.get(name, {}))
-            for exchange in incoming.exchanges:
-                checked_json("metadata", exchange.metadata)
-    if line is None:
-        raise InputError(None, "there is no trajectory in it")
+class Survey:
+    """Reads files and stores nothing, so that a bad line leaves none of them in the store."""
+
+    def __init__(self, check: Callable[[IncomingTrajectory], None] | None = None) -> None:
+        """`check` may take a line's exchanges, and raise ValueError."""
+        self.unread: Counter[str] = Counter()
+        """In how many lines each thing stands that no record will hold."""
+        self._check = check
+        self._calls = sqlite3.connect("")  # On disk, so that memory stays flat.
+        self._calls.execute("CREATE TABLE calls (id PRIMARY KEY) WITHOUT ROWID")
+
+    def close(self) -> None:
+        self._calls.close()
+
+    def read(self, lines: Iterable[Line], *, skip_invalid: bool = False) -> dict[str, str]:
+        """Raise InputError for the first bad line, or else return each with its cause."""
+        place, invalid = None, {}
+        for place, read in lines:
+            try:
+                self._read(read())
+            except ValueError as error:
+                if not skip_invalid:
+                    raise InputError(place, str(error)) from None
+                invalid[place] = str(error)
+        if place is None:
+            raise InputError(None, "there is no trajectory in it")
+        return invalid
+
+    def has_all(self, ids: Iterable[str]) -> bool:
+        """Whether the files make up each of these calls."""
+        query = "SELECT 1 FROM calls WHERE id = ?"
+        return all(self._calls.execute(query, [name_in(key) or key]).fetchone() for key in ids)
+
+    def _read(self, incoming: IncomingTrajectory) -> None:
+        for name in ("metrics", "metadata"):
+            checked_json(name, incoming.labels.get(name, {}))
+        if self._check and incoming.is_text:
+            incoming.exchanges = list(incoming.exchanges)
+            self._check(incoming)
+        for exchange in incoming.exchanges:
+            checked_json("metadata", exchange.metadata)
+            if incoming.is_text:
+                self._calls.execute("INSERT OR IGNORE INTO calls VALUES (?)", [exchange.id])
+        self.unread.update(incoming.unread)
 
 
 def import_trajectories(
-    database: Database, lines: Iterable[tuple[int, IncomingTrajectory]]
+    database: Database, lines: Iterable[tuple[str, IncomingTrajectory]], survey: Survey
 ) -> Imported:
+    """Store lines that the survey has read."""
     result, ingester = Imported(), Ingester(database)
     batch: list[_Part] = []
     load = 0.0
-    for line, incoming in lines:
-        batch.append(part := _Part(line, incoming))
+    for place, incoming in lines:
+        batch.append(part := _Part(place, incoming))
         load += 1 / _CALLS_AT_ONCE
         for exchange in incoming.exchanges:
             if load >= 1 and part.calls:
                 part.is_last = False
-                _store(database, ingester, batch, result)
-                batch, load = [part := _Part(line, incoming, key=part.key)], 0
+                _store(database, ingester, survey, batch, result)
+                batch, load = [part := replace(part, calls=[], is_last=True)], 0
             part.calls.append(exchange)
             load += max(1 / _CALLS_AT_ONCE, _size(exchange) / _BYTES_AT_ONCE)
         if load >= 1:
-            _store(database, ingester, batch, result)
+            _store(database, ingester, survey, batch, result)
             batch, load = [], 0
     if batch:
-        _store(database, ingester, batch, result)
+        _store(database, ingester, survey, batch, result)
     return result
 
 
@@ -155,7 +200,9 @@ def _size(exchange: Exchange) -> int:
     return bodies + sum(array.nbytes for array in arrays if array is not None)
 
 
-def _store(database: Database, ingester: Ingester, batch: list[_Part], result: Imported) -> None:
+def _store(
+    database: Database, ingester: Ingester, survey: Survey, batch: list[_Part], result: Imported
+) -> None:
     names = [part.incoming.id for part in batch]
     buried = tombstones.c.trajectory_id
     with database.writing() as write:
@@ -163,35 +210,67 @@ def _store(database: Database, ingester: Ingester, batch: list[_Part], result: I
         write.connection.execute(tombstones.delete().where(buried.in_(names)))
         names = [_place(write, part) for part in batch]
         write.connection.execute(tombstones.delete().where(buried.in_(names)))
-        owner = exchanges.c.trajectory_id
-        query = sa.select(owner).where(owner.in_(names), exchanges.c.origin != _FROM_TEXT)
-        captured = set(write.connection.scalars(query.distinct()))
-    # The text of a trajectory that is here with its ids would only repeat its calls.
-    new = ingester.ingest(
-        [
-            Capture(exchange, origin=_FROM_TEXT if part.incoming.is_text else "")
-            for part in batch
-            if not (part.incoming.is_text and part.key in captured)
-            for exchange in part.calls
-        ],
-        by_id=True,
-    )
+    with database.reading() as connection:
+        _compare_texts(connection, survey, [p for p in batch if p.incoming.is_text])
+    captures = [
+        Capture(exchange, origin=_FROM_TEXT if part.incoming.is_text else "")
+        for part in batch
+        if part.adds_calls
+        for exchange in part.calls
+    ]
+    new = ingester.ingest(captures, by_id=True)
+    dumps = [part for part in batch if not part.incoming.is_text and new < len(captures)]
+    with database.reading() as connection:
+        changed = _compare_calls(connection, dumps)
     # After the calls, so that no export takes a finished trajectory that still lacks some.
-    whole = [part for part in batch if part.is_last]
+    whole = [part for part in batch if part.is_last and part.sets_labels]
     with database.writing() as write:
         for part in batch:
-            for call in part.calls:
+            for call in part.calls if part.adds_calls else ():
                 if labels := without_nulls(
                     {"reward": call.reward, "metadata": call.metadata or None}
                 ):
-                    with _refusing_labels(part.line):
+                    with _refusing_labels(part.place):
                         set_turn_labels(write, call.id, labels)
         for part in whole:
-            with _refusing_labels(part.line):
+            with _refusing_labels(part.place):
                 set_labels(write, part.key, part.incoming.labels)
+    alike = [part for part in batch if part.adds_calls or not part.differs]
     result.trajectories += len({part.key for part in whole})
     result.exchanges += new
-    result.already_stored += sum(len(part.calls) for part in batch) - new
+    result.already_stored += sum(len(part.calls) for part in alike) - new - changed
+    result.differing |= {part.place: part.key for part in batch if part.differs and part.is_last}
+
+
+def _compare_texts(connection: Connection, survey: Survey, parts: list[_Part]) -> None:
+    """A conversation adds calls only to a trajectory whose own are all from these files.
+
+    Beside captured calls its text would repeat them, and beside another version both would be
+    trained.
+    """
+    parts = [part for part in parts if not part.is_compared]
+    column, stored = exchanges.c, defaultdict(list)
+    query = sa.select(column.trajectory_id, column.id, column.origin)
+    for row in connection.execute(query.where(column.trajectory_id.in_([p.key for p in parts]))):
+        stored[row.trajectory_id].append(row)
+    for part in parts:
+        part.is_compared = True
+        is_text = all(row.origin == _FROM_TEXT for row in stored[part.key])
+        if not (is_text and survey.has_all(row.id for row in stored[part.key])):
+            calls = fetch_exchanges(connection, [part.key])[part.key]
+            part.differs = not all(holds(calls, c, is_text=is_text) for c in part.incoming.chats)
+            part.adds_calls, part.sets_labels = False, not (is_text and part.differs)
+
+
+def _compare_calls(connection: Connection, parts: list[_Part]) -> int:
+    """Return how many of a dump's calls have the id of a stored one that says something else."""
+    count = 0
+    for part in parts:
+        query = exchanges.select().where(exchanges.c.id.in_([call.id for call in part.calls]))
+        stored = StoredExchanges.fetch(connection, connection.execute(query).all())
+        changed = sum(c.id in stored and not is_same_call(c, stored[c.id]) for c in part.calls)
+        part.differs, count = part.differs or bool(changed), count + changed
+    return count
 
 
 def _place(write: Write, part: _Part) -> str:
@@ -232,7 +311,7 @@ def _only_one(rows: Sequence[Row], run: str | None) -> Row | None:
 
 
 @contextmanager
-def _refusing_labels(line: int) -> Iterator[None]:
+def _refusing_labels(line: int | str) -> Iterator[None]:
     try:
         yield
     except LabelError as error:

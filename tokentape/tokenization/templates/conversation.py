@@ -10,6 +10,7 @@ from tokentape.model import jsonio
 from tokentape.model.images import MediaKind, kind_of
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.marked import Label, label_of, mark, mark_json
+from tokentape.model.messages import REASONING_FIELDS
 from tokentape.model.record import SpanKind
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 
@@ -27,7 +28,6 @@ _TEXT_FIELDS = {
     "refusal": "refusal",
     "thinking": "thinking",
 }
-_REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 SCHEMA = Label(SpanKind.TOOL_SCHEMA)
 
 
@@ -95,7 +95,7 @@ def _mark_message(message: JsonObject, index: int | None) -> JsonObject:
         marked["content"] = [_mark_part(part, label) for part in parts]
     marked |= {key: message[key] for key in ("name", "tool_call_id") if message.get(key)}
     if role == "assistant":
-        reasonings = [message[key] for key in _REASONING_FIELDS if type(message.get(key)) is str]
+        reasonings = [message[key] for key in REASONING_FIELDS if type(message.get(key)) is str]
         if reasonings:
             marked["reasoning"] = mark(reasonings[0], _label(SpanKind.REASONING, index))
         if calls := objects(message.get("tool_calls")):
@@ -110,10 +110,10 @@ def _label(kind: SpanKind, index: int | None, *, is_name: bool = False) -> Label
 def _mark_part(part: Any, label: Label | None) -> JsonObject:
     if kind_of(as_object(part)) is MediaKind.IMAGE:
         return IMAGE_PART
-    return {"type": "text", "text": mark(_text(part), label)}
+    return {"type": "text", "text": mark(part_text(part), label)}
 
 
-def _text(part: Any) -> str:
+def part_text(part: Any) -> str:
     kind = str(as_object(part).get("type"))
     text = part.get(_TEXT_FIELDS[kind]) if kind in _TEXT_FIELDS else part
     if not isinstance(text, str):

@@ -1,0 +1,84 @@
+"""Whether what a file says of a trajectory is what the store has under the same id."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tokentape.engines.samples import Sample, samples_of
+from tokentape.formats.dump import Chat
+from tokentape.model import jsonio
+from tokentape.model.exchange import ARRAY_TYPES, Exchange, Generation
+from tokentape.model.jsonio import JsonObject, objects
+from tokentape.model.messages import Strictness, calls_of, is_copy, texts_in
+
+
+def is_same_call(one: Exchange, other: Exchange) -> bool:
+    """Grouping and labels are the store's to change, so only what was said counts."""
+    return (
+        len(one.generations) == len(other.generations)
+        and all(map(_is_same_generation, one.generations, other.generations))
+        and _said(one) == _said(other)
+    )
+
+
+def holds(stored: Mapping[str, Exchange], chat: Chat, *, is_text: bool) -> bool:
+    """Whether a conversation is stored. Made-up calls also show which replies it trains."""
+    end = max(chat.replies)
+    for exchange in stored.values():
+        for sample in samples_of(exchange):
+            if _ends(sample, chat, end) and (not is_text or _trains(stored, exchange, chat)):
+                return True
+    return False
+
+
+def _ends(sample: Sample, chat: Chat, end: int) -> bool:
+    if not _is_alike(sample.reply, chat.messages[end]):
+        return False
+    asked, reply = objects(sample.messages), chat.replies[end]
+    tools = (request.get("tools") or None for request in (sample.chat_request, chat.request))
+    return (
+        len(asked) == end
+        and all(map(_is_alike, asked, chat.messages))
+        and next(tools) == next(tools)
+        and (reply.token_ids is None or _are_equal(reply.token_ids, sample.generation.token_ids))
+    )
+
+
+def _trains(stored: Mapping[str, Exchange], last: Exchange, chat: Chat) -> bool:
+    places, call = set(), stored.get(last.id)
+    while call:
+        places.add(len(call.chat_request["messages"]))
+        call = stored.get(call.parent_id or "")
+    model = chat.replies[max(chat.replies)].model or chat.request.get("model", last.model)
+    is_continued = any(call.parent_id == last.id for call in stored.values())
+    return places == chat.replies.keys() and model == last.model and not is_continued
+
+
+def _is_alike(one: JsonObject, other: JsonObject) -> bool:
+    """Formats spell a text differently, and an earlier reply may lack its reasoning."""
+    one, other = (m | {"content": "".join(texts_in(m)) + _media(m)} for m in (one, other))
+    if not calls_of(one) and one.get("function_call") != other.get("function_call"):
+        return False
+    return is_copy(one, other, Strictness.CONTENT) or is_copy(other, one, Strictness.CONTENT)
+
+
+def _media(message: JsonObject) -> str:
+    parts = objects(message.get("content"))
+    return "".join(repr(sorted(p.items())) for p in parts if not texts_in({"content": [p]}))
+
+
+def _is_same_generation(one: Generation, other: Generation) -> bool:
+    return all(_are_equal(getattr(one, name), getattr(other, name)) for name in ARRAY_TYPES)
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    if one is None or other is None:
+        return one is other
+    return np.array_equal(one, other, equal_nan=True)
+
+
+def _said(exchange: Exchange) -> Any:
+    replies = [(g.message, g.finish_reason) for g in exchange.generations]
+    # Through strict JSON, since a NaN equals nothing.
+    return jsonio.loads(jsonio.dumps_strict([exchange.request, exchange.response, replies]))
