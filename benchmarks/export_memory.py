@@ -1,9 +1,12 @@
 """Peak memory of `tokentape export --cursor`, at several sizes of the store.
 
-    python -m benchmarks.export_memory [--format FORMAT] [RECORDS ...]
+    python -m benchmarks.export_memory [--format FORMAT] [--clean] [--postgresql] [RECORDS ...]
 
 Each trajectory is one call with ten choices, so ten records, of 1,800 prompt and 200 sampled
 tokens. Nothing is built beforehand: the export does that too, and it counts towards the peak.
+
+With --clean the export redacts, dedupes and splits. Each trajectory is then a support ticket on
+Qwen3's vocabulary, with three calls and two records, and two in three hold a sensitive value.
 """
 
 import argparse
@@ -12,11 +15,14 @@ import os
 import subprocess
 import sys
 import tempfile
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import numpy as np
 
+from tests.support import week
+from tests.support.postgres import Postgres
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.ingest.imports import Survey, import_trajectories
 from tokentape.formats.dump import IncomingTrajectory
@@ -26,6 +32,8 @@ from tokentape.model.jsonio import Document
 from tokentape.model.names import new_id
 
 CHOICES, PROMPT_TOKENS, SAMPLED_TOKENS, VOCABULARY, GROUP_SIZE = 10, 1800, 200, 150_000, 8
+CLEANING = ["--sensitive=redact", "--dedupe", "--eval-fraction=0.1"]
+CLEANING += [f"--sensitive-pattern={week.ACCOUNT_PATTERN}"]
 
 # A child begins with its parent's memory as its peak, so a small process stands in between.
 MEASURE = """
@@ -58,14 +66,24 @@ def rollout(number: int) -> IncomingTrajectory:
     return IncomingTrajectory(name, labels, [exchange])
 
 
-def measure(records: int, format: str) -> None:
+def tickets(count: int) -> Iterator[IncomingTrajectory]:
+    for ticket in week.week(count):
+        yield IncomingTrajectory(
+            ticket.name, ticket.labels | {"finished": True}, ticket.exchanges()
+        )
+
+
+def measure(records: int, format: str, clean: bool, server: Postgres | None) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with closing(Database(folder / "tokentape.db")) as database:
-            lines = ((f"line {n}", rollout(n)) for n in range(records // CHOICES))
+        url = server.new_database() if server else f"sqlite:///{folder}/tokentape.db"
+        made = tickets(records // 2) if clean else map(rollout, range(records // CHOICES))
+        with closing(Database(url)) as database:
+            lines = ((f"line {n}", one) for n, one in enumerate(made))
             import_trajectories(database, lines, Survey())
-        export = [sys.executable, "-m", "tokentape", "export", str(folder / "out")]
+        export = [sys.executable, "-m", "tokentape", "export", str(folder / "out"), f"--db={url}"]
         export += [f"--data-dir={folder}", "--cursor=nightly", f"--format={format}"]
+        export += CLEANING if clean else []
         environ = {k: v for k, v in os.environ.items() if not k.startswith("TOKENTAPE_")}
         measured = subprocess.check_output([sys.executable, "-c", MEASURE, *export], env=environ)
         peak, seconds = map(float, measured.split())
@@ -82,6 +100,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("records", type=int, nargs="*", default=[10_000, 100_000])
     parser.add_argument("--format", default="records")
+    parser.add_argument("--clean", action="store_true")
+    parser.add_argument("--postgresql", action="store_true")
     arguments = parser.parse_args()
-    for size in arguments.records:
-        measure(size, arguments.format)
+    with Postgres() if arguments.postgresql else nullcontext() as server:
+        for size in arguments.records:
+            measure(size, arguments.format, arguments.clean, server)

@@ -5,6 +5,7 @@ python examples/sft.py HuggingFaceTB/SmolLM2-135M-Instruct out
 """
 
 import argparse
+from pathlib import Path
 
 import torch
 from datasets import load_dataset
@@ -12,7 +13,7 @@ from trl import SFTConfig, SFTTrainer
 
 parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
 parser.add_argument("weights", help="the folder or hub id of a model with the captured vocabulary")
-parser.add_argument("export", help="the DIR of `tokentape export`")
+parser.add_argument("export", help="the DIR of `tokentape export`, or one run in it")
 args = parser.parse_args()
 
 has_gpu = torch.cuda.is_available()
@@ -25,7 +26,16 @@ config = SFTConfig(
     bf16=has_gpu,
     use_cpu=not has_gpu,
 )
-rows = load_dataset("parquet", data_files=f"{args.export}/*/*.parquet", split="train")
-trainer = SFTTrainer(args.weights, config, train_dataset=rows)
+if Path(args.export, "manifest.json").exists():
+    rows = load_dataset(args.export)  # One run. Its card names the splits.
+else:
+    files = Path(args.export).glob("*/*.parquet")
+    trained = [str(file) for file in files if not file.name.startswith("eval-")]
+    rows = load_dataset("parquet", data_files=trained)
+trainer = SFTTrainer(
+    args.weights, config, train_dataset=rows["train"], eval_dataset=rows.get("eval")
+)
 trainer.train()
+if "eval" in rows:
+    print("Held-out loss:", trainer.evaluate()["eval_loss"])
 print("Losses:", *(entry["loss"] for entry in trainer.state.log_history if "loss" in entry))

@@ -3,14 +3,18 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.support.exports import command
+from tests.support import week
+from tests.support.conversations import says
+from tests.support.exports import Store, command, manifest_of
 from tests.support.lab import HOME, engine_url, lab
 from tests.support.toy import user
+from tokentape.capture_store.database import Database
 
 pytestmark = pytest.mark.live
 
@@ -63,6 +67,12 @@ def records(tape):
     return [*tape.records("t0"), *tape.records("t1")]
 
 
+@pytest.fixture
+def sqlite_store(tmp_path):
+    with closing(Database(url := f"sqlite:///{tmp_path}/data/tokentape.db")) as database:
+        yield Store(database, url, tmp_path)
+
+
 def export(tmp_path, *formats):
     for format in formats:
         command("export", tmp_path / format, f"--format={format}", f"--data-dir={tmp_path}/data")
@@ -99,6 +109,25 @@ def test_sft_trainer_takes_its_loss_on_exactly_the_sampled_tokens(records, scrip
     print(first, second, -np.mean(logprobs))
     assert first == pytest.approx(-np.mean(logprobs), abs=1e-3)
     assert second < first
+
+
+def test_sft_trainer_takes_a_cleaned_and_split_export_as_it_is(sqlite_store, script):
+    tickets = [week.ticket(n, f"I am u{n}@mail.example, with case {n // 2}.") for n in range(12)]
+    for ticket in tickets:
+        ticket.messages, ticket.tools = [ticket.messages[1], says(f"Noted, {ticket.name}.")], None
+    week.add(sqlite_store, *tickets)
+    cleaning = ["--sensitive=redact", "--dedupe", "--eval-fraction=0.5"]
+    run = sqlite_store.export(
+        "--format=trl-sft", *cleaning, "--retokenize", f"--tokenizer={WEIGHTS}"
+    )
+
+    printed = script("trainers", EXAMPLES / "sft.py", WEIGHTS, run)
+
+    print(printed[-200:])
+    assert manifest_of(run)["redacted"] == 12 and all(manifest_of(run)["splits"].values())
+    first, second = map(float, printed.rpartition("Losses:")[2].split())
+    assert second < first
+    assert 0 < float(re.search(r"Held-out loss: (\S+)", printed)[1]) < 20
 
 
 def test_the_trainers_own_types_hold_the_records_tokens(records, script, tmp_path):

@@ -73,7 +73,11 @@ def rows_of(run):
     """Read a run's rows, checking all that its manifest says about its files."""
     manifest, rows = manifest_of(run), []
     files = [*manifest["shards"], manifest["index"]]
-    assert {path.name for path in run.iterdir()} == {"manifest.json", *(f["name"] for f in files)}
+    assert {path.name for path in run.iterdir()} == {
+        "manifest.json",
+        "README.md",
+        *(f["name"] for f in files),
+    }
     for file in files:
         path = run / file["name"]
         found = pq.read_table(path).to_pylist() if path.suffix == ".parquet" else _lines(path)

@@ -2,17 +2,22 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from tokentape.app.settings import BuildSettings, split_tokenizer
+from tokentape.capture_store import tallies
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.records import Draft
 from tokentape.model import jsonio
+from tokentape.model.jsonio import JsonObject
 from tokentape.tokenization.failures import AttributionError
 from tokentape.tokenization.records import build_outlines
 from tokentape.tokenization.templates.catalog import Tokenizers
 from tokentape.worker.builder import Builder, derive
 from tokentape.worker.reader import RecordReader
 from tokentape.worker.requeuer import Requeuer
+
+_BUILD_OPTIONS = ("tokenizer", "chat_template", "chat_template_kwargs")
 
 
 def make_tokenizers(settings: BuildSettings) -> Tokenizers:
@@ -25,6 +30,40 @@ def make_tokenizers(settings: BuildSettings) -> Tokenizers:
         trust_remote_code=settings.trust_remote_code,
         retry_in_reads=False,
     )
+
+
+def build_options(settings: BuildSettings) -> JsonObject:
+    """Return those that are set, in a form that holds in another working directory."""
+    entries = [
+        (model, str(Path(name).resolve()) if Path(name).is_dir() else name)
+        for model, name in map(split_tokenizer, settings.tokenizer or [])
+    ]
+    named = sorted(name if model is None else f"{model}={name}" for model, name in entries)
+    options = {name: getattr(settings, name) for name in _BUILD_OPTIONS}
+    return jsonio.without_nulls(options | {"tokenizer": named or None})
+
+
+def note_build_options(settings: BuildSettings, database: Database) -> None:
+    """A server or a worker calls this, so that an export stores the records that it would."""
+    with database.reading() as connection:
+        noted = tallies.build_options(connection)
+    if (options := build_options(settings)) != noted:
+        with database.writing() as write:
+            tallies.note_build_options(write, options)
+
+
+def as_the_server(settings: BuildSettings, database: Database) -> BuildSettings | None:
+    """Return the settings with the server's build options, if it has any.
+
+    Only a command's own flag lets it run a tokenizer's code.
+    """
+    with database.reading() as connection:
+        noted = tallies.build_options(connection)
+    return with_build_options(settings, noted) if noted else None
+
+
+def with_build_options(settings: BuildSettings, options: JsonObject) -> BuildSettings:
+    return settings.model_copy(update=dict.fromkeys(_BUILD_OPTIONS) | options)
 
 
 def token_bytes(

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from tokentape.api.admission import waiting
 from tokentape.api.app import create_api
 from tokentape.api.parameters import Backend
-from tokentape.app.building import make_tokenizers, token_bytes
+from tokentape.app.building import build_options, make_tokenizers, note_build_options, token_bytes
 from tokentape.app.guard import Guard
 from tokentape.app.metrics import StateCollector, registry_for_calls
 from tokentape.app.settings import ServerSettings, parse_pins
@@ -54,6 +54,8 @@ class App:
         self._database = database = open_database(settings)
         try:
             database.check_schema()
+            if build_options(settings) or not settings.no_worker:  # Or else a worker's own hold.
+                note_build_options(settings, database)
         except StoreUnavailableError as error:
             logger.warning("%s. Calls will wait in the journal.", error)
         self._recorder = recorder = open_recorder(settings, database)

@@ -21,6 +21,7 @@ from tokentape.capture_store.queries import conditions
 from tokentape.capture_store.schema import (
     export_cursors,
     export_marks,
+    export_notes,
     trajectories,
     trajectory_aliases,
 )
@@ -92,6 +93,27 @@ class Cursor:
                 write.connection.execute(insert, list(by_id.values()))
         return write.revision
 
+    def note(self, name: str) -> str | None:
+        """Return what a published run has noted under this name."""
+        query = sa.select(export_notes.c.value)
+        query = query.filter_by(cursor_name=self.name, pending=False, name=name)
+        with self.database.reading() as connection:
+            value: str | None = connection.scalar(query)
+        return value
+
+    def notes_of(self, values: Sequence[str]) -> list[str]:
+        """Return the names of the notes that have one of these values."""
+        query = sa.select(export_notes.c.name).filter_by(cursor_name=self.name, pending=False)
+        with self.database.reading() as connection:
+            queries = (query.where(export_notes.c.value.in_(some)) for some in batches(values))
+            return [name for each in queries for name in connection.scalars(each)]
+
+    def save_notes(self, notes: Sequence[tuple[str, str | None]]) -> None:
+        """Store pending notes, each once in a run. None removes one."""
+        insert = export_notes.insert().values(cursor_name=self.name, pending=True)
+        with self._writing() as write:
+            write.connection.execute(insert, [{"name": n, "value": v} for n, v in notes])
+
     def changed(self, *, with_groups: bool) -> list[str] | None:
         """Return the trajectories whose marks can be outdated, oldest first, or None for any."""
         own, other = trajectories.c, trajectories.alias()
@@ -120,7 +142,7 @@ class Cursor:
         return [key for _, key in sorted(rows)]
 
     def end_run(self, *, published: bool) -> None:
-        """Make the pending marks count, or forget them."""
+        """Make the pending marks and notes count, or forget them."""
         run, self.state.pending = self.state.pending, None
         if published and run:
             self.state.settings, self.state.model = run["settings"], run["model"]
@@ -136,6 +158,17 @@ class Cursor:
                 kept = self._is_pending & mark.seen_revision.is_not(None)
                 execute(export_marks.update().where(kept).values(pending=False))
             execute(export_marks.delete().where(self._is_pending))
+            self._end_notes(write.connection, published=published)
+
+    def _end_notes(self, connection: Connection, *, published: bool) -> None:
+        note, own = export_notes.c, {"cursor_name": self.name}
+        if published:
+            newer = sa.select(export_notes.alias().c.name).filter_by(**own, pending=True)
+            older = export_notes.delete().filter_by(**own, pending=False)
+            connection.execute(older.where(note.name.in_(newer)))
+            kept = export_notes.update().filter_by(**own, pending=True)
+            connection.execute(kept.where(note.value.is_not(None)).values(pending=False))
+        connection.execute(export_notes.delete().filter_by(**own, pending=True))
 
     def departed(
         self, filters: Filters, among: Sequence[str] | None, *, pending: bool

@@ -23,6 +23,7 @@ from tokentape.capture_store.schema import (
 from tokentape.model import jsonio
 
 _RECORDS, _DEPARTURE, _LACKING = "tally/records", "tally/departure", "tally/lacking"
+_BUILD_OPTIONS = "tally/build_options"
 
 
 class Kind(NamedTuple):
@@ -126,6 +127,15 @@ def take_lacking(write: Write, model: Lacking) -> Lacking | None:
     noted = get_control(write.connection, model.name)
     write.connection.execute(controls.delete().filter_by(name=model.name))
     return Lacking(*noted) if noted else None
+
+
+def note_build_options(write: Write, options: Mapping[str, Any]) -> None:
+    """Keep what the server builds records with, for a command that builds some in its stead."""
+    _note(write, _BUILD_OPTIONS, options)
+
+
+def build_options(connection: Connection) -> dict[str, Any]:
+    return get_control(connection, _BUILD_OPTIONS) or {}
 
 
 def _count(connection: Connection, *where: sa.ColumnElement[bool]) -> Counter[Kind]:

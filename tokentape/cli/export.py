@@ -3,13 +3,20 @@
 import os
 import signal
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from time import sleep
 from typing import Annotated
 
 import typer
 from pydantic import Field, field_validator
 
-from tokentape.app.building import make_reader
+from tokentape.app.building import (
+    as_the_server,
+    build_options,
+    make_reader,
+    make_tokenizers,
+    with_build_options,
+)
 from tokentape.app.settings import BuildSettings
 from tokentape.app.store import synced_database
 from tokentape.capture_store.database import StoreError, StoreUnavailableError
@@ -18,7 +25,11 @@ from tokentape.cli.options import FilterOptions
 from tokentape.cli.output import CommandError, err, listed, out
 from tokentape.export import run
 from tokentape.export.files import ExportError, FileType
+from tokentape.export.preparing import Preparation
 from tokentape.export.run import DEFAULT_IDLE_SECONDS, DEFAULT_SHARD_MB, ExportRequest
+from tokentape.export.sensitive.cleaning import Sensitive
+from tokentape.export.sensitive.patterns import Patterns, check_pattern, read_patterns
+from tokentape.export.splitting import Split
 from tokentape.formats.registry import Format, FormatOptions
 from tokentape.formats.selection import Caveat, FormatError, Include, LeftOut
 from tokentape.model.names import check_name, counted, printable
@@ -58,6 +69,37 @@ class ExportOptions(BuildSettings):
     shard_mb: float = Field(
         default=DEFAULT_SHARD_MB, gt=0, le=4096, description="The size at which a new file begins."
     )
+    sensitive: Sensitive = Field(
+        default=Sensitive.KEEP,
+        description="What to do with credentials, e-mail addresses, phone and card numbers.",
+    )
+    sensitive_pattern: list[str] | None = Field(
+        default=None, description="A regular expression for more such values. May be repeated."
+    )
+    sensitive_patterns_file: Path | None = Field(
+        default=None, description="A file with one such regular expression on each line."
+    )
+    harmless_pattern: list[str] | None = Field(
+        default=None,
+        description="A regular expression for whole values that may stay. May be repeated.",
+    )
+    phone_region: list[str] | None = Field(
+        default=None,
+        description="A country, such as GB, whose numbers are found without their country code. "
+        "May be repeated. By default US.",
+    )
+    dedupe: bool = Field(default=False, description="Leave out repeats of a conversation.")
+    eval_fraction: float | None = Field(
+        default=None, gt=0, lt=1, description="Put about this share into the split eval."
+    )
+    retokenize: bool = Field(
+        default=False, description="Render the conversations anew, with --tokenizer."
+    )
+
+    @field_validator("sensitive_pattern", "harmless_pattern")
+    @classmethod
+    def _check_patterns(cls, patterns: list[str] | None) -> list[str] | None:
+        return patterns and list(map(check_pattern, patterns))
 
     @field_validator("cursor")
     @classmethod
@@ -84,7 +126,18 @@ class ExportOptions(BuildSettings):
             self.cursor,
             idle if self.idle is None else self.idle,
             int(self.shard_mb * (1 << 20)),
+            self._preparation(),
         )
+
+    def _preparation(self) -> Preparation:
+        in_file = read_patterns(path) if (path := self.sensitive_patterns_file) else []
+        patterns = Patterns(
+            (*(self.sensitive_pattern or ()), *in_file),
+            tuple(self.harmless_pattern or ()),
+            tuple(self.phone_region or ()),
+        )
+        rendering = build_options(self) if self.retokenize else None
+        return Preparation(self.sensitive, patterns, self.dedupe, self.eval_fraction, rendering)
 
 
 def export(
@@ -147,12 +200,38 @@ def _export_once(settings: ExportOptions, request: ExportRequest) -> None:
     bar = Progress(*columns, console=err, transient=True, disable=not err.is_terminal)
     with synced_database(settings) as database, bar:
         task = bar.add_task("Trajectories", total=None)
+        # What is stored must be what the server would build, whichever of the two gets there first.
+        served, own = as_the_server(settings, database), build_options(settings)
+        storing = served or (with_build_options(settings, {}) if settings.retokenize else settings)
         result = run.export(
-            make_reader(settings, database),
+            make_reader(storing, database),
             request,
             lambda done, total: bar.update(task, completed=done, total=total),
+            make_tokenizers(settings if own else storing),
+            is_own=bool(own) and (served is None or own != build_options(served)),
         )
     _report(result, request)
+    _report_preparation(result, request)
+
+
+def _report_preparation(result: run.Exported, request: ExportRequest) -> None:
+    asked, tokens = request.preparation, result.tokens
+    if asked.sensitive is not Sensitive.KEEP and result.trajectories:
+        out.print(f"Sensitive values found: {listed(result.finds) or 'none'}.")
+    if result.redacted:
+        out.print(f"Redacted: {counted(result.redacted, 'trajectory')}.")
+    if tokens.not_rendered:
+        out.print(printable(f"The first that was not rendered: {tokens.not_rendered}"))
+    if asked.eval_fraction and result.rows:
+        out.print(f"Rows by split: {listed(result.splits)}.")
+        if not all(result.splits[split] for split in Split):
+            out.print("One split is empty. All that shares a group or a prompt stays together.")
+    for model in sorted(tokens.mismatched):
+        err.print(
+            f"The rows of {model!r} keep the ids that were served, which this --tokenizer and its "
+            "template do not give. To render them for another model, pass --retokenize.",
+            style="yellow",
+        )
 
 
 def _report(result: run.Exported, request: ExportRequest) -> None:
@@ -183,7 +262,7 @@ def _report(result: run.Exported, request: ExportRequest) -> None:
         out.print("Calls without ids, such as imported chats, need a tokenizer: see --tokenizer.")
     if result.waiting:
         out.print(f"Neither finished nor idle yet: {counted(result.waiting, 'trajectory')}.")
-    if format is Format.TRL_SFT and len(result.models) > 1:
+    if format is Format.TRL_SFT and len(result.models) > 1 and not request.preparation.retokenize:
         models = listed(result.models)
         out.print(
             f"The ids are of several models: {models}. If their vocabularies differ, pass --model."

@@ -10,7 +10,7 @@ from pydantic import Field, field_validator
 from rich.progress import track
 
 from tokentape.app import logs
-from tokentape.app.building import make_builder, make_reader
+from tokentape.app.building import make_builder, make_reader, note_build_options
 from tokentape.app.settings import BuildSettings, StoreSettings, WorkerSettings
 from tokentape.app.store import open_database, synced_database
 from tokentape.app.worker_process import WorkerProcess
@@ -71,6 +71,7 @@ def worker(settings: WorkerOptions) -> None:
         beat = settings.heartbeat_file.touch if settings.heartbeat_file else lambda: None
         with suppress(StoreUnavailableError):  # It waits for a database that is only away.
             database.check_schema()
+            note_build_options(settings, database)
         process = WorkerProcess(settings, background=True, niceness=0)
         indexer = Indexer(database, process.make_entries)
         process.start(Builder(database, process.derive), indexer, beat)

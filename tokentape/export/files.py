@@ -164,13 +164,18 @@ def create(folder: Folder, name: str) -> Iterator[CheckedFile]:
 
 
 def write_shards(
-    folder: Folder, rows: Iterable[JsonObject], format: Format, file_type: FileType, size: int
+    folder: Folder,
+    rows: Iterable[JsonObject],
+    format: Format,
+    file_type: FileType,
+    size: int,
+    stem: str = "part",
 ) -> list[JsonObject]:
     """Write the rows, beginning a new file whenever one is full, and describe the files."""
     shards: list[JsonObject] = []
     rest = iter(rows)
     for first in rest:
-        with create(folder, f"part-{len(shards):05}.{file_type}") as file:
+        with create(folder, f"{stem}-{len(shards):05}.{file_type}") as file:
             share = _until_full(file, chain([first], rest), size)
             if file_type is FileType.JSONL:
                 for row in share:

@@ -50,17 +50,17 @@ def render_whole(
     messages: list[JsonObject],
     tools: Any,
     trained: Container[int],
-    *,
-    needs_reasoning: bool,
+    reasoned: Container[int],
 ) -> tuple[list[JsonObject], Rendering]:
     """Return the messages as the template takes all of them, or raise AttributionError.
 
-    Reasoning inside the content goes into its field, unless the template has none for it.
+    Reasoning inside the content goes into its field, unless the template has none for it. It must
+    be there for the messages in `reasoned`.
     """
 
     def proved(spelled: list[JsonObject]) -> tuple[list[JsonObject], Rendering]:
         rendering = render(spelled)
-        for cause in _faults(rendering, spelled, objects(tools), trained, needs_reasoning):
+        for cause in _faults(rendering, spelled, objects(tools), trained, reasoned):
             raise _refusal(cause)
         return spelled, rendering
 
@@ -117,7 +117,7 @@ def _faults(
     messages: list[JsonObject],
     tools: list[JsonObject],
     trained: Container[int],
-    needs_reasoning: bool,
+    reasoned: Container[int],
 ) -> Iterator[str]:
     """A body counts only where it is marked as its own, so equal text elsewhere proves nothing."""
     pieces = defaultdict(list)
@@ -132,7 +132,7 @@ def _faults(
             yield f"The chat template leaves out text of {_name(messages, at)}."
         thoughts = [message[key] for key in REASONING_FIELDS if message.get(key)]
         reasoning = shown[at, SpanKind.REASONING, False]
-        if needs_reasoning and not all(_is_in(str(text), reasoning) for text in thoughts):
+        if at in reasoned and not all(_is_in(str(text), reasoning) for text in thoughts):
             what = f"the reasoning of {_name(messages, at)}"
             yield f"The chat template leaves out {what}. {_MAY_DROP}"
         names = "".join(name_and_arguments(call)[0] for call in calls)

@@ -70,12 +70,12 @@ def tokenize_messages(
         exchanges[-1].engine if exchanges else None,
         request["chat_template"],
         with_tools=bool(request.get("tools")),
-        preserving=True,
+        preserving=not tokenizers.stock,
     )
     is_plain = not samples and not edited
     defaults = tokenizers.chat_template_kwargs or {}
     given = defaults | request["chat_template_kwargs"]
-    history = history_arguments(given, chat_model.keeps_history)
+    history = {} if tokenizers.stock else history_arguments(given, chat_model.keeps_history)
 
     def render(messages: list[JsonObject]) -> Rendering:
         return renderer.render(
@@ -87,8 +87,14 @@ def tokenize_messages(
     messages = request["messages"]
     if whole:
         messages, samples = with_known_roles(messages, samples, renderer.chat_format.source)
+        # A stock template may drop the reasoning of replies that this record does not train.
+        reasoned = samples if tokenizers.stock else range(len(messages))
         messages, rendering = render_whole(
-            render, messages, request.get("tools"), samples, needs_reasoning=preserves(history)
+            render,
+            messages,
+            request.get("tools"),
+            samples,
+            reasoned if preserves(history or given) else (),
         )
     else:
         rendering = render(messages)

@@ -34,13 +34,18 @@ class Tokenizers:
     trust_remote_code: bool = False
     retry_in_reads: bool = True
     """A server turns this off, and leaves trying the hub again to its background loop."""
+    stock: bool = False
+    """Whether what no engine served is rendered by the template as the model ships it."""
     _wrapped: dict[int, ChatModel] = field(default_factory=dict, init=False, repr=False)
+
+    def choice(self, model: str | None, base_model: str | None) -> Any:
+        """Return what `find` would load."""
+        choices = (self.by_model.get(str(model)), self.tokenizer, base_model)
+        return next((choice for choice in choices if choice is not None), None)
 
     def find(self, model: str | None, base_model: str | None, *, retry: bool = False) -> ChatModel:
         """Return a model's tokenizer, or raise AttributionError."""
-        choices = (self.by_model.get(str(model)), self.tokenizer, base_model)
-        chosen = next((choice for choice in choices if choice is not None), None)
-        if chosen is None:
+        if (chosen := self.choice(model, base_model)) is None:
             detail = f"The upstream does not say which tokenizer {model!r} uses."
             raise AttributionError(AttributionFailure.NO_TOKENIZER, detail)
         if isinstance(chosen, str | Path):

@@ -1,0 +1,78 @@
+import json
+import random
+import string
+
+import pytest
+
+from tests.support.week import card_number, letters
+from tokentape.export.sensitive.detection import Detector
+from tokentape.export.sensitive.patterns import Patterns
+from tokentape.export.sensitive.redaction import Redactor
+
+chance = random.Random(0)
+KEY, CARD = "sk_" + "live_" + letters(chance, 24), card_number(chance)
+TOKEN, AMEX = letters(chance, 32), card_number(chance, "37", 15)
+AWS = "AK" + "IA" + letters(chance, 16, string.ascii_uppercase)
+_LINES = "\n".join(letters(chance, 64) for _ in range(8))
+PEM = "-----BEGIN {0} KEY-----\n{1}\n-----END {0} KEY-----".format("RSA PRIVATE", _LINES)
+
+
+@pytest.fixture(scope="module")
+def redact():
+    detector = Detector(Patterns(phone_regions=("us", "GB")))
+
+    def redacted(value):
+        (redactor := Redactor(detector)).learn(value)
+        return redactor.redact(value)
+
+    return redacted
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (f"The key ({KEY}).", "The key ([CREDENTIAL_1])."),
+        (f"密钥：{KEY}。", "密钥：[CREDENTIAL_1]。"),
+        (f"{KEY} # kingfisher:ignore", "[CREDENTIAL_1] # kingfisher:ignore"),
+        (f"\0a\0b\0 {KEY}", "\0a\0b\0 [CREDENTIAL_1]"),
+        (f"\ud800 {KEY}", "\ud800 [CREDENTIAL_1]"),
+        (json.dumps({"pem": PEM}), '{"pem": "[CREDENTIAL_1]"}'),
+        (f"Authorization: Bearer {TOKEN}", "Authorization: Bearer [CREDENTIAL_1]"),
+        (f"?access_token={TOKEN}&page=2", "?access_token=[CREDENTIAL_1]&page=2"),
+        (f"{AWS} {letters(chance, 40)}", "[CREDENTIAL_1] [CREDENTIAL_2]"),
+        ({"api_key": TOKEN}, {"api_key": "[CREDENTIAL_1]"}),
+        ("请联系ann@mail.example谢谢", "请联系[EMAIL_1]谢谢"),
+        ("'ann@mail.example', Ann&#64;mail.example", "'[EMAIL_1]', [EMAIL_1]"),
+        ("ann@mail\u200b.example", "[EMAIL_1]"),
+        ("(415) 555-2671 or +1 415 555 2671", "[PHONE_1] or [PHONE_1]"),
+        ("Ring 020 7946 0958.", "Ring [PHONE_1]."),
+        ("Mobile: 13812345678", "Mobile: [PHONE_1]"),
+        ({"phone": 4155552671}, {"phone": "[PHONE_1]"}),
+        (f"{CARD[:4]} {CARD[4:8]} {CARD[8:12]} {CARD[12:]}, 12/27", "[CARD_1], 12/27"),
+        (f"{AMEX[:4]}-{AMEX[4:10]}-{AMEX[10:]}", "[CARD_1]"),
+        (f'{{"card":{CARD},"n":2}}', '{"card": "[CARD_1]", "n": 2}'),
+        (
+            [{"text": "To ann@ma"}, {"type": "image"}, {"text": "il.example, now"}],
+            [{"text": "To [EMAIL_1]"}, {"type": "image"}, {"text": ", now"}],
+        ),
+    ],
+    ids=lambda value: "",
+)
+def test_a_value_is_replaced_and_the_rest_stays_as_it_was_spelled(redact, given, expected):
+    assert redact(given) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The password is incorrect. Reset the token: see settings.",
+        'password = os.environ["DB_PASSWORD"]; api_key: ${OPENAI_API_KEY}',
+        "max_tokens: 1048576, token=[CREDENTIAL_1]",
+        "git@github.com:org/repo.git logo@2x.png left-pad@1.3.0",
+        "Order 4155552671 of 2026-01-05 12:30:00, from 192.168.100.200, at 1767616200000",
+        f"0.{CARD} and {CARD[:-1]}{(int(CARD[-1]) + 1) % 10}",
+        "commit 9f86d081884c7d659a2feaa0c55ad015a3bf4f1b, task-management-system-overview",
+    ],
+)
+def test_what_only_looks_alike_stays(redact, text):
+    assert redact(text) == text

@@ -1,0 +1,250 @@
+import base64
+import random
+from collections import Counter
+from contextlib import closing
+
+import pytest
+
+from tests.support import week
+from tests.support.conversations import says
+from tests.support.draws import A, draw
+from tests.support.exports import Store, index_of, latest, manifest_of, rows_of
+from tests.support.toy import user
+from tests.support.vocabularies import folder
+from tests.support.week import PLACES, VALUES, add, everything_in, leaked, ticket
+from tokentape.capture_store.database import Database
+from tokentape.capture_store.trajectories import delete_trajectories
+from tokentape.cli.output import CommandError
+from tokentape.formats.registry import Format
+
+OWN = f"--sensitive-pattern={week.ACCOUNT_PATTERN}"
+REDACT, LEAVE_OUT = ["--sensitive=redact", OWN], ["--sensitive=leave-out", OWN]
+ALLOWED = [
+    (format, mode)
+    for format in Format
+    for mode in ("redact", "leave-out")
+    if (format, mode) != (Format.EXCHANGES, "redact")
+]
+MAIL = "ann.lee@mail.example"
+
+
+def drawn(kind):
+    return VALUES[kind](random.Random(kind))
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    """A store with a value in each place, and its tickets."""
+    home = tmp_path_factory.mktemp("planted")
+    with closing(Database(url := f"sqlite:///{home}/data/tokentape.db")) as database:
+        store, tickets = Store(database, url, home), list(week.week(len(PLACES) * 3 // 2))
+        add(store, *tickets)
+        yield store, tickets
+
+
+def test_without_cleaning_every_planted_value_is_seen_in_the_files(planted):
+    store, tickets = planted
+
+    found = leaked(tickets, everything_in(store.export("--format=exchanges")))
+
+    assert sorted(place for place, _ in found) == sorted(PLACES)
+
+
+@pytest.mark.parametrize(("format", "mode"), ALLOWED)
+def test_no_planted_value_is_in_any_file(planted, format, mode):
+    store, tickets = planted
+
+    run = store.export(f"--format={format}", f"--sensitive={mode}", OWN)
+
+    assert leaked(tickets, everything_in(run)) == []
+    written = {entry["trajectory_id"] for entry in index_of(run) if entry["rows"]}
+    assert written >= {one.name for one in tickets if not one.planted} or format == "dpo"
+    assert rows_of(run)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3000)
+@pytest.mark.parametrize(("format", "mode"), ALLOWED)
+def test_no_planted_value_of_a_week_is_in_any_night(store, format, mode):
+    tickets = []
+    for night in range(7):
+        tickets += (new := list(week.week(30, start=30 * night, seed=5 * night)))
+        add(store, *new)
+        options = [f"--format={format}", f"--sensitive={mode}", OWN, "--eval-fraction=0.2"]
+        assert rows_of(store.export(*options, "--dedupe", "--cursor=nightly"))
+
+    assert len({one.planted[:2] for one in tickets if one.planted}) == len(PLACES) * len(VALUES)
+    assert leaked(tickets, everything_in(store.out)) == []
+
+
+def test_the_manifest_counts_the_finds_and_redacting_keeps_every_trajectory(planted):
+    store, tickets = planted
+    unwritten = ("request's user", "request's metadata")
+    held = [one.planted for one in tickets if one.planted and one.planted[0] not in unwritten]
+
+    redacted, left = (store.export("--format=trl-sft", *mode) for mode in (REDACT, LEAVE_OUT))
+
+    for run in (redacted, left):
+        assert manifest_of(run)["finds"] == Counter(kind for _, kind, _ in held)
+    assert all(entry["rows"] for entry in index_of(redacted))
+    assert manifest_of(redacted)["redacted"] == len(held)
+    assert manifest_of(left)["left_out"] == {"sensitive": len(held)}
+
+
+def test_a_redacted_row_is_the_row_of_the_conversation_with_placeholders(sqlite_store):
+    def with_values(number, first, second, card):
+        made = ticket(0, f"I am {first}, or {second}.")
+        made.name = f"t{number}"
+        PLACES["number in arguments"](made, card)
+        PLACES["reply"](made, first.upper() if "@" in first else first)
+        return made
+
+    secret = with_values(1, MAIL, "bo@mail.example", drawn("card"))
+    add(sqlite_store, secret, with_values(2, "[EMAIL_1]", "[EMAIL_2]", "[CARD_1]"))
+
+    rows = rows_of(sqlite_store.export("--format=trl-sft", *REDACT))
+
+    redacted, served = (
+        [(row["input_ids"], row["labels"]) for row in rows if row["trajectory_id"] == name]
+        for name in ("t1", "t2")
+    )
+    assert redacted == served
+    assert len(served) == 2  # The template drops the earlier reasoning.
+
+
+def test_a_redacted_record_is_edited_and_no_rl_format_takes_it(sqlite_store):
+    labelled = ticket(1)
+    labelled.labels["metadata"] = {"customer": MAIL}
+    add(sqlite_store, ticket(0, f"I am {MAIL}."), labelled)
+
+    records = rows_of(sqlite_store.export(*REDACT))
+    rl = sqlite_store.export("--format=verl", *REDACT)
+
+    edited = [row for row in records if row["trajectory_id"] == "ticket-0"]
+    assert [row["edited"] for row in records] == [True, True, False, False]
+    assert not any(flag & 3 for row in edited for flag in row["flags"])
+    assert [row["top_token_ids"] for row in edited] == [None, None]
+    assert edited[1]["split_reason"]["kind"] == "reasoning_dropped"
+    assert manifest_of(rl)["left_out"] == {"edited": 1}
+    # A value in a label leaves the tokens exact.
+    assert {row["trajectory_metadata"] for row in rows_of(rl)} == {'{"customer":"[EMAIL_1]"}'}
+
+
+def test_a_value_that_its_context_gave_away_is_replaced_where_it_stands_alone(sqlite_store):
+    made = ticket(0, "My password is Tr0ub4dor, and my phone +1 415 555 2671.")
+    made.messages[4] = says("Tr0ub4dor works. I sent a text to 4155552671.", "Tell them.")
+    made.name = made.labels["group"] = "4155552671"
+    add(sqlite_store, made)
+
+    run = sqlite_store.export("--format=openai", "--cursor=nightly", *REDACT)
+    with sqlite_store.database.writing() as write:
+        delete_trajectories(write, [made.name])
+    withdrawal = sqlite_store.export("--format=openai", "--cursor=nightly", *REDACT)
+
+    (row,) = rows_of(run)
+    assert row["messages"][4]["content"] == "[CREDENTIAL_1] works. I sent a text to [PHONE_1]."
+    assert row["trajectory_id"] == index_of(withdrawal)[0]["trajectory_id"]
+    assert "4155552671" not in everything_in(sqlite_store.out)
+
+
+def test_a_sensitive_name_has_one_stand_in_over_a_cursors_nights(store):
+    made = ticket(0)
+    made.name = MAIL
+    add(store, made)
+    store.export("--cursor=nightly", *REDACT)
+    store.add(MAIL, reward=5)
+    store.export("--cursor=nightly", *REDACT)
+
+    rows = latest(store.out)
+    other = rows_of(store.export("--cursor=other", *REDACT))
+
+    assert [row["reward"] for row in rows] == [5, 5]
+    assert rows[0]["trajectory_id"] != other[0]["trajectory_id"]
+    assert MAIL not in everything_in(store.out)
+
+
+def test_a_value_that_only_rendering_joins_is_left_out(sqlite_store):
+    key = drawn("credential")
+    asked = [user(f"I am {MAIL}."), says(f"Use {key[:3]}")]
+    request = {"messages": asked, "continue_final_message": True}
+    lacking = {"prompt_token_ids": None, "token_ids": None, "logprobs": None}
+    reply = {"content": key[3:]}
+    sqlite_store.add("t", draw(*A, request=request, reply=reply, generation=lacking))
+    options = ["--format=trl-sft", f"--tokenizer={folder('qwen3')}"]
+    assert key in everything_in(sqlite_store.export(*options))
+
+    assert manifest_of(sqlite_store.export(*options, *REDACT))["left_out"] == {"sensitive": 1}
+    assert manifest_of(sqlite_store.export(*options, *LEAVE_OUT))["left_out"] == {"sensitive": 1}
+
+
+def test_an_image_is_not_read_as_text(sqlite_store):
+    pixels = base64.b64encode(f" {drawn('credential')} ".encode() * 40).decode()
+    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{pixels}"}}
+    request = {"messages": [user([image, {"type": "text", "text": f"I am {MAIL}."}])]}
+    sqlite_store.add("t", draw(*A, request=request, reply={"content": "Hello."}))
+
+    run = sqlite_store.export("--format=openai", *REDACT)
+
+    (row,) = rows_of(run)
+    assert row["messages"][0]["content"] == [image, {"type": "text", "text": "I am [EMAIL_1]."}]
+    assert manifest_of(run)["finds"] == {"email": 1}
+
+
+def test_the_manifest_and_the_card_quote_no_filter_and_no_pattern(sqlite_store):
+    made = ticket(0)
+    made.labels |= {"metadata": {"code": "violet"}, "run": MAIL}
+    add(sqlite_store, made)
+    options = ["--metadata=code=violet", f"--run={MAIL}", f"--cursor={MAIL}"]
+
+    run = sqlite_store.export(*options, *LEAVE_OUT, "--sensitive-pattern=Ann Lee|violet")
+
+    assert manifest_of(run)["filters"].keys() == {"metadata", "run"}
+    assert not any(word in everything_in(run) for word in ("violet", "Ann Lee", MAIL, "ACCT"))
+
+
+def test_harmless_values_stay_and_patterns_come_from_a_file(sqlite_store, tmp_path):
+    add(sqlite_store, ticket(0, f"Write to help@shop.example, for Zoë Adler, {MAIL}."))
+    (patterns := tmp_path / "names.txt").write_bytes("\r\nZoë Adler \r\n".encode("utf-16"))
+    options = [f"--sensitive-patterns-file={patterns}", r"--harmless-pattern=.*@shop\.example"]
+
+    (row,) = rows_of(sqlite_store.export("--format=openai", *REDACT, *options))
+
+    assert row["messages"][1]["content"] == "Write to help@shop.example, for [CUSTOM_1], [EMAIL_1]."
+
+
+def test_a_cursor_refuses_other_cleaning(sqlite_store):
+    add(sqlite_store, ticket(0))
+    sqlite_store.export("--cursor=nightly", *REDACT)
+
+    for options, cause in [([], "sensitive"), (REDACT[:1], "patterns")]:
+        with pytest.raises(CommandError, match=f"made with {cause}"):
+            sqlite_store.export("--cursor=nightly", *options)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--format=exchanges", *REDACT], "cannot be redacted"),
+        ([OWN], "need --sensitive"),
+        ([*REDACT, "--sensitive-pattern=("], "no regular expression"),
+        ([*REDACT, "--sensitive-pattern=a*"], "matches an empty text"),
+        ([*REDACT, "--phone-region=UK"], "such as GB, not 'UK'"),
+        ([*REDACT, "--sensitive-patterns-file=missing.txt"], "No such file"),
+        (LEAVE_OUT, "does not say which tokenizer 'policy' uses.* pass --tokenizer"),
+    ],
+)
+def test_what_cannot_be_made_safe_is_refused(sqlite_store, options, cause):
+    sqlite_store.add("t", draw(*A))
+
+    with pytest.raises(CommandError, match=cause) as refused:
+        sqlite_store.export(*options)
+
+    assert refused.value.status == 2
+    assert not list(sqlite_store.out.glob("*"))
+
+
+def test_ids_are_not_read_with_another_models_tokenizer(sqlite_store):
+    add(sqlite_store, ticket(0))
+
+    with pytest.raises(CommandError, match="does not spell those of 'policy'"):
+        sqlite_store.export(*LEAVE_OUT, f"--tokenizer={folder('qwen3.5')}")

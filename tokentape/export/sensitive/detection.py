@@ -1,0 +1,212 @@
+"""Finding sensitive values in one text. Nothing here uses the network.
+
+Kingfisher knows the providers' key formats, and libphonenumber the countries' numbering plans. The
+patterns here add what a conversation has and source code does not.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from enum import StrEnum
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import regex
+
+from tokentape.export.files import ExportError
+from tokentape.export.sensitive.escapes import Unescaped
+from tokentape.export.sensitive.patterns import Patterns
+from tokentape.model.libraries import LibraryVersionError, require
+
+
+class Kind(StrEnum):
+    CREDENTIAL = "credential"
+    EMAIL = "email"
+    PHONE = "phone"
+    CARD = "card"
+    CUSTOM = "custom"
+
+
+class Find(NamedTuple):
+    start: int
+    end: int
+    kind: Kind
+    value: str
+    """The same for all spellings of it. Of a phone or a card, digits."""
+
+
+_LETTER = r"A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u024f\u0370-\u052f"
+_EMAIL = re.compile(
+    rf"(?<![{_LETTER}0-9_])[{_LETTER}0-9_][{_LETTER}0-9._%+'-]{{0,63}}@"
+    rf"(?:[{_LETTER}0-9-]{{1,63}}\.){{1,8}}[{_LETTER}]{{2,24}}"
+)
+_NO_EMAIL = re.compile(r"git@.*|.*\.(?:png|jpe?g|gif|svg|webp|service)")
+
+_ALONE, _ENDED = r"(?<![A-Za-z0-9])(?<!\d\.)", r"(?![A-Za-z0-9])"
+_CARD = re.compile(
+    rf"(?=[2-6]){_ALONE}(?=(\d{{13,19}}|\d{{4}}([ .-]{{1,3}})\d{{4}}\2\d{{4}}\2\d{{4}}"
+    rf"|\d{{4}}[ -]\d{{6}}[ -]\d{{4,5}}){_ENDED})"
+)
+_ISSUED = re.compile(
+    r"(?:4\d|5[1-5]|2[2-7]|35|6[0245])\d{14}(?:\d{3})?|3[47]\d{13}|3[068]\d{12}|4\d{12}"
+)
+
+DIGITS = re.compile(rf"(?=[+(\d]){_ALONE}\(?\+?\(?\d(?:[ ()./-]{{0,3}}\d){{6,40}}{_ENDED}")
+"""What may be a number of seven digits or more, in any grouping."""
+_PHONE_WORD = r"phone|\btel\b|mobile|\bcell\b|\bfax|whatsapp|msisdn|\b(?:call|text|reach) (?:me|us)"
+_AFTER_PHONE_WORD = re.compile(rf"(?i)(?:{_PHONE_WORD})[^\d\n,;]{{0,20}}$")
+_NORTH_AMERICAN = re.compile(r"(?:1[ .-])?(?:\(\d{3}\) ?\d{3}[ .-]|\d{3}([.-])\d{3}\1)\d{4}")
+_DATE = re.compile(r"\d{4}([./-])\d\d\1\d\d|\d\d?([./-])\d\d?\2\d{4}")
+
+_PASSWORD_WORD = r"pass(?:word|wd|phrase|code)|pwd"
+_KEY_WORD = r"secret|token|(?:api|access|secret|private|auth|account)[ _-]?key|credentials?"
+_ASSIGNED = re.compile(
+    rf"""(?i)(?:(?P<password>{_PASSWORD_WORD})|{_KEY_WORD})["'*`]{{0,3}}"""
+    r"""(?: {0,3}(?:[:=]|=>|:=)[ *]{0,4}| (?:is|was|to):? )(?P<quote>["'`]?)"""
+    r"""(?P<value>[^\s"'`<>]{6,512})"""
+)
+_NEXT_FIELD = re.compile(r"[&;,][\w-]+=.*|[.,;:)\]}*]+$")
+_CODE = re.compile(r"^[$/~{%]|\w[(\[]|\*\*\*|\.\.\.|^\w+://|^\[[A-Z]+_\d+")
+_AUTHORIZATION = re.compile(r"\b(?:[Bb]earer|Basic) ([A-Za-z0-9_.~+/-]{16,}=*)")
+_PREFIXED = re.compile(r"(?<![A-Za-z0-9])(?:sk-[A-Za-z0-9_-]{20,}|A[KS]IA[A-Z0-9]{16})")
+_AWS_SECRET = re.compile(r"(?<![\w/+])(?=\S*[a-z])(?=\S*[A-Z])[A-Za-z0-9/+]{40}(?![\w/+])")
+# Kingfisher's rules expect a key to end as it does in code, and not at a sentence's punctuation.
+_PUNCTUATION = re.compile(rb"[()\[\]{}<>,!?*|&]|[.:](?=\s|$)")
+
+_TELLING_KEY = re.compile(f"(?i){_PASSWORD_WORD}|{_KEY_WORD}|{_PHONE_WORD}")
+_SHORT, _SHORT_TEXTS_KEPT = 2000, 4096
+
+
+@cache
+def _scanner() -> Any:
+    """Only Kingfisher's Validator and Revoker reach out, and neither is ever made."""
+    from kingfisher_sdk import Scanner
+
+    return Scanner()
+
+
+class Detector:
+    def __init__(self, patterns: Patterns) -> None:
+        try:
+            require("kingfisher-secret-scanner", "1.5", "--sensitive")
+            require("phonenumbers", "8.13", "--sensitive")
+        except LibraryVersionError as error:
+            raise ExportError(f"{error} The extra `tokentape[sensitive]` has all.") from None
+        import phonenumbers
+
+        self._regions = [region.upper() for region in patterns.phone_regions or ["US"]]
+        if unknown := set(self._regions) - phonenumbers.SUPPORTED_REGIONS:
+            raise ExportError(f"--phone-region takes a code such as GB, not {min(unknown)!r}.")
+        self._phonenumbers: Any = phonenumbers
+        self._scanner = _scanner()
+        self._sensitive = [regex.compile(pattern) for pattern in patterns.sensitive]
+        self._harmless = [regex.compile(pattern) for pattern in patterns.harmless]
+        self._find_short = lru_cache(_SHORT_TEXTS_KEPT)(self._find)
+
+    def find(self, text: str, key: str = "") -> Sequence[Find]:
+        """Return the finds, which may overlap. `key` is the text's own in an object."""
+        return (self._find_short if len(text) < _SHORT else self._find)(text, key)
+
+    def _find(self, spelled: str, key: str) -> Sequence[Find]:
+        before = f'{key}: "' if _TELLING_KEY.search(key) else ""
+        read = Unescaped(before + spelled)
+        text, shift = read.text, len(before)
+        finds = [
+            *(Find(a, b, Kind.CREDENTIAL, text[a:b]) for a, b in self._credentials(text)),
+            *_emails(text),
+            *_cards(text),
+            *self._phones(text),
+            *self._custom(text),
+        ]
+        kept = {
+            find._replace(start=max(read.spelled_at(find.start) - shift, 0), end=end)
+            for find in finds
+            if (end := read.spelled_at(find.end) - shift) > 0
+            and not self._is_harmless(text[find.start : find.end])
+        }
+        if text != spelled:
+            kept |= {find for find in self._custom(spelled) if not self._is_harmless(find.value)}
+        return sorted(kept)
+
+    def _is_harmless(self, value: str) -> bool:
+        return any(pattern.fullmatch(value) for pattern in self._harmless)
+
+    def _custom(self, text: str) -> Iterator[Find]:
+        for pattern in self._sensitive:
+            matches = pattern.finditer(text)
+            yield from (Find(m.start(), m.end(), Kind.CUSTOM, m[0]) for m in matches if m[0])
+
+    def _credentials(self, text: str) -> Iterator[tuple[int, int]]:
+        # A byte for each character keeps the positions. With zero bytes it would read UTF-16.
+        data = text.encode("ascii", "replace").replace(b"\0", b" ")
+        for variant in {data, _PUNCTUATION.sub(b" ", data)}:
+            for finding in self._scanner.scan(variant):
+                place = finding.location
+                if finding.visible and not PLACEHOLDER.fullmatch(finding.secret):
+                    yield place["start_offset"], place["end_offset"]
+        prefixed = [m for m in _PREFIXED.finditer(text) if m[0][0] == "A" or _looks_random(m[0])]
+        yield from (match.span() for match in prefixed)
+        for match in prefixed:
+            if match[0][0] == "A":
+                near = _AWS_SECRET.finditer(text, max(match.start() - 300, 0), match.end() + 300)
+                yield from (secret.span() for secret in near)
+        for match in _AUTHORIZATION.finditer(text):
+            if _looks_random(value := match[1].rstrip(".")):
+                yield match.start(1), match.start(1) + len(value)
+        for match in _ASSIGNED.finditer(text):
+            value = match["value"] if match["quote"] else _NEXT_FIELD.sub("", match["value"])
+            if _is_secret(value, is_password=bool(match["password"]), quoted=bool(match["quote"])):
+                yield match.start("value"), match.start("value") + len(value)
+
+    def _phones(self, text: str) -> Iterator[Find]:
+        library = self._phonenumbers
+        for run in DIGITS.finditer(text):
+            start, written = run.start(), run[0]
+            found = {m.span(): digits_of(m[0])[-10:] for m in _NORTH_AMERICAN.finditer(written)}
+            is_international = "+" in written[:2]
+            # Bare digits are more often an order's number, and two parts a decimal or a range.
+            if is_international or len(re.findall(r"\d+", written)) > 2 or written[0] in "0(":
+                leniency = library.Leniency
+                strictness = leniency.POSSIBLE if is_international else leniency.STRICT_GROUPING
+                for region in () if _DATE.match(written) else self._regions:
+                    for match in library.PhoneNumberMatcher(written, region, strictness):
+                        found[match.start, match.end] = str(match.number.national_number)
+            is_named = _AFTER_PHONE_WORD.search(text[max(start - 32, 0) : start])
+            if not found and is_named and len(digits_of(written)) <= 15:
+                found = {} if _DATE.match(written) else {(0, len(written)): digits_of(written)}
+            for (first, last), digits in found.items():
+                yield Find(start + first, start + last, Kind.PHONE, digits.lstrip("0"))
+
+
+PLACEHOLDER = re.compile(r"\[?(?:CREDENTIAL|EMAIL|PHONE|CARD|CUSTOM)_\d+\]?")
+
+
+def digits_of(text: str) -> str:
+    return "".join(str(int(digit)) for digit in re.findall(r"\d", text))
+
+
+def _emails(text: str) -> Iterator[Find]:
+    for match in _EMAIL.finditer(text) if "@" in text else ():
+        if not _NO_EMAIL.fullmatch(address := match[0].lower()):
+            yield Find(*match.span(), Kind.EMAIL, address)
+
+
+def _cards(text: str) -> Iterator[Find]:
+    for match in _CARD.finditer(text):
+        digits = digits_of(match[1])
+        doubled = (sum(divmod(int(d) * (1 + n % 2), 10)) for n, d in enumerate(reversed(digits)))
+        if _ISSUED.fullmatch(digits) and sum(doubled) % 10 == 0:
+            yield Find(*match.span(1), Kind.CARD, digits)
+
+
+def _looks_random(value: str) -> bool:
+    """Names have few changes between digits, small letters and capitals."""
+    return len(re.findall(r"\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z]{2}", value)) >= 2
+
+
+def _is_secret(value: str, *, is_password: bool, quoted: bool) -> bool:
+    """Tell a value from the prose or code that follows the same words."""
+    if len(value) < 6 or _CODE.search(value):
+        return False
+    if is_password:
+        return bool(re.search(r"\d|[!@#$%^&*+].", value)) or (quoted and not value.isalpha())
+    return len(value) >= 12 and _looks_random(value)

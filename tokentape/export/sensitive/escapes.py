@@ -1,0 +1,46 @@
+"""Text as a reader would take it, and the way back to how it is spelled.
+
+Tool arguments and results hold JSON, addresses and HTML, often one inside another.
+"""
+
+import html
+import re
+from bisect import bisect_right
+
+_ESCAPE = re.compile(
+    r"""(?<!\\)\\+(?:u[0-9a-fA-F]{4}|[nrt"'/])|%(?:[2-7][0-9A-Fa-f]|0[9ADad])"""
+    r"|&(?:#\d{2,5}|#x[0-9a-fA-F]{2,4}|quot|amp|nbsp|lt|gt|commat);|[\xad\u200b-\u200d\u2060\ufeff]"
+)
+_CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
+_LOOKALIKES = {
+    **{wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)},
+    **dict.fromkeys((0xA0, 0x2007, 0x2009, 0x202F, 0x3000), ord(" ")),
+    **dict.fromkeys((0x2010, 0x2011, 0x2012, 0x2013, 0x2212), ord("-")),
+}
+
+
+class Unescaped:
+    def __init__(self, spelled: str) -> None:
+        parts, at, length = [], 0, 0
+        # After each escape: the position in the text, and the one in its spelling.
+        self._ours, self._theirs = [0], [0]
+        for escape in _ESCAPE.finditer(spelled):
+            parts += [spelled[at : escape.start()], meant := _meaning(escape[0])]
+            length += escape.start() - at + len(meant)
+            self._ours.append(length)
+            self._theirs.append(at := escape.end())
+        text = "".join([*parts, spelled[at:]])
+        self.text = text if text.isascii() else text.translate(_LOOKALIKES)
+
+    def spelled_at(self, position: int) -> int:
+        step = bisect_right(self._ours, position) - 1
+        return self._theirs[step] + position - self._ours[step]
+
+
+def _meaning(escape: str) -> str:
+    if escape[0] == "\\":
+        code = escape.lstrip("\\")
+        return chr(int(code[1:], 16)) if code[0] == "u" else _CONTROLS.get(code, code)
+    if escape[0] == "%":
+        return chr(int(escape[1:], 16))
+    return html.unescape(escape) if escape[0] == "&" else ""

@@ -1,0 +1,177 @@
+"""Rendering served conversations anew: after their text has changed, or for another model.
+
+Nothing that an engine reported about tokens is kept. As with served ids, a reply is trained only
+after the text that the template would put before it, so a template that drops earlier reasoning
+gives several records.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tokentape.engines.samples import Sample
+from tokentape.model import jsonio
+from tokentape.model.exchange import EvidenceProblem, Exchange, Generation, Protocol
+from tokentape.model.jsonio import Document, JsonObject, as_object, objects
+from tokentape.model.messages import PROMPT_FIELDS, continued, with_reasoning_apart
+from tokentape.model.record import REPLACED_RETRY, Record
+from tokentape.tokenization.attribution.attributor import moment_of
+from tokentape.tokenization.completeness import with_known_roles
+from tokentape.tokenization.composer import tokenize_messages
+from tokentape.tokenization.failures import AttributionError, AttributionFailure
+from tokentape.tokenization.histories.splits import Splits
+from tokentape.tokenization.histories.tree import Tree, Turn
+from tokentape.tokenization.templates.catalog import Tokenizers
+
+
+def is_one_chat(exchange: Exchange) -> bool:
+    """Whether a Chat request and its choices say all that the call holds."""
+    samples = [Sample(exchange, generation) for generation in exchange.generations]
+    if exchange.protocol is Protocol.COMPLETIONS or (len(samples) > 1 and samples[0].is_chained):
+        return False
+    return all(sample.has_chat_form for sample in samples)
+
+
+def prompt_of(exchange: Exchange) -> JsonObject:
+    """Return the fields that a call's prompt was made from."""
+    request = exchange.chat_request | exchange.overrides
+    return jsonio.fields_set(request, "messages", "prompt", *PROMPT_FIELDS)
+
+
+def as_text(exchange: Exchange, change: Callable[[Any], Any] = lambda value: value) -> Exchange:
+    """Return a Chat call with only the conversation, in which `change` has seen every text.
+
+    It is made field by field, so that nothing else of the call can come along.
+    """
+    request, response = change(prompt_of(exchange)), {"usage": _usage(exchange)}
+    return Exchange(
+        id=exchange.id,
+        trajectory_id=exchange.trajectory_id,
+        protocol=Protocol.CHAT,
+        model=change(exchange.model),
+        status=exchange.status,
+        http_status=exchange.http_status,
+        started_at=exchange.started_at,
+        ended_at=exchange.ended_at,
+        request_body=Document(lambda: jsonio.dumps(request), lambda: request),
+        response_body=Document.of(response),
+        generations=[_without_tokens(g, change(g.message)) for g in exchange.generations],
+        parent_id=exchange.parent_id,
+        thread=change(exchange.thread),
+        purpose=change(exchange.purpose),
+        engine=exchange.engine,
+        base_model=exchange.base_model,
+        reward=exchange.reward,
+        metadata=change(exchange.metadata),
+    )
+
+
+def _usage(exchange: Exchange) -> JsonObject:
+    for generation in exchange.generations[:1]:
+        if generation.prompt_token_ids is not None and generation.token_ids is not None:
+            asked, said = len(generation.prompt_token_ids), len(generation.token_ids)
+            return {"prompt_tokens": asked, "completion_tokens": said, "total_tokens": asked + said}
+    usage = as_object(as_object(exchange.response).get("usage"))
+    counts = jsonio.fields_set(usage, "prompt_tokens", "completion_tokens", "total_tokens")
+    return {name: count for name, count in counts.items() if isinstance(count, int)}
+
+
+def _without_tokens(generation: Generation, message: JsonObject) -> Generation:
+    problem = generation.evidence_problem
+    is_sound = problem is None or problem.spares_ids
+    return Generation(
+        index=generation.index,
+        finish_reason=generation.finish_reason,
+        evidence_problem=EvidenceProblem.TOKEN_IDS_MISSING if is_sound else problem,
+        message=message,
+    )
+
+
+class Rendered(NamedTuple):
+    records: list[Record]
+    failures: list[AttributionError]
+    """One for each record that could not be made."""
+
+
+def render_anew(
+    exchanges: Collection[Exchange],
+    tokenizers: Tokenizers,
+    replaced: Collection[tuple[str, int]],
+    *,
+    edited: bool,
+) -> Rendered:
+    """Take calls that `as_text` made, and the replies among them that the agent never used."""
+    tree, records, failures = Tree(exchanges), [], []
+    record_ids: dict[Turn, str] = {}
+    for history in tree.histories:
+        for turns in _parts(history.turns[history.first_own :], tokenizers):
+            first, last = turns[0].sample, turns[-1].sample
+            placed = {turn.sample.message_index: turn.sample for turn in turns}
+            try:
+                record = tokenize_messages(
+                    _whole(last),
+                    placed,
+                    tokenizers,
+                    model=last.exchange.model,
+                    edited=edited,
+                    whole=True,
+                )
+                if len(record.generations) < len(turns):
+                    raise AttributionError(AttributionFailure.AMBIGUOUS_BOUNDARY)
+            except AttributionError as error:
+                failures.append(error)
+                continue
+            except Exception as fault:  # One conversation must not stop an export.
+                failures.append(AttributionError(AttributionFailure.INTERNAL_ERROR, repr(fault)))
+                continue
+            is_replaced = (last.exchange.id, last.generation.index) in replaced
+            record.purpose = first.exchange.purpose or (REPLACED_RETRY if is_replaced else None)
+            records.append((first, record))
+            ids = record.token_ids
+            for turn, g in zip(turns, record.generations, strict=True):
+                with_ids = replace(turn, prompt=ids[: g.start], output=ids[g.start : g.end])
+                record_ids[with_ids] = record.id
+    splits = Splits(tree, record_ids, {record.id: [] for _, record in records})
+    for first, record in records:
+        record.split_reason = splits.reason(first)
+    records.sort(key=lambda pair: pair[0].exchange.started_at)
+    return Rendered([record for _, record in records], failures)
+
+
+def _parts(turns: list[Turn], tokenizers: Tokenizers) -> Iterator[list[Turn]]:
+    """Cut a history wherever the template writes the turns so far otherwise than it did."""
+    start, before = 0, _text(turns[0].sample, tokenizers) if turns[1:] else None
+    for at, turn in enumerate(turns[1:], 1):
+        text = _text(turn.sample, tokenizers)
+        if before is None or text is None or not text.startswith(before):
+            yield turns[start:at]
+            start = at
+        before = text
+    yield turns[start:]
+
+
+def _text(sample: Sample, tokenizers: Tokenizers) -> str | None:
+    exchange, request = sample.exchange, tokenizers.applied_to(_whole(sample))
+    try:
+        renderer = tokenizers.find(exchange.model, exchange.base_model).renderer(
+            exchange.engine,
+            request["chat_template"],
+            with_tools=bool(request.get("tools")),
+            preserving=not tokenizers.stock,
+        )
+        messages, _ = with_known_roles(request["messages"], {}, renderer.chat_format.source)
+        request["messages"] = [
+            with_reasoning_apart(m) if m.get("role") == "assistant" else m for m in messages
+        ]
+        defaults, now = tokenizers.chat_template_kwargs, moment_of(exchange)
+        return renderer.render(request, defaults=defaults, now=now, check=False, labels=False).text
+    except Exception:  # Rendering the turn by itself then tells the cause.
+        return None
+
+
+def _whole(sample: Sample) -> JsonObject:
+    asked, reply = objects(sample.messages), sample.reply
+    if asked and sample.is_prefilled:
+        reply = continued(asked.pop(), reply)
+    ending = {"add_generation_prompt": False, "continue_final_message": False}
+    return sample.chat_request | ending | {"messages": [*asked, reply]}
