@@ -274,6 +274,8 @@ def test_a_reply_of_no_given_length_is_left_room(agent, thought, question):
 def test_a_request_with_an_image_goes_as_sent(agent):
     agent.ask().ask(said("hello"), user([IMAGE])).went_as_sent("media")
 
+    assert "--token-route" in agent.exchange["notes"]["preserve_history"]["detail"]
+
 
 def test_tools_that_a_message_brings_are_not_lost(agent):
     """SGLang hands them to the template, and our rendering does not."""

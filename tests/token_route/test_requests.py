@@ -11,6 +11,7 @@ from tests.support.upstream import Upstream
 from tokentape.app.settings import ServerSettings
 
 HI = [user("Hi")]
+AUDIO = {"type": "audio_url", "audio_url": {"url": "data:,"}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
@@ -26,8 +27,9 @@ def refusal(reply, status=400):
 def test_what_the_route_cannot_honour_is_refused_by_name(engine, tape):
     own = "use_beam_search" if engine.owner == "vllm" else "return_hidden_states"
     cases = [
-        ({"messages": [user([IMAGE])]}, "image_url"),
-        ({"messages": [user([IMAGE])], "input_ids": [1]}, "not text"),
+        ({"messages": [user([IMAGE])]}, "no placeholder for an image"),
+        ({"messages": [user([AUDIO])]}, "audio_url"),
+        ({"messages": [user([AUDIO])], "input_ids": [1]}, "other than text"),
         ({"input_ids": [1, -1]}, "token ids"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "robot", "content": "Hi"}]}, "messages.0.role"),
@@ -61,15 +63,20 @@ def test_a_reply_may_fill_the_context_unless_it_has_a_limit(engine, tape):
 
 
 @only_sglang
+@pytest.mark.parametrize(
+    "size",
+    [" of 1000 tokens", ". This model's maximum context length is 1000 tokens on this server"],
+    ids=["0.5", "1.0"],
+)
 def test_a_context_that_a_router_hides_is_learned_from_the_engines_refusal(
-    engine, start_route, stream
+    engine, start_route, stream, size
 ):
     engine.context_length, answer = None, engine.answer
 
     def check(seen, reply):
         used, wanted = len(engine.prompt) + 8, engine.sampling["max_new_tokens"]
         message = (
-            "Requested token count exceeds the model's maximum context length of 1000 tokens. You "
+            f"Requested token count exceeds the model's maximum context length{size}. You "
             f"requested a total of {used + wanted} tokens: {used} tokens from the input messages"
         )
         error = json.dumps({"error": {"message": message, "code": 400}}).encode()

@@ -2,17 +2,19 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from tests.support import toy_tokenizer
 from tests.support.draws import draw
+from tests.support.pictures import image_part, png
 from tests.support.toy import tool_call, user
 from tests.support.toy_engine import ids_of, rendered
 from tokentape import TokenFlag
 from tokentape.formats.openai_chat import chat_rows
 from tokentape.formats.selection import Takes, TrajectoryData, Wanted
-from tokentape.model.exchange import EvidenceProblem, Status
+from tokentape.model.exchange import Document, EvidenceProblem, Status
 from tokentape.tokenization.records import build_records
 from tokentape.tokenization.templates.catalog import Tokenizers
 from tokentape.viewer.conversations import main_conversation
@@ -183,6 +185,25 @@ def test_preserving_is_advised_only_if_the_earlier_messages_are_the_same(first, 
     calls = [call([first], says("a", "Hm")), call([GO, says("a"), OK], says("b"))]
 
     assert last_split(calls) == ("reasoning_dropped", remedy)
+
+
+@pytest.mark.parametrize(
+    ("part", "notes", "remedy"),
+    [
+        (image_part(png(1)), {}, "preserve_over_tokens"),
+        (image_part(png(1)), {"token_route_images": {"added": [[1, 2]]}}, "preserve"),
+        (image_part(png(1)), {"preserve_history": {"reason": "media"}}, "note"),
+        (image_part(png(1)) | {"uuid": "a"}, {}, None),
+        ({"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}, {}, None),
+        ({"type": "audio_url", "audio_url": {"url": "data:,"}}, {}, None),
+    ],
+)
+def test_with_media_only_what_would_preserve_them_is_advised(part, notes, remedy):
+    first, second = call([GO], says("a", "Hm")), call([GO, says("a"), OK], says("b"))
+    request = second.request | {"messages": [GO, says("a"), user([part])]}
+    second = replace(second, request_body=Document.of(request), notes=notes)
+
+    assert last_split([first, second]) == ("reasoning_dropped", remedy)
 
 
 def test_a_reply_that_came_back_trimmed_says_so():

@@ -112,7 +112,7 @@ class RouteRequest(EvidenceRequest):
         given = as_object(choice.get(EVIDENCE))
         experts = given.get("routed_experts")
         return OwnFields(
-            unpack(given["prompt_ids"]) if given else None,
+            unpack(given["prompt_ids"]) if "prompt_ids" in given else None,
             [given.get("ids"), given.get("scored_ids")],
             None,
             given.get("weight_versions"),
@@ -176,7 +176,10 @@ class Engine:
     def advice_on_ids(self, protocol: Protocol) -> str:
         """What the log and `doctor` say if a call in this protocol got none."""
         if protocol is Protocol.CHAT and self.by_tokens:
-            return "Check the call's settings, and read the engine's log."
+            return (
+                "Check the call's settings, and read the engine's log. With images, an older "
+                "SGLang or sglang-router does not say which ids the model read."
+            )
         if protocol is Protocol.CHAT or not self.gives_evidence:
             return self.ids_advice
         return "Use a chat protocol with --token-route, or a newer release of the engine."

@@ -1,8 +1,11 @@
 """Whether an engine can be sent the ids that it sampled as the beginning of its next prompt."""
 
 from tokentape.engines.base import Engine
+from tokentape.engines.images import image_urls
+from tokentape.engines.token_calls import UnservableError
 from tokentape.model import jsonio
 from tokentape.model.exchange import NATURAL_FINISHES, Generation
+from tokentape.model.images import MediaKind, is_data_url, kind_of
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import calls_of, name_and_arguments
 
@@ -24,10 +27,26 @@ def takes_ids(engine: Engine, request: JsonObject) -> bool:
     )
 
 
-def holds_media(message: JsonObject) -> bool:
-    content = message.get("content")
-    parts = content if isinstance(content, list) else ()
-    return any(as_object(part).get("type") not in _TEXT_PARTS for part in parts)
+def holds_other_media(message: JsonObject) -> bool:
+    """Whether it has a part that is neither text nor an image for the model to look at."""
+    content, takes_images = message.get("content"), message.get("role") != "assistant"
+    return not all(
+        part.get("type") in _TEXT_PARTS or (takes_images and kind_of(part) is MediaKind.IMAGE)
+        for part in map(as_object, content if isinstance(content, list) else ())
+    )
+
+
+def media_obstacle(engine: Engine, request: JsonObject) -> str | None:
+    """Say why this request's media rule out continuing it, even over the token route."""
+    if any(map(holds_other_media, objects(request.get("messages")))):
+        return "A part is neither text nor an image that was shown to the model."
+    try:
+        urls = image_urls(engine.token_call, request)
+    except UnservableError as error:
+        return str(error)
+    if not all(map(is_data_url, urls)):
+        return "An image is sent by address, where another may stand on each turn."
+    return None
 
 
 def is_finished(generation: Generation, request: JsonObject) -> bool:

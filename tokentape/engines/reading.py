@@ -23,7 +23,14 @@ from tokentape.engines.native import read_messages, read_responses
 from tokentape.engines.registry import ENGINES
 from tokentape.engines.sampling import problem_of, settings_of
 from tokentape.engines.token_calls import EVIDENCE
-from tokentape.model.exchange import RESUME_NOTE, EvidenceProblem, Generation, Protocol, TokenIds
+from tokentape.model.exchange import (
+    IMAGES_NOTE,
+    RESUME_NOTE,
+    EvidenceProblem,
+    Generation,
+    Protocol,
+    TokenIds,
+)
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.protocols.choices import choice_count
 from tokentape.protocols.completions import prompts_of
@@ -97,12 +104,15 @@ def sampling_settings(engine: Engine, request: JsonObject, response: JsonObject)
 
 
 def route_notes(response: JsonObject) -> JsonObject:
-    """Return what the token route says of aborts, as an exchange's notes."""
+    """Return what the token route says of aborts and images, as an exchange's notes."""
     given = [as_object(choice.get(EVIDENCE)) for choice in objects(response.get("choices"))]
     seams = [evidence.get("seams", []) for evidence in given]
     reason, detail = next((e["gave_up"] for e in given if "gave_up" in e), (None, None))
     note = {"seams": seams, "gave_up": reason, "detail": detail}
-    return {RESUME_NOTE: note} if reason or any(seams) else {}
+    notes: JsonObject = {RESUME_NOTE: note} if reason or any(seams) else {}
+    if added := next((e["added"] for e in given if "added" in e), None):
+        notes[IMAGES_NOTE] = {"added": added}
+    return notes
 
 
 def _read_chat(engine: Engine, response: JsonObject, read: _Choice) -> None:

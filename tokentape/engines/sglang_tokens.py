@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tokentape.engines.evidence import read_ids
 from tokentape.engines.token_calls import Order, Output, Score, TokenCall
 from tokentape.model import jsonio
 from tokentape.model.exchange import Experts, TokenIds
@@ -22,9 +23,10 @@ _SERVING = (
     *("bootstrap_host", "bootstrap_port", "bootstrap_room", "routed_dp_rank", "session_id"),
 )
 TOO_LONG = "Requested token count exceeds"
-_SIZES = re.compile(rf"{TOO_LONG}.*?length of (\d+) tokens.*? (\d+) tokens from the input")
+_SIZES = re.compile(rf"{TOO_LONG}.*?length (?:of|is) (\d+) tokens.*? (\d+) tokens from the input")
 _ANY_LENGTH = 1 << 24
 _IDS = b'"output_ids":['
+_ECHO = b'"prompt_token_ids":['
 _UNFINISHED = b'"finish_reason":null'
 
 
@@ -38,6 +40,12 @@ class SglangTokenCall(TokenCall):
     )
     # A bootstrap room pairs one prefill with one decode.
     draw_fields = (*_SAMPLING, "custom_logit_processor", "bootstrap_room")
+    processor_fields = (
+        "mm_processor_kwargs",
+        "images_config",
+        "max_dynamic_patch",
+        "min_dynamic_patch",
+    )
 
     def __init__(self, order: Order) -> None:
         super().__init__(order)
@@ -51,6 +59,9 @@ class SglangTokenCall(TokenCall):
         rest = _ANY_LENGTH if order.room is None else max(order.room, 1)
         self.limit = rest if order.max_tokens is None else order.max_tokens
         sampling["max_new_tokens"] = self.limit
+        if order.images and order.max_tokens is None and order.room is not None:
+            # Only the engine knows what they leave. A router would have hidden the room too.
+            sampling["max_new_tokens"] = None
         if order.stop_token_ids:
             sampling["stop_token_ids"] = order.stop_token_ids
         if order.grammar:
@@ -64,6 +75,9 @@ class SglangTokenCall(TokenCall):
             "top_logprobs_num": order.top_logprobs,
         }
         self.body |= _adapter(request)
+        if order.images:
+            self.body |= {"image_data": order.images, "return_prompt_token_ids": True}
+            self.body |= fields_set(request, *self.processor_fields)
         if order.experts_from is not None:
             self.body["return_routed_experts"] = True
             self.body["routed_experts_start_len"] = order.experts_from
@@ -87,6 +101,9 @@ class SglangTokenCall(TokenCall):
                 self.outputs[0].ids += jsonio.loads(b"[%b]" % new)
                 self._skimmed = end - start
                 return
+        if self.order.images and self.prompt_ids is not None:  # Each event has it again.
+            before, found, rest = data.partition(_ECHO)
+            data = before + found + rest[rest.find(b"]") :] if found else data
         super().read(data)
 
     def room_in(self, refusal: str) -> int | None:
@@ -121,6 +138,10 @@ class SglangTokenCall(TokenCall):
         index = body.get("index", 0) if self.order.stream else self._wholes
         self._wholes += 1
         output, total = self.outputs[index], meta["completion_tokens"]
+        if self.order.images and self.prompt_ids is None:
+            if prompt := body.get("prompt_token_ids"):
+                self.prompt_ids = read_ids(prompt)
+            self._note_length(len(prompt or ()) or meta.get("prompt_tokens") or self.prompt_length)
         if self._may_skim and output.ids and len(ids) >= total:
             self._skimmed = len(jsonio.dumps(ids)) - 2
             self._version = jsonio.dumps(fields_set(meta, "weight_version"))[1:-1]

@@ -30,6 +30,7 @@ class TinkerTokenCall(TokenCall):
         *("frequency_penalty", "presence_penalty", "logit_bias", "min_p", "min_tokens"),
         *("structured_outputs", "regex", "ebnf", "stop_regex", "allowed_token_ids", "bad_words"),
         *("use_beam_search", "prompt_logprobs", "thinking_token_budget", "lora_path"),
+        "mm_processor_kwargs",
     )
 
     def __init__(self, order: Order) -> None:

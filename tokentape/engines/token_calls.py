@@ -68,6 +68,8 @@ class Order:
     sampling_masks: bool = False
     pieces: Mapping[int, bytes] = field(default_factory=dict)
     """Each token's bytes, for an engine that does not look for stop strings."""
+    images: tuple[str, ...] = ()
+    """Their URLs. The prompt has one placeholder for each, and `room` does not count the rest."""
 
     @property
     def stream(self) -> bool:
@@ -129,6 +131,8 @@ class TokenCall:
     """The request's fields that it passes on, and that bear on what is sampled."""
     penalizes_prompt = False
     """Whether `repetition_penalty` counts the prompt's tokens like the reply's."""
+    processor_fields: tuple[str, ...] | None = None
+    """The request's settings for images that it passes on. None if it takes no images."""
 
     def __init__(self, order: Order) -> None:
         self.order = order
@@ -139,8 +143,9 @@ class TokenCall:
         self.applied: JsonObject = {}
         """The model's default settings that the body spells out."""
         self.outputs = [Output() for _ in range(choice_count(order.request))]
-        self.prompt_ids = order.prompt
-        """Those that the engine says it read, where it does."""
+        self.prompt_ids = None if order.images else order.prompt
+        """Those that the engine says it read, where it does. Only it knows those of images."""
+        self.prompt_length = len(order.prompt)
         self.usage: JsonObject = {}
         self.error: JsonObject | None = None
 
@@ -152,10 +157,30 @@ class TokenCall:
                 self.error = part
             else:
                 self._read(part)
+        self._require_images_read()
 
-    def unavailable(self, status: int) -> bool:
-        """Whether a status may mean that the engine lacks the route that the extras need."""
-        return False
+    @property
+    def image_tokens(self) -> int:
+        """How many tokens the engine has added to the prompt for its images."""
+        return self.prompt_length - len(self.order.prompt)
+
+    def unavailable(self, status: int) -> str | None:
+        """Say why, if a status may mean that the engine lacks the route for images or extras."""
+        return None
+
+    def goes_on_in(self, later: "TokenCall") -> bool:
+        """Whether a call that was sent this prompt and some ids more has read just that."""
+        more = later.order.prompt[len(self.order.prompt) :]
+        if later.prompt_ids is None:
+            return self.prompt_ids is None or not later.outputs[0].ids
+        if self.prompt_ids is None and not len(more):  # It was aborted before it said.
+            self.prompt_ids = later.prompt_ids
+            self._note_length(later.prompt_length)
+        return (
+            self.prompt_ids is not None
+            and np.array_equal(later.prompt_ids, np.concatenate([self.prompt_ids, more]))
+            and later.usage.get("prompt_tokens") in (None, 0, len(later.prompt_ids))
+        )
 
     def stateful_settings(self) -> list[str]:
         """Return what would act otherwise if the reply's beginning were part of the prompt."""
@@ -190,6 +215,20 @@ class TokenCall:
 
     def _read(self, body: JsonObject) -> None:
         raise NotImplementedError
+
+    def _note_length(self, length: int) -> None:
+        """Take the length of a prompt with images, as the engine has read it."""
+        order, self.prompt_length = self.order, length
+        if order.max_tokens is None and order.room is not None:
+            self.limit = min(self.limit, order.room - self.image_tokens)
+
+    def _require_images_read(self) -> None:
+        """A release that does not know the field samples all the same, without the images."""
+        if self.order.images and self.image_tokens <= 0 and any(o.ids for o in self.outputs):
+            raise UnservableError(
+                f"The engine, or a router before it, has ignored the images on {self.path}. "
+                "Use a newer release, or serve without --token-route."
+            )
 
     def _apply_defaults(self) -> JsonObject:
         """Return the request with the defaults that the engine's Chat route would fill in."""

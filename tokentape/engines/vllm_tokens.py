@@ -1,7 +1,7 @@
 """vLLM's routes for token ids.
 
-Completions is in every release, and passes every router. Only `/inference/v1/generate` gives
-sampling masks and a stream's routed experts, and new releases open it only on request.
+Completions is in every release, and passes every router. Only `/inference/v1/generate` takes images
+and gives sampling masks and a stream's routed experts, and new releases open it only on request.
 """
 
 import base64
@@ -35,19 +35,22 @@ class VllmTokenCall(TokenCall):
     unsupported = (
         *("use_beam_search", "prompt_logprobs", "logprob_token_ids", "routed_experts_prompt_start"),
         *("return_tokens_as_token_ids", "return_token_offsets", "return_prompt_text"),
-        "return_weight_versions",
+        *("return_weight_versions", "mm_processor_kwargs"),
     )
     defers_grammar = True
     draw_fields = (*_SAMPLING, "vllm_xargs", "kv_transfer_params")
     penalizes_prompt = True
+    processor_fields = ()
 
     def __init__(self, order: Order) -> None:
         super().__init__(order)
         request, wants_experts = order.request, order.experts_from is not None
-        is_generate = order.sampling_masks or (wants_experts and order.stream)
+        is_generate = order.images or order.sampling_masks or (wants_experts and order.stream)
         sampling = fields_set(self._apply_defaults() if is_generate else request, *_SAMPLING)
         sampling |= {"logprobs": order.top_logprobs, "stop_token_ids": order.stop_token_ids}
         sampling["max_tokens"] = self.limit = self._max_tokens()
+        if order.images and order.max_tokens is None:
+            del sampling["max_tokens"]  # This route knows what they leave of the context.
         if grammar := order.grammar:
             name = _GRAMMARS.get(grammar.kind, grammar.kind)
             sampling["structured_outputs"] = {name: grammar.text}
@@ -61,6 +64,8 @@ class VllmTokenCall(TokenCall):
             self.path = _GENERATE
             sampling["extra_args"] = request.get("vllm_xargs")
             self.body |= {"token_ids": order.prompt, "sampling_params": sampling}
+            if parts := [{"type": "image_url", "url": url} for url in order.images]:
+                self.body["content_parts"] = parts
         else:
             self.path = "/v1/completions"
             self.body |= sampling | fields_set(request, "vllm_xargs") | {"prompt": order.prompt}
@@ -74,8 +79,11 @@ class VllmTokenCall(TokenCall):
                 data = data[:start] + b"null" + data[start + len(sent) :]
         super().read(data)
 
-    def unavailable(self, status: int) -> bool:
-        return self.path == _GENERATE and status in (403, 404)
+    def unavailable(self, status: int) -> str | None:
+        if self.path != _GENERATE or status not in (403, 404):
+            return None
+        advice = " Images need it: start vLLM with --enable-scale-out." * bool(self.order.images)
+        return f"{self.path} answered HTTP {status}.{advice}"
 
     @staticmethod
     def says_paused(answer: bytes) -> bool:
@@ -124,6 +132,8 @@ class VllmTokenCall(TokenCall):
                 output.text += choice.get("text") or ""
             if prompt := choice.get("prompt_token_ids") or body.get("prompt_token_ids"):
                 self.prompt_ids = read_ids(prompt)
+                if self.order.images:
+                    self._note_length(len(prompt))
             if mask := choice.get("sampling_mask"):
                 output.sampling_mask += mask
             if finish := choice.get("finish_reason"):

@@ -46,6 +46,9 @@ _LOGPROB_CLAMP = -9999.0
 PRESERVE_NOTE = "preserve_history"
 """The topic under which an exchange's notes say which ids the engine was sent."""
 
+IMAGES_NOTE = "token_route_images"
+"""The topic under which they say which prompt ids the engine added to those that it was sent."""
+
 RESUME_NOTE = "resume_aborted"
 """The topic under which they say where an aborted reply went on, or why it did not."""
 

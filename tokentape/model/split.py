@@ -34,6 +34,7 @@ class Remedy(StrEnum):
     RESTORE_TOOL_CALLS = "restore"
     PRESERVE_AND_RESTORE = "preserve_and_restore"
     READ_THE_NOTE = "note"
+    PRESERVE_OVER_TOKENS = "preserve_over_tokens"
 
 
 _REMEDIES = {
@@ -43,6 +44,8 @@ _REMEDIES = {
     Remedy.PRESERVE_AND_RESTORE: " Serving with --preserve-history and --restore-tool-calls "
     "avoids this split.",
     Remedy.READ_THE_NOTE: " The call's notes say why its history could not be preserved.",
+    Remedy.PRESERVE_OVER_TOKENS: " Serving with --preserve-history and --token-route avoids this "
+    "split.",
 }
 ADVICE = {
     SplitKind.CHOICE: "One call had several choices. Each is a record; nothing needs to change.",

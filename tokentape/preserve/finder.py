@@ -17,7 +17,9 @@ from tokentape.capture_store.queries import get_exchange
 from tokentape.capture_store.schema import exchanges, offered_keys
 from tokentape.cluster.membership import Cluster
 from tokentape.engines.continuation import is_finished
+from tokentape.engines.images import Ranges, added_in
 from tokentape.model.exchange import Exchange, Status, TokenIds
+from tokentape.model.images import media_of
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.messages import reasoning_in
 from tokentape.preserve import OutgoingCall
@@ -31,7 +33,7 @@ _PATIENCE_SECONDS = 5
 _RIVALS_SECONDS = 1
 _MAX_RIVALS = 8
 _STORE_THREADS = 4
-_GENERATION_BYTES = 2048
+_GENERATION_BYTES, _RANGE_BYTES = 2048, 128
 
 
 @dataclass(slots=True, eq=False)
@@ -46,6 +48,8 @@ class KeptGeneration:
     reasoning: str
     is_finished: bool
     earlier_reasoning: bytes
+    added: Ranges | None = field(default_factory=list)
+    """What the engine added to the prompt for its images. None if that is not known."""
     run: str | None = None
     is_dead_end: bool = False
     """Whether it has come back unchanged, and no part of it could be continued."""
@@ -54,6 +58,7 @@ class KeptGeneration:
     def size(self) -> int:
         """Without its prompt, which it may share."""
         texts = self.reasoning.__sizeof__() + len(self.earlier_reasoning)
+        texts += _RANGE_BYTES * len(self.added or ())
         return _GENERATION_BYTES + self.output.nbytes + texts
 
     def has_ids_of(self, other: "KeptGeneration") -> bool:
@@ -81,6 +86,7 @@ def generations_of(
                 reasoning_in(generation.message),
                 is_finished(generation, request),
                 reasoning_digests(request),
+                added_in(exchange) if media_of(request.get("messages")) else [],
             )
 
 

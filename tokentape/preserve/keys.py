@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokentape.engines.continuation import holds_media
+from tokentape.engines.sampling import IMAGE_SETTINGS
 from tokentape.model import jsonio
-from tokentape.model.jsonio import JsonObject, objects, text_bytes
+from tokentape.model.images import media_of
+from tokentape.model.jsonio import JsonObject, fields_set, objects, text_bytes
 from tokentape.model.messages import Strictness, calls_of, message_key, reasoning_in
-from tokentape.preserve.notes import Miss, MissError
 
 REPLIES_SEARCHED = 8
 """All that follows the reply that is continued has to be rendered, on every turn anew."""
@@ -38,15 +38,15 @@ class ReturnedReply(NamedTuple):
 
 class ConversationKeys:
     def __init__(self, scope: bytes, request: JsonObject, *, restores_calls: bool) -> None:
-        """Raise MissError if the request holds more than text."""
+        """The request's messages must hold only text and images."""
         self._restores_calls = restores_calls
         self._reasoning = reasoning_digests(request)
         self.replies: list[ReturnedReply] = []
         """The last few, newest first."""
         later = len(self._reasoning) // _DIGEST_BYTES
         chain = hashlib.sha256(ascii((scope, restores_calls)).encode())
+        settings = fields_set(request, *IMAGE_SETTINGS)
         for position, message in enumerate(objects(request.get("messages"))):
-            texts = _texts(message)
             if message.get("role") == "assistant":
                 answer, later = self._answer(message), later - 1
                 if later < REPLIES_SEARCHED:
@@ -59,7 +59,10 @@ class ConversationKeys:
                 chain.update(answer)
             else:
                 names = [message.get(name) for name in ("role", "name", "tool_call_id")]
-                chain.update(jsonio.dumps([names, texts]))
+                chain.update(jsonio.dumps([names, _texts(message)]))
+                for image in media_of([message], settings):
+                    chain.update(jsonio.dumps(image.settings))
+                    chain.update(hashlib.sha256(text_bytes(str(image.url))).digest())
         self.replies.reverse()
         self.context = chain.digest()
 
@@ -106,8 +109,6 @@ def _texts(message: JsonObject) -> list[Any]:
     content = message.get("content")
     if not isinstance(content, list):
         return [content or ""]
-    if holds_media(message):
-        raise MissError(Miss.MEDIA)
     return [part.get("text") for part in content] or [""]
 
 

@@ -3,6 +3,7 @@
 from enum import StrEnum
 from typing import Any
 
+from tokentape.engines.images import added_in, unexpanded
 from tokentape.engines.registry import engine_named
 from tokentape.model.exchange import PRESERVE_NOTE, Exchange, TokenIds
 from tokentape.model.jsonio import as_object
@@ -43,7 +44,8 @@ def upstream_request(exchange: Exchange) -> Any:
     request = request | exchange.overrides
     was_continued = "kept_tokens" in as_object(exchange.notes.get(PRESERVE_NOTE))
     if was_continued and (served := served_prompts(exchange)):
-        request |= engine_named(exchange.engine).prompt_fields(request, served[0]) or {}
+        sent = unexpanded(served[0], added_in(exchange))
+        request |= engine_named(exchange.engine).prompt_fields(request, sent) or {}
     return request
 
 

@@ -1,13 +1,17 @@
 """Deciding what each call's prompt is, and noting on its exchange what came of that."""
 
+import asyncio
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tokentape.engines.continuation import takes_ids
+from tokentape.engines.continuation import media_obstacle, takes_ids
+from tokentape.engines.images import added_in, unexpanded, without_pixels
 from tokentape.model import jsonio
+from tokentape.model.arrays import starts_with
 from tokentape.model.exchange import PRESERVE_NOTE, Exchange, Protocol, TokenIds
+from tokentape.model.images import media_of
 from tokentape.model.jsonio import JsonObject
 from tokentape.preserve import OutgoingCall
 from tokentape.preserve.finder import Finder, generations_of
@@ -33,6 +37,8 @@ class Prompt:
     ids: TokenIds | None = None
     fields: JsonObject = field(default_factory=dict)
     """They carry the ids up. They are stored only if the evidence does not hold the same ids."""
+    kept: TokenIds | None = None
+    """What the served prompt must begin with. Unlike `ids`, it has earlier images expanded."""
 
     def as_sent(self, miss: Miss, detail: str) -> "Prompt":
         explained = {"detail": detail} if detail else {}
@@ -56,7 +62,11 @@ class Preserver:
         """Find the call's prompt ids, if that can be done. This never fails a call."""
         conversation = None
         try:
-            conversation = self._keys_of(call)
+            if media_of(call.request.get("messages")):  # Megabytes are hashed.
+                conversation = await asyncio.to_thread(self._keys_of, call)
+                call = replace(call, request=without_pixels(call.request))
+            else:
+                conversation = self._keys_of(call)
             # The tokenizer loads while the model writes its first reply.
             self._probes.start(call)
             return await self._continue(call, conversation)
@@ -101,6 +111,10 @@ class Preserver:
         arguments = (self._defaults.chat_template_kwargs or {}) | preprocessing.arguments(request)
         if not preserves(arguments):
             raise MissError(Miss.HISTORY_REMOVED)
+        if obstacle := media_obstacle(call.engine, request):
+            raise MissError(Miss.MEDIA, obstacle)
+        if not call.engine.by_tokens and media_of(request["messages"]):
+            raise MissError(Miss.MEDIA, "Chat takes no ids beside images. Pass --token-route.")
         template = request.get("chat_template") or self._defaults.chat_template
         scope = [call.caller, request.get("model"), call.base_model, template]
         scope += [sorted(arguments.items()), preprocessing.tools(request)]
@@ -116,6 +130,8 @@ class Preserver:
             message, earlier, is_unchanged = found
             if miss and earlier.is_dead_end:
                 continue
+            if earlier.added is None:
+                raise MissError(Miss.MEDIA, "The engine has changed the ids around an image.")
             await self._probes.require(call)
             rest = None
             if is_unchanged and earlier.is_finished:
@@ -128,21 +144,31 @@ class Preserver:
                     )
             earlier.is_dead_end = is_unchanged and rest is None
             if rest is not None:
-                ids = np.concatenate([earlier.prompt, earlier.output[: rest.kept], rest.ids])
-                _check_room(call, ids, len(earlier.output))
+                served = np.concatenate([earlier.prompt, earlier.output[: rest.kept], rest.ids])
+                _check_room(call, served, len(earlier.output))
+                ids = unexpanded(served, earlier.added)
+                if media_of(call.request["messages"]):
+                    await self._seams.run(Seams.check_placeholders, call, ids)
+                kept = served[: len(earlier.prompt) + rest.kept]
                 note = {
                     "outcome": "partial" if miss else "preserved",
                     "reason": miss,
                     "exchange_id": earlier.exchange_id,
-                    "kept_tokens": len(earlier.prompt) + rest.kept,
+                    "kept_tokens": len(kept),
                 }
                 fields = call.engine.prompt_fields(call.request, ids) or {}
-                return Prompt(call, conversation, note, ids, fields)
+                return Prompt(call, conversation, note, ids, fields, kept)
         raise MissError(miss or Miss.FIRST_TURN)
 
     def _were_ids_ignored(self, prompt: Prompt, exchange: Exchange) -> bool:
-        sent, served = prompt.ids, served_prompts(exchange)
-        if sent is None or (served and all(np.array_equal(ids, sent) for ids in served)):
+        sent, kept, served = prompt.ids, prompt.kept, served_prompts(exchange)
+        if sent is None or kept is None:
+            return False
+        added = added_in(exchange)
+        if served and all(
+            starts_with(ids, kept) and np.array_equal(unexpanded(ids, added), sent)
+            for ids in served
+        ):
             return False
         exchange.overrides |= prompt.fields  # No evidence says what was sent.
         if not served:

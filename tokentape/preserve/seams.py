@@ -12,7 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from tokentape.engines.preprocessing import IMAGE_PART
 from tokentape.model.exchange import TokenIds
+from tokentape.model.images import media_of
 from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects, text_bytes
 from tokentape.model.messages import SYSTEM_ROLES, TEMPLATE_FIELDS, THINK_END, calls_of, text_of
 from tokentape.preserve import OutgoingCall
@@ -100,6 +102,16 @@ class Seams:
             start = turn.after_blank_lines(text, start)
         return Continuation(kept, self._encode(rendering, start, output[kept - 1 : kept]))
 
+    def check_placeholders(self, request: JsonObject, ids: TokenIds) -> None:
+        """If the model has sampled one, vLLM would put the next image in its place."""
+        shown = {"role": "user", "content": [IMAGE_PART]}
+        messages = [_said("user", "Question"), _said("assistant", "Answer"), shown]
+        rendering, _ = self._render(settings_of(request) | {"messages": messages}, 1)
+        images, added = len(media_of(request["messages"])), self._model.vocabulary.added
+        for tag in added.keys() & rendering.image_tags:
+            if (count := np.count_nonzero(ids == added[tag])) != images * rendering.text.count(tag):
+                raise MissError(Miss.MEDIA, f"The ids have {count} of {tag}, for {images} images.")
+
     def trials(self, request: JsonObject) -> list[Trial]:
         """Return a trial for each kind of seam, under this request's template settings."""
         trials = []
@@ -118,7 +130,7 @@ class Seams:
         messages = list(request["messages"])
         messages[message] = reply
         request = request | {"messages": messages}
-        if self._is_local(json.dumps(settings_of(request))):
+        if self._is_local(json.dumps(settings_of(request)), bool(media_of(messages))):
             request, message = _window(request, message)
         rendering, turn = self._render(request, message)
         after = {
@@ -157,14 +169,14 @@ class Seams:
         _, turn = self._render(ended, 1)
         return turn.end > turn.body_end
 
-    def _check_locality(self, settings: str) -> bool:
+    def _check_locality(self, settings: str, has_images: bool) -> bool:
         """Whether a window gives the same text after a reply as the whole conversation."""
 
         def tail(request: JsonObject, message: int) -> str:
             rendering, turn = self._render(request, message)
             return rendering.text[turn.end :]
 
-        samples = _samples(json.loads(settings), rounds=2)
+        samples = _samples(json.loads(settings), rounds=2, has_images=has_images)
         try:
             return all(tail(*sample) == tail(*_window(*sample)) for sample in samples)
         except MissError:
@@ -236,11 +248,16 @@ def _window(request: JsonObject, message: int) -> tuple[JsonObject, int]:
     return window, len(lead)
 
 
-def _samples(settings: JsonObject, rounds: int) -> list[tuple[JsonObject, int]]:
+def _samples(
+    settings: JsonObject, rounds: int, *, has_images: bool = False
+) -> list[tuple[JsonObject, int]]:
     """Return requests that go on from a reply after so many rounds, and that reply's place."""
 
     def text_round(number: int) -> list[JsonObject]:
-        return [_said("assistant", "Answer"), _said("user", f"Question {number}")]
+        question = _said("user", f"Question {number}")
+        if has_images:  # A template may number them.
+            question["content"] = [IMAGE_PART, {"type": "text", "text": question["content"]}]
+        return [_said("assistant", "Answer"), question]
 
     def tool_round(number: int) -> list[JsonObject]:
         call_id, function = f"call0000{number}", {"name": "look", "arguments": "{}"}

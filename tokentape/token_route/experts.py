@@ -20,6 +20,9 @@ class _Turn(NamedTuple):
 
     length: int
     digest: bytes
+    images: int
+    image_tokens: int
+    """Which `length` does not count."""
 
 
 class RoutedTurns:
@@ -27,13 +30,20 @@ class RoutedTurns:
         self._turns: LRUCache[tuple[str, str], deque[_Turn]] = LRUCache(_TRAJECTORIES_KEPT)
 
     def routing(
-        self, trajectory_id: str, model: object, prompt: TokenIds, extras: Extras
+        self,
+        trajectory_id: str,
+        model: object,
+        prompt: TokenIds,
+        images: tuple[str, ...],
+        extras: Extras,
     ) -> "Routing":
         """A record holds one model's tokens, so another model's turns are of no use to it."""
         turns = self._turns.setdefault((trajectory_id, str(model)), deque(maxlen=_TURNS_KEPT))
         longest_first = sorted(turns, reverse=True)
-        earlier = next((t for t in longest_first if _digest(prompt[: t.length]) == t.digest), None)
-        return Routing(turns, earlier, extras)
+        begun = (
+            t for t in longest_first if _digest(prompt[: t.length], images[: t.images]) == t.digest
+        )
+        return Routing(turns, next(begun, None), extras)
 
 
 class Routing(NamedTuple):
@@ -46,7 +56,7 @@ class Routing(NamedTuple):
     @property
     def first(self) -> int:
         """A reply's last token is routed only once something follows it."""
-        return self.earlier.length - 1 if self.earlier else 0
+        return self.earlier.length + self.earlier.image_tokens - 1 if self.earlier else 0
 
     def evidence(self, call: TokenCall, output: Output) -> JsonObject:
         """Raise ValueError if the engine's rows do not fit."""
@@ -57,14 +67,15 @@ class Routing(NamedTuple):
             rows = self.rows(call, output)
         if output.finish_reason != ABORT:
             ids = np.concatenate([call.order.prompt, output.ids], dtype=np.int32)
-            self.turns.append(_Turn(len(ids), _digest(ids)))
+            images = call.order.images
+            self.turns.append(_Turn(len(ids), _digest(ids, images), len(images), call.image_tokens))
         return {"routed_experts": pack(rows), "first_routed": self.first}
 
     def rows(self, call: TokenCall, output: Output) -> Experts:
         """Decode those that a call has asked for, or raise ValueError."""
         if not isinstance(output.routed_experts, str):
             raise ValueError("there are no routed experts")
-        total = len(call.order.prompt) + len(output.ids) - 1
+        total = call.prompt_length + len(output.ids) - 1
         count = total - (call.order.experts_from or 0)
         shape = (self.extras.expert_layers, self.extras.experts_per_token)
         rows = call.decode_experts(output.routed_experts, *shape)
@@ -74,5 +85,6 @@ class Routing(NamedTuple):
         return rows[-count:].astype(np.int16)
 
 
-def _digest(ids: TokenIds) -> bytes:
-    return hashlib.blake2b(ids.tobytes(), digest_size=16).digest()
+def _digest(ids: TokenIds, images: tuple[str, ...]) -> bytes:
+    # A string remembers its hash, so each image is read once for all the turns.
+    return hashlib.blake2b(b"%d %b" % (hash(images), ids.tobytes()), digest_size=16).digest()

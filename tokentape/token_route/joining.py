@@ -46,7 +46,8 @@ class JoinedChoice:
             key = f"{seed} {self.index} {count}".encode()
             request["seed"] = int.from_bytes(hashlib.blake2b(key, digest_size=3).digest())
         prompt = np.concatenate([order.prompt, np.array(output.ids, np.int32)])
-        routed = len(prompt) - 1 if count and self._routing else order.experts_from
+        length = self._first.prompt_length + count
+        routed = length - 1 if count and self._routing else order.experts_from
         return replace(order, request=request, prompt=prompt, experts_from=routed)
 
     def take(self, part: Output) -> None:
@@ -80,7 +81,9 @@ class JoinedChoice:
         output.weight_versions = self._spans or None
         output.routed_experts = None
         if self._experts and output.finish_reason not in (None, ABORT):
-            count = len(self._order.prompt) + len(output.ids) - 1 - (self._order.experts_from or 0)
+            count = (
+                self._first.prompt_length + len(output.ids) - 1 - (self._order.experts_from or 0)
+            )
             with suppress(ValueError):
                 output.routed_experts = np.concatenate(self._experts)[:count]
 

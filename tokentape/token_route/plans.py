@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
+from tokentape.engines.images import without_pixels
 from tokentape.engines.registry import ENGINES
 from tokentape.engines.token_calls import UnservableError
 from tokentape.model import jsonio
@@ -45,6 +46,8 @@ class Plan(NamedTuple):
     eos_ids: tuple[int, ...]
     defaults: JsonObject
     tokenizer: str
+    images: tuple[str, ...] = ()
+    """Their URLs. The relay's process has them already, and fills them in."""
 
 
 class Lexicon(NamedTuple):
@@ -66,7 +69,7 @@ def make_plan(
         return error
     except AttributionError as error:
         if error.failure is AttributionFailure.UNSUPPORTED_CONTENT:
-            return UnservableError(f"The token route takes only text. {error.detail}")
+            return UnservableError(f"The token route cannot take this content. {error.detail}")
         if error.failure is AttributionFailure.NO_CHAT_TEMPLATE:
             return UnservableError("The tokenizer has no chat template. Pass --chat-template.")
         cause = error.detail or error.failure
@@ -89,7 +92,7 @@ def _plan(
 ) -> Plan:
     token_call = ENGINES[engine].token_call
     assert token_call
-    request = checked(jsonio.loads(body), token_call.unsupported)
+    request = without_pixels(checked(jsonio.loads(body), token_call.unsupported))
     prompt, request = given_ids(request), tokenizers.applied_to(request)
     defaults, tools = tokenizers.chat_template_kwargs or {}, offered_tools(request)
     if prompt is None:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import accumulate
 
 from tokentape.engines.base import Extras
+from tokentape.engines.images import added_ranges
 from tokentape.engines.reading import MISREAD
 from tokentape.engines.token_calls import ABORT, EVIDENCE, Output, TokenCall, UnservableError, pack
 from tokentape.model import jsonio
@@ -152,7 +153,7 @@ class ChatReply:
         if self._request.get("return_token_ids"):
             chunks[0]["prompt_token_ids"] = self._call.prompt_ids
         if self._extras:
-            chunks[0][PROMPT_LENGTH] = len(self._plan.prompt)
+            chunks[0][PROMPT_LENGTH] = self._call.prompt_length
         return _events(chunks)
 
     def _advance(self, choice: _Choice) -> bytes:
@@ -223,8 +224,9 @@ class ChatReply:
         return {"content": entries} if entries else None
 
     def _evidence(self, output: Output, extras: Extras) -> JsonObject:
+        served = self._call.prompt_ids
         evidence = {
-            "prompt_ids": pack(self._call.prompt_ids),
+            "prompt_ids": None if served is None else pack(served),
             "ids": output.ids,
             "scored_ids": output.scored_ids,
             "logprobs": output.logprobs,
@@ -234,6 +236,8 @@ class ChatReply:
             "seams": output.seams or None,
             "gave_up": output.gave_up,
         }
+        if self._plan.images and served is not None:
+            evidence["added"] = added_ranges(self._plan.prompt, served)
         if count := extras.top_logprobs:
             evidence["top_logprobs"] = [row[:count] for row in output.top_logprobs]
         if isinstance(output.stop, str):  # To find the tokens that spell it.
@@ -259,7 +263,10 @@ class ChatReply:
     def _usage(self) -> JsonObject:
         """The counts are the engine's, which shows whether any ids were lost on the way."""
         sampled = sum(len(output.ids) for output in self._call.outputs)
-        usage: JsonObject = {"prompt_tokens": len(self._plan.prompt), "completion_tokens": sampled}
+        usage: JsonObject = {
+            "prompt_tokens": self._call.prompt_length,
+            "completion_tokens": sampled,
+        }
         usage |= without_nulls(self._call.usage)
         usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
         return usage | {"completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens}}

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, StrictBool, ValidationError
 
 from tokentape.engines.base import Extras
-from tokentape.engines.continuation import holds_media
+from tokentape.engines.continuation import holds_other_media
 from tokentape.engines.evidence import read_ids
 from tokentape.engines.token_calls import UnservableError
 from tokentape.model.exchange import TokenIds
@@ -13,7 +13,7 @@ from tokentape.model.jsonio import JsonObject, as_object, objects
 
 _UNSUPPORTED = (
     *("echo", "truncate_prompt_tokens", "add_special_tokens", "chat_template", "functions"),
-    *("function_call", "audio", "prediction", "web_search_options", "mm_processor_kwargs"),
+    *("function_call", "audio", "prediction", "web_search_options"),
 )
 _Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 _Number = Annotated[float, Field(allow_inf_nan=False)]
@@ -124,8 +124,8 @@ def given_ids(request: JsonObject) -> TokenIds | None:
     transfer = as_object(request.get("kv_transfer_params"))
     if not (ids := request.get("input_ids") or transfer.get("prompt_token_ids")):
         return None
-    if any(map(holds_media, request["messages"])):
-        raise UnservableError("The token route cannot honour content that is not text.")
+    if any(map(holds_other_media, request["messages"])):
+        raise UnservableError("The token route cannot honour content other than text and images.")
     try:
         return read_ids(ids)
     except ValueError as error:

@@ -6,8 +6,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
-import numpy as np
-
 from tokentape.cluster.controls import Controls
 from tokentape.engines.base import version_names
 from tokentape.engines.reading import MISREAD
@@ -201,8 +199,7 @@ class Resumption:
         if call.error or not part.finish_reason:
             cause = error_message(call.error or {}) or "The engine's answer ended early."
             raise _GivenUpError(GaveUp.FAILED, cause)
-        prompt, count = call.order.prompt, call.usage.get("prompt_tokens")
-        if not np.array_equal(call.prompt_ids, prompt) or count not in (None, 0, len(prompt)):
+        if not self._first.goes_on_in(call):
             raise _GivenUpError(GaveUp.FAILED, "The engine read another prompt than it was sent.")
 
     def _end_part(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from tokentape.engines.base import NO_EXTRAS, Extras
+from tokentape.engines.images import image_urls
 from tokentape.engines.reading import MISREAD
 from tokentape.engines.token_calls import (
     ABORT,
@@ -74,6 +75,11 @@ class TokenUpstream(Upstream):
             return await super().request(method, path, query, headers, body)
         try:
             plan, pieces = await self._plan(request.get("model"), body)
+            plan = plan._replace(images=image_urls(self.engine.token_call, request))
+            if is_count and plan.images:  # Only the engine knows how many tokens they take.
+                own = {name: value for name, value in request.items() if name != EVIDENCE}
+                body = await off_loop(len(body), jsonio.dumps, own)
+                return await super().request(method, path, query, headers, body)
             if is_count:
                 return Whole(200, {"count": len(plan.prompt), "tokens": plan.prompt})
             headers = [h for h in headers if h[0] != b"content-type"] + JSON_HEADERS
@@ -111,7 +117,7 @@ class TokenUpstream(Upstream):
         wanted, routing = extras or NO_EXTRAS, None
         if wanted.experts_per_token:
             routing = self._route.routed.routing(
-                trajectory_id, plan.request.get("model"), plan.prompt, wanted
+                trajectory_id, plan.request.get("model"), plan.prompt, plan.images, wanted
             )
         order = self._order(plan, pieces, wanted, routing.first if routing else None)
         if plan.constraint:
@@ -121,12 +127,13 @@ class TokenUpstream(Upstream):
         since, call = resuming.controls.updates if resuming else 0, self._call(order)
         source, body = await self._start(call, headers)
         if not source.ok and (room := call.room_in(body.decode(errors="replace"))) and room > 0:
-            self.discovery.learned.context_length = len(plan.prompt) + room
-            call = self._call(replace(order, room=room))
+            if not plan.images:
+                self.discovery.learned.context_length = len(plan.prompt) + room
+            limited = replace(order, request=order.request | {"max_tokens": room})
+            call = self._call(limited if plan.images else replace(order, room=room))
             source, body = await self._start(call, headers)
-        if call.unavailable(source.status):
+        if message := call.unavailable(source.status):
             # As a refusal, this makes the relay ask again without the extras.
-            message = f"{call.path} answered HTTP {source.status}."
             return Whole(400, error_body(400, "route_unavailable", message))
         is_put_off = resuming and not source.ok and call.says_paused(body)
         if not (source.ok or is_put_off):
@@ -173,7 +180,8 @@ class TokenUpstream(Upstream):
 
     def _order(self, plan: Plan, pieces: Pieces, extras: Extras, experts_from: int | None) -> Order:
         request, described = plan.request, self.discovery.description
-        length = self.discovery.learned.context_length or self.context_length(request.get("model"))
+        learned = None if plan.images else self.discovery.learned.context_length
+        length = learned or self.context_length(request.get("model"))
         return Order(
             request,
             plan.prompt,
@@ -185,6 +193,7 @@ class TokenUpstream(Upstream):
             experts_from=experts_from,
             sampling_masks=extras.sampling_masks,
             pieces=pieces,
+            images=plan.images,
         )
 
     async def _grammar(self, plan: Plan, pieces: Pieces, headers: Headers) -> Grammar:
@@ -225,7 +234,8 @@ class TokenUpstream(Upstream):
         return self.engine.token_call(order)
 
     async def _sample(self, call: TokenCall, headers: Headers) -> Response:
-        return await super().request("POST", call.path, b"", headers, jsonio.dumps(call.body))
+        body = await off_loop(sum(map(len, call.order.images)), jsonio.dumps, call.body)
+        return await super().request("POST", call.path, b"", headers, body)
 
 
 class Whole(Response):

@@ -5,11 +5,11 @@ Ids give the place. The messages give the cause, which is advice and never affec
 
 from itertools import accumulate
 
-from tokentape.engines.continuation import holds_media, is_finished, takes_ids
+from tokentape.engines.continuation import is_finished, media_obstacle, takes_ids
 from tokentape.engines.samples import Sample
 from tokentape.model.arrays import shared_prefix_length
-from tokentape.model.exchange import PRESERVE_NOTE
-from tokentape.model.images import Medium
+from tokentape.model.exchange import IMAGES_NOTE, PRESERVE_NOTE
+from tokentape.model.images import Medium, media_of
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import (
     SYSTEM_ROLES,
@@ -46,7 +46,8 @@ class Splits:
         self._turns = [by_sample[sample] for sample in tree.turns if sample in by_sample]
         self._positions = {turn.sample: at for at, turn in enumerate(self._turns)}
         self._longest = list(accumulate((turn.length for turn in self._turns), max))
-        self._plain: set[Node] = set()
+        self._has_images: dict[Node, bool] = {}
+        """For each message up to which ids can be sent, whether an image stands before its end."""
 
     def reason(self, first_own: Sample) -> SplitReason | None:
         if not (position := self._positions[first_own]):
@@ -140,24 +141,30 @@ class Splits:
         )
         if not would_continue:
             return Remedy.READ_THE_NOTE if note else None
+        if node.parent and self._has_images[node.parent] and IMAGES_NOTE not in new.exchange.notes:
+            # Only the token route takes ids beside images, and this call did not go that way.
+            if note:
+                return Remedy.READ_THE_NOTE
+            return None if restores else Remedy.PRESERVE_OVER_TOKENS
         if restores:
             return Remedy.RESTORE_TOOL_CALLS if note else Remedy.PRESERVE_AND_RESTORE
         return Remedy.PRESERVE_HISTORY
 
     def _takes_ids(self, reply: Node) -> bool:
         """Look at each message once, however many records it is in."""
-        unseen = []
+        unseen, has_images = [], False
         for node in reply.ancestors():
-            if node in self._plain:
+            if node in self._has_images:
+                has_images = self._has_images[node]
                 break
             unseen.append(node)
         messages = [node.message for node in unseen] or [{}]
         sample = reply.sample
-        if any(map(holds_media, messages)) or not takes_ids(
-            sample.engine, sample.chat_request | {"messages": messages}
-        ):
+        request = sample.chat_request | {"messages": messages}
+        if media_obstacle(sample.engine, request) or not takes_ids(sample.engine, request):
             return False
-        self._plain.update(unseen)
+        for node in reversed(unseen):
+            has_images = self._has_images[node] = has_images or bool(media_of([node.message]))
         return True
 
     def _closest(self, position: int) -> tuple[Turn, int]:

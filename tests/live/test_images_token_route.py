@@ -1,0 +1,213 @@
+"""Images over the token route, and `--preserve-history` across them, on the real engines."""
+
+import json
+
+import anthropic
+import httpx
+import numpy as np
+import openai
+import pytest
+
+from tests.support.lab import WEATHER, engine_url, forward_pass, lab
+from tests.support.pictures import encoded, image_part, png
+from tests.support.replies import message_of, whole
+from tests.support.servers import in_thread
+from tests.support.toy import user
+
+pytestmark = [pytest.mark.live, pytest.mark.usefixtures("patient_preserving")]
+
+MODEL = "tiny-qwen3-vl"
+# The first two have one size, so only their pixels tell them apart.
+PICTURES = [png(1), png(2), png(3, 96, 160), png(4, 64, 64)]
+each_engine = pytest.mark.parametrize("engine", ["vllm-vl", "sglang-vl"])
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def url_of(picture):
+    return image_part(picture)["image_url"]["url"]
+
+
+class Chat:
+    """Each agent shows a picture in its question, or in the result of a call."""
+
+    def __init__(self):
+        self.history, self.call = [], None
+
+    def show(self, url, picture, words, stream):
+        content = [text(words), image_part(picture)]
+        result = {"role": "tool", "tool_call_id": self.call, "content": content}
+        self.history.append(result if self.call else user(content))
+        body = {"model": MODEL, "messages": self.history, "tools": [WEATHER], "stream": stream}
+        reply = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=300)
+        message = whole(reply)["choices"][0]["message"]
+        self.history.append(message)
+        self.call = next((call["id"] for call in message.get("tool_calls") or ()), None)
+
+
+class Messages(Chat):
+    def show(self, url, picture, words, stream):
+        source = {"type": "base64", "media_type": "image/png", "data": encoded(picture)}
+        content = [text(words), {"type": "image", "source": source}]
+        result = {"type": "tool_result", "tool_use_id": self.call, "content": content}
+        self.history.append(user([result] if self.call else content))
+        client = anthropic.Anthropic(base_url=url, api_key="messages").messages
+        tools = [{"name": "get_weather", "input_schema": WEATHER["function"]["parameters"]}]
+        request = {"model": MODEL, "messages": self.history, "tools": tools, "max_tokens": 200}
+        if stream:
+            with client.stream(**request) as events:
+                reply = events.get_final_message()
+        else:
+            reply = client.create(**request)
+        self.history.append({"role": "assistant", "content": reply.content})
+        self.call = next((block.id for block in reply.content if block.type == "tool_use"), None)
+
+
+class Responses(Chat):
+    def show(self, url, picture, words, stream):
+        image = {"type": "input_image", "image_url": url_of(picture), "detail": "auto"}
+        content = [{"type": "input_text", "text": words}, image]
+        result = {"type": "function_call_output", "call_id": self.call, "output": content}
+        self.history.append(result if self.call else user(content))
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="responses").responses
+        tools = [{"type": "function"} | WEATHER["function"]]
+        reply = client.create(model=MODEL, input=self.history, tools=tools, stream=stream)
+        output = (list(reply)[-1].response if stream else reply).output
+        self.history += [item.model_dump(exclude_none=True) for item in output]
+        self.call = next((item.call_id for item in output if item.type == "function_call"), None)
+
+
+def outcomes_of(exchanges):
+    return [exchange["notes"]["preserve_history"]["outcome"] for exchange in exchanges]
+
+
+def assert_reproduced(model, records, pictures):
+    """A forward pass gives each trained logprob, but not with the first two pictures swapped."""
+    cases = [(record, pictures) for record in records]
+    cases.append((records[0], [pictures[1], pictures[0], *pictures[2:]]))
+    sequences = [{"token_ids": r["token_ids"], "images": [*map(encoded, p)]} for r, p in cases]
+    *exact, swapped = (
+        np.abs(np.array(own, float) - np.array(r["logprobs"], float))[np.array(r["loss_mask"]) == 1]
+        for (r, _), own in zip(cases, forward_pass(model, sequences), strict=True)
+    )
+    errors = np.concatenate(exact)
+    print(f"{len(errors)} logprobs: at most {errors.max():.1e}; swapped, {swapped.max():.1e}")
+    assert errors.max() < 1e-3 < swapped.max()
+
+
+@each_engine
+def test_a_picture_on_each_turn_is_one_record_across_a_restart(engine, tmp_path):
+    agents = [Chat(), Messages(), Responses()]
+    # The script spells its call with other ids than the tokenizer would.
+    turns = list(zip(PICTURES, ["Look. SAY[drift]", "21 C", "SAY[hello]", "And?"], strict=True))
+    settings = {"token_route": True, "preserve_history": True, "data_dir": tmp_path}
+    for part in (turns[:2], turns[2:]):
+        with in_thread(upstream=engine_url(engine), **settings) as tape:
+            for agent in agents:
+                for stream, (picture, words) in enumerate(part):
+                    agent.show(tape.url, picture, words, bool(stream))
+            stored = [(tape.exchanges(t), tape.records(t)) for t in tape.trajectories()]
+
+    assert [outcomes_of(calls) for calls, _ in stored] == [["as_sent"] + ["preserved"] * 3] * 3
+    records = [record for _, (record,) in stored]
+    for (exchanges, _), record in zip(stored, records, strict=True):
+        assert exchanges[0]["generations"][0]["message"]["tool_calls"]
+        assert [generation["trained"] for generation in record["generations"]] == [True] * 4
+        assert record["content_attribution_complete"]
+        assert [image["end"] - image["start"] for image in record["images"]] == [8, 8, 15, 4]
+    assert_reproduced(MODEL, records, PICTURES)
+
+
+@pytest.mark.timeout(900)
+def test_smolvlms_tiles_are_preserved(start_tape):
+    tape = start_tape(upstream=engine_url("smolvlm"), token_route=True, preserve_history=True)
+    # It takes no processor settings on this route, and a strip has the fewest tiles: five.
+    pictures, messages = [png(1, 256, 16), png(2, 256, 16)], []
+
+    for picture in pictures:
+        messages.append(
+            user([image_part(picture), text("What is the main colour? Answer in one word.")])
+        )
+        reply = tape.chat(messages, "/t/tiles", model="smolvlm", temperature=0, max_tokens=20)
+        messages.append(reply.json()["choices"][0]["message"])
+
+    assert outcomes_of(tape.exchanges("tiles")) == ["as_sent", "preserved"]
+    (record,) = tape.records("tiles")
+    assert record["content_attribution_complete"]
+    assert [image["end"] - image["start"] > 5 * 64 for image in record["images"]] == [True] * 2
+    assert_reproduced("smolvlm", [record], pictures)
+
+
+@each_engine
+@pytest.mark.parametrize("stream", [False, True])
+def test_both_routes_give_the_same_ids_and_logprobs(engine, start_tape, tmp_path, stream):
+    messages = [user([text("SAY[hello]"), *map(image_part, PICTURES[1:3]), text("Both?")])]
+    chat, route = (
+        start_tape(upstream=engine_url(engine), token_route=flag, data_dir=tmp_path / str(flag))
+        for flag in (False, True)
+    )
+
+    replies = [tape.chat(messages, model=MODEL, stream=stream, n=2) for tape in (chat, route)]
+
+    assert "Hello there!" in message_of(whole(replies[1]))["content"]
+    theirs, ours = (tape.only_exchange()["generations"] for tape in (chat, route))
+    for by_chat, by_tokens in zip(theirs, ours, strict=True):
+        assert by_tokens["evidence_problem"] is None
+        assert by_tokens["prompt_token_ids"] == by_chat["prompt_token_ids"]
+        assert by_tokens["logprobs"] == pytest.approx(by_chat["logprobs"], abs=1e-4)
+
+
+@each_engine
+def test_a_reply_without_a_limit_fills_what_the_pictures_leave(engine, start_tape):
+    tape = start_tape(upstream=engine_url(engine), token_route=True)
+    content = [text("SAY[free]" + " a" * 32650), image_part(png(1, 256, 256))]
+
+    reply = tape.chat([user(content)], model=MODEL, ignore_eos=True).json()
+
+    assert reply["choices"][0]["finish_reason"] == "length"
+    assert 32768 - 4 <= reply["usage"]["total_tokens"] <= 32768
+
+
+@each_engine
+def test_a_broken_picture_gets_the_engines_own_answer(engine, start_tape):
+    tape = start_tape(upstream=engine_url(engine), token_route=True, preserve_history=True)
+    messages = [user([image_part(png(1)[:60])])]
+
+    reply = tape.chat(messages, model=MODEL)
+
+    assert reply.status_code == 400
+    assert "image" in json.dumps(reply.json()["error"]).lower()
+    assert tape.chat([user([image_part(png(1))])], model=MODEL).status_code == 200
+
+
+def test_vllm_counts_a_pictures_tokens(start_tape):
+    """SGLang counts one for each, by either route."""
+    tape = start_tape(upstream=engine_url("vllm-vl"), token_route=True)
+    source = {"type": "base64", "media_type": "image/png", "data": encoded(png(1))}
+    request = {"model": MODEL, "messages": [user([{"type": "image", "source": source}])]}
+    client = anthropic.Anthropic(base_url=tape.url, api_key="k").messages
+
+    counted = client.count_tokens(**request).input_tokens
+
+    assert counted == client.create(**request, max_tokens=50).usage.input_tokens
+
+
+@pytest.mark.parametrize(
+    ("router", "worker", "problem"),
+    [("vllm-router", "vllm", None), ("sglang-router", "sglang", "prompt_ids_missing")],
+)
+def test_behind_a_router(start_tape, router, worker, problem):
+    port = engine_url(f"{worker}-vl").rpartition(":")[2]
+    behind = ["--model", MODEL, "--worker", worker, "--worker-port", port]
+    try:
+        url = lab.__wrapped__("up", router, "--port", "18129", *behind)
+        tape = start_tape(upstream=url, token_route=True)
+        reply = tape.chat([user([image_part(png(1)), text("SAY[hello]")])], model=MODEL)
+    finally:
+        lab.__wrapped__("down", router, "--port", "18129")
+
+    assert "Hello there!" in message_of(whole(reply))["content"]
+    assert reply.json()["usage"]["prompt_tokens"] == 23
+    assert tape.only_exchange()["generations"][0]["evidence_problem"] == problem
