@@ -30,7 +30,7 @@ _VIEWS = {
             "created_at": ("time", "t.created_at"),
             "updated_at": ("time", "t.updated_at"),
             "revision": ("count", "t.revision"),
-            "call_count": ("count", "SELECT count(*) FROM exchanges WHERE trajectory_id = t.id"),
+            "call_count": ("count", "SELECT count(id) FROM exchanges WHERE trajectory_id = t.id"),
             "record_count": ("count", f"CASE WHEN {_IS_CURRENT} THEN t.record_count END"),
             "token_count": ("count", f"CASE WHEN {_IS_CURRENT} THEN t.token_count END"),
             "is_indexed": ("truth", "t.indexed_revision >= t.exchanges_revision"),
@@ -85,15 +85,14 @@ _VIEWS = {
     ),
 }
 
-# On SQLite every column is cast, since that is how DuckDB learns its type.
 _KINDS = {
     "sqlite": {
-        "text": "CAST(({0}) AS TEXT)",
+        "text": "{0}",
         "json": "CAST(({0}) AS TEXT)",
-        "real": "CAST(({0}) AS REAL)",
-        "count": "CAST(({0}) AS INTEGER)",
-        "truth": "CAST(({0}) AS INTEGER)",
-        "seconds": "CAST(({0}) / 1e6 AS REAL)",
+        "real": "nullif(quote({0}), 'NULL')",  # With all its digits.
+        "count": "({0})",
+        "truth": "({0})",
+        "seconds": "({0}) / 1e6",
         "time": "CAST(strftime('%Y-%m-%dT%H:%M:%S', {0} / 1000000, 'unixepoch') "
         "|| printf('.%06dZ', {0} % 1000000) AS TEXT)",
     },
@@ -108,6 +107,9 @@ _KINDS = {
         "time": "timestamptz 'epoch' + {0} * interval '1 microsecond'",
     },
 }
+# DuckDB runs a SQLite view's SQL itself. One that it cannot run it leaves to SQLite, and then reads
+# every column as text. So each view is two: SQLite's own SQL inside, and around it casts for both.
+_OUTER_TYPES = {"real": "DOUBLE", "seconds": "DOUBLE", "count": "BIGINT", "truth": "BIGINT"}
 _EMPTY_COLUMNS = {
     "sqlite": """SELECT group_concat('NULL AS "' || name || '"') FROM pragma_table_info(:name)""",
     "postgresql": "SELECT string_agg(format('NULL::%s AS %I', format_type(atttypid, atttypmod), "
@@ -123,13 +125,23 @@ def views_set_aside(connection: Connection) -> Iterator[None]:
     for name in _VIEWS:
         if empty := connection.scalar(sa.text(_EMPTY_COLUMNS[dialect]), {"name": name}):
             _replace(connection, name, empty)
+        if dialect == "sqlite":
+            connection.exec_driver_sql(f"DROP VIEW IF EXISTS _{name}")
     yield
     for name, (tables, columns) in _VIEWS.items():
         listed = ", ".join(
             f'{_KINDS[dialect][kind].format(source)} AS "{column}"'
             for column, (kind, source) in columns.items()
         )
+        if dialect == "sqlite":
+            _replace(connection, f"_{name}", f"{listed} FROM {tables}")
+            tables, listed = f"_{name}", ", ".join(_cast(c, columns[c][0]) for c in columns)
         _replace(connection, name, f"{listed} FROM {tables}")
+
+
+def _cast(column: str, kind: str) -> str:
+    is_cast = kind in _OUTER_TYPES
+    return f'CAST("{column}" AS {_OUTER_TYPES[kind]}) AS "{column}"' if is_cast else f'"{column}"'
 
 
 def _replace(connection: Connection, name: str, selection: str) -> None:

@@ -63,10 +63,8 @@ def _add_search() -> None:
         # A phrase is checked against each row that has its terms, which TOAST would slow down.
         op.execute("ALTER TABLE passages SET (toast_tuple_target = 8160)")
         return
-    op.execute(
-        "CREATE VIRTUAL TABLE passage_index "
-        "USING fts5(terms, content='', columnsize=0, tokenize='ascii')"
-    )
+    # With `columnsize=0` it could not be scanned, and DuckDB would fail to list the tables.
+    op.execute("CREATE VIRTUAL TABLE passage_index USING fts5(terms, content='', tokenize='ascii')")
     op.execute(
         "CREATE TRIGGER passage_deleted AFTER DELETE ON passages BEGIN "
         "INSERT INTO passage_index (passage_index, rowid, terms) "
