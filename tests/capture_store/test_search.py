@@ -13,8 +13,10 @@ from tokentape.capture_store import pruning, schema, search
 from tokentape.capture_store.database import StoreUnavailableError
 from tokentape.capture_store.trajectories import delete_trajectory, restart
 from tokentape.model import clock
+from tokentape.model.jsonio import Document
 from tokentape.model.terms import MAX_PHRASE_TERMS, phrase_of
 from tokentape.model.trajectory import Filters
+from tokentape.proxy.call import MAX_NESTING
 from tokentape.worker.builder import BuildError
 from tokentape.worker.indexer import Indexer
 from tokentape.worker.indexing import make_entries
@@ -203,3 +205,23 @@ def test_one_that_cannot_be_indexed_holds_up_no_other_and_is_named(database):
     with pytest.raises(StoreUnavailableError, match=r"1 trajectory could not .* 'b'"):
         shelf.find(q="hello")
     assert shelf.find(q="hello", run="good") == ["a", "c", "d"]
+
+
+@pytest.mark.parametrize("db_url", ["sqlite"], indirect=True)
+def test_no_malformed_request_keeps_its_trajectory_from_being_indexed(shelf):
+    deep = "[" * MAX_NESTING + "]" * MAX_NESTING  # The proxy refuses what is deeper.
+    bodies = [
+        "not JSON",
+        "[]",
+        '{"messages": 1, "metadata": 1, "user": {"a": NaN}}',
+        '{"messages": [1, {"content": [1, {"text": 1}], "tool_calls": [{"function": 1}]}]}',
+        f'{{"messages": [{{"tool_calls": [{{"function": {{"arguments": {deep}}}}}]}}]}}',
+        f'{{"messages": [{{"content": {deep}}}], "metadata": {{"a": {deep}}}, "user": {deep}}}',
+    ]
+    for number, body in enumerate(bodies):
+        calls = [call([]), call([]), call(None)]
+        for one in calls:
+            one.request_body = Document(body.encode())
+        shelf.add(str(number), *calls)
+
+    assert len(shelf.find(q="OK")) == len(bodies)

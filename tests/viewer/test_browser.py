@@ -81,14 +81,14 @@ def test_filters_live_in_the_address_and_survive_paging(page, tape):
 
     page.get_by_label("Run").fill("paged")
     page.get_by_label("Reward ≥").fill("1")
-    page.get_by_label("Metadata").fill("task=a=b")
+    page.get_by_label("Metadata", exact=True).fill("task=a=b")
     page.keyboard.press("Enter")
 
     expect(page).to_have_url("/ui/trajectories?run=paged&min_reward=1&metadata=task%3Da%3Db")
     expect(page.locator("tbody th a")).to_have_text(names[:2:-1])
     page.get_by_role("link", name="Older").click()
     expect(page.locator("tbody th a")).to_have_text([names[2], names[1]])
-    expect(page.get_by_label("Metadata")).to_have_value("task=a=b")
+    expect(page.get_by_label("Metadata", exact=True)).to_have_value("task=a=b")
 
 
 def test_a_groups_rollouts_stand_side_by_side_with_their_advantages(page, tape):
