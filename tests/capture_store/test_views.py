@@ -44,6 +44,7 @@ def shelf(database):
         BEGAN + 250_000,
         BEGAN + 1_500_000,
     )
+    exact.id, counted.id = "ex_1", "ex_2"
     counted.generations = [Generation(finish_reason="length")]
     counted.response_body = Document.of({"usage": {"prompt_tokens": 5, "completion_tokens": 7}})
     shelf.add("a", exact, run="r", reward=0.5, metrics={"f1": 1}, metadata={"é": "\0"})
