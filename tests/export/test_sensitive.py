@@ -2,12 +2,13 @@ import base64
 import random
 from collections import Counter
 from contextlib import closing
+from importlib import metadata
 
 import pytest
 
-from tests.support import week
+from tests.support import week, wired
 from tests.support.conversations import says
-from tests.support.draws import A, draw
+from tests.support.draws import A, B, draw
 from tests.support.exports import Store, index_of, latest, manifest_of, rows_of
 from tests.support.toy import user
 from tests.support.vocabularies import folder
@@ -16,6 +17,7 @@ from tokentape.capture_store.database import Database
 from tokentape.capture_store.trajectories import delete_trajectories
 from tokentape.cli.output import CommandError
 from tokentape.formats.registry import Format
+from tokentape.model.messages import text_of
 
 OWN = f"--sensitive-pattern={week.ACCOUNT_PATTERN}"
 REDACT, LEAVE_OUT = ["--sensitive=redact", OWN], ["--sensitive=leave-out", OWN]
@@ -50,7 +52,10 @@ def test_without_cleaning_every_planted_value_is_seen_in_the_files(planted):
     assert sorted(place for place, _ in found) == sorted(PLACES)
 
 
-@pytest.mark.parametrize(("format", "mode"), ALLOWED)
+# The other RL formats differ from trl-grpo only in their numbers. The week below has them.
+@pytest.mark.parametrize(
+    ("format", "mode"), [pair for pair in ALLOWED if pair[0] not in ("verl", "slime", "tinker")]
+)
 def test_no_planted_value_is_in_any_file(planted, format, mode):
     store, tickets = planted
 
@@ -64,17 +69,20 @@ def test_no_planted_value_is_in_any_file(planted, format, mode):
 
 @pytest.mark.long
 @pytest.mark.timeout(3000)
-@pytest.mark.parametrize(("format", "mode"), ALLOWED)
-def test_no_planted_value_of_a_week_is_in_any_night(store, format, mode):
-    tickets = []
+def test_no_planted_value_of_a_week_is_in_any_night(store):
+    tickets, home = [], store.out
     for night in range(7):
         tickets += (new := list(week.week(30, start=30 * night, seed=5 * night)))
         add(store, *new)
-        options = [f"--format={format}", f"--sensitive={mode}", OWN, "--eval-fraction=0.2"]
-        assert rows_of(store.export(*options, "--dedupe", "--cursor=nightly"))
+        for format, mode in ALLOWED:
+            store.out = home / (name := f"{format} {mode}")
+            options = [f"--format={format}", f"--sensitive={mode}", OWN, "--eval-fraction=0.2"]
+            assert rows_of(store.export(*options, "--dedupe", f"--cursor={name}"))
 
     assert len({one.planted[:2] for one in tickets if one.planted}) == len(PLACES) * len(VALUES)
-    assert leaked(tickets, everything_in(store.out)) == []
+    assert {out.name: leaked(tickets, everything_in(out)) for out in home.iterdir()} == {
+        f"{format} {mode}": [] for format, mode in ALLOWED
+    }
 
 
 def test_the_manifest_counts_the_finds_and_redacting_keeps_every_trajectory(planted):
@@ -177,6 +185,49 @@ def test_a_value_that_only_rendering_joins_is_left_out(sqlite_store):
     assert manifest_of(sqlite_store.export(*options, *LEAVE_OUT))["left_out"] == {"sensitive": 1}
 
 
+def test_what_the_servers_own_tool_answered_is_searched(sqlite_store):
+    asks = {"type": "function_call", "call_id": "c", "name": "find", "arguments": "{}"}
+    answer = {"type": "function_call_output", "call_id": "c", "output": MAIL}
+    output = [asks, answer, wired.said("Found.")]
+    sqlite_store.add("t", wired.responses("Who?", output, (*A, [0]), (*B, [2])))
+    assert MAIL in everything_in(sqlite_store.export("--format=openai"))
+
+    for mode, reason in ((REDACT, "no_chat_form"), (LEAVE_OUT, "sensitive")):
+        run = sqlite_store.export("--format=openai", *mode)
+        assert (rows_of(run), manifest_of(run)["left_out"]) == ([], {reason: 1})
+
+
+def test_a_call_in_another_protocol_is_redacted_as_chat(sqlite_store):
+    asked = [user([{"type": "text", "text": f"I am {MAIL}."}])]
+    sqlite_store.add("t", wired.messages(asked, f"Hello {MAIL}.", *A, system=f"Ask {MAIL}."))
+
+    (row,) = rows_of(sqlite_store.export("--format=openai", *REDACT))
+
+    assert list(map(text_of, row["messages"])) == [
+        f"{words} [EMAIL_1]." for words in ("Ask", "I am", "Hello")
+    ]
+
+
+def test_the_options_are_environment_variables(sqlite_store, monkeypatch):
+    sqlite_store.add("t", draw(*A, request={"messages": [user("Ann Lee or Bo")]}))
+    monkeypatch.setenv("TOKENTAPE_SENSITIVE", "redact")
+    monkeypatch.setenv("TOKENTAPE_SENSITIVE_PATTERN", r"Ann\sLee Bo")
+
+    (row,) = rows_of(sqlite_store.export("--format=openai"))
+
+    assert row["messages"][0]["content"] == "[CUSTOM_1] or [CUSTOM_2]"
+
+
+def test_without_the_extra_the_message_names_it(sqlite_store, monkeypatch):
+    def missing(name):
+        raise metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(metadata, "version", missing)
+
+    with pytest.raises(CommandError, match=r"is not installed.*tokentape\[sensitive\]"):
+        sqlite_store.export(*REDACT)
+
+
 def test_an_image_is_not_read_as_text(sqlite_store):
     pixels = base64.b64encode(f" {drawn('credential')} ".encode() * 40).decode()
     image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{pixels}"}}
@@ -194,12 +245,14 @@ def test_the_manifest_and_the_card_quote_no_filter_and_no_pattern(sqlite_store):
     made = ticket(0)
     made.labels |= {"metadata": {"code": "violet"}, "run": MAIL}
     add(sqlite_store, made)
-    options = ["--metadata=code=violet", f"--run={MAIL}", f"--cursor={MAIL}"]
+    options = ["--metadata=code=violet", "--q=my refund", f"--run={MAIL}", f"--cursor={MAIL}"]
 
     run = sqlite_store.export(*options, *LEAVE_OUT, "--sensitive-pattern=Ann Lee|violet")
 
-    assert manifest_of(run)["filters"].keys() == {"metadata", "run"}
-    assert not any(word in everything_in(run) for word in ("violet", "Ann Lee", MAIL, "ACCT"))
+    assert manifest_of(run)["filters"].keys() == {"metadata", "q", "run"}
+    assert not any(
+        word in everything_in(run) for word in ("violet", "my refund", "Ann Lee", MAIL, "ACCT")
+    )
 
 
 def test_harmless_values_stay_and_patterns_come_from_a_file(sqlite_store, tmp_path):

@@ -125,8 +125,8 @@ def test_sft_trainer_takes_a_cleaned_and_split_export_as_it_is(sqlite_store, scr
 
     print(printed[-200:])
     assert manifest_of(run)["redacted"] == 12 and all(manifest_of(run)["splits"].values())
-    first, second = map(float, printed.rpartition("Losses:")[2].split())
-    assert second < first
+    losses = list(map(float, printed.rpartition("Losses:")[2].split()))
+    assert sum(losses[len(losses) // 2 :]) < sum(losses[: len(losses) // 2])  # Of two epochs.
     assert 0 < float(re.search(r"Held-out loss: (\S+)", printed)[1]) < 20
 
 

@@ -14,6 +14,7 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import Any
 
+from tokentape.engines.native import turns_before
 from tokentape.export.notes import Notes, digest
 from tokentape.export.sensitive.detection import PLACEHOLDER, Detector
 from tokentape.export.sensitive.redaction import Redactor
@@ -128,6 +129,7 @@ class Cleaner:
     def _conversation(self, call: Exchange) -> Iterator[Any]:
         yield prompt_of(call)
         for generation in call.generations:
+            yield turns_before(call, generation)
             yield [generation.message, generation.stop_reason, generation.weight_versions]
             if generation.pieces:
                 yield "".join(generation.pieces).encode("latin-1").decode(errors="replace")

@@ -88,7 +88,7 @@ class Detector:
     def __init__(self, patterns: Patterns) -> None:
         try:
             require("kingfisher-secret-scanner", "1.5", "--sensitive")
-            require("phonenumbers", "8.13", "--sensitive")
+            require("phonenumbers", "9.0", "--sensitive")
         except LibraryVersionError as error:
             raise ExportError(f"{error} The extra `tokentape[sensitive]` has all.") from None
         import phonenumbers
