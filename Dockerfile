@@ -2,7 +2,7 @@ FROM python:3.11-slim AS build
 WORKDIR /source
 COPY . .
 RUN python -m venv /opt/tokentape \
-    && /opt/tokentape/bin/pip install --no-cache-dir --constraint constraints.txt .
+    && /opt/tokentape/bin/pip install --no-cache-dir --constraint constraints.txt '.[sensitive]'
 
 FROM python:3.11-slim
 COPY --from=build /opt/tokentape /opt/tokentape

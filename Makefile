@@ -55,6 +55,9 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.preserve
 	$(BIN)/python -m benchmarks.token_route
 	$(BIN)/python -m benchmarks.export_memory
+	$(BIN)/python -m benchmarks.export_memory --clean --format trl-sft 4000 16000
+	$(BIN)/python -m benchmarks.export_memory --clean --format trl-sft 4000 16000 --postgresql
+	$(BIN)/python -m benchmarks.detection
 	$(BIN)/python -m benchmarks.reads
 
 # Needs PostgreSQL. With KEEP=FOLDER the million exchanges are kept there for the next run,
