@@ -291,3 +291,14 @@ def test_atif_with_doubtful_ids_is_refused(sqlite_store, tmp_path, fields, cause
 
     with pytest.raises(CommandError, match=f"line 1: {cause}"):
         sqlite_store.command("import", write(tmp_path / "in.json", document))
+
+
+@pytest.mark.parametrize("ours", [{"stop_tokens": -1}, {"weight_versions": [7]}, {"sampling": 1}])
+def test_atif_with_wrong_fields_of_ours_is_refused(sqlite_store, tmp_path, ours):
+    metrics = {"prompt_token_ids": [1], "completion_token_ids": [20, 2]}
+    reply = step("agent", "x", metrics=metrics, extra={"tokentape": ours})
+
+    with pytest.raises(CommandError, match=f"line 1: the {next(iter(ours))} of step 2"):
+        sqlite_store.command(
+            "import", write(tmp_path / "a.json", foreign(step("user", "Go"), reply))
+        )

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support.data_sets import ASKED, CALL, TIDE, TOOLS, as_text, result, said, write
-from tests.support.toy import user
+from tests.support.toy import tool_call, user
 from tokentape.formats.imports import read_trajectories
 from tokentape.model.messages import Strictness, message_key
 
@@ -16,6 +16,7 @@ SYSTEM = {"role": "system", "content": "Be brief."}
 MESSAGES = [SYSTEM, ASKED, said(None, tool_calls=[CALL]), result("12:10"), said("At noon.")]
 PLAIN = {"messages": MESSAGES, "tools": TOOLS}
 BARE = {"name": "tide", "arguments": {"port": "Brest"}}
+TWICE = tool_call("c1", json.dumps(CALL["function"]["arguments"]), "tide")
 BLOCKS = [
     ASKED,
     said([{"type": "tool_use", "id": "c1", "name": "tide", "input": {"port": "Brest"}}]),
@@ -55,6 +56,8 @@ SPELLINGS = {
         "messages": list(map(as_text, MESSAGES)),
         "tools": [{"type": "function", "function": as_text(TIDE)}],
     },
+    "arguments encoded twice": PLAIN
+    | {"messages": [*MESSAGES[:2], said(None, tool_calls=[TWICE]), *MESSAGES[3:]]},
     "calls without ids": PLAIN
     | {
         "messages": [
@@ -239,6 +242,7 @@ def test_what_no_record_will_hold_is_named():
         (BLOCKS[1] | {"tool_calls": [CALL]}, {}, "tool_calls beside Anthropic's blocks"),
         (said("x"), {"images": ["a.png"]}, "images beside the messages cannot be read"),
         (said("x"), {"kto_tag": False}, "a reply to avoid"),
+        (said("x"), {"label": False}, "a reply to avoid"),
     ],
 )
 def test_what_would_be_misread_is_refused(reply, more, cause):

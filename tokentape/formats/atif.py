@@ -304,6 +304,10 @@ def _reply(step: JsonObject, name: str) -> Reply | None:
         except ValueError as error:
             raise ValueError(f"in {name}, {error}") from None
         reply.logprobs = _typed(metrics, "logprobs", list, name)
+        if not 0 <= reply.generation.get("stop_tokens", 0) <= len(reply.token_ids):
+            raise ValueError(f"the stop_tokens of {name} must count some of its ids")
+    if objects(versions := reply.generation.get("weight_versions", [])) != versions:
+        raise ValueError(f"the weight_versions of {name} must be objects")
     return reply
 
 

@@ -72,8 +72,8 @@ def read_chat(row: JsonObject, unread: set[str]) -> Chat:
     for name in _MEDIA_COLUMNS:
         if parsed(row.get(name)):
             raise ValueError(f"{name} beside the messages cannot be read. Give image_url parts")
-    if row.get("kto_tag") is False or (row.get("label") is False and "completion" in row):
-        raise ValueError("it is labelled as a reply to avoid, and would be trained as a good one")
+    if row.get("kto_tag") is False or row.get("label") is False:
+        raise ValueError("its label is false, which in KTO marks a reply to avoid")
     turns = _turns(row)
     weights = [_weight(number, turn) for number, turn in enumerate(turns, 1)]
     if mask := parsed(row.pop("loss_mask", None)):
@@ -337,6 +337,9 @@ def _call(number: int, given: Any) -> JsonObject:
         raise ValueError(f"a tool call of message {number} has {others[0]}, which cannot be read")
     if given is not call and not isinstance(arguments := function.get("arguments", {}), str):
         function = function | {"arguments": json.dumps(arguments, ensure_ascii=False)}
+    # Encoded twice, they would be trained as one quoted text.
+    if (inner := _quoted(function.get("arguments"))) and jsonio.load_object(inner) is not None:
+        function = function | {"arguments": inner}
     return call | {"function": function}
 
 
