@@ -4,8 +4,10 @@ It is apart from the records, since it needs no tokenizer and no trainer should 
 """
 
 import hashlib
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -95,7 +97,8 @@ class _Query(sa.TypeDecorator[Phrase]):
         terms, is_open = Phrase(*value)
         if dialect.name == "sqlite":
             return f'"{" ".join(terms)}"' + " *" * is_open
-        return " <-> ".join(f"'{term}'" for term in terms) + ":*" * is_open
+        phrase = " <-> ".join(f"'{term}'" for term in terms) + ":*" * is_open
+        return " & ".join([*_pairs(terms[:-1] if is_open else terms), phrase])
 
 
 class _Holds(FunctionElement[bool]):
@@ -148,7 +151,17 @@ def _tsvector(terms: Sequence[str]) -> str:
     places = defaultdict(list)
     for position, term in enumerate(terms, 1):
         places[term].append(str(position))
-    return " ".join([f"'{term}':{','.join(where)}" for term, where in places.items()])
+    placed = [f"'{term}':{','.join(where)}" for term, where in places.items()]
+    return " ".join([*placed, *_pairs(terms)])
+
+
+def _pairs(terms: Sequence[str]) -> set[str]:
+    """Return a short digest of each two neighbours, as lexemes.
+
+    GIN has no positions. Without these, a phrase of common words is checked against every row.
+    """
+    digests = map(zlib.crc32, map(b" ".join, pairwise(map(str.encode, terms))))
+    return {f"'#{digest & 0xFFFF:x}'" for digest in digests}
 
 
 def save_entries(write: Write, entries: Sequence[Entry]) -> None:
