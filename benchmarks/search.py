@@ -98,6 +98,7 @@ def phrases(texts: list[tuple[str, str]]) -> dict[str, Callable[[], str]]:
         "common: one of the ten commonest characters": lambda: rng.choice(CHARACTERS[:10]),
         "common: a phrase in every conversation": lambda: "never promise a refund",
         "absent: an unknown word": lambda: f"{rng.choice(WORDS[:100])} zzz{rng.randrange(999)}",
+        "absent: one Chinese character": lambda: chr(0x7000 + rng.randrange(999)),
         "absent: six of the ten commonest words": partial(
             absent, lambda: " ".join(rng.sample(WORDS[:10], 6))
         ),
