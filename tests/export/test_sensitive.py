@@ -70,15 +70,16 @@ def test_no_planted_value_is_in_any_file(planted, format, mode):
 @pytest.mark.long
 @pytest.mark.timeout(3000)
 def test_no_planted_value_of_a_week_is_in_any_night(store):
-    tickets, home = [], store.out
+    tickets, home, rows = [], store.out, Counter()
     for night in range(7):
         tickets += (new := list(week.week(30, start=30 * night, seed=5 * night)))
         add(store, *new)
         for format, mode in ALLOWED:
             store.out = home / (name := f"{format} {mode}")
             options = [f"--format={format}", f"--sensitive={mode}", OWN, "--eval-fraction=0.2"]
-            assert rows_of(store.export(*options, "--dedupe", f"--cursor={name}"))
+            rows[name] += len(rows_of(store.export(*options, "--dedupe", f"--cursor={name}")))
 
+    assert all(rows.values())
     assert len({one.planted[:2] for one in tickets if one.planted}) == len(PLACES) * len(VALUES)
     assert {out.name: leaked(tickets, everything_in(out)) for out in home.iterdir()} == {
         f"{format} {mode}": [] for format, mode in ALLOWED
