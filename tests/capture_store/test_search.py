@@ -1,5 +1,6 @@
 """Phrases, on both databases."""
 
+import json
 import random
 import sqlite3
 from contextlib import closing
@@ -13,6 +14,7 @@ from tokentape.capture_store import pruning, schema, search
 from tokentape.capture_store.database import StoreUnavailableError
 from tokentape.capture_store.trajectories import delete_trajectory, restart
 from tokentape.model import clock
+from tokentape.model.exchange import Protocol
 from tokentape.model.jsonio import Document
 from tokentape.model.terms import MAX_PHRASE_TERMS, phrase_of
 from tokentape.model.trajectory import Filters
@@ -48,6 +50,11 @@ CASES = [
     ("nul\0between\ud800halves", ["nul between halves", "nul\0between"], ["nulbetween"]),
     (f"sha {'ab12' * 16} {'ü' * 3000}", ["AB12" * 16, "ü" * 3000], ["ab12" * 15, "ü" * 2999]),
     ('{"city": "\\u5317\\u4eac", "a": "one\\ntwo"}', ['"city": "北京"', "one two"], ["ntwo"]),
+    (json.dumps("上海\nfound"), ["上海", "海 found"], ["nfound"]),
+    (json.dumps({"output": json.dumps({"city": "広島"})}), ["広島"], ["島広"]),
+    ('{"code": "cut\\nshort \\u00e9t\\u00e9 \\ud83d', ["cut short", "été"], ["short cut"]),
+    ('Observation: {"city": "\\u6df1\\u5733"}', ["深圳", "\\u6df1"], ["圳深"]),
+    ("C:\\new\\table", ["c:\\new\\table"], ["ew", "able"]),
 ]
 
 
@@ -82,6 +89,49 @@ def test_all_of_a_conversation_is_searched_but_no_image(shelf):
     lacking = ["iVBORpixels", "R0lGOD", "QUJD", "image_url", "kind first", "answer a", "system"]
     assert [q for q in held + lacking if shelf.find(q=q) == ["a"]] == held
     assert shelf.find(q="once upon") == shelf.find(q="went on") == ["b"]
+
+
+def test_calls_that_have_no_chat_form_are_searched(shelf):
+    """With `--native`, one block or item that Chat lacks leaves the whole request as it came."""
+    blocks = [
+        {"type": "thinking", "thinking": "a thought", "signature": "opaque"},
+        {"type": "tool_use", "id": "1", "name": "look", "input": {"city": "Zürich"}},
+    ]
+    result = {"type": "tool_result", "content": [{"type": "text", "text": "it rains"}]}
+    messages = call([user("hi"), said(blocks), user([result])], system=[{"text": "be kind"}])
+    messages.protocol = Protocol.MESSAGES
+    searched = {"type": "server_tool_use", "name": "hosted", "input": {"query": "umbrellas"}}
+    messages.response_body = Document.of({"content": [searched]})
+    items = [
+        user([{"type": "input_text", "text": "hi"}]),
+        {"type": "reasoning", "summary": [{"text": "a thought"}], "encrypted_content": "opaque"},
+        {"type": "function_call", "name": "look", "arguments": '{"city": "Z\\u00fcrich"}'},
+        {"type": "function_call_output", "output": "it rains"},
+    ]
+    responses = call(None, input=items, instructions="be kind")
+    responses.protocol = Protocol.RESPONSES
+    hosted = {"type": "mcp_call", "name": "hosted", "arguments": "{}", "output": "umbrellas"}
+    responses.response_body = Document.of({"output": [hosted]})
+    shelf.add("m", messages)
+    shelf.add("r", responses)
+
+    held = ["be kind", "hi", "a thought", "zurich", "it rains", "umbrellas", "OK"]
+    assert {q: shelf.find(q=q) for q in held} == {q: ["m", "r"] for q in held}
+    assert shelf.find(tool="look") == shelf.find(tool="hosted") == ["m", "r"]
+    assert shelf.find(q="opaque") == []
+
+
+def test_rarer_forms_of_chat_and_completions_are_searched(shelf):
+    older = said(None, function_call={"name": "look", "arguments": '{"city": "Bern"}'})
+    parts = said([{"type": "thinking", "thinking": "in a part"}], thinking="in a field")
+    shelf.add("a", call([older, parts]))
+    failed = call(None, prompt=["first prompt", "second prompt"])
+    failed.generations = []
+    shelf.add("b", failed)
+
+    assert [shelf.find(q=q) for q in ("bern", "in a part", "in a field")] == [["a"]] * 3
+    assert shelf.find(tool="look") == ["a"]
+    assert shelf.find(q="second prompt") == ["b"]
 
 
 @pytest.mark.parametrize("vocabulary", [3, 100_000])

@@ -13,10 +13,11 @@ from tokentape.capture_store.search import Entry
 from tokentape.engines.samples import Sample, samples_of
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange, Protocol
-from tokentape.model.jsonio import JsonObject, as_object, objects
-from tokentape.model.messages import calls_of, name_and_arguments, names_called, reasoning_of
+from tokentape.model.jsonio import JsonObject, as_object
+from tokentape.model.messages import REASONING_FIELDS, calls_of, name_and_arguments
 from tokentape.model.names import column_text
 from tokentape.model.terms import BREAK, changed_part, fold, terms_of
+from tokentape.protocols.completions import prompts_of
 from tokentape.worker.builder import BuildError
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,10 @@ logger = logging.getLogger(__name__)
 _READ_TOGETHER = 8
 _BATCH_SECONDS = 0.25
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
+_CODE_POINT = re.compile(r"\\u[0-9a-fA-F]{4}")
+_MOST_ENCODINGS = 3
+_TEXT_FIELDS = (*REASONING_FIELDS, "summary", "refusal", "output", "text", "content")
+_ARGUMENT_FIELDS = ("arguments", "input", "action", "operation")
 
 
 def make_entries(database: Database, keys: Sequence[str]) -> list[Entry]:
@@ -56,8 +61,29 @@ def _terms(calls: Iterable[Exchange]) -> list[str]:
     for call in calls:
         found.tags.update(_request_tags(call))
         for sample in samples_of(call):
-            found.add(sample)
+            found.add(call.thread, _asked(sample), _answered(sample))
     return [*found.terms, *sorted(found.tags)]
+
+
+def _asked(sample: Sample) -> list[Any]:
+    call, request = sample.exchange, sample.exchange.chat_request
+    if sample.is_raw:
+        # Without a reply, one sample stands for all the prompts.
+        prompts = [sample.raw_prompt] if call.generations else prompts_of(request)
+        return [prompt for prompt in prompts if isinstance(prompt, str)]
+    if call.protocol is Protocol.CHAT or call.chat_body:
+        return sample.messages
+    said = request.get("messages") or request.get("input")
+    system = request.get("system") or request.get("instructions")
+    return [system, *(said if isinstance(said, list) else [said])]
+
+
+def _answered(sample: Sample) -> list[Any]:
+    if sample.is_raw or sample.was_served_as_chat:
+        return [sample.reply]
+    # The reply as Chat lacks what the server's own tools were asked, and what they answered.
+    response = as_object(sample.exchange.response)
+    return [sample.reply, response.get("output") or response.get("content")]
 
 
 class _Terms:
@@ -71,19 +97,31 @@ class _Terms:
         self._in_place: dict[Hashable, str] = {}
         self._fold = cache(fold)  # By the line, for a prompt that is one growing text.
 
-    def add(self, sample: Sample) -> None:
-        thread = sample.exchange.thread
-        is_ids = sample.is_raw and not isinstance(sample.raw_prompt, str)
-        messages, before = [] if is_ids else sample.messages, self._sent.get(thread, [])
+    def add(self, thread: str | None, asked: list[Any], answered: list[Any]) -> None:
+        before, self._sent[thread] = self._sent.get(thread, []), asked
         # Most calls repeat the one before, with the very same objects.
-        start = len(before) if before == messages[: len(before)] else 0
-        self._sent[thread] = messages
-        for position, message in enumerate([*messages[start:], sample.reply], start):
-            self.tags.update(map(search.tool_term, names_called(as_object(message))))
-            for number, text in enumerate(_texts(as_object(message))):
+        start = len(before) if before == asked[: len(before)] else 0
+        for position, message in enumerate([*asked[start:], *answered], start):
+            for number, text in enumerate(self._texts(message)):
                 if (text := text.strip()) and text not in self._seen:
                     self._seen.add(text)
-                    self._add_text(_unescaped(text), (thread, position, number))
+                    for depth, reading in enumerate(_readings(text)):
+                        self._add_text(reading, (thread, position, number, depth))
+
+    def _texts(self, message: Any) -> Iterator[str]:
+        """Take a message, a block or an item of any protocol, and note the tools that it calls."""
+        waiting = [message]
+        while waiting:
+            if isinstance(item := waiting.pop(), str):
+                yield item
+            elif isinstance(item, list):
+                waiting += reversed(item)
+            elif isinstance(item, dict):
+                waiting += (item[name] for name in _TEXT_FIELDS if name in item)
+                for name, given in _calls_in(item):
+                    self.tags.add(search.tool_term(name))
+                    is_text = isinstance(given, str | None)
+                    waiting += (given if is_text else jsonio.dumps(given).decode(), name)
 
     def _add_text(self, text: str, place: Hashable) -> None:
         folded = "\n".join(map(self._fold, text.split("\n")))
@@ -92,27 +130,36 @@ class _Terms:
         self.terms.append(BREAK)
 
 
-def _texts(message: JsonObject) -> Iterator[str]:
-    content = message.get("content")
-    parts = [part.get("text") or part.get("refusal") for part in objects(content)]
-    for text in (content, reasoning_of(message), *parts, message.get("refusal")):
-        if isinstance(text, str):
-            yield text
-    for name, arguments in map(name_and_arguments, calls_of(message)):
-        yield name
-        if arguments is not None:
-            yield arguments if isinstance(arguments, str) else jsonio.dumps(arguments).decode()
+def _calls_in(item: JsonObject) -> Iterator[tuple[str, Any]]:
+    yield from map(name_and_arguments, calls_of(item))
+    if isinstance(older := item.get("function_call"), dict):
+        yield name_and_arguments({"function": older})
+    if isinstance(kind := item.get("type"), str) and kind.endswith(("tool_use", "_call")):
+        given = next((item[name] for name in _ARGUMENT_FIELDS if name in item), None)
+        yield str(item.get("name") or kind.removesuffix("_call")), given
 
 
-def _unescaped(text: str) -> str:
-    """In arguments and results that are JSON, an escape would hide a character or join a word."""
-    if text[0] + text[-1] not in ("{}", "[]") or "\\" not in text:
-        return text
+def _readings(text: str) -> Iterator[str]:
+    """An escape would hide a character or join a word.
+
+    JSON is read without them. What may only hold some, cut short or quoted, is read both ways.
+    """
+    has_escapes = "\\" in text and (text[0] in '{["' or _CODE_POINT.search(text))
+    if not (has_escapes and _is_json(text)):
+        yield text
+    for _ in range(_MOST_ENCODINGS):
+        if not (has_escapes and _ESCAPES.search(text)):
+            return
+        yield (text := _ESCAPES.sub(lambda run: jsonio.loads(f'"{run[0]}"'), text))
+        has_escapes = _CODE_POINT.search(text)
+
+
+def _is_json(text: str) -> bool:
     try:
         jsonio.loads(text)
     except ValueError:
-        return text
-    return _ESCAPES.sub(lambda run: jsonio.loads(f'"{run[0]}"'), text)
+        return False
+    return True
 
 
 def _request_tags(call: Exchange) -> Iterator[str]:
