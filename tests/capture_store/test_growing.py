@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.draws import A, draw
-from tokentape.capture_store.encoding.bodies import ParsedRequest
+from tokentape.capture_store.encoding.parsed_request import ParsedRequest
 from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.capture_store.queries import list_exchanges
 from tokentape.model.capture import Capture

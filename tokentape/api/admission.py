@@ -22,7 +22,7 @@ _IMPORTS = 2
 _API = "/api/v1/"
 _READS = (
     *(_API + name for name in ("trajectories", "exchanges", "records", "groups", "stats")),
-    _API + "batches",
+    *(_API + name for name in ("batches", "images")),
     "/ui/",
 )
 _turns: ContextVar[tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None]

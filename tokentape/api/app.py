@@ -7,7 +7,7 @@ from importlib.metadata import version
 from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
-from tokentape.api import admin, batches, feeds, trajectories
+from tokentape.api import admin, batches, feeds, images, trajectories
 from tokentape.api.admission import LABELLING, ReadAdmission
 from tokentape.api.parameters import Backend, UnsyncedStore
 from tokentape.api.responses import Json, error_response, handle_errors
@@ -25,8 +25,9 @@ def create_api(backend: Backend, metrics: CollectorRegistry) -> FastAPI:
     app.state.backend, app.state.metrics = backend, metrics
     app.state.labelling = asyncio.Semaphore(LABELLING)
     # `include_router` would analyse every route again, during the first request.
-    for part in (trajectories.router, feeds.router, batches.router, admin.router, router):
-        app.router.routes.extend(part.routes)
+    for module in (trajectories, feeds, batches, images, admin):
+        app.router.routes.extend(module.router.routes)
+    app.router.routes.extend(router.routes)
     handle_errors(app)
     app.add_middleware(ReadAdmission)
     return app

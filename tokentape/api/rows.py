@@ -49,13 +49,14 @@ Formatted = Annotated[FormatOptions, Depends(_format_options)]
 class ArrowPage(Page):
     """The rows as an Arrow stream, with the rest of a page in its schema's metadata."""
 
-    def __init__(self, limit: int, format: Format) -> None:
+    def __init__(self, limit: int, options: FormatOptions) -> None:
         super().__init__(limit)
-        if not format.shape.columns:
-            raise invalid(f"The format {format} has no fixed columns, so it comes only as JSON.")
+        if not (columns := options.columns):
+            cause = f"The format {options.format} has no fixed columns"
+            raise invalid(f"{cause}, so it comes only as JSON.")
         from tokentape.formats import arrow  # pyarrow is slow to import.
 
-        self._arrow, self._columns = arrow, format.shape.columns
+        self._arrow, self._columns = arrow, columns
         self._rows: list[JsonObject] = []
         self._size = 0
 

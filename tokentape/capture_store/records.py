@@ -1,5 +1,6 @@
 """Stored records, and marking them as behind their exchanges."""
 
+from tokentape.capture_store.images import Use, add_uses
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -49,6 +50,8 @@ class Draft:
     """The models that would have more or better records with a tokenizer."""
     weight_versions: list[tuple[str | None, int]]
     """Each with the first time at which it was seen in use."""
+    images: Sequence[Use] = ()
+    """Those that were not cut out of their calls, as none were before schema 0004."""
     refusal: str | None = field(default=None, kw_only=True)
     """Why an imported conversation has no record."""
 
@@ -179,6 +182,7 @@ def save_records(write: Write, draft: Draft, *, is_final: bool = True) -> bool:
         _update(write, key, _NO_LEASE)
         return False
     note_lacking(write, draft.lacking)
+    add_uses(write.connection, draft.images)
     values = _BUILT | {"build_error": column_text(draft.refusal)} if is_final else {}
     if is_final or not _has_current_records(current):
         values |= _replace(write, current, draft.rows, is_refused=bool(draft.refusal))

@@ -236,8 +236,9 @@ images = Table(
 image_uses = Table(
     "image_uses",
     metadata,
-    _owner("trajectory_id", "trajectories.id", primary_key=True),
+    _owner("exchange_id", "exchanges.id", primary_key=True),
     Column("sha256", LargeBinary, ForeignKey("images.sha256"), primary_key=True, index=True),
+    sqlite_with_rowid=False,
 )
 
 # A group has a row once it is given a size or a deadline. Here and below, no run is "".

@@ -1,5 +1,6 @@
 """Creating, labelling, restarting and deleting trajectories."""
 
+from tokentape.capture_store.images import forget_unused, used_by
 import hashlib
 import math
 import sys
@@ -272,7 +273,9 @@ def delete_trajectories(write: Write, ids: Sequence[str]) -> None:
     note_departures(write, ids)
     replace_records(write, ids)
     connection.execute(batch_members.delete().where(batch_members.c.trajectory_id.in_(ids)))
+    images = used_by(connection, ids)
     connection.execute(trajectories.delete().where(trajectories.c.id.in_(ids)))
+    forget_unused(connection, images)
     for keys in batches(names):
         connection.execute(tombstones.delete().where(tombstones.c.trajectory_id.in_(keys)))
         unset_controls(write, [pins_of(key) for key in keys])

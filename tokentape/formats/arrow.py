@@ -1,5 +1,6 @@
 """Rows as Arrow tables, in each format's fixed columns, and back."""
 
+from tokentape.model.images import data_url, image_bytes
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -17,12 +18,15 @@ _RAGGED = ("sampling_mask",)
 
 
 def schema_of(columns: JsonObject) -> Any:
-    return pa.schema(_arrow_type(columns))
+    """`datasets` shows a column as pictures if the schema's metadata has it as such."""
+    pictures = {name: _feature(kind) for name, kind in columns.items() if _holds(kind, "image")}
+    about = {"huggingface": jsonio.dumps({"info": {"features": pictures}})} if pictures else None
+    return pa.schema(_arrow_type(columns), about)
 
 
 def table_of(columns: JsonObject, rows: Sequence[JsonObject]) -> Any:
-    free_form = {name: kind for name, kind in columns.items() if _has_json(kind)}
-    typed, schema = [row | _as_text(row, free_form) for row in rows], schema_of(columns)
+    untyped = {name: kind for name, kind in columns.items() if _holds(kind, "json", "image")}
+    typed, schema = [row | _typed(row, untyped) for row in rows], schema_of(columns)
     arrays = [_column([row[field.name] for row in typed], field.type) for field in schema]
     return pa.Table.from_arrays(arrays, schema=schema)
 
@@ -55,6 +59,8 @@ def read_page(stream: bytes) -> JsonObject:
 def size_of(value: Any) -> int:
     if isinstance(value, dict | list):
         return sum(map(size_of, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        return _OBJECT_BYTES + len(value)
     return _OBJECT_BYTES + (value.nbytes if isinstance(value, np.ndarray) else 0)
 
 
@@ -62,6 +68,8 @@ def _values(array: Any, kind: Any, name: str = "") -> list[Any]:
     values: list[Any]
     if isinstance(kind, str) or name in _RAGGED:
         values = array.to_pylist()
+        if kind == "image":
+            return [picture and data_url(picture["bytes"]) for picture in values]
         return [text and jsonio.loads_exact(text) for text in values] if kind == "json" else values
     if isinstance(kind, dict):
         fields = [_values(array.field(key), field, key) for key, field in kind.items()]
@@ -95,23 +103,36 @@ def _arrow_type(kind: Any) -> Any:
         return pa.struct({name: _arrow_type(field) for name, field in kind.items()})
     if isinstance(kind, list):
         return pa.list_(_arrow_type(kind[0]))
+    if kind == "image":
+        return _arrow_type({"bytes": "binary", "path": "string"})
     return pa.string() if kind == "json" else pa.type_for_alias(kind)
 
 
-def _has_json(kind: Any) -> bool:
+def _feature(kind: Any) -> Any:
+    if isinstance(kind, dict):
+        return {name: _feature(field) for name, field in kind.items()}
+    if isinstance(kind, list):
+        return [_feature(kind[0])]
+    value = {"_type": "Value", "dtype": "string" if kind == "json" else kind}
+    return {"_type": "Image"} if kind == "image" else value
+
+
+def _holds(kind: Any, *names: str) -> bool:
     if isinstance(kind, str):
-        return kind == "json"
-    return any(map(_has_json, kind.values() if isinstance(kind, dict) else kind))
+        return kind in names
+    return any(_holds(part, *names) for part in (kind.values() if isinstance(kind, dict) else kind))
 
 
-def _as_text(value: Any, kind: Any) -> Any:
+def _typed(value: Any, kind: Any) -> Any:
     """A column has one type, so what is free-form becomes JSON text."""
     if value is None:
         return None
     if isinstance(kind, dict):
-        return {name: _as_text(value[name], field) for name, field in kind.items()}
+        return {name: _typed(value[name], field) for name, field in kind.items()}
     if isinstance(kind, list):
-        return [_as_text(item, kind[0]) for item in value]
+        return [_typed(item, kind[0]) for item in value]
+    if kind == "image":
+        return {"bytes": image_bytes(value), "path": None}
     return jsonio.dumps_strict(value).decode() if kind == "json" else value
 
 

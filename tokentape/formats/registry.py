@@ -1,7 +1,7 @@
 """The formats. A new one is a member of `Format`, and nothing else needs to know of it.
 
-In `columns`, a string names a type ("json" is any value, as text), `[x]` is a list of x, and a
-dict is a struct.
+In `columns`, a string names a type ("json" is any value, as text, and "image" a picture), `[x]`
+is a list of x, and a dict is a struct.
 """
 
 from collections import Counter, deque
@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from cachetools import LRUCache
 
-from tokentape.formats import tokens
+from tokentape.formats import images, tokens
 from tokentape.formats.art import art_rows
 from tokentape.formats.atif import atif_rows
 from tokentape.formats.dpo import dpo_rows
@@ -50,6 +50,8 @@ class Shape:
     columns: JsonObject | None = None
     """For Parquet. Without them the format is always JSONL."""
     needs_advantage: bool = False
+    carrier: images.Carrier | None = None
+    """How its rows carry a record's images."""
 
 
 def _tensor(kind: str) -> JsonObject:
@@ -68,11 +70,6 @@ _RECORD = {
     "top_logprobs": [_REALS],
 }
 _TURN = {**_EXTENT, "reward": "float64", "metadata": "json"}
-_IMAGE = {
-    **dict.fromkeys(("sha256", "media_type", "url"), "string"),
-    **dict.fromkeys(("start", "end", "message_index"), "int64"),
-    **dict.fromkeys(("settings", "processor_kwargs", "background"), "json"),
-}
 _TRAINED_RECORD = {**_RECORD, "truncated": "bool", "turn_rewards": [_TURN]}
 _RL_RECORD = {
     **_TRAINED_RECORD,
@@ -97,7 +94,7 @@ class Format(StrEnum):
         return self.shape.takes is Takes.ON_POLICY
 
     # fmt: off
-    RECORDS = "records", Shape(Takes.ALL, lambda given: (r.to_json() for r in given.records), {
+    RECORDS = "records", Shape(Takes.ALL, tokens.whole_records, {
         **_RECORD,
         "purpose": "string",
         "token_ids": _IDS,
@@ -114,19 +111,19 @@ class Format(StrEnum):
         "content_attribution_complete": "bool",
         "attribution_failure": "string",
         "spans": [{**_EXTENT, "kind": "string", "message_index": "int64"}],
-        "images": [_IMAGE],
+        "images": [images.ENTRY],
         "edited": "bool",
         "routed_experts": _EXPERTS,
         "sampling_mask": [_IDS],
         "split_reason": {
             **dict.fromkeys(("kind", "record_id", "advice"), "string"), "token": "int64"
         },
-    })
+    }, carrier=images.RECORDS)
     TRL_SFT = "trl-sft", Shape(Takes.TRAINABLE, tokens.each_record(tokens.trl_sft), {
         **_TRAINED_RECORD,
         "input_ids": _IDS,
         "labels": _IDS,
-    })
+    }, carrier=images.TRL_SFT)
     TRL_GRPO = "trl-grpo", Shape(Takes.ON_POLICY, tokens.each_record(tokens.trl_grpo), {
         **_RL_RECORD,
         "prompt_ids": _IDS,
@@ -145,7 +142,7 @@ class Format(StrEnum):
         "num_turns": "int64",
         "metrics": {"generate_sequences": "float64"},
         "routed_experts": _EXPERTS,
-    })
+    }, carrier=images.VERL)
     SLIME = "slime", Shape(Takes.ON_POLICY, tokens.each_record(tokens.slime), {
         **_RL_RECORD,
         "tokens": _IDS,
@@ -155,7 +152,7 @@ class Format(StrEnum):
         **dict.fromkeys(("response_length", "index", "rollout_id", "group_index"), "int64"),
         "rollout_routed_experts": _EXPERTS,
         **dict.fromkeys(("rollout_top_p_token_ids", "rollout_top_p_token_offsets"), _IDS),
-    })
+    }, carrier=images.SLIME)
     TINKER = "tinker", Shape(Takes.ON_POLICY, tokens.each_record(tokens.tinker), {
         **_RL_RECORD,
         "model_input": {"chunks": [{"type": "string", "tokens": _IDS}]},
@@ -164,8 +161,8 @@ class Format(StrEnum):
             "logprobs": _tensor("float32"),
             "advantages": _tensor("float32"),
         },
-    }, needs_advantage=True)
-    ART = "art", Shape(Takes.ON_POLICY, art_rows)
+    }, needs_advantage=True, carrier=images.TINKER)
+    ART = "art", Shape(Takes.ON_POLICY, art_rows, carrier=images.IN_THE_CALLS)
     OPENAI = "openai", Shape(Takes.CALLS, lambda given: (
         chat_rows(given.source, given.wanted, given.left_out)
     ))
@@ -197,9 +194,15 @@ class FormatOptions:
 
     @property
     def wanted(self) -> Wanted:
-        return Wanted(
-            self.format.shape.takes, self.model, self.max_tokens, self.include, self.exclude
-        )
+        shape = self.format.shape
+        carrier = shape.carrier if Include.IMAGES in self.include else None
+        return Wanted(shape.takes, self.model, self.max_tokens, self.include, self.exclude, carrier)
+
+    @property
+    def columns(self) -> JsonObject | None:
+        """Images add theirs only if they are included: TRL takes `images` for a vision data set."""
+        columns, carrier = self.format.shape.columns, self.wanted.carrier
+        return columns and columns | (carrier.columns if carrier else {})
 
 
 @dataclass(slots=True)

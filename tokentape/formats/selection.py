@@ -4,6 +4,11 @@ A generation is trained in the first record that is kept and holds it. So leavin
 passes its shared turns on to the next one, and never trains a turn twice.
 """
 
+from tokentape.formats.images import Carrier
+from tokentape.engines.samples import Sample
+from tokentape.model.images import MediaKind, Medium, data_url, image_bytes, is_data_url
+from tokentape.tokenization.failures import AttributionFailure
+from tokentape.tokenization.images import ImageDescriber, image_urls
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
@@ -48,6 +53,7 @@ class Caveat(StrEnum):
     GRAMMAR = "grammar"
     TRUNCATION = "truncation"
     NO_WEIGHT_VERSION = "no_weight_version"
+    IMAGE_RANGES_UNKNOWN = "image_ranges_unknown"
 
 
 class LeftOut(StrEnum):
@@ -85,6 +91,15 @@ class LeftOut(StrEnum):
     GRAMMAR = "grammar"
     TRUNCATION = "truncation"
     NO_WEIGHT_VERSION = "no_weight_version"
+    IMAGE_RANGES_UNKNOWN = "image_ranges_unknown"
+    IMAGE_BY_ADDRESS = "image_by_address"
+    IMAGE_BY_ID = "image_by_id"
+    IMAGE_UNREADABLE = "image_unreadable"
+    IMAGES_UNPROVED = "images_unproved"
+    IMAGES_UNSUPPORTED = "images_unsupported"
+    AUDIO = "audio"
+    VIDEO = "video"
+    FILE = "file"
 
 
 class FormatError(ValueError):
@@ -99,12 +114,15 @@ class Wanted:
     """A longer record is left out whole."""
     include: frozenset[Include]
     exclude: frozenset[Caveat] = frozenset()
+    carrier: Carrier | None = None
+    """How the rows carry images, if those are included and they can."""
 
 
 GenerationKey = tuple[str, int]
 """An exchange's id, and a generation's index in it."""
 
-_MEDIA = ("image", "video", "audio", "file", "document")
+# An engine looks these up in its cache, and may then not read the bytes that came with them.
+_IMAGE_IDS = ("uuid", "content_hash")
 
 
 @dataclass(slots=True)
@@ -125,6 +143,11 @@ class TrajectoryData:
     standing: float | None = None
     """Changes whenever the rest of its group would change its rows."""
 
+    def last_sample(self, record: Record) -> Sample:
+        """Its request holds all of the record's conversation."""
+        last = record.generations[-1]
+        return Sample.of(self.exchanges[last.exchange_id], last.index)
+
     def heads(self) -> Iterator[Record | RecordHead]:
         records = self.records
         return records.heads() if isinstance(records, LazyRecords) else iter(records)
@@ -141,6 +164,14 @@ class Material:
     left_out: Counter[LeftOut]
     groups: MutableMapping[tuple[str | None, str | None], Any] = field(default_factory=dict)
     """Where a format keeps what it has made of a run's group, for the next member."""
+
+    def images_of(self, record: Record) -> JsonObject:
+        """Return the columns that carry a record's images, if they are wanted."""
+        if self.wanted.carrier is None:
+            return {}
+        urls = image_urls(self.source.last_sample(record)) if record.images else []
+        pictures = [data_url(data) if data else None for data in map(image_bytes, urls)]
+        return self.wanted.carrier.values(record, pictures)
 
 
 def select(
@@ -166,6 +197,9 @@ def select(
             trained = is_free and _is_wanted(source, generation.exchange_id, wanted)
             generations.append(replace(generation, trained=trained))
         kept = replace(record, generations=generations)
+        if Include.IMAGES in wanted.include and generations and not kept.images:
+            # It may have been built before records had images.
+            kept.images = ImageDescriber().describe(source.last_sample(kept))
         reason = _why_not(kept, source, wanted)
         verdicts.append(reason is None)
         if reason:
@@ -195,6 +229,7 @@ def caveats_of(record: Record) -> list[Caveat]:
         Caveat.GRAMMAR: any(GRAMMAR in g.sampling for g in trained),
         Caveat.TRUNCATION: any(truncates(g.sampling) for g in trained),
         Caveat.NO_WEIGHT_VERSION: any(None in version_names(g.weight_versions) for g in trained),
+        Caveat.IMAGE_RANGES_UNKNOWN: any(image.start is None for image in record.images),
     }
     return [caveat for caveat in Caveat if holds[caveat]]
 
@@ -240,9 +275,8 @@ def _why_not(record: Record, source: TrajectoryData, wanted: Wanted) -> LeftOut 
     mask = imitation_mask(record) == 1
     if not mask.any():
         return LeftOut.NO_LOSS
-    last = source.exchanges[record.generations[-1].exchange_id]
-    if Include.IMAGES not in wanted.include and _has_media(last):
-        return LeftOut.IMAGES
+    if reason := _why_not_with_media(record, source, wanted):
+        return reason
     if wanted.takes is not Takes.ON_POLICY:
         return None
     caveats = caveats_of(record) if wanted.exclude else ()
@@ -259,14 +293,33 @@ def _why_not_on_policy(record: Record, mask: NDArray[np.bool_]) -> LeftOut | Non
     return None if np.isfinite(record.logprobs[mask]).all() else LeftOut.LOGPROBS_MISSING
 
 
-def _has_media(exchange: Exchange) -> bool:
-    """The ids hold only placeholders for these, so a trainer would see another prompt."""
-    return any(
-        word in str(part.get("type", list(part)))
-        for message in objects(exchange.chat_request.get("messages"))
-        for part in objects(message.get("content"))
-        for word in _MEDIA
-    )
+def _why_not_with_media(record: Record, source: TrajectoryData, wanted: Wanted) -> LeftOut | None:
+    """The ids hold only placeholders, so without the very bytes a trainer sees another prompt."""
+    if not (media := (last := source.last_sample(record)).media):
+        return None
+    if other := next((m.kind for m in media if m.kind is not MediaKind.IMAGE), None):
+        return LeftOut(other.value)
+    if not last.has_chat_form:
+        return LeftOut.NO_CHAT_FORM
+    if any(medium.url and not is_data_url(medium.url) for medium in media):
+        return LeftOut.IMAGE_BY_ADDRESS
+    if any(medium.settings.get(name) for medium in media for name in _IMAGE_IDS):
+        return LeftOut.IMAGE_BY_ID
+    if Include.IMAGES not in wanted.include:
+        return LeftOut.IMAGES
+    if not all(image.sha256 for image in record.images):
+        return LeftOut.IMAGE_UNREADABLE
+    if record.attribution_failure == AttributionFailure.IMAGES_UNPROVED or not (
+        record.content_attribution_complete or _saw_the_same(record, source, media)
+    ):
+        return LeftOut.IMAGES_UNPROVED
+    return None if wanted.carrier and wanted.carrier.carries(record) else LeftOut.IMAGES_UNSUPPORTED
+
+
+def _saw_the_same(record: Record, source: TrajectoryData, media: list[Medium]) -> bool:
+    """A record that was built before they had images may join turns that saw different ones."""
+    seen = (Sample.of(source.exchanges[g.exchange_id], g.index).media for g in record.generations)
+    return all(own == media[: len(own)] for own in seen)
 
 
 _EPSILON = 1e-6

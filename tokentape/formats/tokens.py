@@ -43,8 +43,13 @@ def each_record(
 ) -> Callable[[Material], Iterator[JsonObject]]:
     """Return what makes a row of each record: the trainer's own columns, and the common ones."""
     return lambda given: (
-        _common(record, given) | shape(record, given.source) for record in given.records
+        _common(record, given) | shape(record, given.source) | given.images_of(record)
+        for record in given.records
     )
+
+
+def whole_records(given: Material) -> Iterator[JsonObject]:
+    return (record.to_json() | given.images_of(record) for record in given.records)
 
 
 def _common(record: Record, given: Material) -> JsonObject:

@@ -81,15 +81,13 @@ def is_data_url(url: str) -> bool:
     return url[:5].lower() == "data:"
 
 
-def image_bytes(url: str | None) -> bytes | None:
+def image_bytes(url: str | None) -> bytes:
     """Return what a data URL holds. An address holds nothing, and nor does bad base64."""
-    if url is None or not is_data_url(url):
-        return None
-    head, _, text = url.partition(",")
+    head, _, text = (url or "").partition(",")
     try:
-        return (base64.b64decode(text) or None) if head.endswith(";base64") else None
+        return base64.b64decode(text) if is_data_url(head) and head.endswith(";base64") else b""
     except ValueError:
-        return None
+        return b""
 
 
 def data_url(data: bytes) -> str:

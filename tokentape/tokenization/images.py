@@ -34,3 +34,8 @@ class ImageDescriber:
             data = image_bytes(url)
             self._known[url] = (sha256_of(data), media_type_of(data)) if data else (None, None)
         return self._known[url]
+
+
+def image_urls(sample: Sample) -> list[str | None]:
+    """Return how each of the images that `describe` lists was sent."""
+    return [medium.url for medium in sample.media if medium.kind is MediaKind.IMAGE]

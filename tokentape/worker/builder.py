@@ -1,5 +1,10 @@
 """Bringing a trajectory's stored records up to date: once, however many wait for them."""
 
+from functools import partial
+from tokentape.capture_store.images import Use, used_by
+from tokentape.engines.samples import Sample
+from tokentape.model.images import image_bytes
+from tokentape.tokenization.images import image_urls
 import logging
 import threading
 import time
@@ -47,16 +52,32 @@ def derive(database: Database, tokenize: Tokenize, key: str) -> Draft | None:
                 return None
             (info,) = queries.describe(connection, [source])
             exchanges = queries.list_exchanges(connection, key)
+            stored_images = used_by(connection, [key])
         outlines, info.truncated = tokenize(exchanges), ends_cut_short(exchanges)
         lacking = lacking_tokenizers(exchanges, outlines, source.revision)
         rows, versions = records.to_rows(outlines), _weight_versions(outlines, exchanges)
         refusal = ": ".join(outlines.refusal) if outlines.refusal else None
-        return Draft(info, source.exchanges_revision, rows, lacking, versions, refusal=refusal)
+        images = _images_to_store(outlines, exchanges, stored_images)
+        made = (rows, lacking, versions, images)
+        return Draft(info, source.exchanges_revision, *made, refusal=refusal)
     except StoreError:
         raise
     except Exception as fault:
         logger.exception("The records of %r could not be built.", key)
         raise BuildError(f"{type(fault).__name__}: {fault}") from fault
+
+
+def _images_to_store(
+    outlines: list[Outline], exchanges: list[Exchange], stored: set[bytes]
+) -> list[Use]:
+    calls, uses = {exchange.id: exchange for exchange in exchanges}, {}
+    for outline in (outline for outline in outlines if outline.images):
+        last = outline.generations[-1]
+        urls = image_urls(Sample.of(calls[last.exchange_id], last.index))
+        for image, url in zip(outline.images, urls, strict=True):
+            if image.sha256 and (key := bytes.fromhex(image.sha256)) not in stored:
+                uses[key] = Use(last.exchange_id, key, partial(image_bytes, url))
+    return list(uses.values())
 
 
 def _weight_versions(

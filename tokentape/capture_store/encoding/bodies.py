@@ -1,12 +1,18 @@
-"""Exchange bodies in SQL, each stored as patches against an earlier exchange."""
+"""Exchange bodies in SQL, each stored as patches against an earlier exchange.
 
+Their images are cut out and stored apart. An exchange that has any lists their hashes in a section.
+"""
+
+from tokentape.capture_store.encoding.parsed_request import ParsedRequest
+from tokentape.capture_store.encoding.cutouts import Cutter, Paster, decode
+from tokentape.capture_store.images import Use, add_uses, find_images
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from cachetools import LRUCache
@@ -39,6 +45,7 @@ _MAX_READ_FACTOR = 16
 _LINK_COST = 512
 _MIN_READ_BUDGET = 1 << 18
 _CACHE_BYTES = 48 << 20
+_IMAGES, _HASH_BYTES = "images", 32
 _CHAIN_COSTS = sa.select(bodies.c.exchange_id, bodies.c.chain_cost).where(
     among(bodies.c.exchange_id)
 )
@@ -47,7 +54,10 @@ _CHAIN_COSTS = sa.select(bodies.c.exchange_id, bodies.c.chain_cost).where(
 class BodyReader:
     """Loads the rows of some exchanges and of their bases, and applies patches on demand."""
 
-    def __init__(self, connection: Connection, exchange_ids: Sequence[str]) -> None:
+    def __init__(
+        self, connection: Connection, exchange_ids: Sequence[str], *, with_images: bool = True
+    ) -> None:
+        """Without images, only `resent` can be read."""
         self._rows: dict[str, Any] = {}
         for ids in batches(exchange_ids):
             self._load(connection, bodies.c.exchange_id.in_(ids))
@@ -56,6 +66,11 @@ class BodyReader:
             self._load(connection, bodies.c.exchange_id.in_(_with_bases(ids)))
         self._patches = {key: unpack(row.patches) for key, row in self._rows.items()}
         self._latest: dict[str, tuple[str, bytes]] = {}
+        hashes: set[bytes] = set()
+        for key in exchange_ids if with_images else ():
+            if _IMAGES in self._patches.get(key, ()):
+                hashes.update(_hashes_in(self._section(key, _IMAGES)))
+        self._paster = Paster(find_images(connection, hashes))
 
     def exchanges(self, exchange_ids: Sequence[str]) -> list[Exchange]:
         arrays = {name: self._shared(exchange_ids, name) for name in codec.RESENT_ARRAYS}
@@ -67,7 +82,7 @@ class BodyReader:
             sections: dict[str, codec.Buffer] = {**unpack(decompress(self._rows[key].own))}
             sections |= {name: views[key] for name, views in arrays.items() if key in views}
             documents = {
-                name: Document(partial(self._section, key, name), partial(grown, key, name))
+                name: Document(partial(self._body, key, name), partial(grown, key, name))
                 for name in codec.DOCUMENTS
                 if name in self._patches[key]
             }
@@ -75,11 +90,16 @@ class BodyReader:
         return found
 
     def resent(self, exchange_id: str) -> Sections:
+        """Return the sections as they are stored, with their images cut out."""
         return {name: self._section(exchange_id, name) for name in self._patches[exchange_id]}
 
     def _load(self, connection: Connection, condition: sa.ColumnElement[bool]) -> None:
         rows = connection.execute(bodies.select().where(condition))
         self._rows |= {row.exchange_id: row for row in rows}
+
+    def _body(self, exchange_id: str, name: str) -> bytes:
+        stored = self._section(exchange_id, name)
+        return self._paster.into_bytes(stored) if _IMAGES in self._patches[exchange_id] else stored
 
     def _section(self, exchange_id: str, name: str) -> bytes:
         # Readers go oldest first, so the last result is usually the next one's base.
@@ -104,16 +124,24 @@ class BodyReader:
         bases: set[str],
         exchange_id: str,
         name: str,
-    ) -> JsonObject | None:
+    ) -> Any:
         """Parse a request. If its base was parsed before, read only what it adds to that."""
         base = requests.get((self._rows[exchange_id].base_id, name))
         edit = base and as_edit(self._patches[exchange_id][name])
-        request = base.edited(*edit) if base and edit else None
+        is_cut = _IMAGES in self._patches[exchange_id]
+        loads = self._pasted if is_cut else jsonio.loads
+        request = base.edited(*edit, loads) if base and edit else None
         # Where earlier messages change, a plain parse is faster than finding their end.
         if base is None and exchange_id in bases:
-            request = ParsedRequest.of(self._section(exchange_id, name))
+            request = ParsedRequest.of(self._section(exchange_id, name), loads)
         requests[exchange_id, name] = request
+        if is_cut and not request:
+            with suppress(ValueError, RecursionError):
+                return loads(self._section(exchange_id, name))
         return request.value if request else None
+
+    def _pasted(self, raw: bytes) -> Any:
+        return self._paster.into_value(jsonio.loads(raw))
 
     def _shared(self, exchange_ids: Sequence[str], name: str) -> dict[str, memoryview]:
         """Return one section of each exchange. Those that only grow share their memory."""
@@ -133,51 +161,66 @@ class BodyReader:
         return {key: memoryview(data)[:size].toreadonly() for key, (data, size) in places.items()}
 
 
+class Body(NamedTuple):
+    row: dict[str, Any]
+    uses: list[Use]
+
+
 class BodyWriter:
     """Remembers the newest exchange of recent conversations, as the base of their next one."""
 
     def __init__(self) -> None:
         self._recent: LRUCache[str, Sections] = LRUCache(_CACHE_BYTES, size_of)
+        self._cutter = Cutter()
 
     def resent(self, database: Database, exchange_id: str) -> Sections | None:
         """Return a stored exchange's sections, and keep them for the one that is based on it."""
-        if exchange_id in self._recent:
-            return self._recent[exchange_id]
+        sections = self._recent.get(exchange_id)
+        if sections and _IMAGES not in sections:
+            return sections
         with database.reading() as connection:
             if not _chain_costs(connection, [exchange_id]):
                 return None
-            sections = BodyReader(connection, [exchange_id]).resent(exchange_id)
+            sections = sections or _resent(connection, exchange_id)
+            images = find_images(connection, _hashes_in(sections.get(_IMAGES, b"")))
         with suppress(ValueError):
             self._recent[exchange_id] = sections
-        return sections
+        bodies = sections.keys() & codec.DOCUMENTS if images else ()
+        return sections | {name: Paster(images).into_bytes(sections[name]) for name in bodies}
 
     def encode(
         self, connection: Connection, based: Sequence[tuple[Exchange, str | None]]
-    ) -> list[dict[str, Any]]:
-        """Return each exchange's row. Its base is stored already or comes before it."""
+    ) -> list[Body]:
+        """Return each exchange's body. Its base is stored already or comes before it."""
         bases = {base for _, base in based if base}
         costs = _chain_costs(connection, bases - {exchange.id for exchange, _ in based})
         fresh = {key: self._recent.pop(key) for key in costs if key in self._recent}
-        reader = BodyReader(connection, list(costs.keys() - fresh))
-        rows = []
+        reader = BodyReader(connection, list(costs.keys() - fresh), with_images=False)
+        encoded = []
         for exchange, base_id in based:
             own = codec.to_sections(exchange)
-            resent = {name: own.pop(name) for name in codec.RESENT if name in own}
+            resent, texts = self._cutter.cut({n: own.pop(n) for n in codec.DOCUMENTS if n in own})
+            resent |= {name: own.pop(name) for name in codec.RESENT_ARRAYS if name in own}
+            resent |= {_IMAGES: b"".join(texts)} if texts else {}
             row = None
             if base_id in costs:
                 base = fresh.get(base_id) or reader.resent(base_id)
-                row = _patched(resent, base_id, base, costs[base_id])
-            row = row or _whole(resent)
-            rows.append(row | {"exchange_id": exchange.id, "own": compress(pack(own))})
+                if row := _patched(resent, base_id, base, costs[base_id]):
+                    inherited = set(_hashes_in(base.get(_IMAGES, b"")))
+                    texts = {key: text for key, text in texts.items() if key not in inherited}
+            row = (row or _whole(resent)) | {"exchange_id": exchange.id, "own": compress(pack(own))}
+            uses = [Use(exchange.id, key, partial(decode, text)) for key, text in texts.items()]
+            encoded.append(Body(row, uses))
             fresh[exchange.id], costs[exchange.id] = resent, row["chain_cost"]
         for key in fresh.keys() - bases:
             with suppress(ValueError):  # It is larger than the whole cache.
                 self._recent[key] = fresh[key]
-        return rows
+        return encoded
 
 
-def lack_a_base(connection: Connection, rows: Sequence[dict[str, Any]]) -> bool:
-    """Whether a base has been deleted since these rows were encoded."""
+def lack_a_base(connection: Connection, encoded: Sequence[Body]) -> bool:
+    """Whether a base has been deleted since these were encoded."""
+    rows = [body.row for body in encoded]
     bases = {row["base_id"] for row in rows} - {None, *(row["exchange_id"] for row in rows)}
     return len(_chain_costs(connection, bases)) < len(bases)
 
@@ -188,8 +231,17 @@ def detach_dependents(connection: Connection, doomed: sa.Select[Any]) -> None:
         bodies.c.base_id.in_(doomed), bodies.c.exchange_id.not_in(doomed)
     )
     for key in connection.execute(query).scalars().all():
-        whole = _whole(BodyReader(connection, [key]).resent(key))
+        whole = _whole(sections := _resent(connection, key))
         connection.execute(bodies.update().where(bodies.c.exchange_id == key).values(whole))
+        add_uses(connection, [Use(key, h, bytes) for h in _hashes_in(sections.get(_IMAGES, b""))])
+
+
+def _resent(connection: Connection, exchange_id: str) -> Sections:
+    return BodyReader(connection, [exchange_id], with_images=False).resent(exchange_id)
+
+
+def _hashes_in(section: bytes) -> list[bytes]:
+    return [section[at : at + _HASH_BYTES] for at in range(0, len(section), _HASH_BYTES)]
 
 
 def _patched(new: Sections, base_id: str, base: Sections, cost: int) -> dict[str, Any] | None:
@@ -218,58 +270,3 @@ def _with_bases(exchange_ids: Sequence[str]) -> sa.Select[Any]:
     chain = link.where(bodies.c.exchange_id.in_(exchange_ids)).cte(recursive=True)
     chain = chain.union(link.join(chain, bodies.c.exchange_id == chain.c.base_id))
     return sa.select(chain.c.exchange_id)
-
-
-_MESSAGES = re.compile(rb'"messages"\s*:\s*\[')
-_FIND_END = json.JSONDecoder().raw_decode
-
-
-@dataclass(frozen=True, slots=True)
-class ParsedRequest:
-    """A parsed body, and where its list of messages closes.
-
-    A request that only adds messages is parsed from there, without reading the earlier ones again.
-    The two values share those, so comparing them is cheap as well.
-    """
-
-    value: JsonObject
-    before: JsonObject
-    """The fields that precede the list."""
-    closes_at: int
-    rest: bytes
-    """The body from there on."""
-
-    @classmethod
-    def of(cls, raw: bytes) -> "ParsedRequest | None":
-        """Return None for a body of any other shape."""
-        found = _MESSAGES.search(raw)
-        # This parses only if the match is a key of the outermost object.
-        before = found and jsonio.load_object(raw[: found.end()] + b"]}")
-        if not (found and before and before.get("messages") == []):
-            return None
-        request = cls({}, before, found.end(), b"")._parsed(b"[", raw[found.end() :])
-        return request if request and request.value["messages"] else None
-
-    def edited(self, head: int, added: bytes, tail: int) -> "ParsedRequest | None":
-        """Put `added` between the first `head` and the last `tail` bytes.
-
-        Return None if that touches an earlier message.
-        """
-        if head < self.closes_at:
-            return None
-        kept = self.rest[len(self.rest) - tail :]
-        return self._parsed(b"[{}", self.rest[: head - self.closes_at] + added + kept)
-
-    def _parsed(self, stand_in: bytes, rest: bytes) -> "ParsedRequest | None":
-        """Parse what follows the known messages, for which `stand_in` opens the list."""
-        try:
-            text = (stand_in + rest).decode()
-            size = len(text[: _FIND_END(text)[1]].encode()) - len(stand_in)
-            added = jsonio.loads(stand_in + rest[:size])[stand_in.count(b"{") :]
-            after = jsonio.loads(b'{"messages":0' + rest[size:])
-        except (ValueError, RecursionError):
-            return None
-        if after["messages"] != 0:
-            return None  # The key is there twice.
-        value = self.before | after | {"messages": self.value.get("messages", []) + added}
-        return ParsedRequest(value, self.before, self.closes_at + size - 1, rest[size - 1 :])

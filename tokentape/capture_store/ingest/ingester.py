@@ -5,6 +5,7 @@ since, what the batch depends on is read again, and only a difference makes it b
 That is done once before taking the lock, and under it only if someone has written once more.
 """
 
+from tokentape.capture_store.images import add_uses
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from sqlalchemy import Connection
 from tokentape.capture_store import bulk
 from tokentape.capture_store.bulk import Insert, Update, among
 from tokentape.capture_store.database import Database, Write, batches, revision_of
-from tokentape.capture_store.encoding.bodies import BodyWriter, lack_a_base
+from tokentape.capture_store.encoding.bodies import Body, BodyWriter, lack_a_base
 from tokentape.capture_store.encoding.sections import Sections
 from tokentape.capture_store.ingest.linking import Linker, Neighbours, read_neighbours
 from tokentape.capture_store.naming import Row, for_call, namesakes_of, resolve_aliases
@@ -111,7 +112,7 @@ class Ingester:
             left = {key: captures[key] for key in facts.owners}
             if (now := _read(connection, left, by_id, write)) != facts:
                 facts, plan = now, _Plan(left, now)
-            bodies = [row for row in bodies if row["exchange_id"] in facts.owners]
+            bodies = [body for body in bodies if body.row["exchange_id"] in facts.owners]
             if lack_a_base(connection, bodies):
                 bodies = self._bodies.encode(connection, plan.based(connection))
 
@@ -263,7 +264,7 @@ class _Plan:
             newest[conversation] = call.id
         return based
 
-    def save(self, write: Write, bodies: Sequence[bulk.Values]) -> None:
+    def save(self, write: Write, bodies: Sequence[Body]) -> None:
         connection, stored = write.connection, self._stored
         changed, rows = touched(write, exchanges_changed=True), self._trajectories.items()
         new = [{"id": key, **row, **changed} for key, row in rows if key not in stored]
@@ -277,10 +278,11 @@ class _Plan:
             Insert(trajectories, new),
             Update(trajectories, ["id"], old),
             Insert(exchanges, self._exchanges),
-            Insert(exchange_bodies, bodies),
+            Insert(exchange_bodies, [body.row for body in bodies]),
             Insert(offered_keys, self._keys),
             *self._links,
         )
+        add_uses(connection, (use for body in bodies for use in body.uses))
         self._linker.move_stored(connection, stored)
         merged = self._linker.merged
         gone = sorted(merged.keys() & stored, key=lambda key: stored[key].created_at)

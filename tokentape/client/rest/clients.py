@@ -355,6 +355,7 @@ class Client(Connection):
     check_ready = blocking(routes.check_ready)
     metrics = blocking(routes.metrics)
 
+    image = blocking(routes.image)
     update_exchange = blocking(routes.update_exchange)
     update_group = blocking(batching.update_group)
     batch = blocking(batching.batch)
@@ -398,6 +399,7 @@ class AsyncClient(AsyncConnection):
     check_ready = awaited(routes.check_ready)
     metrics = awaited(routes.metrics)
 
+    image = awaited(routes.image)
     update_exchange = awaited(routes.update_exchange)
     update_group = awaited(batching.update_group)
     batch = awaited(batching.batch)

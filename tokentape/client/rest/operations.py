@@ -37,6 +37,7 @@ class Request:
     body: bytes | None = None
     is_text: bool = False
     """Whether the answer is text instead of JSON."""
+    is_bytes: bool = False
     is_arrow: bool = False
     """Whether to ask for a page of rows as Arrow."""
     waits: float = 0
@@ -65,6 +66,8 @@ class Request:
     def read(self, response: httpx.Response) -> Any:
         """Return the answer's body, or raise the error that it stands for."""
         status = response.status_code
+        if response.is_success and self.is_bytes:
+            return response.content
         if response.is_success and (self.is_text or not response.content):
             return response.text
         if response.is_success and response.headers.get("content-type") == ARROW:

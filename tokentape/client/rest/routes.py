@@ -141,6 +141,12 @@ def exchange(id: str) -> Steps[Exchange]:
     return load_exchange((yield Request("GET", f"{API}/exchanges/{segment('response', id)}")))
 
 
+def image(sha256: str) -> Steps[bytes]:
+    """Get the bytes of an image, by the hash that a record's `images` give."""
+    data: bytes = yield Request("GET", f"{API}/images/{segment('image', sha256)}", is_bytes=True)
+    return data
+
+
 def update_exchange(id: str, **labels: Unpack[TurnResults]) -> Steps[None]:
     """Set one turn's reward and metadata, by its id or by the response id that the agent saw."""
     yield Request(

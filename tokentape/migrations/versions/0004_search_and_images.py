@@ -117,8 +117,9 @@ def _add_images() -> None:
     )
     op.create_table(
         "image_uses",
-        _owner("trajectory_id", "trajectories.id"),
+        _owner("exchange_id", "exchanges.id"),
         sa.Column("sha256", sa.LargeBinary(), sa.ForeignKey("images.sha256"), primary_key=True),
+        sqlite_with_rowid=False,
     )
     op.create_index("ix_image_uses_sha256", "image_uses", ["sha256"])
 
