@@ -215,7 +215,7 @@ def list_batch_rows(
         for position, source in members_of(store.database, batch, options, start):
             yield (position, batch["created_at"]), source
 
-    found = ArrowPage(limit, options.format) if ARROW in accept else Page(limit)
+    found = ArrowPage(limit, options) if ARROW in accept else Page(limit)
     return page_of_rows(found, options, cursor, sources)
 
 

@@ -9,12 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from tokentape.model import jsonio
-from tokentape.model.jsonio import JsonObject
+from tokentape.model.jsonio import JsonObject, without_nulls
 from tokentape.model.names import printable
 
 _OBJECT_BYTES = 256
 """About what one value of a row costs in memory, apart from an array's data."""
 _RAGGED = ("sampling_mask",)
+_UNIONS = ("chunks",)
+"""Lists whose items are of several kinds, and have only their own kind's fields."""
 
 
 def schema_of(columns: JsonObject) -> Any:
@@ -78,6 +80,7 @@ def _values(array: Any, kind: Any, name: str = "") -> list[Any]:
         values = [_numbers(item.values) if item.is_valid else None for item in array]
     else:
         items, ends = _values(array.flatten(), kind[0]), array.offsets.to_numpy()
+        items = list(map(without_nulls, items)) if name in _UNIONS else items
         values = [items[start:end] for start, end in pairwise(ends - ends[0])]
     is_there = array.is_valid().to_pylist()
     return [value if there else None for value, there in zip(values, is_there, strict=True)]

@@ -45,7 +45,7 @@ def _verl(record: Record, pictures: Pictures) -> JsonObject:
     return {
         "images": _entries(record),
         "multi_modal_data": {"images": pictures} if pictures else None,
-        "mm_processor_kwargs": record.images[0].processor_kwargs if pictures else None,
+        "mm_processor_kwargs": (record.images[0].processor_kwargs or None) if pictures else None,
     }
 
 

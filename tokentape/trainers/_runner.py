@@ -77,11 +77,12 @@ class Runner:
         url: str = "http://localhost:8400",
         run: str,
         max_drops: int = 128,
+        takes_images: bool = False,
     ) -> None:
         if not callable(agent):
             raise TypeError(f"The agent must be a function of (rollout, task), not {agent!r}.")
         self._agent, self._format, self._run, self._max_drops = agent, format, run, max_drops
-        self._client = Client(url)
+        self._client, self._include = Client(url), ["images"] * takes_images
         self._lock = threading.Lock()
         self._policy: Policy | None = None
         self._asked_at = -math.inf
@@ -184,7 +185,7 @@ class Runner:
 
     def _rows(self, labels: Any, max_tokens: int | None) -> list[Row]:
         while True:
-            feed = self._client.rows(self._format, max_tokens=max_tokens, **labels)
+            feed = self._client.rows(self._format, max_tokens=max_tokens, include=self._include, **labels)
             rows = list(feed)
             if not feed.left_out["build_pending"]:
                 break
@@ -203,6 +204,8 @@ class Runner:
         if not totals["exchanges_by_status"].get("complete"):
             raise _DropError("no call of the agent to rollout.base_url was answered")
         lost = {*(+feed.left_out), *totals["evidence_problems"]} - _NOT_MEANT_FOR_TRAINING
+        if "images" in lost:
+            raise _DropError("it has images, and this trainer would train without their pixels")
         if lost or not rows:
             raise _DropError(f"rows were left out as {', '.join(sorted(lost or feed.left_out))}")
         if len({row["revision"] for row in rows}) > 1:

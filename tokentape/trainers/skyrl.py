@@ -1,5 +1,6 @@
 """A generator for SkyRL's trainers."""
 
+from tokentape.trainers._images import slime_pixels
 import asyncio
 from collections import Counter
 from typing import Any, Unpack
@@ -21,6 +22,7 @@ _BLANK = {
     "rollout_log_probs": [0.0],
     "status": "failed",
 }
+_PIXELS = {"pixel_values", "image_grid_thw"}
 _STOP_REASONS = {"completed": "stop", "truncated": "length", "failed": "error"}
 
 
@@ -35,9 +37,10 @@ class Generator(GeneratorInterface):  # type: ignore[misc]
                 "A split or dropped rollout would spoil the baselines. Set "
                 "generator.step_wise_trajectories=true."
             )
-        self._runner = Runner(agent, "slime", **Options(run=cfg.trainer.run_name) | options)
+        options = Options(run=cfg.trainer.run_name) | options
+        self._runner = Runner(agent, "slime", takes_images=True, **options)
         self._engines, self._model = inference_engine_client, resolve_policy_model_name(cfg)
-        self._settings = cfg.generator
+        self._settings, self._weights = cfg.generator, cfg.trainer.policy.model.path
 
     async def generate(self, input_batch: Row) -> Row:
         """Return each rollout's rows together. SkyRL counts only the last in the baseline."""
@@ -55,7 +58,7 @@ class Generator(GeneratorInterface):  # type: ignore[misc]
         sizes = Counter(id.instance_id for id in ids)
         kept = Counter(id.instance_id for id, o in zip(ids, outcomes, strict=True) if not o.dropped)
         is_evaluating = getattr(input_batch.get("batch_metadata"), "training_phase", "") == "eval"
-        steps = []
+        steps, shown = [], []
         for id, outcome in zip(ids, outcomes, strict=True):
             # SkyRL needs a row of every prompt, and takes a lone reward for the advantage.
             rows = outcome.rows or ([] if kept[id.instance_id] and not is_evaluating else [_BLANK])
@@ -64,6 +67,7 @@ class Generator(GeneratorInterface):  # type: ignore[misc]
             if any(row.get("truncated") for row in rows):
                 is_trained = is_trained and not self._settings.apply_overlong_filtering
                 reward = 0.0 if self._settings.zero_reward_on_non_stop else reward
+            shown += rows
             steps += [
                 _step(row, is_trained=is_trained)
                 | {"rewards": reward, "trajectory_ids": id}
@@ -71,10 +75,19 @@ class Generator(GeneratorInterface):  # type: ignore[misc]
                 for row in rows
             ]
         output: Row = {name: [step[name] for step in steps] for name in steps[0]}
+        if any(row.get("images") for row in shown):
+            output |= await asyncio.to_thread(self._pixels, shown)
         last = [step for step in steps if step["is_last_step"]]
         metrics = get_rollout_metrics(*([s[n] for s in last] for n in ("response_ids", "rewards")))
         dropped = {"generate/num_dropped": len(ids) - kept.total()}
         return output | {"rollout_metrics": metrics | dropped}
+
+    def _pixels(self, rows: list[Row]) -> Row:
+        """Every row needs tensors, so one without images gets empty ones."""
+        made = [slime_pixels(row, self._weights)[1] if row.get("images") else {} for row in rows]
+        if (some := next(filter(None, made))).keys() != _PIXELS:
+            raise RolloutError(f"SkyRL takes images only as Qwen-VL's {' and '.join(_PIXELS)}.")
+        return {name: [one.get(name, some[name][:0]) for one in made] for name in _PIXELS}
 
     def _policy(self) -> Policy:
         engines = self._engines

@@ -1,5 +1,7 @@
 """The two hooks of slime and miles: one generates samples, and one makes advantages of rewards."""
 
+from tokentape.trainers._images import slime_pixels
+import asyncio
 import copy
 import statistics
 from collections import Counter, defaultdict
@@ -18,6 +20,7 @@ __all__ = ["generate_function", "post_process_rewards"]
 _SCALED = ("grpo", "gspo", "cispo")
 _CENTRED = (*_SCALED, "reinforce_plus_plus_baseline")
 _EPSILON = 1e-6
+_TASK = ("prompt", "label", "metadata", "multimodal_inputs")
 _REFUSED = {
     "partial_rollout": "an agent cannot go on from half a rollout",
     "group_rm": "the agent gives the reward",
@@ -29,12 +32,12 @@ def generate_function(
     agent: Agent, **options: Unpack[Options]
 ) -> Callable[..., Coroutine[Any, Any, Any]]:
     """Return the function for `--custom-generate-function-path`."""
-    runner, launch = Runner(agent, "slime", **Options(run="slime") | options), new_name()
-    router = httpx.Client(timeout=60, trust_env=False)
+    runner = Runner(agent, "slime", takes_images=True, **Options(run="slime") | options)
+    router, launch = httpx.Client(timeout=60, trust_env=False), new_name()
 
     async def generate(args: Any, sample: Any, sampling: Row, evaluation: bool = False) -> Any:
         _check(args)
-        task = {name: getattr(sample, name) for name in ("prompt", "label", "metadata")}
+        task = {name: getattr(sample, name, None) for name in _TASK}
         group = None if evaluation else f"{launch}-{sample.group_index}"
         pins = {"max_tokens": sampling["max_new_tokens"], "seed": sampling.get("sampling_seed")}
         outcome = await runner.run(task, partial(_policy, router, args), group, sampling | pins)
@@ -44,6 +47,10 @@ def generate_function(
             _with_replay(args, _sample(args, sample, outcome, row), row)
             for row in outcome.rows or [_blank(args)]
         ]
+        for made, row in zip(samples, outcome.rows, strict=False):
+            if row["images"]:
+                images, tensors = await asyncio.to_thread(slime_pixels, row, args.hf_checkpoint)
+                made.multimodal_inputs, made.multimodal_train_inputs = {"images": images}, tensors
         # The trainers cannot flatten a mix of samples and lists.
         if not (limit := _why_one_row(args, sample)):
             return samples

@@ -1,5 +1,10 @@
-"""TRL's `GRPOTrainer` and `AsyncGRPOTrainer`, with rollouts and rewards from an agent."""
+"""TRL's `GRPOTrainer` and `AsyncGRPOTrainer`, with rollouts and rewards from an agent.
 
+`SFTTrainer` is for exports that have images.
+"""
+
+from transformers import DataCollatorForSeq2Seq
+from tokentape.trainers._images import opened, pixels, processor_kwargs
 import asyncio
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +17,7 @@ from trl.trainer import async_grpo_trainer as asynchronous
 from tokentape.trainers import Agent, Options, RolloutError
 from tokentape.trainers._runner import Outcome, Policy, Row, Runner, captured, new_name
 
-__all__ = ["AsyncGRPOTrainer", "GRPOTrainer"]
+__all__ = ["AsyncGRPOTrainer", "GRPOTrainer", "SFTTrainer"]
 
 
 def _sampling(config: Any) -> Row:
@@ -152,3 +157,30 @@ class AsyncGRPOTrainer(asynchronous.AsyncGRPOTrainer):  # type: ignore[misc]
         keywords["args"] = args
         self._rollout_loop_kwargs = {"agent": agent, "options": _take_options(keywords)}
         super().__init__(model, **keywords)
+
+
+class SFTTrainer(trl.SFTTrainer):  # type: ignore[misc]
+    """Takes a `trl-sft` export with images. TRL's own would render and tokenize messages anew."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        if self._is_vision_dataset:
+            self._signature_columns = ["input_ids", "labels", "images", "image_info"]
+            self.data_collator = _Collator(self.processing_class)
+
+
+class _Collator:
+    def __init__(self, processor: Any) -> None:
+        self._processor = processor
+        self._pad = DataCollatorForSeq2Seq(processor.tokenizer)
+        processor.tokenizer.padding_side = "right"
+
+    def __call__(self, rows: list[Row]) -> Row:
+        batch = dict(self._pad([{n: row[n] for n in ("input_ids", "labels")} for row in rows]))
+        if not (entries := [entry for row in rows for entry in row["image_info"]]):
+            return batch
+        images = opened([picture for row in rows for picture in row["images"]], entries)
+        ids = [token for row in rows for token in row["input_ids"]]
+        tensors, marks = pixels(self._processor, images, ids, processor_kwargs(entries))
+        is_image = (batch["input_ids"] == self._processor.image_token_id).long()
+        return batch | tensors | dict.fromkeys(marks, is_image)

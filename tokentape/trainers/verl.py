@@ -1,5 +1,6 @@
 """An agent loop for verl's default trainer."""
 
+from tokentape.trainers._images import opened, pixels
 import asyncio
 from functools import cache
 from typing import Any
@@ -21,7 +22,7 @@ _groups: dict[str, list[asyncio.Task[Outcome]]] = {}
 @cache
 def _runner(agent: str, **options: Any) -> Runner:
     """verl makes an agent loop for each rollout."""
-    return Runner(hydra.utils.get_object(agent), "verl", **options)
+    return Runner(hydra.utils.get_object(agent), "verl", takes_images=True, **options)
 
 
 class AgentLoop(AgentLoopBase):  # type: ignore[misc]
@@ -64,7 +65,10 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
         # verl would take the reward of a group's only survivor for its advantage.
         kept = sum(not other.exception() and not other.result().dropped for other in group)
         is_trained = kept > 1 or len(group) == 1
-        return [self._output(row, outcome, is_trained=is_trained) for row in outcome.rows]
+        return [
+            await asyncio.to_thread(self._output, row, outcome, is_trained=is_trained)
+            for row in outcome.rows
+        ]
 
     def _policy(self) -> Policy:
         balancer = self.server_manager._load_balancer
@@ -84,6 +88,7 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
         return AgentLoopOutput(
             **{name: row[name] for name in names},
             response_mask=[bit * is_trained for bit in row["response_mask"]],
+            **self._images(row),
             routed_experts=experts,
             reward_score=outcome.reward,
             extra_fields={
@@ -93,3 +98,12 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
                 "trajectory_id": row["trajectory_id"],
             },
         )
+
+    def _images(self, row: Row) -> Row:
+        """verl makes the tensors itself, and never looks whether they fit the ids."""
+        if not row["images"]:
+            return {}
+        images = opened(row["multi_modal_data"]["images"], row["images"])
+        kwargs = dict(self.mm_processor_kwargs or {}) | (row["mm_processor_kwargs"] or {})
+        pixels(self.processor, images, row["prompt_ids"] + row["response_ids"], kwargs)
+        return {"multi_modal_data": {"images": images}, "mm_processor_kwargs": kwargs}

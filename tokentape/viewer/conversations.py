@@ -1,5 +1,6 @@
 """A trajectory as people read it: the main conversation, and what branches off it."""
 
+from tokentape.model.images import image_bytes, is_data_url, media_of, sha256_of
 from bisect import bisect_right
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -34,6 +35,11 @@ class ToolCall:
     arguments: str
 
 
+@dataclass(frozen=True, slots=True)
+class Picture:
+    sha256: str
+
+
 @dataclass(slots=True, eq=False)
 class Step:
     """A message as it is shown. An edited reply follows the reply that it replaced."""
@@ -58,11 +64,29 @@ class Step:
 
     @property
     def text(self) -> str:
-        """The content. An image or a file stands as its kind, since its data is of no use here."""
-        parts = objects(self.message.get("content"))
-        if not parts:
-            return text_of(self.message) or str(self.message.get("refusal") or "")
-        return "\n".join(str(part.get("text", f"[{part.get('type')}]")) for part in parts)
+        """The content. An image or a file stands as its kind."""
+        return "\n".join(map(_spelled, self._parts))
+
+    @property
+    def content(self) -> list[str | Picture]:
+        """The same in order, with each image whose bytes are stored as a picture."""
+        found: list[str | Picture] = []
+        for part in self._parts:
+            media = media_of([{"content": [part]}])
+            if media and (data := image_bytes(media[0].url)):
+                found.append(Picture(sha256_of(data)))
+            elif found and isinstance(found[-1], str):
+                found[-1] += f"\n{_spelled(part)}"
+            else:
+                found.append(_spelled(part))
+        return found
+
+    @property
+    def _parts(self) -> list[JsonObject]:
+        whole = text_of(self.message) if isinstance(self.message.get("content"), str) else ""
+        return objects(self.message.get("content")) or [
+            {"text": whole or self.message.get("refusal") or ""}
+        ]
 
     @property
     def reasoning(self) -> str:
@@ -131,6 +155,13 @@ def task_of(exchanges: Sequence[Exchange]) -> str:
         for message in reversed(sample.messages)
     )
     return next((step.excerpt for step in asked if step.role in ("user", "prompt")), "")
+
+
+def _spelled(part: JsonObject) -> str:
+    """An address is shown, and never fetched."""
+    urls = (medium.url for medium in media_of([{"content": [part]}]))
+    address = "".join(f" {url}" for url in urls if url and not is_data_url(url))
+    return str(part.get("text", f"[{part.get('type')}{address}]"))
 
 
 def _readable(arguments: str) -> str:

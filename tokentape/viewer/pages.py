@@ -235,6 +235,9 @@ def show_record(request: Request) -> Response:
         "flag_bits": {flag.name: flag.value for flag in TokenFlag},
         "loss": record.loss_mask,
         "stretches": [astuple(stretch) for stretch in stretches(record)],
+        "images": {
+            str(image.start): image.sha256 for image in record.images if image.start is not None
+        },
         "calls": _numbers(built.exchanges),
         "split": record.split_reason and record.split_reason.token,
     }

@@ -15,6 +15,7 @@ _ACTIVE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"
     "\u200b\u2060-\u2064\ufeff\U000e0000-\U000e007f\ud800-\udfff]"
 )
+_BASE64 = re.compile(r'((?:;base64,|"data": ")[\w+/]{24})([\w+/=]{1000,})')
 NOTHING = "\N{EN DASH}"
 
 
@@ -62,6 +63,7 @@ def indented(value: Any) -> str:
         text = json.dumps(value, indent=2, ensure_ascii=False, default=_listed)
     except RecursionError:
         return jsonio.dumps(value).decode()
+    text = _BASE64.sub(lambda found: f"{found[1]}… {len(found[2]):,} more, in the raw JSON", text)
     return re.sub(r"\[\n[-+\d.eNa,\s]+\]", lambda found: _on_one_line(found[0]), text)
 
 

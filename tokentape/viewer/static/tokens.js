@@ -28,6 +28,11 @@ function element(tag, className, text = "") {
   return Object.assign(document.createElement(tag), { className, textContent: text });
 }
 
+function picture(sha256) {
+  const src = panel.dataset.images + sha256;
+  return Object.assign(element("img", "picture"), { loading: "lazy", alt: `Image ${sha256.slice(0, 8)}`, src });
+}
+
 function spelled(position) {
   // A token that holds only the first bytes of a character has no text of its own.
   return data.texts[position].replaceAll("\n", "↵\n") || "◌";
@@ -65,6 +70,7 @@ function draw(block, inDetail) {
     if (position === stretch.start && stretch.kind !== "scaffold") {
       part.dataset.label = stretch.kind.replace("_", " ");
     }
+    if (data.images[position]) part.append(picture(data.images[position]));
     let text = "";
     for (const end = Math.min(stretch.end, block.end); position < end; position++) {
       if (inDetail) {
