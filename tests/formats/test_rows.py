@@ -20,7 +20,6 @@ TOKENS = [1, 10, 3, 20, 21, 2, 1, 11, 3, 22, 2]
 MASK = [0, 0, 0, 1, 1, 1, 0, 0, 0, 1, 1]
 LOGPROBS = [-0.5 * bit for bit in MASK]
 RL = [format for format in Format if format.is_rl]
-PICTURE = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}
 
 
 def source_of(*exchanges, **labels):
@@ -179,7 +178,6 @@ def test_what_is_not_on_policy_is_left_to_sft(reason, make):
     [
         ("side_call", Include.SIDE_CALLS, lambda: draw([1, 12, 3], [30, 2], purpose="title")),
         ("replaced_retry", Include.RETRIES, lambda: draw(A[0], [30, 2])),
-        ("images", Include.IMAGES, lambda: draw([1, 12, 3], [30, 2], request=PICTURE)),
     ],
 )
 def test_the_unwanted_is_left_out_unless_asked_for(format, reason, include, odd):

@@ -1,6 +1,5 @@
 """Stored records, and marking them as behind their exchanges."""
 
-from tokentape.capture_store.images import Use, add_uses
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -23,6 +22,7 @@ from tokentape.capture_store.encoding.sections import (
     pack,
     unpack,
 )
+from tokentape.capture_store.images import Use, add_uses
 from tokentape.capture_store.queries import StoredExchanges, conditions, fetch_exchanges
 from tokentape.capture_store.schema import records, trajectories
 from tokentape.capture_store.tallies import Lacking, note_lacking, replace_records

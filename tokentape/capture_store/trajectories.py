@@ -1,6 +1,5 @@
 """Creating, labelling, restarting and deleting trajectories."""
 
-from tokentape.capture_store.images import forget_unused, used_by
 import hashlib
 import math
 import sys
@@ -13,6 +12,7 @@ from sqlalchemy import Connection
 from tokentape.capture_store.controls import pins_of, unset_controls
 from tokentape.capture_store.database import Write, batches
 from tokentape.capture_store.encoding.bodies import detach_dependents
+from tokentape.capture_store.images import forget_unused, used_by
 from tokentape.capture_store.naming import NO_RUN, Row, for_call, namesakes, of_run
 from tokentape.capture_store.schema import (
     batch_members,

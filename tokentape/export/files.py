@@ -166,7 +166,7 @@ def create(folder: Folder, name: str) -> Iterator[CheckedFile]:
 def write_shards(
     folder: Folder,
     rows: Iterable[JsonObject],
-    format: Format,
+    columns: JsonObject | None,
     file_type: FileType,
     size: int,
     stem: str = "part",
@@ -183,7 +183,6 @@ def write_shards(
             else:
                 from tokentape.export.parquet import write_parquet  # pyarrow is slow to import.
 
-                columns = format.shape.columns
                 assert columns is not None
                 file.rows = write_parquet(file, columns, share, size)
         shards.append(file.describe())

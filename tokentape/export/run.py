@@ -218,7 +218,7 @@ class _Run:
         with files.create(self._folder, INDEX) as index:
             for split in Split if has_splits else [Split.TRAIN]:
                 rows = self._rows(self._due(split), split, index, fresh_revision)
-                kind = request.options.format, request.file_type
+                kind = request.options.columns, request.file_type
                 stem = split.value if has_splits else "part"
                 written = files.write_shards(self._folder, rows, *kind, request.shard_bytes, stem)
                 shards += [shard | {"split": split} if has_splits else shard for shard in written]

@@ -1,6 +1,5 @@
 """Rows as Arrow tables, in each format's fixed columns, and back."""
 
-from tokentape.model.images import data_url, image_bytes
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokentape.model import jsonio
+from tokentape.model.images import data_url, image_bytes
 from tokentape.model.jsonio import JsonObject, without_nulls
 from tokentape.model.names import printable
 

@@ -4,11 +4,6 @@ A generation is trained in the first record that is kept and holds it. So leavin
 passes its shared turns on to the next one, and never trains a turn twice.
 """
 
-from tokentape.formats.images import Carrier
-from tokentape.engines.samples import Sample
-from tokentape.model.images import MediaKind, Medium, data_url, image_bytes, is_data_url
-from tokentape.tokenization.failures import AttributionFailure
-from tokentape.tokenization.images import ImageDescriber, image_urls
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
@@ -20,11 +15,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentape.engines.base import version_names
+from tokentape.engines.samples import Sample
+from tokentape.formats.images import Carrier
 from tokentape.model.exchange import GRAMMAR, Exchange
-from tokentape.model.jsonio import JsonObject, objects
+from tokentape.model.images import MediaKind, Medium, data_url, image_bytes, is_data_url
+from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import is_of_model
 from tokentape.model.record import REPLACED_RETRY, LazyRecords, Record, RecordHead, TokenFlag
 from tokentape.model.trajectory import TrajectoryInfo
+from tokentape.tokenization.failures import AttributionFailure
+from tokentape.tokenization.images import ImageDescriber, image_urls
 
 
 class Takes(Enum):

@@ -185,7 +185,9 @@ class Runner:
 
     def _rows(self, labels: Any, max_tokens: int | None) -> list[Row]:
         while True:
-            feed = self._client.rows(self._format, max_tokens=max_tokens, include=self._include, **labels)
+            feed = self._client.rows(
+                self._format, max_tokens=max_tokens, include=self._include, **labels
+            )
             rows = list(feed)
             if not feed.left_out["build_pending"]:
                 break

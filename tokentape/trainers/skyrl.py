@@ -1,6 +1,5 @@
 """A generator for SkyRL's trainers."""
 
-from tokentape.trainers._images import slime_pixels
 import asyncio
 from collections import Counter
 from typing import Any, Unpack
@@ -10,6 +9,7 @@ from skyrl.train.generators.base import GeneratorInterface
 from skyrl.train.generators.utils import get_rollout_metrics
 
 from tokentape.trainers import Agent, Options, RolloutError
+from tokentape.trainers._images import slime_pixels
 from tokentape.trainers._runner import Policy, Row, Runner, new_name
 
 __all__ = ["Generator"]

@@ -1,6 +1,5 @@
 """The two hooks of slime and miles: one generates samples, and one makes advantages of rewards."""
 
-from tokentape.trainers._images import slime_pixels
 import asyncio
 import copy
 import statistics
@@ -13,6 +12,7 @@ import httpx
 import numpy as np
 
 from tokentape.trainers import Agent, Options, RolloutError
+from tokentape.trainers._images import slime_pixels
 from tokentape.trainers._runner import Outcome, Policy, Row, Runner, captured, new_name
 
 __all__ = ["generate_function", "post_process_rewards"]

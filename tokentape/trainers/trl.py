@@ -3,8 +3,6 @@
 `SFTTrainer` is for exports that have images.
 """
 
-from transformers import DataCollatorForSeq2Seq
-from tokentape.trainers._images import opened, pixels, processor_kwargs
 import asyncio
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +10,11 @@ from typing import Any
 
 import trl
 from accelerate.utils import broadcast_object_list
+from transformers import DataCollatorForSeq2Seq
 from trl.trainer import async_grpo_trainer as asynchronous
 
 from tokentape.trainers import Agent, Options, RolloutError
+from tokentape.trainers._images import opened, pixels, processor_kwargs
 from tokentape.trainers._runner import Outcome, Policy, Row, Runner, captured, new_name
 
 __all__ = ["AsyncGRPOTrainer", "GRPOTrainer", "SFTTrainer"]

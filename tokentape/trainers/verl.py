@@ -1,6 +1,5 @@
 """An agent loop for verl's default trainer."""
 
-from tokentape.trainers._images import opened, pixels
 import asyncio
 from functools import cache
 from typing import Any
@@ -11,6 +10,7 @@ import ray
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput
 
 from tokentape.trainers import Options, RolloutError
+from tokentape.trainers._images import opened, pixels
 from tokentape.trainers._runner import Outcome, Policy, Row, Runner, captured
 
 __all__ = ["AgentLoop"]

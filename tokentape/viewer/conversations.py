@@ -1,6 +1,5 @@
 """A trajectory as people read it: the main conversation, and what branches off it."""
 
-from tokentape.model.images import image_bytes, is_data_url, media_of, sha256_of
 from bisect import bisect_right
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from itertools import chain, takewhile
 from tokentape.engines.samples import samples_of
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange, Status
+from tokentape.model.images import image_bytes, is_data_url, media_of, sha256_of
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import (
     calls_of,

@@ -1,24 +1,24 @@
 """Bringing a trajectory's stored records up to date: once, however many wait for them."""
 
-from functools import partial
-from tokentape.capture_store.images import Use, used_by
-from tokentape.engines.samples import Sample
-from tokentape.model.images import image_bytes
-from tokentape.tokenization.images import image_urls
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from tokentape.capture_store import leases, queries, records
 from tokentape.capture_store.database import Database, StoreError, StoreUnavailableError
+from tokentape.capture_store.images import Use, used_by
 from tokentape.capture_store.records import Draft
 from tokentape.capture_store.trajectories import find_row
 from tokentape.engines.base import version_names
+from tokentape.engines.samples import Sample
 from tokentape.model.exchange import Exchange, ends_cut_short
+from tokentape.model.images import image_bytes
 from tokentape.tokenization.failures import AttributionFailure
+from tokentape.tokenization.images import image_urls
 from tokentape.tokenization.outlines import Outline
 from tokentape.tokenization.records import Outlines
 from tokentape.worker.requeuer import lacking_tokenizers

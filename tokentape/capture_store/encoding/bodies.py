@@ -3,14 +3,8 @@
 Their images are cut out and stored apart. An exchange that has any lists their hashes in a section.
 """
 
-from tokentape.capture_store.encoding.parsed_request import ParsedRequest
-from tokentape.capture_store.encoding.cutouts import Cutter, Paster, decode
-from tokentape.capture_store.images import Use, add_uses, find_images
-import json
-import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +15,8 @@ from sqlalchemy import Connection
 from tokentape.capture_store.bulk import among
 from tokentape.capture_store.database import Database, batches
 from tokentape.capture_store.encoding import codec
+from tokentape.capture_store.encoding.cutouts import Cutter, Paster, decode
+from tokentape.capture_store.encoding.parsed_request import ParsedRequest
 from tokentape.capture_store.encoding.sections import (
     Sections,
     apply_patch,
@@ -34,10 +30,11 @@ from tokentape.capture_store.encoding.sections import (
     stands_alone,
     unpack,
 )
+from tokentape.capture_store.images import Use, add_uses, find_images
 from tokentape.capture_store.schema import exchange_bodies as bodies
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
-from tokentape.model.jsonio import Document, JsonObject
+from tokentape.model.jsonio import Document
 
 # A chain ends where reading it would cost this many times the exchange's own size. A conversation
 # that only grows never gets there, so it is never stored twice.

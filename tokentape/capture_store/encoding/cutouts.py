@@ -71,7 +71,7 @@ def _hash_and_spelling(text: memoryview) -> tuple[Hash, int] | None:
 def decode(text: memoryview) -> bytes:
     """Return nothing for what is not base64."""
     try:
-        return base64.b64decode(jsonio.loads(b'"%b"' % text))
+        return base64.b64decode(jsonio.loads(b'"%b"' % bytes(text)))
     except ValueError:
         return b""
 

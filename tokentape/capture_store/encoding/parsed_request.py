@@ -44,7 +44,9 @@ class ParsedRequest:
         request = cls({}, before, found.end(), b"")._parsed(b"[", raw[found.end() :], loads)
         return request if request and request.value["messages"] else None
 
-    def edited(self, head: int, added: bytes, tail: int, loads: Loads = jsonio.loads) -> "ParsedRequest | None":
+    def edited(
+        self, head: int, added: bytes, tail: int, loads: Loads = jsonio.loads
+    ) -> "ParsedRequest | None":
         """Put `added` between the first `head` and the last `tail` bytes.
 
         Return None if that touches an earlier message.

@@ -5,7 +5,6 @@ since, what the batch depends on is read again, and only a difference makes it b
 That is done once before taking the lock, and under it only if someone has written once more.
 """
 
-from tokentape.capture_store.images import add_uses
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from tokentape.capture_store.bulk import Insert, Update, among
 from tokentape.capture_store.database import Database, Write, batches, revision_of
 from tokentape.capture_store.encoding.bodies import Body, BodyWriter, lack_a_base
 from tokentape.capture_store.encoding.sections import Sections
+from tokentape.capture_store.images import add_uses
 from tokentape.capture_store.ingest.linking import Linker, Neighbours, read_neighbours
 from tokentape.capture_store.naming import Row, for_call, namesakes_of, resolve_aliases
 from tokentape.capture_store.schema import (
