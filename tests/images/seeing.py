@@ -1,6 +1,5 @@
 """Qwen3.5's own template and vocabulary, with a token for each 32 pixels of an image's width."""
 
-import base64
 import re
 import struct
 
