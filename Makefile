@@ -51,6 +51,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.stalls
 	$(BIN)/python -m benchmarks.journal
 	$(BIN)/python -m benchmarks.batches
+	$(BIN)/python -m benchmarks.images
 	$(BIN)/python -m benchmarks.worker
 	$(BIN)/python -m benchmarks.preserve
 	$(BIN)/python -m benchmarks.token_route

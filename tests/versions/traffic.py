@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from tests.support import toy_tokenizer
 from tests.support.exports import command
+from tests.support.pictures import image_part, png
 from tests.support.toy import tool_call, user
 from tests.support.toy_engine import ToyEngine, ids_of
 
@@ -157,6 +158,13 @@ EVERY_FIELD = {
         },
     ],
 }
+WITH_IMAGES = [
+    EVERY_FIELD
+    | {"id": f"ex_images_{count}", "trajectory_id": "images", "protocol": "chat"}
+    | {"request": {"messages": [user([image_part(png(n, 4, 4)) for n in range(count)])]}}
+    | {"chat_request": None, "translated": False, "generations": EVERY_FIELD["generations"][:1]}
+    for count in (1, 2)
+]
 
 
 def rollouts(session):
@@ -176,6 +184,7 @@ def rollouts(session):
     session.call("/t/messages/v1/messages", messages=[user("w")], max_tokens=9)
     session.call("/t/responses/v1/responses", input="m")
     session.upload(CHAT_FILE, {"trajectory_id": "every-field", "exchanges": [EVERY_FIELD]})
+    session.upload({"trajectory_id": "images", "exchanges": WITH_IMAGES})
     labels = {"finished": True, "metrics": {"steps": 2}, "metadata": {"env": "é"}}
     for reward, name in enumerate(("retried", "tools", "preserved")):
         tape.label(name, reward=reward / 2, **labels)

@@ -24,7 +24,7 @@ from tokentape.model.names import is_of_model
 from tokentape.model.record import REPLACED_RETRY, LazyRecords, Record, RecordHead, TokenFlag
 from tokentape.model.trajectory import TrajectoryInfo
 from tokentape.tokenization.failures import AttributionFailure
-from tokentape.tokenization.images import ImageDescriber, image_urls
+from tokentape.tokenization.images import ImageDescriber, sent_urls
 
 
 class Takes(Enum):
@@ -169,7 +169,7 @@ class Material:
         """Return the columns that carry a record's images, if they are wanted."""
         if self.wanted.carrier is None:
             return {}
-        urls = image_urls(self.source.last_sample(record)) if record.images else []
+        urls = sent_urls(self.source.last_sample(record)) if record.images else []
         pictures = [data_url(data) if data else None for data in map(image_bytes, urls)]
         return self.wanted.carrier.values(record, pictures)
 

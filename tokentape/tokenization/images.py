@@ -36,6 +36,6 @@ class ImageDescriber:
         return self._known[url]
 
 
-def image_urls(sample: Sample) -> list[str | None]:
+def sent_urls(sample: Sample) -> list[str | None]:
     """Return how each of the images that `describe` lists was sent."""
     return [medium.url for medium in sample.media if medium.kind is MediaKind.IMAGE]

@@ -18,7 +18,7 @@ from tokentape.engines.samples import Sample
 from tokentape.model.exchange import Exchange, ends_cut_short
 from tokentape.model.images import image_bytes
 from tokentape.tokenization.failures import AttributionFailure
-from tokentape.tokenization.images import image_urls
+from tokentape.tokenization.images import sent_urls
 from tokentape.tokenization.outlines import Outline
 from tokentape.tokenization.records import Outlines
 from tokentape.worker.requeuer import lacking_tokenizers
@@ -73,7 +73,7 @@ def _images_to_store(
     calls, uses = {exchange.id: exchange for exchange in exchanges}, {}
     for outline in (outline for outline in outlines if outline.images):
         last = outline.generations[-1]
-        urls = image_urls(Sample.of(calls[last.exchange_id], last.index))
+        urls = sent_urls(Sample.of(calls[last.exchange_id], last.index))
         for image, url in zip(outline.images, urls, strict=True):
             if image.sha256 and (key := bytes.fromhex(image.sha256)) not in stored:
                 uses[key] = Use(last.exchange_id, key, partial(image_bytes, url))
