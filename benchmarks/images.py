@@ -14,12 +14,12 @@ import psutil
 from tests.support import toy
 from tests.support.screenshots import AGENTS
 from tests.support.servers import as_process, wait_until
-from tests.support.upstream import Upstream
+from tests.support.upstream import Reply, Seen, Upstream
 
 TARGET_BYTES, IMAGE_TOKENS = 60e6, 1000
 
 
-def answer(seen, reply) -> None:
+def answer(seen: Seen, reply: Reply) -> None:
     turns = sum(message["role"] == "user" for message in seen.json["messages"])
     prompt = ([1, *[9] * IMAGE_TOKENS, 3, 20, 2] * turns)[:-2]
     whole = toy.completion(seen.json, {"content": "OK."}, ids=(prompt, [20, 2]))

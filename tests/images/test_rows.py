@@ -58,7 +58,7 @@ def test_including_images_brings_the_original_bytes(format, source):
     assert (list(map(decoded, PICTURES[format](row))), left_out) == ([A, WIDE], {})
 
 
-@pytest.mark.parametrize("format", [*PICTURES.keys() - {"records"}, "trl-grpo"])
+@pytest.mark.parametrize("format", [*list(PICTURES)[1:], "trl-grpo"])
 def test_by_default_no_trainer_gets_a_record_with_images(format, source):
     assert shape(format, source) == ([], {"images": 1})
 

@@ -13,6 +13,8 @@ from tests.support.servers import in_thread
 from tests.support.toy import tool_call, user
 from tests.versions import traffic
 from tests.versions.traffic import THOUGHT, Session, said
+from tokentape.capture_store.database import Database
+from tokentape.capture_store.schema import controls
 
 CURSOR = ("--cursor=nightly", "--format=slime", "--file-type=jsonl", "--run=run", "--min-reward=0")
 # Each has two turns. They are unnamed, and their first one is in SQL.
@@ -53,6 +55,12 @@ def write(path, engine, folder, postgres=None):
     data, db = folder / "data", postgres and postgres.new_database()
     with servers() as start:
         notes = _fill_database(Session(start, engine, data, db), folder / "out")
+    with (
+        closing(Database(db or f"sqlite:///{data}/tokentape.db")) as database,
+        database.writing() as write,
+    ):
+        # They name the tokenizer's folder.
+        write.connection.execute(controls.delete().filter_by(name="tally/build_options"))
     broken = folder / "broken"
     broken.write_text("With this for a database, calls stay in the journal.")
     with servers() as start:
@@ -86,6 +94,7 @@ def write(path, engine, folder, postgres=None):
 
 def _fill_database(session, out):
     traffic.rollouts(session)
+    session.upload({"trajectory_id": "images", "exchanges": traffic.WITH_IMAGES})
     unnamed = {
         where: session.chat("", messages[0], reply=messages[1]).headers["x-trajectory-id"]
         for where, messages in UNNAMED.items()

@@ -184,7 +184,6 @@ def rollouts(session):
     session.call("/t/messages/v1/messages", messages=[user("w")], max_tokens=9)
     session.call("/t/responses/v1/responses", input="m")
     session.upload(CHAT_FILE, {"trajectory_id": "every-field", "exchanges": [EVERY_FIELD]})
-    session.upload({"trajectory_id": "images", "exchanges": WITH_IMAGES})
     labels = {"finished": True, "metrics": {"steps": 2}, "metadata": {"env": "é"}}
     for reward, name in enumerate(("retried", "tools", "preserved")):
         tape.label(name, reward=reward / 2, **labels)
