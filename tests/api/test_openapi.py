@@ -68,6 +68,8 @@ def test_schemathesis_finds_no_500_and_no_answer_outside_the_schema(
                 case.body, case.media_type = others | {"url": upstream.url}, "application/json"
             if case.path.endswith("/pause") and isinstance(case.body, dict):
                 case.body.pop("timeout", None)  # Running out of it is a 503 by design.
+            if "/batches/" in case.path and isinstance(case.body, dict):
+                case.body.pop("wait", None)  # It would wait that long for groups, by design.
             checks = [not_a_server_error, response_schema_conformance]
             case.call_and_validate(base_url=filled.url, headers=ADMIN, timeout=120, checks=checks)
 

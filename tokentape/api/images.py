@@ -16,6 +16,7 @@ _INERT = {
     "cross-origin-resource-policy": "same-origin",
     "cache-control": "private, max-age=300",
 }
+_BYTES = {"schema": {"type": "string", "format": "binary"}}
 
 router = api_router()
 
@@ -23,7 +24,7 @@ router = api_router()
 @router.get(
     "/images/{sha256}",
     response_class=Response,
-    responses={200: {"content": {"image/*": {}, UNKNOWN_TYPE: {}}}},
+    responses={200: {"content": dict.fromkeys(("image/*", UNKNOWN_TYPE), _BYTES)}},
 )
 def get_image(store: Store, sha256: Annotated[str, Path(pattern="^[0-9a-fA-F]{64}$")]) -> Response:
     """Get the bytes of an image that an agent sent."""
