@@ -243,6 +243,8 @@ def test_the_client_reaches_every_route_of_the_api(connect, start_tape, upstream
     assert client.batch("b", groups=1).groups == client.batch("b").groups
     assert list(client.batches())
     client.delete_batch("b")
+    with pytest.raises(tokentape.NotFoundError, match="no image"):
+        client.image("0" * 64)
     client.restart("t")
     client.delete("t")
 

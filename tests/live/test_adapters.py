@@ -15,6 +15,7 @@ import pytest
 from tests.live.test_training import OFFLINE
 from tests.support import ROOT
 from tests.support.lab import HOME, engine_url, lab
+from tests.support.pictures import image_part, png
 
 pytestmark = [pytest.mark.live, pytest.mark.timeout(900)]
 
@@ -39,11 +40,23 @@ def moe():
         up("down", "--port", port)
 
 
+@pytest.fixture(scope="module")
+def vision():
+    up, engine = lab.__wrapped__, engine_url("sglang-vl")
+    behind = ("--worker", "sglang", "--worker-port", "18119")
+    router = up("up", "sglang-router", "--model", "tiny-qwen3-vl", *behind, "--port", "18127")
+    model = str(HOME / "models" / "tiny-qwen3-vl")
+    yield {"engine": engine, "router": router, "model": model, "image": image_part(png(1))}
+    up("down", "--port", "18127")
+
+
 @pytest.fixture
 def tape(request, upstream, start_tape, patient_preserving):
     """It begins with an engine that is not the trainer's."""
     more = {"token_route": True, "routed_experts": 2} if "moe" in request.fixturenames else {}
-    more |= {"top_logprobs": 8}
+    more |= {"top_logprobs": 8} | (
+        {"token_route": True} if "vision" in request.fixturenames else {}
+    )
     return start_tape(upstream=upstream.url, preserve_history=True, **more)
 
 
@@ -160,6 +173,25 @@ def test_skyrls_simulated_trainer_counts_a_split_rollout_once(script, tape, upst
     check_split(found["rows"], tape, version={"1"})
     assert found["dropped"] == [8]
     assert [seen.path.partition("?")[0] for seen in upstream.seen] == ["/pause", "/resume"] * 2
+
+
+@pytest.mark.parametrize("name", ["verl_worker.py", "slime_rollout.py", "skyrl_sim.py"])
+def test_a_row_with_an_image_reaches_the_trainer_with_its_pixels(
+    name, script, tape, vision, upstream
+):
+    upstream.answer = lambda seen, reply: reply.send({})
+
+    found = script(name, package="miles", control=upstream.url, **vision)
+
+    for extra in tape.trajectories(run="cut"):
+        tape.delete(f"/api/v1/trajectories/{extra['id']}")
+    records = check_split(found["rows"], tape, version={"default", "1", "7"})
+    pixels = {tuple(row["tokens"]): row["pixels"] for row in found["rows"]}
+    # The picture has 4 by 8 patches.
+    assert sorted((len(r["images"]), pixels[tuple(r["token_ids"])] or []) for r in records) == [
+        *[(0, [])] * 2,
+        *[(1, [32, [[1, 4, 8]]])] * 2,
+    ]
 
 
 def test_art_gathers_and_tokenizes_a_split_rollout(script, tape):

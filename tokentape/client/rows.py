@@ -25,7 +25,7 @@ class RowOptions(Options, total=False):
     include: Collection[str]
     """Any of `side-calls`, `retries` and `images`."""
     exclude: Collection[str]
-    """Any of `grammar`, `truncation` and `no_weight_version`."""
+    """Any of `grammar`, `truncation`, `no_weight_version` and `image_ranges_unknown`."""
     scale_advantages: bool
     records: Sequence[Record]
     """Records that you made, as of edited histories, to shape in place of the trajectories' own."""

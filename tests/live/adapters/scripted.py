@@ -16,6 +16,8 @@ import httpx
 GIVEN = SimpleNamespace(**json.loads(os.environ["GIVEN"]))
 SIZE = len(next(iter(GIVEN.plans.values())))
 TEMPERATURE, MAX_TOKENS = 0.5, 40
+SEES = hasattr(GIVEN, "image")
+"""Whether the agent shows that content part on its second turn, unless its rollout splits."""
 
 _started = defaultdict(count)
 
@@ -35,6 +37,8 @@ def agent(rollout, task):
             raise OSError("The sandbox is gone.")
         messages.append(reply.raise_for_status().json()["choices"][0]["message"])
         messages.append({"role": "user", "content": "Again."})
+        if SEES and action == "whole":
+            messages[-1]["content"] = [GIVEN.image, {"type": "text", "text": "Again."}]
         if action == "split":
             messages[0] = {"role": "system", "content": f"{rollout.id} once more"}
     return reward
@@ -53,6 +57,13 @@ def row(tokens, mask, logprobs, advantage, **more):
         "logprobs": [float(logprobs[place]) for place in places],
         "advantage": float(advantage),
     }
+
+
+def seen(inputs):
+    """Sum up a row's image tensors."""
+    if not (inputs and len(inputs.get("pixel_values", ()))):
+        return {"pixels": None}
+    return {"pixels": [len(inputs["pixel_values"]), inputs["image_grid_thw"].tolist()]}
 
 
 def report(**found):

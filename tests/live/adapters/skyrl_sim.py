@@ -3,6 +3,7 @@
 # ruff: noqa: E402
 import asyncio
 import typing
+from pathlib import Path
 from unittest import mock
 
 import typing_extensions
@@ -12,7 +13,18 @@ typing.TypedDict = typing_extensions.TypedDict
 
 import httpx
 from datasets import Dataset
-from scripted import GIVEN, MAX_TOKENS, SIZE, TEMPERATURE, async_agent, prompt, report, row
+from scripted import (
+    GIVEN,
+    MAX_TOKENS,
+    SEES,
+    SIZE,
+    TEMPERATURE,
+    async_agent,
+    prompt,
+    report,
+    row,
+    seen,
+)
 from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import (
     RemoteInferenceClient,
 )
@@ -37,6 +49,8 @@ class Watched(FullyAsyncTrainerSim):
             names = ("loss_mask", "rollout_logprobs", "advantages")
             mask, logprobs, advantages = (batch[name][n][is_reply] for name in names)
             rows.append(row(tokens[batch["attention_mask"][n] == 1], mask, logprobs, advantages[0]))
+            if SEES:
+                rows[-1] |= seen({k: batch[k][n] for k in ("pixel_values", "image_grid_thw")})
         dropped.append(self.all_metrics["generate/num_dropped"])
         return await super()._run_training(batch)
 
@@ -48,7 +62,7 @@ settings = {
     "generator.n_samples_per_prompt": SIZE,
     "generator.sampling_params.temperature": TEMPERATURE,
     "generator.sampling_params.max_generate_length": MAX_TOKENS,
-    "generator.inference_engine.served_model_name": "tiny-qwen3",
+    "generator.inference_engine.served_model_name": Path(GIVEN.model).name,
     "generator.inference_engine.enable_ray_prometheus_stats": False,
     "trainer.policy.model.path": GIVEN.model,
     "trainer.train_batch_size": count,

@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest import mock
 from urllib.parse import urlsplit
 
-from scripted import GIVEN, MAX_TOKENS, SIZE, TEMPERATURE, agent, prompt, report, row
+from scripted import GIVEN, MAX_TOKENS, SEES, SIZE, TEMPERATURE, agent, prompt, report, row, seen
 
 from tokentape.trainers.slime import generate_function
 
@@ -49,7 +49,7 @@ args = Arguments(
     advantage_estimator="grpo",
     rewards_normalization=True,
     grpo_std_normalization=True,
-    use_rollout_routing_replay=True,
+    use_rollout_routing_replay=not SEES,
     num_layers=3,
     moe_router_topk=2,
     sglang_router_ip="127.0.0.1",
@@ -77,6 +77,8 @@ with mock.patch.object(theirs, "Lock"), mock.patch("ray.init", side_effect=Asser
 if package == "miles":
     for sample in samples:
         sample.validate()
-columns = ("tokens", "loss_masks", "rollout_log_probs", "rewards", "rollout_routed_experts")
+columns = ["tokens", "loss_masks", "rollout_log_probs", "rewards"]
+columns.append("multimodal_train_inputs" if SEES else "rollout_routed_experts")
+more = seen if SEES else lambda experts: {"experts": experts.tolist()}
 rows = zip(*map(data.get, columns), strict=True)
-report(rows=[row(*values, experts=experts.tolist()) for *values, experts in rows])
+report(rows=[row(*values, **more(rest)) for *values, rest in rows])

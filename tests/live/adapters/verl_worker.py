@@ -10,7 +10,7 @@ import psutil
 import ray
 import torch
 import transfer_queue as tq
-from scripted import GIVEN, MAX_TOKENS, SIZE, TEMPERATURE, prompt, report, row
+from scripted import GIVEN, MAX_TOKENS, SEES, SIZE, TEMPERATURE, prompt, report, row, seen
 from verl.trainer.ppo.v1 import AgentLoopWorkerTQ, PPOTrainer
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 from verl.utils.tensordict_utils import get_tensordict
@@ -40,7 +40,7 @@ rollout = {
     "n": SIZE,
     "temperature": TEMPERATURE,
     "response_length": MAX_TOKENS,
-    "enable_rollout_routing_replay": True,
+    "enable_rollout_routing_replay": not SEES,
     "agent.default_agent_loop": "tokentape",
     "agent.agent_loop_config_path": Path("loops.yaml").resolve(),
 }
@@ -64,11 +64,13 @@ asyncio.run(generate(config, batch))
 
 taken, _ = ReplayBuffer("sync", {}, None, "drop", {}).sample(9, "train", len(names))
 PPOTrainer._compute_advantage(SimpleNamespace(config=config), taken, {})
-columns = ["input_ids", "response_mask", "rollout_log_probs", "advantages", "routed_experts"]
+columns = ["input_ids", "response_mask", "rollout_log_probs", "advantages"]
+columns.append("multi_modal_inputs" if SEES else "routed_experts")
+more = seen if SEES else lambda experts: {"experts": experts[:-1].tolist()}
 data = tq.kv_batch_get(keys=taken.keys, partition_id="train", select_fields=columns)
 rows = [
-    row(tokens, mask, logprobs, advantages[0], experts=experts[:-1].tolist())
-    for tokens, mask, logprobs, advantages, experts in zip(*map(data.get, columns), strict=True)
+    row(tokens, mask, logprobs, advantages[0], **more(rest))
+    for tokens, mask, logprobs, advantages, rest in zip(*map(data.get, columns), strict=True)
 ]
 report(
     rows=rows,
