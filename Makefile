@@ -56,8 +56,8 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.preserve
 	$(BIN)/python -m benchmarks.token_route
 	$(BIN)/python -m benchmarks.export_memory
-	$(BIN)/python -m benchmarks.export_memory --clean --format trl-sft 4000 16000
-	$(BIN)/python -m benchmarks.export_memory --clean --format trl-sft 4000 16000 --postgresql
+	$(BIN)/python -m benchmarks.export_memory --clean --format trl-sft 2000 16000
+	$(BIN)/python -m benchmarks.export_memory --clean --format trl-sft 2000 16000 --postgresql
 	$(BIN)/python -m benchmarks.detection
 	$(BIN)/python -m benchmarks.reads
 
