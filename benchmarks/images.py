@@ -32,7 +32,7 @@ def measure(protocol: str, pictures: list[bytes], folder: Path) -> int:
         options = (f"--upstream={engine.url}", f"--data-dir={folder / 'data'}")
         with as_process(folder / "log", *options) as tape:
             began = time.monotonic()
-            AGENTS[protocol](tape, "shots", "policy", pictures, ["Next."] * len(pictures))
+            AGENTS[protocol]("policy").run(tape, "shots", pictures, ["Next."] * len(pictures))
             wait_until(lambda: len(tape.records("shots")[-1]["images"]) == len(pictures))
             seconds, (record,) = time.monotonic() - began, tape.records("shots")
             assert [

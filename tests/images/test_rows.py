@@ -8,16 +8,18 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.formats.test_rows import shape
-from tests.images.seeing import PAD, WIDE, A, B, build, call, ids_of, rollout, shows
+from tests.images.seeing import PAD, WIDE, A, B, build, call, ids_for, ids_of, rollout, shows
 from tests.support.draws import draw
-from tests.support.exports import Store, rows_of
+from tests.support.exports import Store, manifest_of, rows_of
 from tests.support.pictures import encoded, image_part
+from tests.support.toy_tokenizer import save
 from tests.support.vocabularies import folder
 from tokentape.capture_store.database import Database
 from tokentape.formats.arrow import read_page, write_page
 from tokentape.formats.registry import Format, FormatOptions, Shaper
-from tokentape.formats.selection import Include, TrajectoryData
+from tokentape.formats.selection import Caveat, Include, TrajectoryData
 from tokentape.model import jsonio
+from tokentape.model.exchange import Protocol
 from tokentape.model.trajectory import TrajectoryInfo
 from tokentape.tokenization.records import build_records
 
@@ -157,13 +159,49 @@ def test_placeholders_that_do_not_match_the_images_give_no_row():
     assert shape("trl-sft", source, **INCLUDED) == ([], {"images_unproved": 1})
 
 
-def test_without_ranges_a_row_has_a_caveat_and_tinker_has_none():
+@pytest.mark.parametrize("served", [[shows("No image")], [shows(WIDE)]])
+def test_without_a_tokenizer_ids_that_lack_an_image_give_no_row(served):
+    exchange = draw(*ids_for(served), request={"messages": [shows(A, WIDE)]})
+    source = source_of(exchange, records=build_records([exchange]))
+
+    assert shape("trl-sft", source, **INCLUDED) == ([], {"images_unproved": 1})
+
+
+def native(part):
+    """A Responses call that has no Chat form."""
+    request = {"input": [{"role": "user", "content": [part]}]}
+    return draw([1, 10, 3], [20, 2], request=request, protocol=Protocol.RESPONSES)
+
+
+def test_what_a_part_holds_besides_its_settings_is_not_copied_into_a_record():
+    part = {"type": "image", "source": {"data": encoded(A)}, "detail": "low", "x": "y" * 999}
+
+    (record,) = build_records([native(part)])
+
+    assert record.images[0].settings == {"detail": "low"}
+
+
+def test_cleaning_reads_the_address_of_an_image_in_a_call_without_a_chat_form(tmp_path):
+    address = "https://example.invalid/a.png?to=alice.smith@gmail.com"
+    with closing(Database(url := f"sqlite:///{tmp_path}/test.db")) as database:
+        store = Store(database, url, tmp_path)
+        store.add("a", native({"type": "input_image", "image_url": address}))
+
+        run = store.export("--sensitive=leave-out", f"--tokenizer={save(tmp_path / 'toy')}")
+
+    assert (rows_of(run), manifest_of(run)["left_out"]) == ([], {"sensitive": 1})
+
+
+@pytest.mark.parametrize("format", [Format.VERL, Format.TRL_SFT])
+def test_without_ranges_a_row_has_a_caveat_and_tinker_has_none(format):
     exchange = call(shows(A))
     source = source_of(exchange, records=build_records([exchange]))
 
-    shaped = Shaper(FormatOptions(Format.VERL, **INCLUDED)).shape(source)
+    shaped = Shaper(FormatOptions(format, **INCLUDED)).shape(source)
 
     assert len(list(shaped.rows)) == shaped.caveats["image_ranges_unknown"] == 1
+    excluded = shape(format, source, exclude=frozenset([Caveat.IMAGE_RANGES_UNKNOWN]), **INCLUDED)
+    assert excluded == ([], {"image_ranges_unknown": 1})
     assert shape("tinker", source, **INCLUDED) == ([], {"images_unsupported": 1})
 
 

@@ -51,7 +51,7 @@ def test_every_protocol_keeps_an_image_once_and_gives_the_same_record(
     tape = start_tape(upstream=upstream.url, db=db_url, tokenizer=[str(folder("qwen3.5"))])
 
     for name, agent in AGENTS.items():
-        agent(tape, name, "policy", NOISE, ["One", "Two", "Three"])
+        agent("policy").run(tape, name, NOISE, ["One", "Two", "Three"])
 
     for name in AGENTS:
         (record,) = tape.records(name)

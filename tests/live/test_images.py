@@ -14,9 +14,9 @@ import pytest
 from tests.live.test_training import OFFLINE
 from tests.support import ROOT
 from tests.support.exports import command, rows_of, runs_in
-from tests.support.lab import HOME, engine_url, forward_pass, lab
-from tests.support.pictures import encoded, png
-from tests.support.screenshots import AGENTS, chat
+from tests.support.lab import HOME, engine_url, lab
+from tests.support.pictures import png
+from tests.support.screenshots import AGENTS, Chat, assert_reproduced
 from tests.support.toy import user
 
 pytestmark = [pytest.mark.live, pytest.mark.timeout(1800)]
@@ -34,29 +34,6 @@ def exported(tmp_path, format):
     return rows_of(run)
 
 
-def assert_reproduced(model, rows):
-    """The export alone gives each trained logprob, but not with two of its images swapped."""
-    given = [
-        {
-            "token_ids": row["token_ids"],
-            "images": [encoded(image["image"]["bytes"]) for image in row["images"]],
-            "processor": json.loads(row["images"][0]["processor_kwargs"]),
-        }
-        for row in rows
-    ]
-    at = max(range(len(rows)), key=lambda at: len(rows[at]["images"]))
-    first, second, *rest = given[at]["images"]
-    given.append(given[at] | {"images": [second, first, *rest]})
-    *exact, swapped = (
-        np.abs(np.array(own, float) - row["logprobs"])[np.array(row["loss_mask"]) == 1]
-        for row, own in zip([*rows, rows[at]], forward_pass(model, given), strict=True)
-    )
-    errors = np.concatenate(exact)
-    print(f"{len(rows)} records, {len(errors)} logprobs: at most {errors.max():.1e} off.")
-    print(f"Swapped: {swapped.max():.1e}")
-    assert errors.max() < 1e-3 < swapped.max()
-
-
 def assert_whole(tape, rows):
     """Every sampled token is trained once, and each rollout's last record has all its pictures."""
     assert [row["attribution_failure"] for row in rows] == [None] * len(rows)
@@ -72,7 +49,7 @@ def test_smolvlm_in_each_protocol(start_tape, tmp_path):
     words = ["What is the main colour? Answer in one word."] * 3
 
     for name, agent in AGENTS.items():
-        agent(tape, name, "smolvlm", PICTURES, words, mm_processor_kwargs=ONE_TILE)
+        agent("smolvlm", mm_processor_kwargs=ONE_TILE).run(tape, name, PICTURES, words)
 
     assert_whole(tape, rows := exported(tmp_path, "records"))
     # 64 placeholders, with a tag before them and one at each edge.
@@ -85,7 +62,7 @@ def test_qwen_vl_in_each_protocol_and_in_a_tools_result(engine, start_tape, tmp_
     tape = start_tape(upstream=engine_url(engine))
 
     for name, agent in AGENTS.items():
-        agent(tape, name, QWEN, PICTURES, ["Look. SAY[tool]", "21 C", "SAY[free]"], tools=True)
+        agent(QWEN, tools=True).run(tape, name, PICTURES, ["Look. SAY[tool]", "21 C", "SAY[free]"])
 
     assert_whole(tape, rows := exported(tmp_path, "records"))
     assert all(tape.exchanges(n)[0]["generations"][0]["message"]["tool_calls"] for n in AGENTS)
@@ -106,7 +83,7 @@ def transparent(picture):
 def test_the_trainers_read_the_export_and_sft_has_the_engines_loss(engine, start_tape, tmp_path):
     tape = start_tape(upstream=engine_url(engine))
     pictures = [transparent(PICTURES[0]), PICTURES[2]]
-    chat(tape, "seeing", QWEN, pictures, ["Look.", "Again."])
+    Chat(QWEN).run(tape, "seeing", pictures, ["Look.", "Again."])
     tape.chat([user("No picture.")], "/t/blind", model=QWEN)
     for reward, name in enumerate(("seeing", "blind")):
         tape.label(name, reward=reward, group="g")

@@ -3,14 +3,13 @@
 import json
 
 import anthropic
-import httpx
-import numpy as np
-import openai
 import pytest
 
-from tests.support.lab import WEATHER, engine_url, forward_pass, lab
+from tests.support.lab import engine_url, lab
+from tests.support.messages import text
 from tests.support.pictures import encoded, image_part, png
 from tests.support.replies import message_of, whole
+from tests.support.screenshots import AGENTS, assert_reproduced
 from tests.support.servers import in_thread
 from tests.support.toy import user
 
@@ -22,84 +21,13 @@ PICTURES = [png(1), png(2), png(3, 96, 160), png(4, 64, 64)]
 each_engine = pytest.mark.parametrize("engine", ["vllm-vl", "sglang-vl"])
 
 
-def text(words):
-    return {"type": "text", "text": words}
-
-
-def url_of(picture):
-    return image_part(picture)["image_url"]["url"]
-
-
-class Chat:
-    """Each agent shows a picture in its question, or in the result of a call."""
-
-    def __init__(self):
-        self.history, self.call = [], None
-
-    def show(self, url, picture, words, stream):
-        content = [text(words), image_part(picture)]
-        result = {"role": "tool", "tool_call_id": self.call, "content": content}
-        self.history.append(result if self.call else user(content))
-        body = {"model": MODEL, "messages": self.history, "tools": [WEATHER], "stream": stream}
-        reply = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=300)
-        message = whole(reply)["choices"][0]["message"]
-        self.history.append(message)
-        self.call = next((call["id"] for call in message.get("tool_calls") or ()), None)
-
-
-class Messages(Chat):
-    def show(self, url, picture, words, stream):
-        source = {"type": "base64", "media_type": "image/png", "data": encoded(picture)}
-        content = [text(words), {"type": "image", "source": source}]
-        result = {"type": "tool_result", "tool_use_id": self.call, "content": content}
-        self.history.append(user([result] if self.call else content))
-        client = anthropic.Anthropic(base_url=url, api_key="messages").messages
-        tools = [{"name": "get_weather", "input_schema": WEATHER["function"]["parameters"]}]
-        request = {"model": MODEL, "messages": self.history, "tools": tools, "max_tokens": 200}
-        if stream:
-            with client.stream(**request) as events:
-                reply = events.get_final_message()
-        else:
-            reply = client.create(**request)
-        self.history.append({"role": "assistant", "content": reply.content})
-        self.call = next((block.id for block in reply.content if block.type == "tool_use"), None)
-
-
-class Responses(Chat):
-    def show(self, url, picture, words, stream):
-        image = {"type": "input_image", "image_url": url_of(picture), "detail": "auto"}
-        content = [{"type": "input_text", "text": words}, image]
-        result = {"type": "function_call_output", "call_id": self.call, "output": content}
-        self.history.append(result if self.call else user(content))
-        client = openai.OpenAI(base_url=f"{url}/v1", api_key="responses").responses
-        tools = [{"type": "function"} | WEATHER["function"]]
-        reply = client.create(model=MODEL, input=self.history, tools=tools, stream=stream)
-        output = (list(reply)[-1].response if stream else reply).output
-        self.history += [item.model_dump(exclude_none=True) for item in output]
-        self.call = next((item.call_id for item in output if item.type == "function_call"), None)
-
-
 def outcomes_of(exchanges):
     return [exchange["notes"]["preserve_history"]["outcome"] for exchange in exchanges]
 
 
-def assert_reproduced(model, records, pictures):
-    """A forward pass gives each trained logprob, but not with the first two pictures swapped."""
-    cases = [(record, pictures) for record in records]
-    cases.append((records[0], [pictures[1], pictures[0], *pictures[2:]]))
-    sequences = [{"token_ids": r["token_ids"], "images": [*map(encoded, p)]} for r, p in cases]
-    *exact, swapped = (
-        np.abs(np.array(own, float) - np.array(r["logprobs"], float))[np.array(r["loss_mask"]) == 1]
-        for (r, _), own in zip(cases, forward_pass(model, sequences), strict=True)
-    )
-    errors = np.concatenate(exact)
-    print(f"{len(errors)} logprobs: at most {errors.max():.1e}; swapped, {swapped.max():.1e}")
-    assert errors.max() < 1e-3 < swapped.max()
-
-
 @each_engine
 def test_a_picture_on_each_turn_is_one_record_across_a_restart(engine, tmp_path):
-    agents = [Chat(), Messages(), Responses()]
+    agents = [agent(MODEL, tools=True, limit=200) for agent in AGENTS.values()]
     # The script spells its call with other ids than the tokenizer would.
     turns = list(zip(PICTURES, ["Look. SAY[drift]", "21 C", "SAY[hello]", "And?"], strict=True))
     settings = {"token_route": True, "preserve_history": True, "data_dir": tmp_path}

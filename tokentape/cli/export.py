@@ -61,7 +61,7 @@ class ExportOptions(BuildSettings):
         default=None, description="What a trainer's format should keep too. May be repeated."
     )
     exclude: list[Caveat] | None = Field(
-        default=None, description="What an RL format should leave out too. May be repeated."
+        default=None, description="Leave out the rows with this caveat. May be repeated."
     )
     scale_advantages: bool = Field(
         default=False, description="Divide advantages by their group's standard deviation."

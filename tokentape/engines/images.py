@@ -25,7 +25,9 @@ def image_urls(token_call: type[TokenCall] | None, request: JsonObject) -> tuple
     if token_call is None or token_call.processor_fields is None:
         raise UnservableError("The token route takes no images for this upstream.")
     named = {*fields_set(request, *IMAGE_SETTINGS)}.difference(token_call.processor_fields)
-    named |= {name for image in images for name in image.settings if name != "detail"}
+    named |= {
+        name for image in images for name in image.settings | image.payload if name != "detail"
+    }
     if named:
         raise UnservableError(
             f"With images, the token route cannot honour {', '.join(sorted(named))}."

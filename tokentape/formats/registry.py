@@ -187,7 +187,9 @@ class FormatOptions:
     exclude: frozenset[Caveat] = frozenset()
 
     def __post_init__(self) -> None:
-        if self.exclude and not self.format.is_rl:
+        is_trained = self.format.shape.takes is Takes.TRAINABLE
+        applies = {Caveat.IMAGE_RANGES_UNKNOWN} if is_trained else set()
+        if self.exclude - applies and not self.format.is_rl:
             raise FormatError(f"Only the RL formats can exclude rows, and {self.format} is none.")
         if self.format is Format.EXCHANGES and self.max_tokens is not None:
             raise FormatError("The format exchanges is lossless, so it takes no token limit.")
@@ -268,7 +270,8 @@ class Shaper:
         for record in select(source, self.options.wanted, shaped.left_out, shaped.verdicts):
             if self.options.format.is_rl:
                 self._check_model(column_text(self.options.model or record.model) or "")
-                shaped.caveats.update(caveats_of(record))
+            if (takes := self.options.format.shape.takes) is not Takes.ALL:
+                shaped.caveats.update(caveats_of(record, takes))
             yield record
 
     def _check_model(self, model: str) -> None:

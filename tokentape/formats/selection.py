@@ -48,7 +48,7 @@ class Include(StrEnum):
 
 
 class Caveat(StrEnum):
-    """What a trainer should know of an RL row. Such rows are counted, or left out on request."""
+    """What a trainer should know of a row. Such rows are counted, or left out on request."""
 
     GRAMMAR = "grammar"
     TRUNCATION = "truncation"
@@ -223,8 +223,9 @@ def named(counts: Counter[LeftOut] | Counter[Caveat]) -> dict[str, int]:
     return {str(name): count for name, count in counts.items()}
 
 
-def caveats_of(record: Record) -> list[Caveat]:
-    trained = [generation for generation in record.generations if generation.trained]
+def caveats_of(record: Record, takes: Takes) -> list[Caveat]:
+    """How a token was drawn matters only to RL."""
+    trained = [g for g in record.generations if g.trained and takes is Takes.ON_POLICY]
     holds = {
         Caveat.GRAMMAR: any(GRAMMAR in g.sampling for g in trained),
         Caveat.TRUNCATION: any(truncates(g.sampling) for g in trained),
@@ -277,11 +278,10 @@ def _why_not(record: Record, source: TrajectoryData, wanted: Wanted) -> LeftOut 
         return LeftOut.NO_LOSS
     if reason := _why_not_with_media(record, source, wanted):
         return reason
-    if wanted.takes is not Takes.ON_POLICY:
-        return None
-    caveats = caveats_of(record) if wanted.exclude else ()
-    excluded = (LeftOut(caveat) for caveat in caveats if caveat in wanted.exclude)
-    return _why_not_on_policy(record, mask) or next(excluded, None)
+    if wanted.takes is Takes.ON_POLICY and (reason := _why_not_on_policy(record, mask)):
+        return reason
+    caveats = caveats_of(record, wanted.takes) if wanted.exclude else ()
+    return next((LeftOut(caveat) for caveat in caveats if caveat in wanted.exclude), None)
 
 
 def _why_not_on_policy(record: Record, mask: NDArray[np.bool_]) -> LeftOut | None:
@@ -309,15 +309,22 @@ def _why_not_with_media(record: Record, source: TrajectoryData, wanted: Wanted) 
         return LeftOut.IMAGES
     if not all(image.sha256 for image in record.images):
         return LeftOut.IMAGE_UNREADABLE
-    if record.attribution_failure == AttributionFailure.IMAGES_UNPROVED or not (
-        record.content_attribution_complete or _saw_the_same(record, source, media)
-    ):
+    if not (record.content_attribution_complete or _may_hold(record, source, media)):
         return LeftOut.IMAGES_UNPROVED
     return None if wanted.carrier and wanted.carrier.carries(record) else LeftOut.IMAGES_UNSUPPORTED
 
 
-def _saw_the_same(record: Record, source: TrajectoryData, media: list[Medium]) -> bool:
-    """A record that was built before they had images may join turns that saw different ones."""
+def _may_hold(record: Record, source: TrajectoryData, media: list[Medium]) -> bool:
+    """Without a proof of the images' ranges: whether nothing speaks against their being there."""
+    ids = record.token_ids
+    repeated = ids[1:][ids[1:] == ids[:-1]]
+    if record.attribution_failure == AttributionFailure.IMAGES_UNPROVED or not len(repeated):
+        return False
+    # Each image is at least one run of its placeholder, and no other token repeats as much.
+    is_placeholder = ids == np.bincount(repeated).argmax()
+    if np.count_nonzero(is_placeholder[1:] & ~is_placeholder[:-1]) < len(media):
+        return False
+    # A record that was built before they had images may join turns that saw different ones.
     seen = (Sample.of(source.exchanges[g.exchange_id], g.index).media for g in record.generations)
     return all(own == media[: len(own)] for own in seen)
 

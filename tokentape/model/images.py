@@ -20,6 +20,7 @@ _SIGNATURES = {
     "image/avif": rb"....ftypavif",
 }
 _NOT_FOR_THE_MODEL = ("type", "cache_control", "image_url", "url")
+_LONGEST_SETTING = 256
 
 
 class MediaKind(StrEnum):
@@ -40,7 +41,8 @@ class Medium(NamedTuple):
     url: str | None
     """Of a Chat image: a data URL or an address."""
     settings: JsonObject
-    """All else that it was sent with."""
+    payload: JsonObject
+    """Its other fields, which may be large, such as a native image's `source`."""
 
 
 def media_of(messages: Any, settings: JsonObject | None = None) -> list[Medium]:
@@ -55,7 +57,8 @@ def media_of(messages: Any, settings: JsonObject | None = None) -> list[Medium]:
 
 def kind_of(part: JsonObject) -> MediaKind | None:
     """vLLM knows a part by its type, or else by its keys."""
-    named = str(part.get("type") or list(part))
+    if (named := str(part.get("type") or list(part))) == "text":
+        return None
     return next((kind for word, kind in _WORDS.items() if word in named), None)
 
 
@@ -65,7 +68,7 @@ def _media_parts(holder: JsonObject) -> Iterator[tuple[MediaKind, JsonObject]]:
     for part in [inner] if isinstance(inner, dict) else objects(inner):
         if kind := kind_of(part):
             yield kind, part
-        else:
+        elif "text" not in part:
             yield from _media_parts(part)
 
 
@@ -73,8 +76,17 @@ def _medium(message: int, kind: MediaKind, part: JsonObject, settings: JsonObjec
     given = part.get("image_url")
     url = given.get("url") if isinstance(given, dict) else given
     own = {k: v for k, v in (part | as_object(given)).items() if k not in _NOT_FOR_THE_MODEL}
-    url = url if isinstance(url, str) else None
-    return Medium(message, kind, url, settings | without_nulls(own))
+    payload = {k: v for k, v in own.items() if not _is_setting(v)}
+    own = without_nulls({k: v for k, v in own.items() if k not in payload})
+    return Medium(message, kind, url if isinstance(url, str) else None, settings | own, payload)
+
+
+def _is_setting(value: Any) -> bool:
+    return (
+        len(value) <= _LONGEST_SETTING
+        if isinstance(value, str)
+        else not isinstance(value, dict | list)
+    )
 
 
 def is_data_url(url: str) -> bool:

@@ -118,14 +118,18 @@ class Document:
     Every request repeats the conversation so far, so touching them all would be quadratic.
     """
 
-    __slots__ = ("_shortcut", "_source", "_value")
+    __slots__ = ("_shortcut", "_source", "_value", "_without_images")
 
     def __init__(
-        self, source: bytes | Callable[[], bytes], shortcut: Callable[[], Any] | None = None
+        self,
+        source: bytes | Callable[[], bytes],
+        shortcut: Callable[[], Any] | None = None,
+        without_images: Callable[[], bytes] | None = None,
     ) -> None:
         """`shortcut` may know the value without parsing the whole body. Else it returns None."""
         self._source = source
         self._shortcut = shortcut
+        self._without_images = without_images
         self._value: Any = None
 
     @classmethod
@@ -135,6 +139,11 @@ class Document:
     @property
     def raw(self) -> bytes:
         return self._source if isinstance(self._source, bytes) else self._source()
+
+    @property
+    def light(self) -> bytes:
+        """The body for a reader that needs none of its images, which may then be missing."""
+        return self._without_images() if self._without_images else self.raw
 
     @property
     def value(self) -> Any:

@@ -25,7 +25,7 @@ class ImageDescriber:
                 processor_kwargs=engine.processor_kwargs(settings),
                 background=engine.background(settings),
             )
-            for message, kind, url, settings in sample.media
+            for message, kind, url, settings, _ in sample.media
             if kind is MediaKind.IMAGE
         ]
 

@@ -165,7 +165,7 @@ def _is_json(text: str) -> bool:
 def _request_tags(call: Exchange) -> Iterator[str]:
     # Where nothing else reads the agent's own body, it is not kept parsed.
     request = as_object(
-        jsonio.load_object(call.request_body.raw) if call.chat_body else call.request
+        jsonio.load_object(call.request_body.light) if call.chat_body else call.request
     )
     metadata = as_object(request.get("metadata"))
     yield from (search.metadata_term(*item) for item in metadata.items())

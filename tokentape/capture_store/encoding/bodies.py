@@ -79,7 +79,7 @@ class BodyReader:
             sections: dict[str, codec.Buffer] = {**unpack(decompress(self._rows[key].own))}
             sections |= {name: views[key] for name, views in arrays.items() if key in views}
             documents = {
-                name: Document(partial(self._body, key, name), partial(grown, key, name))
+                name: Document(*(partial(f, key, name) for f in (self._body, grown, self._section)))
                 for name in codec.DOCUMENTS
                 if name in self._patches[key]
             }

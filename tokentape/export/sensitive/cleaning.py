@@ -15,6 +15,7 @@ from enum import StrEnum
 from typing import Any
 
 from tokentape.engines.native import turns_before
+from tokentape.engines.samples import samples_of
 from tokentape.export.notes import Notes, digest
 from tokentape.export.sensitive.detection import PLACEHOLDER, Detector
 from tokentape.export.sensitive.redaction import Redactor
@@ -128,6 +129,8 @@ class Cleaner:
 
     def _conversation(self, call: Exchange) -> Iterator[Any]:
         yield prompt_of(call)
+        if not (first := next(samples_of(call))).has_chat_form:
+            yield [[medium.url, medium.settings] for medium in first.media]  # Records list them.
         for generation in call.generations:
             yield turns_before(call, generation)
             yield [generation.message, generation.stop_reason, generation.weight_versions]

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
+from cachetools import LRUCache, cached
+
 from tokentape.export.sensitive.detection import DIGITS, Detector, Find, Kind, digits_of
 from tokentape.export.sensitive.escapes import Unescaped
 from tokentape.model import jsonio
@@ -158,8 +160,14 @@ def _mapped(value: Any, key: str, change: _Change) -> Any:
 def _is_media(text: str, key: str) -> bool:
     """Its letters say nothing about what it shows, and changing them would break it."""
     if text.startswith("data:"):
-        return bool(_MEDIA_URL.fullmatch(text))
-    return key in ("data", "file_data") and len(text) > 1024 and bool(_BASE64.fullmatch(text))
+        return _is_all(_MEDIA_URL, text)
+    return key in ("data", "file_data") and len(text) > 1024 and _is_all(_BASE64, text)
+
+
+# Each call repeats the images before it. The key keeps none of them in memory.
+@cached(LRUCache(4096), key=lambda pattern, text: (pattern, hash(text), len(text)))
+def _is_all(pattern: re.Pattern[str], text: str) -> bool:
+    return bool(pattern.fullmatch(text))
 
 
 def _parsed(text: str) -> Any:

@@ -16,7 +16,7 @@ from tokentape.engines.samples import Sample, samples_of
 from tokentape.model import jsonio
 from tokentape.model.arrays import starts_with
 from tokentape.model.exchange import NO_IDS, Exchange, Status, TokenIds
-from tokentape.model.images import Medium
+from tokentape.model.images import Medium, media_of
 from tokentape.model.jsonio import as_object
 from tokentape.model.messages import TEMPLATE_FIELDS, Strictness, message_key, text_of
 from tokentape.model.record import RecordGeneration
@@ -82,6 +82,7 @@ class Tree:
         self.samples = [sample for exchange in in_order for sample in samples_of(exchange)]
         """Oldest first, those of failed calls too."""
         self.turns = {sample: turn for sample in self.samples if (turn := _turn_of(sample))}
+        _read_media(self.turns.values())
         self._history_of: dict[Turn, History] = {}
         self._link_by_ids([turn for turn in self.turns.values() if turn.length])
         if len(self._history_of) < len(self.turns):
@@ -233,9 +234,18 @@ def _turn_of(sample: Sample) -> Turn | None:
         return None
     prompt, output = generation.prompt_token_ids, generation.token_ids
     if generation.has_exact_ids and prompt is not None and output is not None:
-        return Turn(sample, prompt, output, media=sample.media)
-    is_usable = generation.evidence_problem in (*NO_IDS, None)
-    return Turn(sample, media=sample.media) if is_usable else None
+        return Turn(sample, prompt, output)
+    return Turn(sample) if generation.evidence_problem in (*NO_IDS, None) else None
+
+
+def _read_media(turns: Iterable[Turn]) -> None:
+    """Where a request only adds to one without media, what it repeats is not looked through."""
+    plain: list[Any] = []
+    for turn in turns:
+        messages = [] if turn.sample.is_raw else turn.sample.messages
+        if not plain or messages[: len(plain)] != plain or media_of(messages[len(plain) :]):
+            turn.media = turn.sample.media
+        plain = [] if turn.media else messages
 
 
 def _repeats(later: Turn, turn: Turn) -> bool:
