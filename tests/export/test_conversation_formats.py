@@ -1,4 +1,4 @@
-"""The formats that hold conversations: `openai`, `dpo` and `atif`."""
+"""The formats that hold conversations: `openai`, `trl-chat`, `dpo` and `atif`."""
 
 import json
 import re
@@ -75,28 +75,33 @@ def test_every_template_that_prints_reasoning_prints_that_of_an_openai_row_once(
     assert keeping[2] >= common and all(reply["reasoning"] == "Look it up." for reply in written)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss", "glm4moe"])
-def test_templates_take_a_pair_with_calls_as_it_is(sqlite_store, name):
-    asked = user([{"type": "text", "text": "When?"}])
+def test_templates_take_pairs_and_chats_with_calls_as_they_are(sqlite_store):
+    opening = [{"role": role, "content": f"From the {role}."} for role in ("system", "developer")]
+    request = {"messages": [*opening, user([{"type": "text", "text": "When?"}])], "tools": TOOLS}
     calling = said(None, reasoning="Look it up.", tool_calls=[CALL])
-    sqlite_store.add("a", answer(calling, asked), group="g", reward=1)
-    sqlite_store.add("b", answer(calling | {"content": "Wait."}, asked), group="g", reward=0)
+    for name, reward, reply in (("a", 1, calling), ("b", 0, calling | {"content": "Wait."})):
+        sqlite_store.add(name, draw(*A, request=request, reply=reply), group="g", reward=reward)
 
-    (row,) = exported(sqlite_store, "dpo")
+    (pair,), chats = exported(sqlite_store, "dpo"), exported(sqlite_store, "trl-chat")
 
-    template, tools = vocabularies.template(name), json.loads(row["tools"])
-    chosen, rejected = (
-        apply(template, row["prompt"] + row[side], tools=tools) for side in ("chosen", "rejected")
-    )
-    assert all(text in chosen for text in ("When?", "Look it up.", "Brest", "The tide in a port"))
-    assert '\\"' not in chosen and "Wait." in rejected
+    sides = [pair["prompt"] + pair[side] for side in ("chosen", "rejected")]
+    assert [[*side[:-1], side[-1] | {"weight": 1}] for side in sides] == [
+        c["messages"] for c in chats
+    ]
+    assert [chat["tools"] for chat in chats] == [pair["tools"]] * 2
+    for name in ("qwen3", "qwen3_5_think", "gptoss", "glm4moe"):
+        template, tools = vocabularies.template(name), json.loads(pair["tools"])
+        chosen, rejected = (apply(template, side, tools=tools) for side in sides)
+        for text in ("the developer.", "When?", "Look it up.", "Brest", "The tide in a port"):
+            assert text in chosen, name
+        assert '\\"' not in chosen and "Wait." in rejected
 
 
 def pairs(rows):
     return [(row["chosen_trajectory_id"], row["trajectory_id"]) for row in rows]
 
 
-def test_each_rollout_is_paired_with_the_best_of_its_prompt_or_says_why_not(store):
+def test_each_rollout_is_paired_with_the_best_of_its_prompt_or_says_why_not(sqlite_store):
     cut = {"generation": {"finish_reason": "length"}}
     members = {
         "low": ([answer("Never.")], 0, {}),
@@ -115,11 +120,11 @@ def test_each_rollout_is_paired_with_the_best_of_its_prompt_or_says_why_not(stor
         "unscored": ([answer("Soon.")], None, {"no_reward": 1}),
     }
     for name, (calls, reward, _) in members.items():
-        store.add(name, *calls, group="g", reward=reward)
-    store.add("loose", answer("Soon."), reward=5)
-    store.add("later", answer("Soon."), run="other", group="g", reward=5)
+        sqlite_store.add(name, *calls, group="g", reward=reward)
+    sqlite_store.add("loose", answer("Soon."), reward=5)
+    sqlite_store.add("later", answer("Soon."), run="other", group="g", reward=5)
 
-    run = store.export("--format=dpo")
+    run = sqlite_store.export("--format=dpo")
 
     rows = rows_of(run)
     assert pairs(rows) == [("best", "low"), ("best", "middle")]
@@ -130,7 +135,7 @@ def test_each_rollout_is_paired_with_the_best_of_its_prompt_or_says_why_not(stor
         **{name: why for name, (_, _, why) in members.items()},
         **{"loose": {"no_group": 1}, "later": {"other_prompt": 1}},
     }
-    assert pairs(exported(store, "dpo", "--max-reward=1")) == [("echo", "low")]
+    assert pairs(exported(sqlite_store, "dpo", "--max-reward=1")) == [("echo", "low")]
 
 
 def test_a_cursor_writes_a_pair_again_when_its_group_changes(store, tape_on_each_db):
@@ -204,7 +209,7 @@ def comparable(rows, *ignored):
     return sorted(without(rows), key=lambda row: row["trajectory_id"])
 
 
-@pytest.mark.parametrize("format", ["openai", "exchanges", "atif"])
+@pytest.mark.parametrize("format", ["openai", "trl-chat", "exchanges", "atif"])
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 def test_what_is_written_comes_back_the_same(sqlite_store, other, tmp_path, format, suffix):
     labels = {"run": "r", "group": "g", "reward": 0.5, "metadata": {"task": {"é": None}}}
@@ -219,7 +224,7 @@ def test_what_is_written_comes_back_the_same(sqlite_store, other, tmp_path, form
     )
     sqlite_store.add("b", answer(said("Noon.", reasoning="Hm.")), metrics={"ok": True})
     rows = exported(sqlite_store, format)
-    # The other two have values of several types in one field, which a table holds as text.
+    # The others have values of several types in one field, which a table holds as text.
     held = rows if suffix == "jsonl" or format == "openai" else map(as_text, rows)
     file = write(tmp_path / f"in.{suffix}", *held)
 
@@ -227,11 +232,22 @@ def test_what_is_written_comes_back_the_same(sqlite_store, other, tmp_path, form
 
     assert printed == "Imported 5 calls of 2 trajectories.\n"
     assert comparable(exported(other, format)) == comparable(rows)
-    if format != "openai":
+    if format in ("exchanges", "atif"):
         ours, theirs = (exported(store, "verl") for store in (sqlite_store, other))
         assert len(ours) == 4 and comparable(ours, "id") == comparable(theirs, "id")
     for store in (other, sqlite_store):
         assert store.command("import", file).endswith(" 5 were there already.\n")
+
+
+@pytest.mark.parametrize("format", ["openai", "exchanges"])
+def test_a_captured_image_comes_back(sqlite_store, other, tmp_path, format):
+    sqlite_store.add("a", answer("A port.", IMAGE))
+    rows = exported(sqlite_store, format)
+
+    other.command("import", write(tmp_path / "in.jsonl", *rows))
+
+    assert comparable(exported(other, format)) == comparable(rows)
+    assert exported(other, "openai")[0]["messages"][0] == IMAGE
 
 
 def foreign(*steps, **more):
@@ -275,6 +291,22 @@ def test_another_agents_atif_trains_only_what_its_model_wrote_in_a_known_context
         said("Mine", weight=1),
     ]
     assert "Not read: agent steps whose context is not known (1 line)." in printed
+
+
+def test_sub_agents_among_an_agents_steps_are_conversations_of_their_own(sqlite_store, tmp_path):
+    one, two, unnamed = ({"is_sidechain": True, "agent_id": name} for name in ("1", "2", None))
+    document = foreign(
+        step("user", "Go", extra={"is_sidechain": False}),
+        *(step("user", f"Do {own['agent_id']}", extra=own) for own in (one, two, unnamed)),
+        *(step("agent", f"Did {own['agent_id']}", extra=own) for own in (one, two, unnamed)),
+        step("agent", "Done"),
+    )
+
+    printed = sqlite_store.command("import", write(tmp_path / "in.json", document))
+
+    texts = [[m["content"] for m in row["messages"]] for row in exported(sqlite_store, "openai")]
+    assert sorted(texts) == [["Do 1", "Did 1"], ["Do 2", "Did 2"], ["Go", "Done"]]
+    assert "agent steps whose context is not known" in printed
 
 
 @pytest.mark.parametrize(

@@ -175,19 +175,30 @@ def edited(place, **fields):
     return CHAT | {"messages": messages}
 
 
-def test_a_chat_that_differs_from_the_stored_one_is_named_and_changes_nothing(store, jsonl):
-    named = {"trajectory_id": "a", "model": "m"}
-    store.command("import", jsonl(CHAT | named | {"reward": 1}))
-    before = exported(store, "exchanges")
+def test_a_chat_that_differs_from_the_stored_one_is_named(store, jsonl):
     others = [edited(6, content="Bye."), edited(0, content="Be long."), edited(4, weight=0)]
     others += [edited(6, weight=0), CHAT | {"tools": []}, CHAT | {"model": "other"}]
 
-    for other in others:
-        printed = store.command("import", jsonl(named | other | {"reward": 0}))
+    names = [{"trajectory_id": f"t{n}", "model": "m"} for n in range(len(others))]
+    store.command("import", jsonl(*(named | CHAT for named in names)))
 
-        assert "line 1 differs from the stored trajectory 'a'" in printed
-        assert "already" not in printed
-    assert exported(store, "exchanges") == before
+    printed = store.command("import", jsonl(*map(dict.__or__, names, others)))
+
+    for n in range(len(others)):
+        assert f"line {n + 1} differs from the stored trajectory 't{n}'" in printed
+    assert "already" not in printed
+
+
+def test_the_conversations_of_a_trajectory_may_come_one_at_a_time(sqlite_store, tape):
+    chats = [CHAT | {"trajectory_id": "a"}, edited(1, content="Bonn?") | {"trajectory_id": "a"}]
+
+    answers = [tape.post("/api/v1/import", json=c | {"reward": 1}).json() for c in chats * 2]
+
+    assert [(a["exchanges"], a["already_stored"], "differing" in a) for a in answers] == [
+        *((2, 0, False), (2, 0, True), (0, 2, False), (0, 2, False))
+    ]
+    rows = exported(sqlite_store, "openai")
+    assert [row["messages"][1] for row in rows] == [chat["messages"][1] for chat in chats]
 
 
 def test_a_chat_may_grow_and_have_further_conversations(sqlite_store, jsonl):

@@ -87,3 +87,20 @@ def test_an_import_needs_no_more_memory_for_more_turns_to_the_same_length(
 
     peak_of(2)  # What is loaded on first use is not to count.
     assert peak_of(31) < 1.5 * peak_of(7)
+
+
+def test_an_import_keeps_nothing_of_the_lines_that_it_has_stored(
+    sqlite_store, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(imports, "_CALLS_AT_ONCE", 9)
+    store, held = imports._store, []
+
+    def storing(database, ingester, *rest):
+        store(database, ingester, *rest)
+        held.append(len(ingester._bodies._recent))
+
+    monkeypatch.setattr(imports, "_store", storing)
+    (path := tmp_path / "in.jsonl").write_text(f"{json.dumps(CHAT)}\n" * 30)
+
+    assert "Imported 60 calls" in sqlite_store.command("import", path)
+    assert len(held) > 5 and max(held) < 9

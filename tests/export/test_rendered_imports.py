@@ -132,6 +132,7 @@ FAULTS = [
     (without("{{ call.function.arguments | tojson }}"), [SUM, TWO_CALLS], "tool arguments of"),
     (TOY, [SUM, said("", tool_calls=[BROKEN]), result("x"), said("x")], "tool arguments of"),
     (TOY, [SUM, said("x"), SUM, said("x<e>y")], "assistant message 2 holds the stop token <e>"),
+    (TOY, [SUM, said("<think>Two and")], "think block of assistant message 1 is never closed"),
     (without("<e>"), [SUM, said("x")], "ends assistant message 1 with no stop token"),
     (TOY.replace("<e>", "<|end|>"), [SUM, said("x")], "is no token of this vocabulary"),
     (TOY + "{{ raise_exception('No sums') }}", [SUM, said("x")], "TemplateError: No sums"),
@@ -172,6 +173,34 @@ def test_a_tokenizer_that_comes_later_leaves_the_line_out_and_names_it(store, tm
     assert [row["trajectory_id"] for row in rows_of(store.export(*export, toy, with_tools))] == [
         "b"
     ]
+
+
+def test_a_refused_line_is_named_though_its_trajectory_has_another(sqlite_store, tmp_path, toy):
+    good = {"messages": [SUM, said("x")], "trajectory_id": "a"}
+    sqlite_store.command("import", write(tmp_path / "in.jsonl", good, good | {"tools": TOOLS}))
+
+    run = sqlite_store.export("--format=trl-sft", toy)
+
+    (entry,) = index_of(run)
+    assert (entry["rows"], entry["left_out"]) == (1, {"build_error": 1})
+    assert entry["build_error"].startswith("line 2 of in.jsonl: The chat template leaves out tool")
+    with_tools = f"--chat-template={{{{ tools | tojson }}}}{TOY}"
+    (entry,) = index_of(sqlite_store.export("--format=trl-sft", "--retokenize", toy, with_tools))
+    assert (entry["rows"], entry["left_out"]) == (2, {})
+
+
+def test_lines_with_media_are_stored_with_a_tokenizer_too(sqlite_store, tmp_path, toy):
+    address = "https://example.com/a.png"
+    parts = [{"type": "image_url", "image_url": {"url": address}}, {"image_url": address}]
+    parts += [{"type": "image", "url": address}, {"type": "input_image", "image_url": address}]
+    rows = [{"messages": [user([part]), said("A port.", weight=1)]} for part in parts]
+
+    sqlite_store.command("import", write(tmp_path / "in.jsonl", *rows), toy)
+
+    assert [r["messages"] for r in exported(sqlite_store, "openai")] == [
+        r["messages"] for r in rows
+    ]
+    assert exported(sqlite_store, "trl-sft", toy) == []
 
 
 def test_reasoning_may_be_dropped_on_request(rendered, tmp_path):

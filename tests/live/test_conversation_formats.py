@@ -48,8 +48,9 @@ def test_dpo_trainer_takes_a_step_on_the_pairs(train):
     assert first == pytest.approx(math.log(2), abs=1e-3) and second < first
 
 
-def test_sft_trainer_takes_a_step_on_the_chats_with_their_reasoning(train):
-    texts, (first, second) = train("openai")
+@pytest.mark.parametrize("format", ["openai", "trl-chat"])
+def test_sft_trainer_takes_a_step_on_the_chats_with_their_reasoning(train, format):
+    texts, (first, second) = train(format)
 
     (looking,), _, (sailing,), (calm,) = texts
     assert "<think>\nLook it up.\n</think>" in looking and "<think>\nToo calm.\n</think>" in calm

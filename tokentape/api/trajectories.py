@@ -43,8 +43,8 @@ from tokentape.capture_store.trajectories import (
     set_labels,
     set_turn_labels,
 )
-from tokentape.formats.imports import read_trajectories
 from tokentape.formats.textfiles import InputError
+from tokentape.importing.files import read_trajectories
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject

@@ -22,9 +22,10 @@ from tokentape.capture_store.ingest.imports import (
 )
 from tokentape.cli.output import CommandError, out
 from tokentape.formats.dump import IncomingTrajectory
-from tokentape.formats.imports import read_trajectories
 from tokentape.formats.rewards import read_rewards
 from tokentape.formats.textfiles import InputError, decoded
+from tokentape.importing.files import read_trajectories
+from tokentape.model.images import media_of
 from tokentape.model.names import counted, printable
 from tokentape.tokenization.failures import AttributionError
 from tokentape.tokenization.records import build_outlines
@@ -86,7 +87,9 @@ def _rendering_check(settings: ImportOptions) -> Callable[[IncomingTrajectory], 
         raise CommandError(error.detail, 2) from error
 
     def check(incoming: IncomingTrajectory) -> None:
-        if refusal := build_outlines(incoming.exchanges, tokenizers, wanted=()).refusal:
+        # Only an engine can render media, but such a line still serves the format `openai`.
+        calls = (call for call in incoming.exchanges if not media_of(call.chat_request["messages"]))
+        if refusal := build_outlines(calls, tokenizers, wanted=()).refusal:
             raise ValueError(refusal.cause)
 
     return check
@@ -101,7 +104,10 @@ def _report(path: Path, result: Imported, invalid: dict[str, str]) -> None:
     for place, name in result.differing.items():
         out.print(printable(f"{path}: {place} differs from the stored trajectory {name!r}."))
     if result.differing:
-        out.print("The stored calls stay as they are. To replace a trajectory, delete it first.")
+        out.print(
+            "The stored calls stay, and an imported chat is now trained in both versions. "
+            "To replace a trajectory, delete it and import it again."
+        )
 
 
 def reward(

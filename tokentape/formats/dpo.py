@@ -11,17 +11,14 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
 
-from tokentape.formats.conversations import parsed
-from tokentape.formats.openai_chat import conversations, why_not_text, with_reasoning_spelled
+from tokentape.formats.openai_chat import conversations, why_not_text
 from tokentape.formats.selection import LeftOut, Material, TrajectoryData, Wanted
-from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects
+from tokentape.formats.trl_chat import for_templates, template_columns
+from tokentape.model.jsonio import JsonObject
 from tokentape.model.messages import (
     Strictness,
     any_reasoning,
-    calls_of,
     message_key,
-    name_and_arguments,
-    texts_in,
 )
 
 _BESIDE = (LeftOut.SIDE_CALL, LeftOut.REPLACED_RETRY)
@@ -110,46 +107,22 @@ def _rollout(source: TrajectoryData, wanted: Wanted) -> _Rollout | LeftOut:
     (conversation,) = found
     if reason := why_not_text(conversation):
         return reason
-    if not (start := min(conversation.trained, default=0)):
+    last, messages, trained = for_templates(conversation)
+    if not (start := min(trained, default=0)):
         return LeftOut.NO_LOSS
-    messages, request = list(map(_for_trl, conversation.messages)), conversation.last.chat_request
-    # As text, so that loading the rows as a table cannot give a tool another's parameters.
-    tools = json.dumps(objects(request.get("tools")), ensure_ascii=False)
-    arguments = fields_set(request, "reasoning_effort") | as_object(
-        request.get("chat_template_kwargs")
-    )
-    context = {"prompt": messages[:start], "tools": tools, "chat_template_kwargs": arguments}
+    context = {"prompt": messages[:start]} | template_columns(last.chat_request)
     replies = [message for message in messages[start:] if message["role"] == "assistant"]
-    is_cut = any(sample.generation.is_cut_short for sample in conversation.trained.values())
+    is_cut = any(sample.generation.is_cut_short for sample in trained.values())
     return _Rollout(
         info.id,
         info.reward,
         is_cut or bool(info.truncated),
-        conversation.last.exchange.model,
+        last.exchange.model,
         context,
         messages[start:],
         _digest(context),
         _digest([(message_key(m, Strictness.CONTENT), any_reasoning(m)) for m in replies]),
     )
-
-
-def _for_trl(message: JsonObject) -> JsonObject:
-    """TRL hands messages to the template as they are, with none of an engine's preparing."""
-    role = "system" if message.get("role") == "developer" else message.get("role")
-    plain = {"role": role, "content": "\n".join(texts_in(message))}
-    plain |= fields_set(message, "name", "tool_call_id")
-    if calls := calls_of(message):
-        plain["tool_calls"] = list(map(_with_object, calls))
-    if role == "assistant" and (reasoning := any_reasoning(message)):
-        plain["reasoning_content"] = reasoning
-    return with_reasoning_spelled(plain)
-
-
-def _with_object(call: JsonObject) -> JsonObject:
-    name, given = name_and_arguments(call)
-    arguments = value if isinstance(value := parsed(given or "{}"), dict) else given
-    function = {"name": name, "arguments": arguments}
-    return fields_set(call, "id") | {"type": "function", "function": function}
 
 
 def _digest(value: Any) -> bytes:

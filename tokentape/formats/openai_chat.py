@@ -1,7 +1,8 @@
 """OpenAI's chat JSONL. It is made from messages alone, so it needs neither ids nor a tokenizer."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from tokentape.engines.samples import Sample
@@ -12,9 +13,18 @@ from tokentape.formats.selection import (
     is_other_model,
     unwanted_purpose,
 )
+from tokentape.model import jsonio
 from tokentape.model.exchange import Generation
 from tokentape.model.jsonio import JsonObject, as_object, objects
-from tokentape.model.messages import Strictness, any_reasoning, calls_of, is_copy, text_of, texts_in
+from tokentape.model.messages import (
+    Strictness,
+    any_reasoning,
+    calls_of,
+    is_copy,
+    name_and_arguments,
+    text_of,
+    texts_in,
+)
 from tokentape.model.record import REPLACED_RETRY
 from tokentape.tokenization.histories.nodes import Node
 from tokentape.tokenization.histories.tree import Tree
@@ -46,12 +56,15 @@ def chat_rows(
     source: TrajectoryData, wanted: Wanted, left_out: Counter[LeftOut]
 ) -> Iterator[JsonObject]:
     for last, messages, trained in conversations(source, wanted, left_out):
-        weighed = [
-            with_reasoning_spelled(m) | {"weight": int(n in trained)} if _is_reply(m) else m
-            for n, m in enumerate(messages)
-        ]
+        spelled = [with_reasoning_spelled(m) if _is_reply(m) else m for m in messages]
         tools = {"tools": given} if (given := last.chat_request.get("tools")) else {}
-        yield {"model": last.exchange.model, "messages": weighed} | tools
+        yield {"model": last.exchange.model, "messages": weighed(spelled, trained)} | tools
+
+
+def weighed(messages: list[JsonObject], trained: Container[int]) -> list[JsonObject]:
+    return [
+        m | {"weight": int(n in trained)} if _is_reply(m) else m for n, m in enumerate(messages)
+    ]
 
 
 def with_reasoning_spelled(reply: JsonObject) -> JsonObject:
@@ -63,6 +76,24 @@ def with_reasoning_spelled(reply: JsonObject) -> JsonObject:
     thinking = "" if calls_of(reply) and text_of(reply) else reasoning
     spelled = {"reasoning_content": reasoning, "thinking": thinking}
     return reply | {name: text for name, text in spelled.items() if not reply.get(name)}
+
+
+def arguments_of(call: JsonObject) -> JsonObject | None:
+    """Return a call's arguments as an object, unless the model wrote something else."""
+    given = name_and_arguments(call)[1] or {}
+    with suppress(ValueError):
+        given = jsonio.loads_exact(given) if isinstance(given, str) else given
+    return given if isinstance(given, dict) else None
+
+
+def text_conversations(
+    source: TrajectoryData, wanted: Wanted, left_out: Counter[LeftOut]
+) -> Iterator[Conversation]:
+    for conversation in conversations(source, wanted, left_out):
+        if reason := why_not_text(conversation):
+            left_out[reason] += 1
+        else:
+            yield conversation
 
 
 def why_not_text(conversation: Conversation) -> LeftOut | None:

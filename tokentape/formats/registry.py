@@ -31,7 +31,9 @@ from tokentape.formats.selection import (
     caveats_of,
     select,
 )
+from tokentape.formats.trl_chat import trl_chat_rows
 from tokentape.model import jsonio
+from tokentape.model.exchange import IMPORT_NOTE
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import column_text
 from tokentape.model.record import Record
@@ -173,6 +175,7 @@ class Format(StrEnum):
     ])
     DPO = "dpo", Shape(Takes.CALLS, dpo_rows)
     ATIF = "atif", Shape(Takes.CALLS, atif_rows)
+    TRL_CHAT = "trl-chat", Shape(Takes.CALLS, trl_chat_rows)
     # fmt: on
 
 
@@ -251,6 +254,8 @@ class Shaper:
             rows: Iterable[JsonObject] = (rest.popleft() for _ in range(len(rest)))
             shaped.has_more = lambda: bool(rest)
         else:
+            if not delivered and _lacks_a_conversation(source):
+                shaped.left_out[LeftOut.BUILD_ERROR] += 1
             shaped.verdicts += islice(verdicts, len(source.records))
             given = Material(source, wanted, self._select(source, shaped), shaped.left_out)
             rows = islice(format.shape.rows(given), max(delivered - sum(shaped.verdicts), 0), None)
@@ -302,6 +307,14 @@ def json_parts(row: JsonObject) -> Iterator[bytes]:
 
 def held_whole(row: JsonObject) -> JsonObject:
     return {name: list(v) if isinstance(v, Iterator) else v for name, v in row.items()}
+
+
+def _lacks_a_conversation(source: TrajectoryData) -> bool:
+    """One imported conversation can fail its check while the trajectory's others have records."""
+    if not source.trajectory.build_error:
+        return False
+    held = {g.exchange_id for head in source.heads() for g in head.generations}
+    return any(IMPORT_NOTE in source.exchanges[key].notes for key in source.exchanges.keys() - held)
 
 
 def _why_not(source: TrajectoryData, format: Format) -> LeftOut | None:

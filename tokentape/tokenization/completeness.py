@@ -33,6 +33,7 @@ from tokentape.tokenization.templates.vocabulary import Vocabulary
 Render = Callable[[list[JsonObject]], Rendering]
 
 _SPACE = re.compile(r"\s+")
+_OPEN_THOUGHT = re.compile(r"\s*<think>(?!.*</think>)", re.DOTALL)
 _MAY_DROP = "To train without it, set preserve_thinking to false in --chat-template-kwargs."
 
 
@@ -142,6 +143,8 @@ def _faults(
         arguments, turn = shown[at, SpanKind.TOOL_CALL, False], turns.get(at, "")
         if not all(_has_arguments(call, arguments, turn) for call in calls):
             yield f"The chat template leaves out tool arguments of {_name(messages, at)}."
+        if at in trained and _OPEN_THOUGHT.match(text_of(message)):
+            yield f"The think block of {_name(messages, at)} is never closed, as if cut short."
         if at in trained and not rendering.escapes_bodies:
             said = "".join(map(str, [*texts, *thoughts, *calls]))
             for stop in sorted(stop for stop in rendering.terminators if stop in said):

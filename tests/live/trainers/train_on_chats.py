@@ -1,4 +1,4 @@
-"""Has TRL train on a `dpo` or an `openai` export, loaded as it is.
+"""Has TRL train on a `dpo`, `openai` or `trl-chat` export, loaded as it is.
 
 Runs in the lab's `trainers` environment. Takes the format, whose export has its name, and a model.
 Prints the text that the trainer made of each row, and its losses.

@@ -33,9 +33,9 @@ from tokentape.capture_store.trajectories import (
     set_turn_labels,
 )
 from tokentape.formats.dump import IncomingTrajectory
-from tokentape.formats.imports import Line
 from tokentape.formats.rewards import IdKind, Reward
 from tokentape.formats.textfiles import InputError
+from tokentape.importing.files import Line
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import ARRAY_TYPES, Exchange
 from tokentape.model.jsonio import without_nulls
@@ -77,7 +77,6 @@ class _Part:
     is_compared: bool = False
     differs: bool = False
     adds_calls: bool = True
-    sets_labels: bool = True
 
 
 class Survey:
@@ -133,21 +132,29 @@ def import_trajectories(
     result, ingester = Imported(), Ingester(database)
     batch: list[_Part] = []
     load = 0.0
+
+    def store() -> None:
+        nonlocal ingester
+        _store(database, ingester, survey, batch, result)
+        # It remembers each conversation as a base for the next call, which only a long line has.
+        if len(batch) > 1 or batch[0].is_last:
+            ingester = Ingester(database)
+
     for place, incoming in lines:
         batch.append(part := _Part(place, incoming))
         load += 1 / _CALLS_AT_ONCE
         for exchange in incoming.exchanges:
             if load >= 1 and part.calls:
                 part.is_last = False
-                _store(database, ingester, survey, batch, result)
+                store()
                 batch, load = [part := replace(part, calls=[], is_last=True)], 0
             part.calls.append(exchange)
             load += max(1 / _CALLS_AT_ONCE, _size(exchange) / _BYTES_AT_ONCE)
         if load >= 1:
-            _store(database, ingester, survey, batch, result)
+            store()
             batch, load = [], 0
     if batch:
-        _store(database, ingester, survey, batch, result)
+        store()
     return result
 
 
@@ -212,18 +219,15 @@ def _store(
         write.connection.execute(tombstones.delete().where(buried.in_(names)))
     with database.reading() as connection:
         _compare_texts(connection, survey, [p for p in batch if p.incoming.is_text])
-    captures = [
-        Capture(exchange, origin=_FROM_TEXT if part.incoming.is_text else "")
-        for part in batch
-        if part.adds_calls
-        for exchange in part.calls
-    ]
-    new = ingester.ingest(captures, by_id=True)
+    alike = [part for part in batch if not (part.incoming.is_text and part.differs)]
+    edited = [part for part in batch if part.incoming.is_text and part.differs]
+    new = ingester.ingest(captures := _captures(alike), by_id=True)
+    result.exchanges += ingester.ingest(_captures(edited), by_id=True)
     dumps = [part for part in batch if not part.incoming.is_text and new < len(captures)]
     with database.reading() as connection:
         changed = _compare_calls(connection, dumps)
     # After the calls, so that no export takes a finished trajectory that still lacks some.
-    whole = [part for part in batch if part.is_last and part.sets_labels]
+    whole = [part for part in batch if part.is_last]
     with database.writing() as write:
         for part in batch:
             for call in part.calls if part.adds_calls else ():
@@ -235,18 +239,26 @@ def _store(
         for part in whole:
             with _refusing_labels(part.place):
                 set_labels(write, part.key, part.incoming.labels)
-    alike = [part for part in batch if part.adds_calls or not part.differs]
     result.trajectories += len({part.key for part in whole})
     result.exchanges += new
     result.already_stored += sum(len(part.calls) for part in alike) - new - changed
     result.differing |= {part.place: part.key for part in batch if part.differs and part.is_last}
 
 
-def _compare_texts(connection: Connection, survey: Survey, parts: list[_Part]) -> None:
-    """A conversation adds calls only to a trajectory whose own are all from these files.
+def _captures(parts: list[_Part]) -> list[Capture]:
+    return [
+        Capture(exchange, origin=_FROM_TEXT if part.incoming.is_text else "")
+        for part in parts
+        if part.adds_calls
+        for exchange in part.calls
+    ]
 
-    Beside captured calls its text would repeat them, and beside another version both would be
-    trained.
+
+def _compare_texts(connection: Connection, survey: Survey, parts: list[_Part]) -> None:
+    """Find the conversations that differ from a trajectory which is not all from these files.
+
+    Such a one may be an edit or a further conversation, so it is stored too. Beside captured calls
+    its text would only repeat them.
     """
     parts = [part for part in parts if not part.is_compared]
     column, stored = exchanges.c, defaultdict(list)
@@ -259,7 +271,7 @@ def _compare_texts(connection: Connection, survey: Survey, parts: list[_Part]) -
         if not (is_text and survey.has_all(row.id for row in stored[part.key])):
             calls = fetch_exchanges(connection, [part.key])[part.key]
             part.differs = not all(holds(calls, c, is_text=is_text) for c in part.incoming.chats)
-            part.adds_calls, part.sets_labels = False, not (is_text and part.differs)
+            part.adds_calls = is_text and part.differs
 
 
 def _compare_calls(connection: Connection, parts: list[_Part]) -> int:

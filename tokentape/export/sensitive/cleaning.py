@@ -36,7 +36,7 @@ class Sensitive(StrEnum):
 
 
 _WHOLE_CALLS = (Format.EXCHANGES, Format.ART)
-_WITHOUT_IDS = (Format.OPENAI, Format.DPO)
+_WITHOUT_IDS = (Format.OPENAI, Format.TRL_CHAT, Format.DPO)
 _OUR_NAME = re.compile(r"(?:ex|traj|import)_[0-9a-f]{20,}")
 _PUBLIC_FILTERS = ("model", "run", "since", "until")
 _HIDDEN = "[HIDDEN]"

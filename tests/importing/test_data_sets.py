@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.data_sets import ASKED, CALL, TIDE, TOOLS, as_text, result, said, write
 from tests.support.toy import tool_call, user
-from tokentape.formats.imports import read_trajectories
+from tokentape.importing.files import read_trajectories
 from tokentape.model.messages import Strictness, message_key
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -218,6 +218,30 @@ def test_text_that_only_looks_like_parts_stays_text():
     assert trained({"messages": [user("Write JSON."), said(text)]}) == [text]
 
 
+def test_what_hermes_has_already_rendered_is_not_rendered_again():
+    listing = f"Use these: <tools>\n{json.dumps(TOOLS)}\n</tools>"
+    calling = f"<tool_call>\n{json.dumps(BARE)}\n</tool_call>"
+    answer = "<tool_response>\n12:10\n</tool_response>"
+    texts = [listing, "When?", calling, answer, "Noon."]
+    spoken = turns(*zip(("system", "human", "gpt", "tool", "gpt"), texts, strict=True))
+
+    _, (tools, messages) = calls({"conversations": spoken, "tools": json.dumps(TOOLS)})
+
+    assert (tools, messages[3]) == (None, user(answer))
+    assert [message["content"] for message in messages] == texts
+
+
+def test_fields_that_mask_nothing_are_no_reason_to_refuse():
+    asked = ASKED | {"pii_mask": [[0, 4]]}
+    reply = said("x", weight_version=3, masked_text="*", train_detail=[])
+
+    (incoming,) = read({"messages": [asked, reply]})
+
+    assert incoming.unread == {
+        f"a message's {n}" for n in ("pii_mask", "weight_version", "masked_text")
+    }
+
+
 def test_what_no_record_will_hold_is_named():
     messages = [ASKED | {"country": "FR"}, said("Noon."), user("Thanks.")]
 
@@ -232,6 +256,8 @@ def test_what_no_record_will_hold_is_named():
     [
         (said("x", train_detail=[{"train": False}]), {}, "has train_detail, a mask that cannot"),
         (said([{"type": "text", "text": "x", "train": False}]), {}, "has train, a mask"),
+        (said("x", loss_scale=2), {}, "has loss_scale, a mask"),
+        (said([{"type": "image"}]), {}, "type 'image' with the fields type,"),
         (said("x", loss_weight=0.5), {}, "the loss_weight of message 2 must be 0 or 1"),
         (said("x"), {"loss_mask": [0, 0, 1]}, "a 0 or a 1 for each message"),
         (said([{"type": "text", "body": "x"}]), {}, "type 'text' with the fields type, body"),

@@ -10,8 +10,6 @@ from typing import Any, BinaryIO
 
 from tokentape.engines.base import Engine
 from tokentape.engines.exchanges import Outcome, read_exchange
-from tokentape.formats.atif import read_atif
-from tokentape.formats.conversations import fields_of, has_chat, parsed, read_chat
 from tokentape.formats.dump import (
     Chat,
     IncomingTrajectory,
@@ -21,6 +19,8 @@ from tokentape.formats.dump import (
     load_trajectory,
 )
 from tokentape.formats.textfiles import decoded, json_objects
+from tokentape.importing.atif import read_atif
+from tokentape.importing.chats import fields_of, has_chat, parsed, read_chat
 from tokentape.model import clock, jsonio
 from tokentape.model.exchange import IMPORT_NOTE, NO_IDS, SOURCE_NOTE, Exchange, GroupedBy, Protocol
 from tokentape.model.jsonio import JsonObject, without_nulls
@@ -71,7 +71,7 @@ def _rows(file: BinaryIO) -> Iterator[tuple[str, JsonObject]]:
     is_parquet = file.read(4) == b"PAR1"
     file.seek(0)
     if is_parquet:
-        from tokentape.formats.tables import parquet_rows  # pyarrow is slow to import.
+        from tokentape.importing.tables import parquet_rows  # pyarrow is slow to import.
 
         yield from ((f"row {n}", row) for n, row in enumerate(parquet_rows(file), 1))
         return

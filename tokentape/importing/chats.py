@@ -12,6 +12,7 @@ from typing import Any
 
 from tokentape.formats.dump import Chat, Reply
 from tokentape.model import jsonio
+from tokentape.model.images import kind_of
 from tokentape.model.jsonio import JsonObject, as_object, objects, without_nulls
 from tokentape.model.messages import (
     REASONING_FIELDS,
@@ -52,7 +53,10 @@ _TRAINS = (
     "trainable",
 )
 _MASKS = (*_TRAINS, "masked")
-_LIKE_A_MASK = re.compile(r"(?:^|_)(?:loss|mask(?:s|ed)?|weights?|train(?:ing)?_details?)(?:_|$)")
+_LIKE_A_MASK = re.compile(
+    r"^(?:loss|mask)_|(?:^|_)(?:loss|masks?|weights?|train(?:ing)?_details?)$"
+)
+_TOOL_RESPONSE = "<tool_response>"
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _MEDIA_PARTS = ("image_url", "video_url", "audio_url", "input_audio", "file")
@@ -73,7 +77,9 @@ def read_chat(row: JsonObject, unread: set[str]) -> Chat:
         if parsed(row.get(name)):
             raise ValueError(f"{name} beside the messages cannot be read. Give image_url parts")
     if row.get("kto_tag") is False or row.get("label") is False:
-        raise ValueError("its label is false, which in KTO marks a reply to avoid")
+        cause = "its label is false, which in KTO marks a reply to avoid"
+        raise ValueError(f"{cause}. If it means something else, move it into metadata")
+    is_sharegpt = "conversations" in row
     turns = _turns(row)
     weights = [_weight(number, turn) for number, turn in enumerate(turns, 1)]
     if mask := parsed(row.pop("loss_mask", None)):
@@ -87,7 +93,7 @@ def read_chat(row: JsonObject, unread: set[str]) -> Chat:
         unread.update(f"a message's {key}" for key in others)
     system = parsed(row.pop("system", None), only_blocks=True)
     try:
-        tools = _tools(row, turns)
+        tools = _tools(row, turns, is_sharegpt=is_sharegpt)
         is_anthropic = any(_is_block(p) for turn in turns for p in objects(turn["content"]))
         pairs = (_from_blocks if is_anthropic else _from_turns)(turns, weights)
         opening = chat_messages(Field({"system": system, "messages": []}))
@@ -169,6 +175,8 @@ def _turn(number: int, given: JsonObject) -> JsonObject:
     if not turn.keys() & _SAID and "content" not in given:
         raise ValueError(f"message {number} has no content")
     turn = {"content": None} | turn | {"role": _OTHER_ROLES.get(role, role)}
+    if "from" in given and role == "tool" and str(turn["content"]).startswith(_TOOL_RESPONSE):
+        turn["role"] = "user"  # Hermes has wrapped it as a template would, a second time.
     if turn["role"] in ("tool", _CALLING) and not _is_content(turn["content"]):
         turn["content"] = json.dumps(turn["content"], ensure_ascii=False)
     if not isinstance(turn["content"], str | list | None):
@@ -219,8 +227,8 @@ def _weight(number: int, turn: JsonObject) -> bool:
     for name, value in given.items():
         if not _is_bit(value):
             raise ValueError(f"the {name} of message {number} must be 0 or 1, without quotes")
-    parts = (key for part in objects(turn["content"]) for key in without_nulls(part))
-    for name in (*turn, *parts):
+    holders = [turn, *objects(turn["content"])] if turn["role"] in ("assistant", _CALLING) else []
+    for name in (key for one in holders for key in one if one[key] not in (None, [], {})):
         if _LIKE_A_MASK.search(name) or name in _MASKS:
             cause = f"message {number} has {name}, a mask that cannot be read"
             raise ValueError(f"{cause}. Give each assistant message a weight of 0 or 1")
@@ -307,7 +315,7 @@ def _from_parts(number: int, message: JsonObject, calls: list[Any]) -> JsonObjec
             thoughts.append(value)
         elif kind == "tool_call" and value is not None:
             calls.append(parsed(value))
-        elif kind in _MEDIA_PARTS and part.get(kind):
+        elif kind_of(part) and without_nulls(part).keys() - {"type"}:
             kept.append(part)
         else:
             fields = ", ".join(without_nulls(part)) or "none"
@@ -343,10 +351,20 @@ def _call(number: int, given: Any) -> JsonObject:
     return call | {"function": function}
 
 
-def _tools(row: JsonObject, turns: list[JsonObject]) -> list[JsonObject] | None:
+def _tools(
+    row: JsonObject, turns: list[JsonObject], *, is_sharegpt: bool
+) -> list[JsonObject] | None:
     if "tools" not in row and "functions" not in row:
         return None
-    return read_tools(list_in(row, "tools") or list_in(row, "functions"), turns)
+    tools = read_tools(list_in(row, "tools") or list_in(row, "functions"), turns)
+    return None if is_sharegpt and turns and _lists_tools(turns[0], tools) else tools
+
+
+def _lists_tools(turn: JsonObject, tools: list[JsonObject]) -> bool:
+    """Hermes has its tools both in their column and in the system text."""
+    listed = text_of(turn).partition("<tools>")[2] if turn["role"] == "system" else ""
+    names = (as_object(tool.get("function")).get("name") for tool in tools)
+    return bool(listed) and all(str(name) in listed for name in names)
 
 
 def read_tools(given: list[Any], turns: list[JsonObject]) -> list[JsonObject]:

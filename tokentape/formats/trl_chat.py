@@ -1,0 +1,56 @@
+"""Conversations for TRL, which hands messages to a template with none of an engine's preparing."""
+
+import json
+from collections.abc import Iterator
+
+from tokentape.engines.base import Engine
+from tokentape.formats.openai_chat import (
+    Conversation,
+    arguments_of,
+    text_conversations,
+    weighed,
+    with_reasoning_spelled,
+)
+from tokentape.formats.selection import Material
+from tokentape.model.jsonio import JsonObject, fields_set, objects
+from tokentape.model.messages import any_reasoning, calls_of, name_and_arguments, texts_in
+from tokentape.tokenization.completeness import with_known_roles
+
+_PLAIN_TEMPLATE = "{{ messages }}"
+"""The trainer's is not known, so it is taken to lack the role `developer`."""
+
+
+def trl_chat_rows(given: Material) -> Iterator[JsonObject]:
+    for conversation in text_conversations(given.source, given.wanted, given.left_out):
+        last, messages, trained = for_templates(conversation)
+        row = {"model": last.exchange.model, "messages": weighed(messages, trained)}
+        yield row | template_columns(last.chat_request)
+
+
+def for_templates(conversation: Conversation) -> Conversation:
+    last, messages, trained = conversation
+    messages, trained = with_known_roles(list(map(_plain, messages)), trained, _PLAIN_TEMPLATE)
+    return Conversation(last, messages, trained)
+
+
+def template_columns(request: JsonObject) -> JsonObject:
+    # As text, so that loading the rows as a table cannot give a tool another's parameters.
+    tools = json.dumps(objects(request.get("tools")), ensure_ascii=False)
+    return {"tools": tools, "chat_template_kwargs": Engine.preprocessing.arguments(request)}
+
+
+def _plain(message: JsonObject) -> JsonObject:
+    plain = {"role": message.get("role"), "content": "\n".join(texts_in(message))}
+    plain |= fields_set(message, "name", "tool_call_id")
+    if calls := calls_of(message):
+        plain["tool_calls"] = list(map(_with_object, calls))
+    if plain["role"] == "assistant" and (reasoning := any_reasoning(message)):
+        plain["reasoning_content"] = reasoning
+    return with_reasoning_spelled(plain)
+
+
+def _with_object(call: JsonObject) -> JsonObject:
+    name, given = name_and_arguments(call)
+    arguments = arguments_of(call)
+    function = {"name": name, "arguments": given if arguments is None else arguments}
+    return fields_set(call, "id") | {"type": "function", "function": function}
