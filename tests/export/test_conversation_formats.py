@@ -293,6 +293,18 @@ def test_another_agents_atif_trains_only_what_its_model_wrote_in_a_known_context
     assert "Not read: agent steps whose context is not known (1 line)." in printed
 
 
+def test_labels_beside_a_documents_fields_are_read_and_others_named(sqlite_store, tmp_path):
+    document = foreign(step("user", "Go"), step("agent", "x"), reward=1, group="g", task="t")
+
+    printed = sqlite_store.command("import", write(tmp_path / "in.json", document))
+
+    (row,) = exported(sqlite_store, "openai")
+    assert (row["reward"], row["group"]) == (1, "g") and "Not read: task (1 line)." in printed
+    document["steps"][1]["timestamp"] = "noon"
+    with pytest.raises(CommandError, match="line 1: in the timestamp of step 2, 'noon' is not"):
+        sqlite_store.command("import", write(tmp_path / "in.json", document))
+
+
 def test_sub_agents_among_an_agents_steps_are_conversations_of_their_own(sqlite_store, tmp_path):
     one, two, unnamed = ({"is_sidechain": True, "agent_id": name} for name in ("1", "2", None))
     document = foreign(

@@ -189,6 +189,26 @@ def test_a_chat_that_differs_from_the_stored_one_is_named(store, jsonl):
     assert "already" not in printed
 
 
+@pytest.mark.parametrize(
+    ("stored", "given"),
+    [
+        (CHAT, edited(6, reasoning_content="Hm.")),
+        (CHAT, edited(4, content="<think>Hm.</think>It rains.")),
+        (edited(4, reasoning="Hm."), CHAT),
+        (edited(6, thinking="Hm."), edited(6, thinking="So.")),
+        (CHAT, edited(1, name="Ann")),
+        (CHAT, CHAT | {"chat_template_kwargs": {"enable_thinking": False}}),
+    ],
+)
+def test_other_reasoning_names_or_template_arguments_differ_too(sqlite_store, jsonl, stored, given):
+    sqlite_store.command("import", jsonl(stored | {"trajectory_id": "a"}))
+
+    printed = sqlite_store.command("import", jsonl(given | {"trajectory_id": "a"}))
+
+    assert "line 1 differs from the stored trajectory 'a'" in printed
+    assert len(exported(sqlite_store, "exchanges")[0]["exchanges"]) > 2
+
+
 def test_the_conversations_of_a_trajectory_may_come_one_at_a_time(sqlite_store, tape):
     chats = [CHAT | {"trajectory_id": "a"}, edited(1, content="Bonn?") | {"trajectory_id": "a"}]
 
@@ -218,9 +238,10 @@ def test_a_dump_or_a_text_that_differs_from_captured_calls_is_named(sqlite_store
     same = {"trajectories": 1, "exchanges": 0, "already_stored": 1}
     assert [tape.post("/api/v1/import", json=row).json() for row in (dump, chat)] == [same] * 2
     dump["exchanges"][0]["generations"][0]["token_ids"][0] += 1
-    chat["messages"][0]["content"] = "Stop"
+    asked, reply = chat["messages"]
+    texts = [user("Stop"), reply], [asked, reply | {"reasoning_content": "Hm."}]
 
-    for row in (dump, chat):
+    for row in (dump, *(chat | {"messages": messages} for messages in texts)):
         answer = tape.post("/api/v1/import", json=row).json()
 
         assert answer == same | {"already_stored": 0, "differing": {"line 1": "a"}}

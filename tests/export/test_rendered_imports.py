@@ -81,6 +81,25 @@ def test_reasoning_in_the_text_is_one_think_block(rendered, opener):
     assert trained == "Add them.\n</think>\n\nFour.<|im_end|>"
 
 
+@pytest.mark.parametrize("inline", ["Add them.", ""])
+def test_reasoning_in_the_text_and_in_its_field_is_trained_once(rendered, inline):
+    reply = said(f"<think>\n{inline}\n</think>\n\nFour.", reasoning_content="Add them.")
+
+    _, trained = rendered({"messages": [SUM, reply]}, vocabularies.folder("qwen3"))
+
+    assert trained == "<think>\nAdd them.\n</think>\n\nFour.<|im_end|>"
+
+
+def test_empty_arguments_are_trained_as_an_empty_object(rendered):
+    call = CALL | {"function": {"name": "tide", "arguments": ""}}
+
+    _, trained = rendered(
+        {"messages": [ASKED, said(None, tool_calls=[call])]}, vocabularies.folder("qwen3")
+    )
+
+    assert trained == CALLING.replace('{"port": "Brest"}', "{}")
+
+
 def test_it_stays_in_the_text_where_a_template_has_no_place_for_it(rendered):
     reply, template = "<think>Add them.</think> Four.", vocabularies.template("qwen2_5")
 
@@ -133,6 +152,7 @@ FAULTS = [
     (TOY, [SUM, said("", tool_calls=[BROKEN]), result("x"), said("x")], "tool arguments of"),
     (TOY, [SUM, said("x"), SUM, said("x<e>y")], "assistant message 2 holds the stop token <e>"),
     (TOY, [SUM, said("<think>Two and")], "think block of assistant message 1 is never closed"),
+    (TOY, [SUM, said("<think>a</think>x", reasoning="b")], "reasoning both in the text of"),
     (without("<e>"), [SUM, said("x")], "ends assistant message 1 with no stop token"),
     (TOY.replace("<e>", "<|end|>"), [SUM, said("x")], "is no token of this vocabulary"),
     (TOY + "{{ raise_exception('No sums') }}", [SUM, said("x")], "TemplateError: No sums"),

@@ -16,6 +16,7 @@ SYSTEM = {"role": "system", "content": "Be brief."}
 MESSAGES = [SYSTEM, ASKED, said(None, tool_calls=[CALL]), result("12:10"), said("At noon.")]
 PLAIN = {"messages": MESSAGES, "tools": TOOLS}
 BARE = {"name": "tide", "arguments": {"port": "Brest"}}
+FILLED = BARE["arguments"] | {"knots": None}
 TWICE = tool_call("c1", json.dumps(CALL["function"]["arguments"]), "tide")
 BLOCKS = [
     ASKED,
@@ -58,6 +59,23 @@ SPELLINGS = {
     },
     "arguments encoded twice": PLAIN
     | {"messages": [*MESSAGES[:2], said(None, tool_calls=[TWICE]), *MESSAGES[3:]]},
+    "a call in both fields": PLAIN
+    | {
+        "messages": [
+            *MESSAGES[:2],
+            MESSAGES[2] | {"function_call": CALL["function"]},
+            *MESSAGES[3:],
+        ]
+    },
+    "an empty column beside": {"messages": [], "conversation": MESSAGES, "tools": TOOLS},
+    "a bare call that a table has filled": PLAIN
+    | {
+        "messages": [
+            *MESSAGES[:2],
+            said(None, tool_calls=[BARE | {"id": "c1", "arguments": FILLED}]),
+            *MESSAGES[3:],
+        ]
+    },
     "calls without ids": PLAIN
     | {
         "messages": [
@@ -89,6 +107,8 @@ SPELLINGS = {
     },
     "Anthropic": ANTHROPIC | {"messages": BLOCKS},
     "Anthropic as text": as_text(ANTHROPIC) | {"messages": list(map(as_text, BLOCKS))},
+    "Anthropic that a table has filled": ANTHROPIC
+    | {"messages": [ASKED, said([BLOCKS[1]["content"][0] | {"input": FILLED}]), *BLOCKS[2:]]},
     "prompt and completion": {"prompt": MESSAGES[:2], "completion": MESSAGES[2:], "tools": TOOLS},
 }
 
@@ -185,6 +205,7 @@ def test_masks_of_a_whole_line_and_of_blocks():
 
     assert trained({"messages": messages, "loss_mask": [0, 0, 0, 1]}) == ["Four."]
     assert trained({"prompt": messages[:3], "completion": messages[3:]}) == ["Four."]
+    assert trained({"prompt": turns(("human", "Go")), "completion": turns(("gpt", "x"))}) == ["x"]
     assert trained({"messages": blocks}) == ["At noon."]
 
 
@@ -215,7 +236,8 @@ def test_calls_in_turns_of_their_own_are_one_reply_and_get_their_own_results():
 def test_text_that_only_looks_like_parts_stays_text():
     text = json.dumps([{"type": "text", "text": "a"}])
 
-    assert trained({"messages": [user("Write JSON."), said(text)]}) == [text]
+    for asked in ("Write JSON.", [{"type": "text", "text": "Give the page's layout."}]):
+        assert trained({"messages": [user(asked), said(text)]}) == [text]
 
 
 def test_what_hermes_has_already_rendered_is_not_rendered_again():
@@ -243,12 +265,18 @@ def test_fields_that_mask_nothing_are_no_reason_to_refuse():
 
 
 def test_what_no_record_will_hold_is_named():
-    messages = [ASKED | {"country": "FR"}, said("Noon."), user("Thanks.")]
+    reply = said([{"type": "text", "text": "Noon.", "score": 1}])
+    messages = [ASKED | {"country": "FR"}, reply, user("Thanks.")]
 
     (incoming,) = read({"messages": messages, "source": "chat", "blank": "", "reward": 1})
 
     unread = {"source", "a message's country", "what follows the last trained reply"}
-    assert incoming.unread == unread
+    assert incoming.unread == unread | {"a text part's score"}
+
+
+def test_a_pair_is_refused_as_one():
+    with pytest.raises(ValueError, match="a pair of chosen and rejected is not read"):
+        read({"prompt": [ASKED], "chosen": [said("Noon.")], "rejected": [said("Never.")]})
 
 
 @pytest.mark.parametrize(
@@ -264,7 +292,15 @@ def test_what_no_record_will_hold_is_named():
         (said([{"type": "redacted_thinking"}]), {}, "'redacted_thinking' block has no form"),
         (said(None, action="look"), {}, "message 2 has no content, and action cannot be read"),
         (said(None, tool_calls=[{"name": "f", "args": {}}]), {}, "has args, which cannot"),
-        ({"from": "function_call", "value": "tide()"}, {}, "message 2 names no function"),
+        (
+            {"from": "function_call", "value": "tide()"},
+            {},
+            "names no function: its text is not JSON",
+        ),
+        (said("x"), {"tools": str(TOOLS)}, "tools must be a list, and its text is not JSON"),
+        (said("Wait.", toolCalls=[CALL]), {}, "has toolcalls, which cannot be read"),
+        (said("Wait.", function_calls="tide()"), {}, "has function_calls, which cannot be read"),
+        (said("", tool_calls=[BARE | {"function": {"name": "tide"}}]), {}, "outside its function"),
         (BLOCKS[1] | {"tool_calls": [CALL]}, {}, "tool_calls beside Anthropic's blocks"),
         (said("x"), {"images": ["a.png"]}, "images beside the messages cannot be read"),
         (said("x"), {"kto_tag": False}, "a reply to avoid"),

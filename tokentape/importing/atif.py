@@ -13,14 +13,21 @@ from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects, w
 from tokentape.protocols.translating import chat_call, text_part
 
 _UNNAMED = "sidechain"
+_IN_A_DOCUMENT = {
+    *("schema_version", "session_id", "trajectory_id", "agent", "steps", "notes", "extra"),
+    *("final_metrics", "continued_trajectory_ref", "subagent_trajectories"),
+}
 
 
 def read_atif(
     document: JsonObject, defaults: JsonObject, unread: set[str]
 ) -> tuple[JsonObject, list[Chat]]:
     """Return a document's labels and conversations. Raise ValueError, naming the cause."""
-    ours = fields_of(_ours(document))
-    labels = fields_set(defaults, "run", "group") | ours
+    # A file of documents may have labels beside ATIF's fields, as a file of chats has.
+    beside = {name: value for name, value in document.items() if name not in _IN_A_DOCUMENT}
+    defaults = defaults | without_nulls({"model": _typed(beside, "model", str, "the document")})
+    beside.pop("model", None)
+    labels = fields_set(defaults, "run", "group") | beside | fields_of(_ours(document))
     if name := document.get("trajectory_id") or document.get("session_id"):
         labels["trajectory_id"] = name
     chats = [chat for chat in _chats(document, defaults.get("model"), unread) if chat.replies]
@@ -122,16 +129,15 @@ def _reply(step: JsonObject, name: str) -> Reply | None:
     calls = _typed(step, "llm_call_count", int, name)
     if _typed(step, "is_copied_context", bool, name) or calls == 0:
         return None
-    ours, timestamp = _ours(step), _typed(step, "timestamp", str, name)
+    ours = _ours(step)
     reply = Reply(
         name,
         model=_typed(step, "model_name", str, name),
-        started_at=clock.from_iso(timestamp) if timestamp else None,
+        started_at=_time(step, "timestamp", name),
         generation=_all_typed(ours, GENERATION, name),
         exchange=_all_typed(ours, EXCHANGE, name),
     )
-    if ended_at := _typed(ours, "ended_at", str, name):
-        reply.exchange["ended_at"] = clock.from_iso(ended_at)
+    reply.exchange |= without_nulls({"ended_at": _time(ours, "ended_at", name)})
     if not math.isfinite(reply.exchange.get("reward", 0)):
         raise ValueError(f"the reward of {name} must be a finite number")
     metrics = as_object(parsed(step.get("metrics"))) if calls in (None, 1) else {}
@@ -147,6 +153,14 @@ def _reply(step: JsonObject, name: str) -> Reply | None:
     if objects(versions := reply.generation.get("weight_versions", [])) != versions:
         raise ValueError(f"the weight_versions of {name} must be objects")
     return reply
+
+
+def _time(item: JsonObject, key: str, name: str) -> int | None:
+    text = _typed(item, key, str, name)
+    try:
+        return clock.from_iso(text) if text else None
+    except ValueError as error:
+        raise ValueError(f"in the {key} of {name}, {error}") from None
 
 
 def _text(content: Any, name: str) -> str | list[JsonObject]:

@@ -17,7 +17,6 @@ from tokentape.model.jsonio import JsonObject, as_object, objects, without_nulls
 from tokentape.model.messages import (
     REASONING_FIELDS,
     calls_of,
-    name_and_arguments,
     text_of,
     with_reasoning_apart,
 )
@@ -56,9 +55,12 @@ _MASKS = (*_TRAINS, "masked")
 _LIKE_A_MASK = re.compile(
     r"^(?:loss|mask)_|(?:^|_)(?:loss|masks?|weights?|train(?:ing)?_details?)$"
 )
+_LIKE_CALLS = re.compile(r"(?:tool|function)_?(?:calls?|uses?)")
 _TOOL_RESPONSE = "<tool_response>"
+_NOT_JSON = "its text is not JSON. Python's spelling, with single quotes, is not read"
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_IN_TEXT_PARTS = {"type", "text", "value", "refusal", "cache_control"}
 _MEDIA_PARTS = ("image_url", "video_url", "audio_url", "input_audio", "file")
 _BLOCKS = ("tool_use", "tool_result", "redacted_thinking", "document", "search_result")
 """Only Anthropic's messages have these."""
@@ -87,15 +89,12 @@ def read_chat(row: JsonObject, unread: set[str]) -> Chat:
             raise ValueError("loss_mask must have a 0 or a 1 for each message")
         weights = [own and bool(bit) for own, bit in zip(weights, mask, strict=True)]
     for number, turn in enumerate(turns, 1):
-        others = sorted(key for key in turn.keys() - _KNOWN if turn[key] not in ("", [], {}))
-        if others and turn["role"] == "assistant" and not any(map(turn.get, _SAID)):
-            raise ValueError(f"message {number} has no content, and {others[0]} cannot be read")
-        unread.update(f"a message's {key}" for key in others)
+        unread.update(_unread_in(number, turn))
     system = parsed(row.pop("system", None), only_blocks=True)
     try:
         tools = _tools(row, turns, is_sharegpt=is_sharegpt)
         is_anthropic = any(_is_block(p) for turn in turns for p in objects(turn["content"]))
-        pairs = (_from_blocks if is_anthropic else _from_turns)(turns, weights)
+        pairs = (_from_blocks if is_anthropic else _from_turns)(turns, weights, tools or [])
         opening = chat_messages(Field({"system": system, "messages": []}))
     except UntranslatableError as error:
         raise ValueError(str(error)) from None
@@ -108,7 +107,7 @@ def read_chat(row: JsonObject, unread: set[str]) -> Chat:
         request["chat_template_kwargs"] = parsed(request["chat_template_kwargs"]) or {}
         if not isinstance(request["chat_template_kwargs"], dict):
             raise ValueError("chat_template_kwargs must be an object")
-    messages = [_without_filling(message, tools or []) for message, _ in pairs]
+    messages = [message for message, _ in pairs]
     trained = [
         n for n, (m, weight) in enumerate(pairs) if n and weight and m["role"] == "assistant"
     ]
@@ -140,14 +139,32 @@ def list_in(row: JsonObject, name: str) -> list[Any]:
     """Take a list out of a row. It or its items may be JSON text."""
     value = parsed(row.pop(name, None))
     if not isinstance(value, list | None):
-        raise ValueError(f"{name} must be a list")
+        is_broken = isinstance(value, str) and value.lstrip().startswith("[")
+        raise ValueError(f"{name} must be a list" + f", and {_NOT_JSON}" * is_broken)
     return list(map(parsed, value or []))
+
+
+def _unread_in(number: int, turn: JsonObject) -> set[str]:
+    """Name a turn's unknown fields, but refuse a reply that would be trained without its point."""
+    others = _filled(turn, _KNOWN)
+    if others and turn["role"] == "assistant":
+        if not any(map(turn.get, _SAID)):
+            raise ValueError(f"message {number} has no content, and {others[0]} cannot be read")
+        for name in filter(_LIKE_CALLS.fullmatch, others):
+            raise ValueError(f"message {number} has {name}, which cannot be read. Give tool_calls")
+    texts = (part for part in objects(turn["content"]) if part.get("type") in _TEXT_PARTS)
+    in_parts = {f"a text part's {key}" for part in texts for key in _filled(part, _IN_TEXT_PARTS)}
+    return in_parts | {f"a message's {key}" for key in others}
+
+
+def _filled(item: JsonObject, known: set[str]) -> list[str]:
+    return sorted(key for key in item.keys() - known if item[key] not in ("", [], {}, None))
 
 
 def _turns(row: JsonObject) -> list[JsonObject]:
     context = 0
-    if name := next((name for name in _LISTS if name in row), None):
-        given = list_in(row, name)
+    if names := [name for name in _LISTS if name in row]:
+        given = list_in(row, next(filter(row.get, names), names[0]))
     else:
         given = _side(row, "prompt", "user")
         context = len(given)
@@ -159,7 +176,8 @@ def _turns(row: JsonObject) -> list[JsonObject]:
 
 def _side(row: JsonObject, name: str, role: str) -> list[Any]:
     value = parsed(row[name])
-    if isinstance(value, list) and value and all("role" in as_object(parsed(m)) for m in value):
+    items = map(as_object, map(parsed, value)) if isinstance(value, list) else ()
+    if any("role" in item or "from" in item for item in items):
         return list_in(row, name)
     return [{"role": role, "content": row.pop(name)}]
 
@@ -197,7 +215,8 @@ def _parse_contents(turns: list[JsonObject]) -> None:
     values = [parsed(turn["content"], only_blocks=True) for turn in texts]
     lists = [value for value in values if isinstance(value, list)]
     quoted = [_quoted(value) for value in values]
-    is_all = len(lists) + sum(text is not None for text in quoted) == len(texts)
+    spoken = [turn for turn in turns if turn["content"] not in (None, [])]
+    is_all = len(lists) + sum(text is not None for text in quoted) == len(spoken)
     has_calls = any(part["type"] == "tool_result" for parts in lists for part in parts)
     if lists and (is_all or has_calls):
         for turn, value, text in zip(texts, values, quoted, strict=True):
@@ -239,7 +258,9 @@ def _is_block(part: JsonObject) -> bool:
     return part.get("type") in _BLOCKS or (part.get("type") == "image" and "source" in part)
 
 
-def _from_blocks(turns: list[JsonObject], weights: list[bool]) -> list[tuple[JsonObject, bool]]:
+def _from_blocks(
+    turns: list[JsonObject], weights: list[bool], tools: list[JsonObject]
+) -> list[tuple[JsonObject, bool]]:
     """Translate as the proxy does, where each run of assistant messages becomes one."""
     sent, replies = [], []
     for number, turn in enumerate(turns, 1):
@@ -247,7 +268,7 @@ def _from_blocks(turns: list[JsonObject], weights: list[bool]) -> list[tuple[Jso
             raise ValueError(f"message {number} has {mixed[0]} beside Anthropic's blocks")
         blocks = turn["content"]
         if isinstance(blocks, list):
-            blocks = [_with_input(block) for block in blocks]
+            blocks = [_with_input(block, tools) for block in blocks]
         sent.append({"role": turn["role"], "content": blocks})
     for role, run in groupby(zip(turns, weights, strict=True), lambda pair: pair[0]["role"]):
         if role == "assistant":
@@ -256,8 +277,10 @@ def _from_blocks(turns: list[JsonObject], weights: list[bool]) -> list[tuple[Jso
     return [(m, m["role"] == "assistant" and replies.pop(0)) for m in messages]
 
 
-def _with_input(block: Any) -> Any:
-    return block | {"input": parsed(block["input"])} if "input" in as_object(block) else block
+def _with_input(block: Any, tools: list[JsonObject]) -> Any:
+    if "input" not in as_object(block):
+        return block
+    return block | {"input": parsed(_without_filling(block["input"], block.get("name"), tools))}
 
 
 def _one_weight(weights: set[bool]) -> bool:
@@ -266,10 +289,12 @@ def _one_weight(weights: set[bool]) -> bool:
     return weights.pop()
 
 
-def _from_turns(turns: list[JsonObject], weights: list[bool]) -> list[tuple[JsonObject, bool]]:
+def _from_turns(
+    turns: list[JsonObject], weights: list[bool], tools: list[JsonObject]
+) -> list[tuple[JsonObject, bool]]:
     pairs: list[tuple[JsonObject, bool]] = []
     for number, (turn, weight) in enumerate(zip(turns, weights, strict=True), 1):
-        message = _message(number, turn)
+        message = _message(number, turn, tools)
         before, its = pairs[-1] if pairs else ({}, weight)
         says_more = message["content"] or message.get("reasoning_content")
         if turn["role"] == _CALLING and before.get("role") == "assistant" and not says_more:
@@ -280,14 +305,17 @@ def _from_turns(turns: list[JsonObject], weights: list[bool]) -> list[tuple[Json
     return pairs
 
 
-def _message(number: int, turn: JsonObject) -> JsonObject:
+def _message(number: int, turn: JsonObject, tools: list[JsonObject]) -> JsonObject:
     message = dict(turn)
     calls = list_in(message, "tool_calls") if message.get("tool_calls") else []
-    if older := parsed(message.pop("function_call", None)):
+    older = parsed(message.pop("function_call", None))
+    # Some gateways repeat the first call in the older field.
+    if older and all(older != as_object(call).get("function") for call in calls):
         calls.append(older)
     if turn["role"] == _CALLING:
         message = with_reasoning_apart(message)
-        given = parsed(text_of(message))
+        if isinstance(given := parsed(text_of(message)), str):
+            raise ValueError(f"message {number} names no function: {_NOT_JSON}")
         calls += given if isinstance(given, list) and given else [given]
         message |= {"role": "assistant", "content": None}
     elif isinstance(message["content"], list):
@@ -297,7 +325,7 @@ def _message(number: int, turn: JsonObject) -> JsonObject:
         raise ValueError(f"the reasoning of message {number} must be text")
     if (calls or thoughts) and message["role"] != "assistant":
         raise ValueError(f"message {number} has calls or reasoning, but is not the assistant's")
-    return message | ({"tool_calls": [_call(number, call) for call in calls]} if calls else {})
+    return message | ({"tool_calls": [_call(number, c, tools) for c in calls]} if calls else {})
 
 
 def _from_parts(number: int, message: JsonObject, calls: list[Any]) -> JsonObject:
@@ -330,7 +358,7 @@ def _from_parts(number: int, message: JsonObject, calls: list[Any]) -> JsonObjec
     return {"content": content_of(kept) if is_text else kept} | reasoning
 
 
-def _call(number: int, given: Any) -> JsonObject:
+def _call(number: int, given: Any, tools: list[JsonObject]) -> JsonObject:
     call = as_object(given)
     if call.get("custom"):
         return call
@@ -343,6 +371,11 @@ def _call(number: int, given: Any) -> JsonObject:
     # The OpenAI SDK's `parse` repeats the arguments.
     if others := sorted(without_nulls(function).keys() - {"name", "arguments", "parsed_arguments"}):
         raise ValueError(f"a tool call of message {number} has {others[0]}, which cannot be read")
+    if function.get("arguments") is not None:
+        own = _without_filling(function["arguments"], function["name"], tools)
+        function = function | {"arguments": own}
+    elif call.get("arguments"):
+        raise ValueError(f"a tool call of message {number} has its arguments outside its function")
     if given is not call and not isinstance(arguments := function.get("arguments", {}), str):
         function = function | {"arguments": json.dumps(arguments, ensure_ascii=False)}
     # Encoded twice, they would be trained as one quoted text.
@@ -409,19 +442,14 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def _without_filling(message: JsonObject, tools: list[JsonObject]) -> JsonObject:
+def _without_filling(arguments: Any, name: Any, tools: list[JsonObject]) -> Any:
     """It does the same to arguments. A null one that the tool does not take is such."""
-    calls = []
-    for call in calls_of(message):
-        name, arguments = name_and_arguments(call)
-        if isinstance(arguments, dict) and "function" in call:
-            own = [tool for tool in tools if as_object(tool.get("function")).get("name") == name]
-            taken = _properties(own[0]) if own else arguments
-            arguments = {k: v for k, v in arguments.items() if v is not None or k in taken}
-            calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-        else:
-            calls.append(call)
-    return message | {"tool_calls": calls} if calls else message
+    own = [tool for tool in tools if as_object(tool.get("function")).get("name") == name]
+    if not (name and own and isinstance(arguments, dict)):
+        return arguments
+    # xLAM lists the parameters with no schema around them.
+    taken = _properties(own[0]) or as_object(own[0]["function"].get("parameters"))
+    return {key: value for key, value in arguments.items() if value is not None or key in taken}
 
 
 def _is_same_system(one: JsonObject, other: JsonObject) -> bool:

@@ -29,6 +29,10 @@ from tokentape.model.messages import with_call_ids
 _EXPECTED = (
     'expected "messages" or "conversations" (a chat), "steps" (ATIF) or "exchanges" (a dump)'
 )
+_PAIR = (
+    "a pair of chosen and rejected is not read. "
+    "Give each side a line with prompt and completion, one group and its own reward"
+)
 _COUNT = "INSERT INTO seen VALUES (?, 1) ON CONFLICT DO UPDATE SET n = n + 1 RETURNING n"
 
 Line = tuple[str, Callable[[], IncomingTrajectory]]
@@ -102,7 +106,7 @@ def _trajectory(
     elif "steps" in row:
         kind, (row, chats) = "atif", read_atif(row, defaults, unread)
     else:
-        raise ValueError(_EXPECTED)
+        raise ValueError(_PAIR if {"chosen", "rejected"} <= row.keys() else _EXPECTED)
     labels = load_labels(row)
     known = {"trajectory_id", "revision", *IncomingTrajectory.LABELS}
     unread.update(key for key in row.keys() - known if row[key] not in ("", [], {}, None))

@@ -18,6 +18,7 @@ from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.marked import escaped, plain
 from tokentape.model.messages import (
     REASONING_FIELDS,
+    any_reasoning,
     calls_of,
     name_and_arguments,
     text_of,
@@ -34,6 +35,7 @@ Render = Callable[[list[JsonObject]], Rendering]
 
 _SPACE = re.compile(r"\s+")
 _OPEN_THOUGHT = re.compile(r"\s*<think>(?!.*</think>)", re.DOTALL)
+_THOUGHT = re.compile(r"\s*<think>")
 _MAY_DROP = "To train without it, set preserve_thinking to false in --chat-template-kwargs."
 
 
@@ -65,7 +67,8 @@ def render_whole(
             raise _refusal(cause)
         return spelled, rendering
 
-    apart = [with_reasoning_apart(m) if m.get("role") == "assistant" else m for m in messages]
+    messages = list(map(_with_arguments, messages))
+    apart = [_with_one_thought(m) if m.get("role") == "assistant" else m for m in messages]
     try:
         return proved(apart)
     except AttributionError:
@@ -113,6 +116,26 @@ def check_stops(
             raise _refusal(f"{what} is no token of this vocabulary.")
 
 
+def _with_arguments(message: JsonObject) -> JsonObject:
+    """An engine reads empty arguments as an empty object. A template would print nothing."""
+    calls = [
+        call | {"function": function | {"arguments": "{}"}}
+        if (function := as_object(call.get("function"))).get("arguments") == ""
+        else call
+        for call in calls_of(message)
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _with_one_thought(reply: JsonObject) -> JsonObject:
+    """A data set may have the same reasoning in its field and in the text."""
+    inline = with_reasoning_apart({"content": reply.get("content")})
+    if (thought := any_reasoning(reply)) and "reasoning_content" in inline:
+        is_repeated = inline["reasoning_content"].strip() in ("", thought.strip())
+        return reply | {"content": inline["content"]} if is_repeated else reply
+    return with_reasoning_apart(reply)
+
+
 def _faults(
     rendering: Rendering,
     messages: list[JsonObject],
@@ -145,6 +168,8 @@ def _faults(
             yield f"The chat template leaves out tool arguments of {_name(messages, at)}."
         if at in trained and _OPEN_THOUGHT.match(text_of(message)):
             yield f"The think block of {_name(messages, at)} is never closed, as if cut short."
+        if at in trained and reasoning and _THOUGHT.match(text_of(message)):
+            yield f"There is reasoning both in the text of {_name(messages, at)} and beside it."
         if at in trained and not rendering.escapes_bodies:
             said = "".join(map(str, [*texts, *thoughts, *calls]))
             for stop in sorted(stop for stop in rendering.terminators if stop in said):

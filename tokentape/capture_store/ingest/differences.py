@@ -1,16 +1,25 @@
 """Whether what a file says of a trajectory is what the store has under the same id."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tokentape.engines.base import Engine
 from tokentape.engines.samples import Sample, samples_of
 from tokentape.formats.dump import Chat
 from tokentape.model import jsonio
 from tokentape.model.exchange import ARRAY_TYPES, Exchange, Generation
 from tokentape.model.jsonio import JsonObject, objects
-from tokentape.model.messages import Strictness, calls_of, is_copy, texts_in
+from tokentape.model.messages import (
+    Strictness,
+    any_reasoning,
+    calls_of,
+    is_copy,
+    texts_in,
+    with_reasoning_apart,
+)
 
 
 def is_same_call(one: Exchange, other: Exchange) -> bool:
@@ -27,19 +36,27 @@ def holds(stored: Mapping[str, Exchange], chat: Chat, *, is_text: bool) -> bool:
     end = max(chat.replies)
     for exchange in stored.values():
         for sample in samples_of(exchange):
-            if _ends(sample, chat, end) and (not is_text or _trains(stored, exchange, chat)):
+            if _ends(sample, chat, end, is_text=is_text) and (
+                not is_text or _trains(stored, exchange, chat)
+            ):
                 return True
     return False
 
 
-def _ends(sample: Sample, chat: Chat, end: int) -> bool:
-    if not _is_alike(sample.reply, chat.messages[end]):
+def _ends(sample: Sample, chat: Chat, end: int, *, is_text: bool) -> bool:
+    last = chat.messages[end]
+    if not _is_alike(sample.reply, last, is_text=is_text):
         return False
+    if _thought(last) and not _thought(sample.reply):
+        return False
+    # `openai` does not write them, so a line without any says nothing of them.
+    arguments, stored = map(Engine.preprocessing.arguments, (chat.request, sample.chat_request))
     asked, reply = objects(sample.messages), chat.replies[end]
     tools = (request.get("tools") or None for request in (sample.chat_request, chat.request))
     return (
         len(asked) == end
-        and all(map(_is_alike, asked, chat.messages))
+        and all(map(partial(_is_alike, is_text=is_text), asked, chat.messages))
+        and arguments in ({}, stored, sample.chat_request.get("chat_template_kwargs"))
         and next(tools) == next(tools)
         and (reply.token_ids is None or _are_equal(reply.token_ids, sample.generation.token_ids))
     )
@@ -55,12 +72,21 @@ def _trains(stored: Mapping[str, Exchange], last: Exchange, chat: Chat) -> bool:
     return places == chat.replies.keys() and model == last.model and not is_continued
 
 
-def _is_alike(one: JsonObject, other: JsonObject) -> bool:
-    """Formats spell a text differently, and an earlier reply may lack its reasoning."""
+def _is_alike(one: JsonObject, other: JsonObject, *, is_text: bool) -> bool:
+    """Formats spell a text differently, and an agent may send a reply back without reasoning."""
+    thoughts = {_thought(one), _thought(other)}
+    if len(thoughts if is_text else thoughts - {""}) > 1:
+        return False
+    if one.get("role") != "tool" and (one.get("name") or None) != (other.get("name") or None):
+        return False
     one, other = (m | {"content": "".join(texts_in(m)) + _media(m)} for m in (one, other))
     if not calls_of(one) and one.get("function_call") != other.get("function_call"):
         return False
     return is_copy(one, other, Strictness.CONTENT) or is_copy(other, one, Strictness.CONTENT)
+
+
+def _thought(message: JsonObject) -> str:
+    return any_reasoning(with_reasoning_apart(message)).strip()
 
 
 def _media(message: JsonObject) -> str:
