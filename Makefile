@@ -88,7 +88,8 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix .
 
 # Needs uv. Versions that are pinned already stay as they are.
-COMPILE := uv pip compile --quiet --no-header --no-annotate --extra dev --python-version 3.11
+COMPILE := uv pip compile --quiet --no-header --no-annotate --python-version 3.11 \
+	--extra dev --extra sensitive --extra images
 pins:
 	$(COMPILE) --output-file constraints.txt pyproject.toml
 	sed -nE 's/^    "([a-z0-9-]+)[^>"]*>=([0-9.]+).*/\1==\2/p' pyproject.toml | \

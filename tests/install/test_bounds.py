@@ -44,7 +44,9 @@ def versions(pins):
 
 
 def test_the_lowest_pins_are_the_lower_bounds():
-    required = map(Requirement, tomllib.loads(PROJECT.read_text())["project"]["dependencies"])
+    project = tomllib.loads(PROJECT.read_text())["project"]
+    extras = project["optional-dependencies"]
+    required = map(Requirement, project["dependencies"] + extras["sensitive"] + extras["images"])
     bounds = {
         each.name: next(Version(part.version) for part in each.specifier if part.operator == ">=")
         for each in required
@@ -53,6 +55,7 @@ def test_the_lowest_pins_are_the_lower_bounds():
     pinned = versions((ROOT / "constraints-lowest.txt").read_text().split())
 
     assert {name: pinned.get(name) for name in bounds} == bounds, "Run `make pins`."
+    assert bounds.keys() <= versions((ROOT / "constraints.txt").read_text().split()).keys()
 
 
 @pytest.mark.live
