@@ -4,8 +4,8 @@ from functools import partial
 import pytest
 
 from tests.support import week
-from tests.support.conversations import says
-from tests.support.draws import A, draw
+from tests.support.conversations import call, result, says
+from tests.support.draws import A, B, draw
 from tests.support.exports import manifest_of, rows_of
 from tests.support.toy import user
 from tests.support.vocabularies import folder, tokenizer
@@ -86,6 +86,29 @@ def test_reasoning_that_the_teacher_left_in_its_text_is_the_students_reasoning(s
     assert trained_text(row) == "Hm.\n</think>\n\nYes.<|im_end|>"
 
 
+@pytest.mark.parametrize(
+    ("reply", "trained"),
+    [
+        (says("Hel", "Hm."), ["Hm.\n</think>\n\nHel"]),
+        (says(None, "Hm, so"), []),
+        (says("<think>\nHm, so"), []),
+        (says("Hm, so"), []),
+        (says("", "Hm.", call(2, "find", a=1)), []),
+    ],
+)
+def test_no_end_is_made_up_for_a_reply_that_was_cut_short(sqlite_store, reply, trained):
+    asked, first = [user("Hi")], says("", "Look.", call(1, "find"))
+    later = {"messages": [*asked, first, result(1, "find", "None.")]}
+    cut = {"request": later, "reply": reply, "generation": {"finish_reason": "length"}}
+    sqlite_store.add("t", draw(*A, request={"messages": asked}, reply=first), draw(*B, **cut))
+
+    run = sqlite_store.export(*student("--retokenize"))
+
+    whole = "Look.\n</think>\n\n<tool_call>\n<function=find>\n</function>\n</tool_call><|im_end|>"
+    assert "".join(map(trained_text, rows_of(run))) == "".join([whole, *trained])
+    assert manifest_of(run)["left_out"] == ({} if trained else {"not_rendered": 1})
+
+
 def test_what_the_students_template_leaves_out_has_no_row(sqlite_store):
     add(sqlite_store, ticket(0))
     template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
@@ -154,6 +177,25 @@ def test_it_does_not_matter_whether_the_server_or_the_export_built_a_record(sqli
     assert "Hello there" in tokenizer(own or "qwen3").decode(first["token_ids"])
     stored = server.read("by the export").records[0]
     assert "Hello there" in tokenizer("qwen3").decode(stored.token_ids)
+
+
+def test_another_tokenizer_spoils_no_record_of_a_server_without_options(sqlite_store):
+    add(sqlite_store, ticket(0), ticket(1))
+    make_reader(BuildSettings(), sqlite_store.database).read("ticket-0")
+
+    sqlite_store.export(*student())
+
+    assert [row["attribution_failure"] for row in rows_of(sqlite_store.export())] == [None] * 4
+
+
+def test_a_tokenizer_that_the_server_lacks_completes_its_records_quietly(sqlite_store, caplog):
+    (made := ticket(0)).fields["base_model"] = str(sqlite_store.out / "elsewhere")
+    add(sqlite_store, made)
+
+    sqlite_store.export(f"--tokenizer={folder('qwen3')}")
+
+    assert "elsewhere" not in caplog.text
+    assert [row["attribution_failure"] for row in rows_of(sqlite_store.export())] == [None] * 2
 
 
 def test_a_server_leaves_its_build_options_in_the_store(start_tape, upstream, sqlite_store):

@@ -1,6 +1,7 @@
 """Wiring the parts that build records."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,9 +10,10 @@ from tokentape.capture_store import tallies
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.records import Draft
 from tokentape.model import jsonio
+from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
 from tokentape.tokenization.failures import AttributionError
-from tokentape.tokenization.records import build_outlines
+from tokentape.tokenization.records import Outlines, build_outlines
 from tokentape.tokenization.templates.catalog import Tokenizers
 from tokentape.worker.builder import Builder, derive
 from tokentape.worker.reader import RecordReader
@@ -81,6 +83,26 @@ def make_derive(settings: BuildSettings, database: Database) -> Callable[[str], 
     tokenizers = make_tokenizers(settings)
     Requeuer(database, tokenizers).requeue()
     return partial(derive, database, partial(build_outlines, tokenizers=tokenizers))
+
+
+def make_stand_in(settings: BuildSettings, database: Database) -> RecordReader:
+    """Return a reader that stores what a server without build options would.
+
+    Only where that would lack a tokenizer do the settings' options complete the records.
+    """
+    plain = replace(make_tokenizers(with_build_options(settings, {})), warns=False)
+    own = make_tokenizers(settings)
+    Requeuer(database, own).requeue()
+
+    def build(calls: Sequence[Exchange]) -> Outlines:
+        try:
+            for call in (call for call in calls if call.generations):
+                plain.find(call.model, call.base_model)
+        except AttributionError:
+            return build_outlines(calls, own)
+        return build_outlines(calls, plain)
+
+    return RecordReader(Builder(database, partial(derive, database, build)))
 
 
 def make_builder(settings: BuildSettings, database: Database) -> Builder:

@@ -14,6 +14,7 @@ from tokentape.app.building import (
     as_the_server,
     build_options,
     make_reader,
+    make_stand_in,
     make_tokenizers,
     with_build_options,
 )
@@ -203,8 +204,9 @@ def _export_once(settings: ExportOptions, request: ExportRequest) -> None:
         # What is stored must be what the server would build, whichever of the two gets there first.
         served, own = as_the_server(settings, database), build_options(settings)
         storing = served or (with_build_options(settings, {}) if settings.retokenize else settings)
+        make = make_stand_in if own and storing is settings else make_reader
         result = run.export(
-            make_reader(storing, database),
+            make(storing, database),
             request,
             lambda done, total: bar.update(task, completed=done, total=total),
             make_tokenizers(settings if own else storing),

@@ -13,7 +13,15 @@ from tokentape.engines.samples import Sample
 from tokentape.model import jsonio
 from tokentape.model.exchange import EvidenceProblem, Exchange, Generation, Protocol
 from tokentape.model.jsonio import Document, JsonObject, as_object, objects
-from tokentape.model.messages import PROMPT_FIELDS, continued, with_reasoning_apart
+from tokentape.model.messages import (
+    PROMPT_FIELDS,
+    THINK_END,
+    any_reasoning,
+    calls_of,
+    continued,
+    text_of,
+    with_reasoning_apart,
+)
 from tokentape.model.record import REPLACED_RETRY, Record
 from tokentape.tokenization.attribution.attributor import moment_of
 from tokentape.tokenization.completeness import with_known_roles
@@ -22,6 +30,8 @@ from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.histories.splits import Splits
 from tokentape.tokenization.histories.tree import Tree, Turn
 from tokentape.tokenization.templates.catalog import Tokenizers
+
+_CUT_MIDWAY = "A reply was cut short where it may have been in a thought or a tool call."
 
 
 def is_one_chat(exchange: Exchange) -> bool:
@@ -108,6 +118,8 @@ def render_anew(
             first, last = turns[0].sample, turns[-1].sample
             placed = {turn.sample.message_index: turn.sample for turn in turns}
             try:
+                if _is_cut_midway(last, tokenizers):
+                    raise AttributionError(AttributionFailure.AMBIGUOUS_BOUNDARY, _CUT_MIDWAY)
                 record = tokenize_messages(
                     _whole(last),
                     placed,
@@ -143,11 +155,25 @@ def _parts(turns: list[Turn], tokenizers: Tokenizers) -> Iterator[list[Turn]]:
     start, before = 0, _text(turns[0].sample, tokenizers) if turns[1:] else None
     for at, turn in enumerate(turns[1:], 1):
         text = _text(turn.sample, tokenizers)
-        if before is None or text is None or not text.startswith(before):
+        is_cut = any(_is_cut_midway(one.sample, tokenizers) for one in (turns[at - 1], turn))
+        if before is None or text is None or not text.startswith(before) or is_cut:
             yield turns[start:at]
             start = at
         before = text
     yield turns[start:]
+
+
+def _is_cut_midway(sample: Sample, tokenizers: Tokenizers) -> bool:
+    """Whether a template would close a thought or a call that the model never did."""
+    if not sample.generation.is_cut_short:
+        return False
+    reply = with_reasoning_apart(sample.reply)
+    answer = text_of(reply).strip()
+    if calls_of(reply) or not answer or answer.startswith("<think>"):
+        return True
+    # Where the generation prompt opens the thought, a server without a parser shows no tag at all.
+    before = (_text(sample, tokenizers) or "").rpartition(answer)[0]
+    return not any_reasoning(reply) and before.rstrip().endswith(THINK_END)
 
 
 def _text(sample: Sample, tokenizers: Tokenizers) -> str | None:

@@ -36,6 +36,8 @@ class Tokenizers:
     """A server turns this off, and leaves trying the hub again to its background loop."""
     stock: bool = False
     """Whether what no engine served is rendered by the template as the model ships it."""
+    warns: bool = True
+    """Whether to log that a tokenizer cannot be loaded."""
     _wrapped: dict[int, ChatModel] = field(default_factory=dict, init=False, repr=False)
 
     def choice(self, model: str | None, base_model: str | None) -> Any:
@@ -49,7 +51,8 @@ class Tokenizers:
             detail = f"The upstream does not say which tokenizer {model!r} uses."
             raise AttributionError(AttributionFailure.NO_TOKENIZER, detail)
         if isinstance(chosen, str | Path):
-            return _load(str(chosen), self.trust_remote_code, retry or self.retry_in_reads)
+            retry = retry or self.retry_in_reads
+            return _load(str(chosen), self.trust_remote_code, retry, self.warns)
         if isinstance(chosen, ChatModel):
             return chosen
         if id(chosen) not in self._wrapped:
@@ -80,12 +83,12 @@ class Tokenizers:
         }
 
 
-def _load(name: str, trust_remote_code: bool, retry: bool) -> ChatModel:
+def _load(name: str, trust_remote_code: bool, retry: bool, warns: bool) -> ChatModel:
     key = (name, trust_remote_code)
     if key not in _loaded and _may_try(key, retry):
         with _loading:
             if key not in _loaded and _may_try(key, retry):
-                _try(key)
+                _try(key, warns)
     if key not in _loaded:
         raise AttributionError(AttributionFailure.NO_TOKENIZER, _failed[key][1])
     return _loaded[key]
@@ -103,7 +106,7 @@ def _may_try(key: tuple[str, bool], retry: bool) -> bool:
     return has_changed or (retry and time.time() - failed_at >= RETRY_SECONDS)
 
 
-def _try(key: tuple[str, bool]) -> None:
+def _try(key: tuple[str, bool], warns: bool) -> None:
     name, trust_remote_code = key
     try:
         _loaded[key] = ChatModel.of(get_tokenizer(name, trust_remote_code=trust_remote_code))
@@ -112,6 +115,6 @@ def _try(key: tuple[str, bool]) -> None:
         if "trust_remote_code" in str(error):
             cause = "It needs code from its repository, which --trust-remote-code allows"
         detail = f"Loading {name!r} failed: {cause}."
-        if key not in _failed:
+        if warns and key not in _failed:
             logger.warning("%s", AttributionError(AttributionFailure.NO_TOKENIZER, detail))
         _failed[key] = (time.time(), detail)
