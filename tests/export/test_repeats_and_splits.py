@@ -6,7 +6,7 @@ import yaml
 
 from tests.support import killing
 from tests.support.conversations import call, says, system
-from tests.support.draws import A, draw
+from tests.support.draws import A, B, draw
 from tests.support.exports import index_of, latest, manifest_of, rows_of
 from tests.support.toy import user
 from tokentape.capture_store.export_cursors import Cursor
@@ -94,6 +94,50 @@ def test_a_repeat_takes_the_place_of_a_withdrawn_trajectory(store, how):
 
     assert manifest_of(run)["withdrawn"] == {how: 1}
     assert [row["trajectory_id"] for row in latest(store.out)] == ["second"]
+
+
+def test_a_repeat_takes_the_place_of_a_trajectory_that_has_lost_its_rows(store):
+    options = (*NIGHTLY, "--max-tokens=8")
+    for name in ("first", "second"):
+        store.add(name, chat("Hi"))
+    store.export(*options)
+    store.add("first", draw(*B, request={"messages": [user("Hi"), says("Yes."), user("More")]}))
+    store.add("third", chat("Hi"))
+
+    assert manifest_of(store.export(*options))["left_out"] == {"too_long": 1, "duplicate": 1}
+    assert names(store.export(*options)) == ["second"]
+    assert store.export(*options) is None
+
+
+def test_a_trajectory_that_is_deleted_during_its_run_stands_for_no_other(store, monkeypatch):
+    def writing_then_deleting(*arguments, write_shards=files.write_shards):
+        written = write_shards(*arguments)
+        with store.database.writing() as write:
+            delete_trajectories(write, ["first"])
+        return written
+
+    for name in ("first", "second"):
+        store.add(name, chat("Hi"))
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "write_shards", writing_then_deleting)
+        assert manifest_of(store.export(*NIGHTLY))["withdrawn"] == {"deleted": 1}
+
+    store.export(*NIGHTLY)
+
+    assert [row["trajectory_id"] for row in latest(store.out)] == ["second"]
+
+
+def test_a_former_repeat_is_not_written_again_when_its_first_goes(sqlite_store):
+    store = sqlite_store
+    for name in ("first", "second"):
+        store.add(name, chat("Hi"))
+    store.export(*NIGHTLY)
+    store.add("second", draw(*B, request={"messages": [user("Hi"), says("Yes."), user("More")]}))
+    assert names(store.export(*NIGHTLY)) == ["second"]
+    with store.database.writing() as write:
+        delete_trajectories(write, ["first"])
+
+    assert names(store.export(*NIGHTLY)) == []
 
 
 @pytest.mark.parametrize("is_published", [False, True])

@@ -19,6 +19,7 @@ class Notes:
     def __init__(self, scratch: sqlite3.Connection, cursor: Cursor | None) -> None:
         self._scratch, self._cursor = scratch, cursor
         scratch.execute("CREATE TABLE notes (name PRIMARY KEY, value) WITHOUT ROWID")
+        scratch.execute("CREATE INDEX by_value ON notes (value)")
 
     def get(self, name: str) -> str | None:
         for (value,) in self._scratch.execute("SELECT value FROM notes WHERE name = ?", [name]):
@@ -29,8 +30,11 @@ class Notes:
         self._scratch.execute("REPLACE INTO notes VALUES (?, ?)", [name, value])
 
     def remove_with(self, values: Sequence[str]) -> list[str]:
-        """Remove the earlier runs' notes that have one of these values, and return their names."""
-        names = self._cursor.notes_of(values) if self._cursor else []
+        """Remove the notes that have one of these values, and return their names."""
+        earlier, wanted = self._cursor.notes_of(values) if self._cursor else [], set(values)
+        query = "SELECT name FROM notes WHERE value = ?"
+        own = [name for value in wanted for (name,) in self._scratch.execute(query, [value])]
+        names = sorted({*own, *(name for name in earlier if self.get(name) in wanted)})
         for name in names:
             self.set(name, None)
         return names

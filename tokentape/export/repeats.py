@@ -9,6 +9,7 @@ from tokentape.model.jsonio import as_object
 from tokentape.model.messages import Strictness, message_key, reasoning_in
 
 _WRITTEN, _REPEAT = "conversation ", "repeat "
+_RELEASED = "released"
 
 
 def fingerprint(exchanges: Iterable[Exchange]) -> str | None:
@@ -37,9 +38,14 @@ class Repeats:
 
     def note_written(self, trajectory_id: str, fingerprint: str) -> None:
         self._notes.set(_WRITTEN + fingerprint, digest(trajectory_id))
+        if self._notes.get(_REPEAT + trajectory_id):
+            self._notes.set(_REPEAT + trajectory_id, None)
 
-    def release(self, withdrawn: Sequence[str]) -> list[str]:
-        """Forget these trajectories, and return those that were left out in their favour."""
-        names = self._notes.remove_with([digest(name) for name in withdrawn])
-        kept = (name for name in names if name.startswith(_REPEAT))
-        return [name.removeprefix(_REPEAT) for name in kept]
+    def release(self, without_rows: Sequence[str]) -> None:
+        """Forget these trajectories. Those that were left out in their favour become due."""
+        for name in self._notes.remove_with([digest(name) for name in without_rows]):
+            if name.startswith(_REPEAT):
+                self._notes.set(name, _RELEASED)
+
+    def take_released(self) -> set[str]:
+        return {name.removeprefix(_REPEAT) for name in self._notes.remove_with([_RELEASED])}

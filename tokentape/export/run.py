@@ -184,6 +184,8 @@ class _Run:
         self._shaper = Shaper(request.options, cursor.state.model if cursor else None)
         self._result = Exported(finds=preparer.finds, tokens=preparer.tokens.findings)
         self._marks: list[ExportMark] = []
+        self._emptied: list[str] = []
+        """Of the marked trajectories, those whose earlier rows are replaced by none."""
         self._checked = self._done = self._total = 0
 
     def execute(self) -> Exported:
@@ -232,8 +234,8 @@ class _Run:
             file.write(card_of(manifest).encode())
         with files.create(self._folder, MANIFEST) as file:
             file.write(dumps(manifest, indent=2).encode() + b"\n")
-        self._notes.save()
         self._save()
+        self._notes.save()
         self._folder.publish([*(shard["name"] for shard in shards), INDEX, CARD, MANIFEST])
         self._result.location = self._folder.location
 
@@ -257,11 +259,12 @@ class _Run:
             self._split(splitter)
 
     def _released(self, among: list[str] | None) -> set[str]:
-        """Return the repeats of trajectories that this run withdraws, which now stand alone."""
+        """Return the repeats of trajectories that have lost their rows, which now stand alone."""
         if not (self._cursor and (repeats := self._preparer.repeats)):
             return set()
         departed = self._cursor.departed(self._request.filters, among, pending=False)
-        return set(repeats.release([row.trajectory_id for row in departed]))
+        repeats.release([row.trajectory_id for row in departed])
+        return repeats.take_released()
 
     def _split(self, splitter: Splitter) -> None:
         """A later trajectory can tie two earlier ones together, so all are seen before any row."""
@@ -341,7 +344,8 @@ class _Run:
                 if len(result.build_errors) < _ERRORS_SHOWN:
                     result.build_errors[name] = cause or ""
             index.write_line(entry | {"left_out": dict(left_out), "withdrawn": None})
-            self._mark(ExportMark(name, seen, revision, source.standing))
+            mark = ExportMark(name, seen, revision, source.standing)
+            self._mark(mark, is_emptied=bool(written_revision) and not count)
             if count:
                 preparer.note_rows(name, prepared, set(models))
             result.trajectories += 1
@@ -366,12 +370,13 @@ class _Run:
                     "rows": 0,
                 }
                 index.write_line(entry | {"left_out": {}, "withdrawn": why})
-                self._mark(ExportMark(name))
+                self._mark(ExportMark(name), is_emptied=True)
                 self._result.withdrawn[why] += 1
 
-    def _mark(self, mark: ExportMark) -> None:
+    def _mark(self, mark: ExportMark, *, is_emptied: bool) -> None:
         if self._cursor:
             self._marks.append(mark)
+            self._emptied += [mark.trajectory_id] if is_emptied else []
             if len(self._marks) == _MARKS_AT_ONCE:
                 self._save()
 
@@ -385,7 +390,9 @@ class _Run:
             "model": self._shaper.model,
             "checked": self._checked,
         }
-        marks, self._marks = self._marks, []
+        marks, emptied, self._marks, self._emptied = self._marks, self._emptied, [], []
+        if repeats := self._preparer.repeats:
+            repeats.release(emptied)
         return self._cursor.save(marks)
 
     def _manifest(self, shards: list[JsonObject], index: CheckedFile) -> JsonObject:
