@@ -20,7 +20,7 @@ from tokentape.export.sensitive.detection import Detector
 from tokentape.export.sensitive.patterns import Patterns
 
 EACH = 40
-chance = random.Random(2026)
+chance = random.Random(7411)
 Forms = dict[str, Callable[[], str]]
 
 
@@ -41,8 +41,15 @@ def encoded(value: object) -> str:
 
 
 def person() -> str:
-    first = chance.choice(["maria", "j", "wei", "o'brien", "søren", "Priya", "tom_92"])
-    return first + chance.choice(["", ".garcia", "-li", "+shop", digits(3)])
+    first = chance.choice(["lucas", "a", "mei", "d'angelo", "françois", "Amara", "kit_07", "łucja"])
+    return first + chance.choice(["", ".okafor", "-ng", "+bills", digits(2)])
+
+
+def spelled_out() -> str:
+    at, dot = chance.choice(
+        [(" at ", " dot "), (" AT ", " DOT "), (" [at] ", " [dot] "), ("(at)", "."), (" @ ", ".")]
+    )
+    return f"{person()}{at}inbox{dot}example"
 
 
 def phone(regions: str, form: int) -> str:
@@ -80,10 +87,13 @@ VALUES: dict[str, Forms] = {
         "passphrase": lambda: "-".join(chance.sample(["red", "horse", "lamp", "tide", "oak"], 4)),
     },
     "email": {
-        "plain": lambda: f"{person()}@{chance.choice(['post.example', 'a-b.co.example'])}",
-        "capitals": lambda: f"{person()}@corp.example".upper(),
-        "other script": lambda: f"{chance.choice(['иван', 'νίκος', '用户'])}@mail.example",
-        "spelled out": lambda: f"{person()} at post dot example",
+        "plain": lambda: f"{person()}@{chance.choice(['inbox.example', 'cs.uni-x.example'])}",
+        "capitals": lambda: f"{person()}@firm.example".upper(),
+        "other script": lambda: (
+            chance.choice(["ольга", "سارة", "राहुल", "たなか", "민수", "李明88", "สมชาย", "דנה"])
+            + chance.choice(["@inbox.example", "@пример.испытание", "@例え.テスト"])
+        ),
+        "spelled out": spelled_out,
     },
     "phone": {
         "international": lambda: phone(f"US {_ABROAD}", _STYLE.INTERNATIONAL),
@@ -96,8 +106,8 @@ VALUES: dict[str, Forms] = {
         "plain": lambda: card("4 51 55 2221 6011 3530 62", 16),
         "spaces": lambda: card("4 51 55 2221 6011 3530 62", 16, " "),
         "dashes": lambda: card("4 52", 16, "-"),
-        "15 digits": lambda: card("34 37", 15, chance.choice(["", " "])),
-        "19 digits": lambda: card("4 62 6759", 19, chance.choice(["", " "])),
+        "15 digits": lambda: card("34 37", 15, chance.choice(["", " ", "-"])),
+        "19 digits": lambda: card("4 62 6011 6304 56", 19, chance.choice(["", " ", "-"])),
     },
 }
 WORDS = {
@@ -107,16 +117,16 @@ WORDS = {
     "card": ["card", "Visa", "payment method"],
 }
 SETTINGS: list[Callable[[str, str], str]] = [
-    lambda word, value: f"Hi, my {word} is {value} and it stopped working yesterday.",
-    lambda word, value: f"Could you update the {word} on file? New one: {value}. Thanks!",
-    lambda _, value: f"sure, here you go\n\n{value}",
-    lambda _, value: f"The customer gave us `{value}`, so I will try that first.",
-    lambda word, value: json.dumps({"id": 7, word.replace(" ", "_"): value, "ok": True}),
-    lambda word, value: json.dumps({"log": f"retrying\n{word}={value}\ndone"}),
-    lambda word, value: f"export {word.upper().replace(' ', '_')}='{value}'",
-    lambda word, value: f"| name | {word} |\n|---|---|\n| Sam | {value} |",
-    lambda word, value: f"<td class='{word}'>{value}</td>",
-    lambda _, value: f"Hallo, bitte verwenden Sie {value}; danke.",
+    lambda word, value: f"I think the {word} is {value}, but the app keeps rejecting it",
+    lambda word, value: f"Please delete my old {word} ({value}) from your system.",
+    lambda _, value: value,
+    lambda _, value: f"Confirming: **{value}** - is that right?",
+    lambda word, value: json.dumps({"user": {word.replace(" ", "_"): value}, "page": 2}),
+    lambda word, value: json.dumps({"stdout": f"{word}:\t{value}\nstatus:\tok"}),
+    lambda word, value: f"account:\n  {word.replace(' ', '_')}: {value}\n  active: true",
+    lambda word, value: f"id,{word},city\n1042,{value},Leeds",
+    lambda word, value: f'<input name="{word}" value="{value}">',
+    lambda _, value: f"新しいものは「{value}」です。",
 ]
 HARMLESS: Forms = {
     "order number": lambda: f"Order #{digits(chance.randrange(7, 13))} has shipped.",
@@ -149,6 +159,16 @@ HARMLESS: Forms = {
             "Set api_key=YOUR_API_KEY_HERE in the file.",
             "Call us between 9:00 and 17:30 on weekdays.",
             "The token is expired. Request another from the dashboard.",
+        ]
+    ),
+    "19-digit id": lambda: f"Message {chance.randrange(10**18, 2**63)} was deleted.",
+    "at and dot": lambda: chance.choice(
+        [
+            "You can find the form at returns dot example.",
+            "We compute Q2 at each dot product.",
+            "The polka dot dress is back at store 12.",
+            "感谢@客服小王.已经解决了",
+            "Thanks @sam.lee, see you at 5.",
         ]
     ),
     "page token": lambda: json.dumps({"next_page_token": drawn(24)}),

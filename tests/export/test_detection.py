@@ -12,9 +12,14 @@ from tokentape.export.sensitive.redaction import Redactor
 chance = random.Random(0)
 KEY, CARD = "sk_" + "live_" + letters(chance, 24), card_number(chance)
 TOKEN, AMEX = letters(chance, 32), card_number(chance, "37", 15)
+LONG, MAESTRO = card_number(chance, "62", 19), card_number(chance, "6759")
 AWS = "AK" + "IA" + letters(chance, 16, string.ascii_uppercase)
 _LINES = "\n".join(letters(chance, 64) for _ in range(8))
 PEM = "-----BEGIN {0} KEY-----\n{1}\n-----END {0} KEY-----".format("RSA PRIVATE", _LINES)
+
+
+def in_fours(digits):
+    return " ".join(digits[at : at + 4] for at in range(0, len(digits), 4))
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +50,20 @@ def redact():
         ("'ann@mail.example', Ann&#64;mail.example", "'[EMAIL_1]', [EMAIL_1]"),
         ("ann@mail\u200b.example", "[EMAIL_1]"),
         ("(415) 555-2671 or +1 415 555 2671", "[PHONE_1] or [PHONE_1]"),
+        ("请联系：用户@例子.广告", "请联系：[EMAIL_1]"),
+        ("ann@mail.example으로, संपर्क@डाटा.भारत", "[EMAIL_1]으로, [EMAIL_2]"),
+        ("zoe\u0308@mail.example, zo&euml;@mail.example", "[EMAIL_1], [EMAIL_1]"),
+        ("?a=zo%C3%AB%40mail.example&b=ann%2540mail.example", "?a=[EMAIL_1]&b=[EMAIL_2]"),
+        (r"To ann\_lee\@mail.example.", "To [EMAIL_1]."),
+        ("To ann [at] mail.example or bo(AT)mail(DOT)example.", "To [EMAIL_1] or [EMAIL_2]."),
+        ("My email is ann at mail dot example.", "My email is [EMAIL_1]."),
+        ("Try ann dot lee at mail dot example now", "Try [EMAIL_1] now"),
+        ("+14155552671x12", "[PHONE_1]x12"),
+        ("415-555-2671 415-555-2672. 2 items", "[PHONE_1] [PHONE_2]. 2 items"),
+        ("+1 415 555 2671, 001 415 555 2671", "[PHONE_1], [PHONE_1]"),
+        (f"{in_fours(AMEX)}, {in_fours(LONG)}, {MAESTRO}", "[CARD_1], [CARD_2], [CARD_3]"),
+        (f"2 {in_fours(CARD)} 12/27", "2 [CARD_1] 12/27"),
+        ({"seed": int(LONG), "to": int(LONG)}, {"seed": int(LONG), "to": "[CARD_1]"}),
         ("Ring 020 7946 0958.", "Ring [PHONE_1]."),
         ("Mobile: 13812345678", "Mobile: [PHONE_1]"),
         ({"phone": 4155552671}, {"phone": "[PHONE_1]"}),
@@ -67,6 +86,7 @@ def test_a_value_is_replaced_and_the_rest_stays_as_it_was_spelled(redact, given,
     [
         "The password is incorrect. Reset the token: see settings.",
         'password = os.environ["DB_PASSWORD"]; api_key: ${OPENAI_API_KEY}',
+        "Visit us at shop dot com, or look at page.html. 你好@小明",
         "max_tokens: 1048576, token=[CREDENTIAL_1]",
         "git@github.com:org/repo.git logo@2x.png left-pad@1.3.0",
         "Order 4155552671 of 2026-01-05 12:30:00, from 192.168.100.200, at 1767616200000",
@@ -76,3 +96,11 @@ def test_a_value_is_replaced_and_the_rest_stays_as_it_was_spelled(redact, given,
 )
 def test_what_only_looks_alike_stays(redact, text):
     assert redact(text) == text
+
+
+@pytest.mark.parametrize("pattern", ["Zoë", "Zoe\u0308"])
+@pytest.mark.parametrize("name", ["Zoë", "Zoe\u0308", "Zo%C3%AB", "Zo&euml;", r"Zo\u00eb"])
+def test_a_pattern_finds_an_accent_however_either_spells_it(pattern, name):
+    (find,) = Detector(Patterns((pattern,))).find(f"To {name}.")[:1]
+
+    assert (find.start, find.end) == (3, 3 + len(name))

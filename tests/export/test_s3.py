@@ -3,11 +3,13 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import yaml
 from pyarrow import fs
 
 from tests.support import killing, s3
 from tests.support.draws import A, B, draw
-from tests.support.exports import latest, rows_of, runs_in
+from tests.support.exports import latest, manifest_of, rows_of, runs_in
+from tests.support.week import add, everything_in, leaked, week
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +47,20 @@ def test_a_cursor_exports_to_s3(sqlite_store, bucket, tmp_path, capsys):
     assert [len(row["token_ids"]) for row in latest(copy)] == [11, 6]
     sqlite_store.command(*nightly[:2])
     assert "also holds 2 earlier exports" in capsys.readouterr().err
+
+
+def test_a_cleaned_export_arrives_with_its_card(sqlite_store, bucket, tmp_path):
+    add(sqlite_store, *(tickets := list(week(6))))
+    options = ["--format=trl-sft", "--sensitive=redact", "--eval-fraction=0.5", "--cursor=nightly"]
+
+    sqlite_store.command("export", f"s3://{s3.BUCKET}/cleaned", *options)
+
+    (folder,) = download(bucket, "cleaned", tmp_path / "copy").iterdir()
+    (config,) = yaml.safe_load((folder / "README.md").read_text().split("---\n")[1])["configs"]
+    named = [name for split in config["data_files"] for name in split["path"]]
+    assert named == [shard["name"] for shard in manifest_of(folder)["shards"]]
+    assert len(rows_of(folder)) == 12
+    assert leaked(tickets, everything_in(folder)) == []
 
 
 def test_a_shard_that_needs_several_upload_parts_arrives_whole(sqlite_store, bucket, tmp_path):

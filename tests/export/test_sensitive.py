@@ -17,6 +17,7 @@ from tokentape.capture_store.database import Database
 from tokentape.capture_store.trajectories import delete_trajectories
 from tokentape.cli.output import CommandError
 from tokentape.formats.registry import Format
+from tokentape.model.exchange import Protocol, Status
 from tokentape.model.messages import text_of
 
 OWN = f"--sensitive-pattern={week.ACCOUNT_PATTERN}"
@@ -28,6 +29,7 @@ ALLOWED = [
     if (format, mode) != (Format.EXCHANGES, "redact")
 ]
 MAIL = "ann.lee@mail.example"
+NO_IDS = {"prompt_token_ids": None, "token_ids": None, "logprobs": None}
 
 
 def drawn(kind):
@@ -172,18 +174,36 @@ def test_a_sensitive_name_has_one_stand_in_over_a_cursors_nights(store):
     assert MAIL not in everything_in(store.out)
 
 
-def test_a_value_that_only_rendering_joins_is_left_out(sqlite_store):
+@pytest.mark.parametrize("question", ["Hello.", f"I am {MAIL}."])
+def test_a_value_that_only_rendering_joins_is_left_out(sqlite_store, question):
     key = drawn("credential")
-    asked = [user(f"I am {MAIL}."), says(f"Use {key[:3]}")]
+    asked = [user(question), says(f"Use {key[:3]}")]
     request = {"messages": asked, "continue_final_message": True}
-    lacking = {"prompt_token_ids": None, "token_ids": None, "logprobs": None}
     reply = {"content": key[3:]}
-    sqlite_store.add("t", draw(*A, request=request, reply=reply, generation=lacking))
+    sqlite_store.add("t", draw(*A, request=request, reply=reply, generation=NO_IDS))
     options = ["--format=trl-sft", f"--tokenizer={folder('qwen3')}"]
     assert key in everything_in(sqlite_store.export(*options))
 
-    assert manifest_of(sqlite_store.export(*options, *REDACT))["left_out"] == {"sensitive": 1}
-    assert manifest_of(sqlite_store.export(*options, *LEAVE_OUT))["left_out"] == {"sensitive": 1}
+    for more in (REDACT, LEAVE_OUT, [*REDACT, "--format=openai"]):
+        assert manifest_of(sqlite_store.export(*options, *more))["left_out"] == {"sensitive": 1}
+
+
+def test_a_value_that_a_completion_finishes_is_left_out(sqlite_store):
+    key = drawn("credential")
+    parts = {"request": {"prompt": f"Use {key[:3]}"}, "reply": {"content": key[3:]}}
+    sqlite_store.add("t", draw(*A, **parts, generation=NO_IDS, protocol=Protocol.COMPLETIONS))
+    own = f"--tokenizer={folder('qwen3')}"
+    assert key in everything_in(sqlite_store.export(own))
+
+    assert [rows_of(sqlite_store.export(own, *mode)) for mode in (REDACT, LEAVE_OUT)] == [[], []]
+
+
+def test_a_failed_call_to_an_unknown_model_does_not_stop_the_export(sqlite_store):
+    fields = {"protocol": Protocol.COMPLETIONS, "status": Status.ERROR, "model": "mistyped"}
+    (made := ticket(0)).more = [draw([], request={"prompt": [5, 9]}, **fields)]
+    add(sqlite_store, made)
+
+    assert len(rows_of(sqlite_store.export("--format=trl-sft", *REDACT))) == 2
 
 
 def test_what_the_servers_own_tool_answered_is_searched(sqlite_store):
@@ -264,6 +284,14 @@ def test_harmless_values_stay_and_patterns_come_from_a_file(sqlite_store, tmp_pa
     (row,) = rows_of(sqlite_store.export("--format=openai", *REDACT, *options))
 
     assert row["messages"][1]["content"] == "Write to help@shop.example, for [CUSTOM_1], [EMAIL_1]."
+
+
+@pytest.mark.parametrize("line", ['"ACCT-\\d{6,8}"', "'Ann Lee'", "# Accounts", "#"])
+def test_a_line_of_patterns_in_quotes_or_a_comment_is_refused(sqlite_store, tmp_path, line):
+    (patterns := tmp_path / "names.txt").write_text(f"#\\d+\n{line}\n")
+
+    with pytest.raises(CommandError, match="line 2: the file takes no comments, and no quotes"):
+        sqlite_store.export(*REDACT, f"--sensitive-patterns-file={patterns}")
 
 
 def test_a_cursor_refuses_other_cleaning(sqlite_store):

@@ -23,7 +23,8 @@ from tokentape.export.tokens import Records, Tokens
 from tokentape.formats.registry import Format, FormatOptions
 from tokentape.formats.selection import LeftOut, Takes, TrajectoryData, is_other_model
 from tokentape.model.exchange import Exchange
-from tokentape.model.jsonio import JsonObject
+from tokentape.model.jsonio import JsonObject, objects
+from tokentape.model.messages import text_of
 from tokentape.model.record import LazyRecords, Record
 from tokentape.model.trajectory import TrajectoryInfo
 from tokentape.tokenization.retokenizing import prompt_of
@@ -75,7 +76,9 @@ class Cleaner:
         is_retokenized = self._tokens.records is Records.RETOKENIZED
         if not (is_retokenized or self._format in _WITHOUT_IDS):
             # Ids can hold more than the messages, such as reasoning that the agent was not sent.
-            conversations += self._tokens.decoded(calls)
+            # A failed call may name a model that has no tokenizer, and only a dump writes its ids.
+            is_dump = self._format is Format.EXCHANGES
+            conversations += self._tokens.decoded([c for c in calls if c.generations or is_dump])
         redactor.learn([conversations, labels, ids, names])
         for name in filter(redactor.holds_any, names):
             self._notes.set(f"renamed {digest(name)}", "yes")
@@ -91,6 +94,9 @@ class Cleaner:
             return source  # It has no rows.
         if is_edited and self._format.shape.takes is Takes.CALLS:
             source = self._tokens.as_text(source, redactor.redact, left_out)
+            if redactor.holds_any([_seams(call) for call in source.exchanges.values()]):
+                left_out[LeftOut.SENSITIVE] += 1
+                return None
             for call in source.exchanges.values():
                 call.base_model = redactor.redact(call.base_model)
             return source
@@ -128,7 +134,7 @@ class Cleaner:
         return [call for call in calls if not is_other_model(call.model, self._wanted)]
 
     def _conversation(self, call: Exchange) -> Iterator[Any]:
-        yield prompt_of(call)
+        yield [prompt_of(call), _seams(call)]
         if not (first := next(samples_of(call))).has_chat_form:
             yield [[medium.url, medium.settings] for medium in first.media]  # Records list them.
         for generation in call.generations:
@@ -177,6 +183,15 @@ class Cleaner:
 def _is_ours(name: str) -> bool:
     """A pattern for numbers would find some in any long hash."""
     return bool(_OUR_NAME.fullmatch(name))
+
+
+def _seams(call: Exchange) -> list[str]:
+    """Return each reply that goes on from the request's last words, together with those."""
+    return [
+        PLACEHOLDER.sub("\n", "".join(map(text_of, [*objects(sample.messages)[-1:], sample.reply])))
+        for sample in samples_of(call)
+        if sample.is_prefilled or sample.is_raw
+    ]
 
 
 def _relabelled(source: TrajectoryData, redactor: Redactor) -> TrajectoryData:

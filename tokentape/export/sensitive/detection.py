@@ -5,6 +5,7 @@ patterns here add what a conversation has and source code does not.
 """
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from functools import cache, lru_cache
@@ -34,23 +35,40 @@ class Find(NamedTuple):
     """The same for all spellings of it. Of a phone or a card, digits."""
 
 
-_LETTER = r"A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u024f\u0370-\u052f"
-_EMAIL = re.compile(
-    rf"(?<![{_LETTER}0-9_])[{_LETTER}0-9_][{_LETTER}0-9._%+'-]{{0,63}}@"
-    rf"(?:[{_LETTER}0-9-]{{1,63}}\.){{1,8}}[{_LETTER}]{{2,24}}"
+# Prose in these scripts touches an address, so they are part of one only where nothing else is.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]"
+_LETTER = rf"[[\p{{L}}\p{{M}}]--{_UNSPACED}]"
+_LOCAL = rf"(?<![{_LETTER}0-9_])[{_LETTER}0-9_][{_LETTER}0-9._%+'\-]{{0,63}}"
+_LABEL, _TOP = rf"[{_LETTER}0-9\-]{{1,63}}", rf"{_LETTER}{{2,24}}"
+_EMAIL = regex.compile(
+    rf"(?V1)(?:{_LOCAL}|{_UNSPACED}{{1,16}})@"
+    rf"(?:(?:{_LABEL}|{_UNSPACED}{{1,16}})\.){{1,8}}(?:{_TOP}|{_UNSPACED}{{2,4}})"
 )
+_AT, _DOT = r" ?[\[({](?i:at)[\])}] ?", r"(?: ?[\[({](?i:dot)[\])}] ?| (?i:dot) )"
+_SPELLED_EMAIL = regex.compile(
+    rf"(?V1)(?P<local>{_LOCAL}(?:{_DOT}{_LOCAL}){{0,3}})"
+    rf"(?:{_AT}(?:{_LABEL}(?:\.|{_DOT})){{1,8}}|(?P<bare> (?i:at) )(?:{_LABEL}{_DOT}){{1,8}}){_TOP}"
+)
+_SPELLED_SIGN = re.compile(r"(?i)[\[({]at[\])}]|[ \[({]dot[ \])}]")
+_AFTER_EMAIL_WORD = re.compile(r"(?i)mail(?: address)?(?: is)?\W{1,5}$")
 _NO_EMAIL = re.compile(r"git@.*|.*\.(?:png|jpe?g|gif|svg|webp|service)")
 
 _ALONE, _ENDED = r"(?<![A-Za-z0-9])(?<!\d\.)", r"(?![A-Za-z0-9])"
+# Three digits after a card's 16 may be its last ones, or its security code, so both are tried.
 _CARD = re.compile(
-    rf"(?=[2-6]){_ALONE}(?=(\d{{13,19}}|\d{{4}}([ .-]{{1,3}})\d{{4}}\2\d{{4}}\2\d{{4}}"
-    rf"|\d{{4}}[ -]\d{{6}}[ -]\d{{4,5}}){_ENDED})"
+    rf"(?=[2-6]){_ALONE}(?=(?P<card>\d{{13,19}}|\d{{4}}[ -]\d{{6}}[ -]\d{{4,5}}"
+    rf"|\d{{4}}(?P<gap>[ .-]{{1,3}})(?:\d{{4}}(?P=gap)){{2}}\d{{2,4}}){_ENDED}"
+    rf"(?P<more>(?P=gap)\d{{3}}{_ENDED})?)"
 )
 _ISSUED = re.compile(
-    r"(?:4\d|5[1-5]|2[2-7]|35|6[0245])\d{14}(?:\d{3})?|3[47]\d{13}|3[068]\d{12}|4\d{12}"
+    r"(?=4|5[1-5]|2[2-7]|35|6[0245]|5018|5020|5038|5893|6304|6759|676[1-3])\d{16}(?:\d{3})?"
+    r"|3[47]\d{13}|3[068]\d{12}|4\d{12}"
 )
 
-DIGITS = re.compile(rf"(?=[+(\d]){_ALONE}\(?\+?\(?\d(?:[ ()./-]{{0,3}}\d){{6,40}}{_ENDED}")
+DIGITS = re.compile(
+    rf"(?=[+(\d]){_ALONE}\(?\+?\(?\d(?:[ ()./-]{{0,3}}\d){{6,40}}"
+    rf"(?:{_ENDED}|(?=(?:x|ext)\.?\d{{1,5}}\b))"
+)
 """What may be a number of seven digits or more, in any grouping."""
 _PHONE_WORD = r"phone|\btel\b|mobile|\bcell\b|\bfax|whatsapp|msisdn|\b(?:call|text|reach) (?:me|us)"
 _AFTER_PHONE_WORD = re.compile(rf"(?i)(?:{_PHONE_WORD})[^\d\n,;]{{0,20}}$")
@@ -98,7 +116,8 @@ class Detector:
             raise ExportError(f"--phone-region takes a code such as GB, not {min(unknown)!r}.")
         self._phonenumbers: Any = phonenumbers
         self._scanner = _scanner()
-        self._sensitive = [regex.compile(pattern) for pattern in patterns.sensitive]
+        composed = [unicodedata.normalize("NFC", pattern) for pattern in patterns.sensitive]
+        self._sensitive = list(map(regex.compile, dict.fromkeys([*patterns.sensitive, *composed])))
         self._harmless = [regex.compile(pattern) for pattern in patterns.harmless]
         self._find_short = lru_cache(_SHORT_TEXTS_KEPT)(self._find)
 
@@ -187,15 +206,24 @@ def digits_of(text: str) -> str:
 def _emails(text: str) -> Iterator[Find]:
     for match in _EMAIL.finditer(text) if "@" in text else ():
         if not _NO_EMAIL.fullmatch(address := match[0].lower()):
-            yield Find(*match.span(), Kind.EMAIL, address)
+            yield Find(match.start(), match.end(), Kind.EMAIL, address)
+    for match in _SPELLED_EMAIL.finditer(text) if _SPELLED_SIGN.search(text) else ():
+        # "Visit us at shop dot com" is no address.
+        is_named = _AFTER_EMAIL_WORD.search(text[max(match.start() - 32, 0) : match.start()])
+        if not match["bare"] or is_named or re.search(r"[\d._+ ]", match["local"]):
+            yield Find(match.start(), match.end(), Kind.EMAIL, match[0].lower())
 
 
 def _cards(text: str) -> Iterator[Find]:
     for match in _CARD.finditer(text):
-        digits = digits_of(match[1])
-        doubled = (sum(divmod(int(d) * (1 + n % 2), 10)) for n, d in enumerate(reversed(digits)))
-        if _ISSUED.fullmatch(digits) and sum(doubled) % 10 == 0:
-            yield Find(*match.span(1), Kind.CARD, digits)
+        for written in {match["card"], match["card"] + (match["more"] or "")}:
+            if _ISSUED.fullmatch(digits := digits_of(written)) and _passes_luhn(digits):
+                yield Find(match.start(), match.start() + len(written), Kind.CARD, digits)
+
+
+def _passes_luhn(digits: str) -> bool:
+    doubled = (sum(divmod(int(d) * (1 + n % 2), 10)) for n, d in enumerate(reversed(digits)))
+    return sum(doubled) % 10 == 0
 
 
 def _looks_random(value: str) -> bool:

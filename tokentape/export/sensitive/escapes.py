@@ -5,12 +5,17 @@ Tool arguments and results hold JSON, addresses and HTML, often one inside anoth
 
 import html
 import re
+import unicodedata
 from bisect import bisect_right
+from urllib.parse import unquote
 
 _ESCAPE = re.compile(
-    r"""(?<!\\)\\+(?:u[0-9a-fA-F]{4}|[nrt"'/])|%(?:[2-7][0-9A-Fa-f]|0[9ADad])"""
-    r"|&(?:#\d{2,5}|#x[0-9a-fA-F]{2,4}|quot|amp|nbsp|lt|gt|commat);|[\xad\u200b-\u200d\u2060\ufeff]"
+    r"""(?<!\\)\\+(?:u[0-9a-fA-F]{4}|[nrt"'/_@])|%(?:25){0,3}(?:[2-7][0-9A-Fa-f]|0[9ADad])"""
+    r"|%[C-Fc-f][0-9A-Fa-f](?:%[89ABab][0-9A-Fa-f]){1,3}"
+    r"|&(?:#\d{2,5}|#x[0-9a-fA-F]{2,4}|[A-Za-z]{2,8});|[\xad\u200b-\u200d\u2060\ufeff]"
 )
+# macOS spells an accent apart from its letter. Looking for those is slower.
+_ESCAPE_OR_ACCENT = re.compile(rf"{_ESCAPE.pattern}|[^\W\d_][\u0300-\u036f]+")
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 _LOOKALIKES = {
     **{wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)},
@@ -24,7 +29,7 @@ class Unescaped:
         parts, at, length = [], 0, 0
         # After each escape: the position in the text, and the one in its spelling.
         self._ours, self._theirs = [0], [0]
-        for escape in _ESCAPE.finditer(spelled):
+        for escape in (_ESCAPE if spelled.isascii() else _ESCAPE_OR_ACCENT).finditer(spelled):
             parts += [spelled[at : escape.start()], meant := _meaning(escape[0])]
             length += escape.start() - at + len(meant)
             self._ours.append(length)
@@ -42,5 +47,7 @@ def _meaning(escape: str) -> str:
         code = escape.lstrip("\\")
         return chr(int(code[1:], 16)) if code[0] == "u" else _CONTROLS.get(code, code)
     if escape[0] == "%":
-        return chr(int(escape[1:], 16))
-    return html.unescape(escape) if escape[0] == "&" else ""
+        return unquote(escape if "%" in escape[1:] else f"%{escape[-2:]}")
+    if escape[0] == "&":
+        return html.unescape(escape)
+    return unicodedata.normalize("NFC", escape) if escape[1:] else ""

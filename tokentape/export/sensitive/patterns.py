@@ -40,6 +40,11 @@ def read_patterns(path: Path) -> list[str]:
         try:
             if regex.search(r"\p{Surrogate}", line):
                 raise ValueError("this is not UTF-8. Save the file as that")
+            if regex.fullmatch(r"""(["']).*\1|#(?:\s.*)?""", line.strip()):
+                raise ValueError(
+                    "the file takes no comments, and no quotes around a pattern. To search for "
+                    "that first sign, put a backslash before it"
+                )
             patterns += [check_pattern(line.strip())] if line.strip() else []
         except ValueError as error:
             raise ExportError(f"{path}, line {number}: {error}.") from None

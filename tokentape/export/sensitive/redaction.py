@@ -19,6 +19,7 @@ _Change = Callable[[tuple[str, ...], str], Sequence[str]]
 _MEDIA_URL = re.compile(r"data:(?:image|audio|video|application/pdf)[^,]{0,100};base64,[\w+/=\s]*")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{64,}=*")
 _SMALLEST_NUMBER = 1_000_000
+_LONGEST_DIALLING_PREFIX = 5
 _SHORTEST_KNOWN, _SHORTEST_INSIDE_WORDS = 6, 12
 
 
@@ -98,10 +99,14 @@ class Redactor:
                 yield Find(at(match.start()), at(match.end()), self._texts[value], value)
         for run in DIGITS.finditer(text) if self._numbers else ():
             digits = digits_of(run[0])
+            places = [run.start() + n for n, sign in enumerate(run[0]) if sign.isdecimal()]
             for start in range(len(digits)):
                 for value in (digits[start : start + size] for size in range(7, 20)):
                     if kind := self._numbers.get(value):
-                        yield Find(at(run.start()), at(run.end()), kind, value)
+                        # Other numbers in the run stay, but not a phone's country code.
+                        has_code = kind is Kind.PHONE and start <= _LONGEST_DIALLING_PREFIX
+                        first = run.start() if has_code else places[start]
+                        yield Find(at(first), at(places[start + len(value) - 1] + 1), kind, value)
 
     def _replaced(self, texts: tuple[str, ...], finds: list[Find]) -> list[str]:
         """A placeholder stands in the part where its value began."""
@@ -151,7 +156,8 @@ def _mapped(value: Any, key: str, change: _Change) -> Any:
             else _mapped(item, key, change)
             for at, item in enumerate(value)
         ]
-    if type(value) in (int, float) and _SMALLEST_NUMBER <= abs(value) < 1e40:
+    # Of random 63-bit seeds, some in a hundred pass for a card.
+    if type(value) in (int, float) and _SMALLEST_NUMBER <= abs(value) < 1e40 and key != "seed":
         (changed,) = change((str(value),), key)
         return value if changed == str(value) else changed
     return value
