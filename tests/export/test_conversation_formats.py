@@ -97,6 +97,21 @@ def test_templates_take_pairs_and_chats_with_calls_as_they_are(sqlite_store):
         assert '\\"' not in chosen and "Wait." in rejected
 
 
+def test_imported_sides_make_a_pair_with_their_reasoning_once(sqlite_store, tmp_path):
+    replies = said("Never."), said("<think>Hm.</think>Noon.", reasoning="Hm.")
+    sides = [
+        {"prompt": [ASKED], "completion": [reply], "group": "g", "reward": reward}
+        for reward, reply in enumerate(replies)
+    ]
+    sqlite_store.command("import", write(tmp_path / "in.jsonl", *sides))
+
+    (pair,) = exported(sqlite_store, "dpo")
+
+    text = apply(vocabularies.template("qwen3"), pair["prompt"] + pair["chosen"])
+    assert text.endswith("assistant\n<think>\nHm.\n</think>\n\nNoon.<|im_end|>\n")
+    assert pair["rejected"] == [replies[0]]
+
+
 def pairs(rows):
     return [(row["chosen_trajectory_id"], row["trajectory_id"]) for row in rows]
 

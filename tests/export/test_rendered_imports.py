@@ -100,6 +100,21 @@ def test_empty_arguments_are_trained_as_an_empty_object(rendered):
     assert trained == CALLING.replace('{"port": "Brest"}', "{}")
 
 
+@pytest.mark.parametrize(
+    ("thinks", "opening"), [("true", "<think></think>"), ("false", "</think>")]
+)
+def test_a_reply_without_reasoning_follows_the_prompt_that_deepseek_is_given(
+    rendered, thinks, opening
+):
+    messages, end = [SUM, said("x"), SUM, said("y")], "<｜end▁of▁sentence｜>"
+    mode = f'--chat-template-kwargs={{"thinking": {thinks}}}'
+
+    text, trained = rendered({"messages": messages}, vocabularies.folder("deepseek-v4"), mode)
+
+    closing = "</think>" if thinks == "true" else ""
+    assert text.count(f">{opening}") == 2 and trained == f"{closing}x{end}{closing}y{end}"
+
+
 def test_it_stays_in_the_text_where_a_template_has_no_place_for_it(rendered):
     reply, template = "<think>Add them.</think> Four.", vocabularies.template("qwen2_5")
 

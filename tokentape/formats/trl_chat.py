@@ -13,7 +13,13 @@ from tokentape.formats.openai_chat import (
 )
 from tokentape.formats.selection import Material
 from tokentape.model.jsonio import JsonObject, fields_set, objects
-from tokentape.model.messages import any_reasoning, calls_of, name_and_arguments, texts_in
+from tokentape.model.messages import (
+    any_reasoning,
+    calls_of,
+    name_and_arguments,
+    texts_in,
+    with_reasoning_once,
+)
 from tokentape.tokenization.completeness import with_known_roles
 
 _PLAIN_TEMPLATE = "{{ messages }}"
@@ -46,7 +52,7 @@ def _plain(message: JsonObject) -> JsonObject:
         plain["tool_calls"] = list(map(_with_object, calls))
     if plain["role"] == "assistant" and (reasoning := any_reasoning(message)):
         plain["reasoning_content"] = reasoning
-    return with_reasoning_spelled(plain)
+    return with_reasoning_spelled(with_reasoning_once(plain))
 
 
 def _with_object(call: JsonObject) -> JsonObject:

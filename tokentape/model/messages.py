@@ -126,6 +126,15 @@ def with_reasoning_apart(reply: JsonObject) -> JsonObject:
     return others | {"content": answer.lstrip("\n"), "reasoning_content": reasoning.strip("\n")}
 
 
+def with_reasoning_once(reply: JsonObject) -> JsonObject:
+    """Take a think block out of the text if it adds nothing to the reasoning beside it."""
+    if not (thought := any_reasoning(reply).strip()):
+        return reply
+    inline = with_reasoning_apart({"content": reply.get("content")})
+    is_repeated = "reasoning_content" in inline and reasoning_of(inline).strip() in ("", thought)
+    return reply | {"content": inline["content"]} if is_repeated else reply
+
+
 def with_call_ids(messages: list[JsonObject]) -> list[JsonObject]:
     """Give each tool call an id, and each result that of its call: by name, or else in order."""
     paired: list[JsonObject] = []

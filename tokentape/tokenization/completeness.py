@@ -18,11 +18,12 @@ from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.marked import escaped, plain
 from tokentape.model.messages import (
     REASONING_FIELDS,
-    any_reasoning,
+    THINK_END,
     calls_of,
     name_and_arguments,
     text_of,
     with_reasoning_apart,
+    with_reasoning_once,
 )
 from tokentape.model.record import Record, SpanKind, TokenFlag
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
@@ -63,12 +64,17 @@ def render_whole(
 
     def proved(spelled: list[JsonObject]) -> tuple[list[JsonObject], Rendering]:
         rendering = render(spelled)
+        if (opened := _with_thoughts_opened(spelled, rendering, trained)) != spelled:
+            spelled, rendering = opened, render(opened)
         for cause in _faults(rendering, spelled, objects(tools), trained, reasoned):
             raise _refusal(cause)
         return spelled, rendering
 
     messages = list(map(_with_arguments, messages))
-    apart = [_with_one_thought(m) if m.get("role") == "assistant" else m for m in messages]
+    apart = [
+        with_reasoning_apart(with_reasoning_once(m)) if m.get("role") == "assistant" else m
+        for m in messages
+    ]
     try:
         return proved(apart)
     except AttributionError:
@@ -127,13 +133,19 @@ def _with_arguments(message: JsonObject) -> JsonObject:
     return message | {"tool_calls": calls} if calls else message
 
 
-def _with_one_thought(reply: JsonObject) -> JsonObject:
-    """A data set may have the same reasoning in its field and in the text."""
-    inline = with_reasoning_apart({"content": reply.get("content")})
-    if (thought := any_reasoning(reply)) and "reasoning_content" in inline:
-        is_repeated = inline["reasoning_content"].strip() in ("", thought.strip())
-        return reply | {"content": inline["content"]} if is_repeated else reply
-    return with_reasoning_apart(reply)
+def _with_thoughts_opened(
+    messages: list[JsonObject], rendering: Rendering, trained: Container[int]
+) -> list[JsonObject]:
+    """DeepSeek opens a reply's think block only if it has reasoning, but a prompt's always."""
+    unopened = {
+        turn.message
+        for turn in rendering.turns
+        if "<think>" in turn.prefill and rendering.text.startswith(THINK_END, turn.header_end)
+    }
+    return [
+        {"reasoning_content": ""} | message if at in unopened and at in trained else message
+        for at, message in enumerate(messages)
+    ]
 
 
 def _faults(
