@@ -57,6 +57,18 @@ def test_qwen3_traffic_becomes_what_transformers_renders_for_qwen35(sqlite_store
     assert manifest_of(run)["tokenizers"] == {"policy": [str(folder("qwen3.5"))]}
 
 
+@pytest.mark.parametrize("more", [[], ["--retokenize"]])
+def test_the_manifest_names_the_tokenizer_of_chats_without_a_model(sqlite_store, tmp_path, more):
+    (chats := tmp_path / "chats.jsonl").write_text(
+        json.dumps({"messages": [user("Hi"), says("Ho")]})
+    )
+    sqlite_store.command("import", chats)
+
+    manifest = manifest_of(sqlite_store.export(*student(*more)))
+
+    assert (manifest["models"], manifest["tokenizers"]) == ({}, {"": [str(folder("qwen3.5"))]})
+
+
 def test_the_store_keeps_the_teachers_records(sqlite_store):
     add(sqlite_store, ticket(0))
     sqlite_store.export(*student("--retokenize"))

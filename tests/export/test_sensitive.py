@@ -6,10 +6,12 @@ from importlib import metadata
 
 import pytest
 
+from tests.images import seeing
 from tests.support import week, wired
 from tests.support.conversations import says
 from tests.support.draws import A, B, draw
 from tests.support.exports import Store, index_of, latest, manifest_of, rows_of
+from tests.support.pictures import encoded
 from tests.support.toy import user
 from tests.support.vocabularies import folder
 from tests.support.week import PLACES, VALUES, add, everything_in, leaked, ticket
@@ -260,6 +262,23 @@ def test_an_image_is_not_read_as_text(sqlite_store):
     (row,) = rows_of(run)
     assert row["messages"][0]["content"] == [image, {"type": "text", "text": "I am [EMAIL_1]."}]
     assert manifest_of(run)["finds"] == {"email": 1}
+
+
+@pytest.mark.parametrize("format", ["records", "trl-sft", "art"])
+def test_included_images_bring_no_value_along(sqlite_store, format):
+    store, picture = sqlite_store, seeing.A
+    store.add("in the text", seeing.call(seeing.shows(picture, f"I am {MAIL}.")))
+    store.add("in a label", seeing.call(seeing.shows(picture, "Go")), metadata={"by": MAIL})
+    options = [f"--format={format}", "--include=images", f"--tokenizer={folder('qwen3.5')}"]
+    options += ["--file-type=jsonl"]
+    assert len(rows_of(store.export(*options))) == 2
+
+    run = store.export(*options, *REDACT)
+
+    (row,) = rows_of(run)
+    assert row["trajectory_id"] == "in a label" and encoded(picture) in str(row)
+    assert MAIL not in everything_in(run, "qwen3.5")
+    assert manifest_of(run)["left_out"] == {"edited" if format == "art" else "not_rendered": 1}
 
 
 def test_the_manifest_and_the_card_quote_no_filter_and_no_pattern(sqlite_store):

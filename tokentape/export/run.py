@@ -334,7 +334,7 @@ class _Run:
             count, models = 0, Counter[str]()
             for row in shaped.rows:
                 count += 1
-                models.update([row["model"]] if row.get("model") else [])
+                models[row.get("model") or ""] += 1
                 yield row
             left_out = shaped.left_out + prepared.left_out
             entry = {"trajectory_id": preparer.name(name), "revision": revision, "rows": count}
@@ -352,7 +352,7 @@ class _Run:
             result.rows += count
             result.splits[split] += count
             result.redacted += bool(count) and prepared.is_redacted
-            result.models.update(models)
+            result.models.update({model: rows for model, rows in models.items() if model})
             result.left_out.update(left_out)
             result.caveats.update(shaped.caveats)
 

@@ -152,15 +152,15 @@ class Tokens:
         return _text(self._vocabulary(call), record.token_ids)
 
     def note_tokenizer(self, source: TrajectoryData, model: str) -> None:
-        """Note whose ids a row of this model holds."""
+        """Note whose ids a row of this model holds. That of an imported chat can be ""."""
         if self.records is not Records.REBUILT and model in self.findings.names:
             return
         calls = (source.exchanges[key] for key in source.exchanges)
-        if (call := next((call for call in calls if call.model == model), None)) is None:
+        if (call := next((call for call in calls if (call.model or "") == model), None)) is None:
             return
         name = self._name(call)
         if self.records is Records.REBUILT and any(True for _ in _ids_in(call)):
-            if not (self._tokenizers.has(model, call.base_model)):
+            if not (self._tokenizers.has(call.model, call.base_model)):
                 name = call.base_model
             elif not _spells(self._vocabulary(call), call):
                 name = call.base_model
