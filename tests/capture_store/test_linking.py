@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from tests.support.draws import A, draw
 from tests.support.toy import tool_call, user
 from tokentape.capture_store import queries
-from tokentape.capture_store.database import Database
+from tokentape.capture_store.database import Database, batches
 from tokentape.capture_store.encoding import bodies
 from tokentape.capture_store.ingest import ingester, linking
 from tokentape.capture_store.ingest.ingester import Ingester
@@ -158,6 +158,22 @@ def test_a_call_can_be_read_though_its_base_is_deleted_meanwhile(database, meanw
     assert stored.request_body.raw == second.request_body.raw
 
 
+@pytest.mark.parametrize("at_once", [1, 2])
+def test_a_call_can_be_read_though_its_base_is_stored_differently_meanwhile(
+    database, meanwhile, at_once
+):
+    first, second, other = (draw(*A, request={"text": word * 50}) for word in ("a", "a", "b"))
+    second.parent_id, other.id = first.id, first.id
+    ours = Ingester(database)
+
+    meanwhile(lambda: Ingester(database).ingest([Capture(other)]))
+    for batch in batches([Capture(first), Capture(second)], at_once):
+        ours.ingest(batch)
+
+    with database.reading() as connection:
+        assert queries.get_exchange(connection, second.id).request == second.request
+
+
 def test_an_unrelated_write_leaves_no_linking_or_compressing_for_the_lock(
     database, meanwhile, monkeypatch
 ):
@@ -166,7 +182,7 @@ def test_an_unrelated_write_leaves_no_linking_or_compressing_for_the_lock(
 
     def label():
         Ingester(database).ingest([Capture(draw(*A))])
-        for module, name in ((ingester, "Linker"), (bodies, "make_patch"), (bodies, "compress")):
+        for module, name in ((ingester, "Linker"), (bodies, "make_patch"), (bodies, "encode_own")):
             monkeypatch.delattr(module, name)
 
     meanwhile(label)

@@ -3,7 +3,7 @@
 Their images are cut out and stored apart. An exchange that has any lists their hashes in a section.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,13 +16,17 @@ from tokentape.capture_store.bulk import among
 from tokentape.capture_store.database import Database, batches
 from tokentape.capture_store.encoding import codec
 from tokentape.capture_store.encoding.cutouts import Cutter, Paster, decode
+from tokentape.capture_store.encoding.own import (
+    decode_own,
+    encode_own,
+    is_primed_by_base,
+    primer_of,
+)
 from tokentape.capture_store.encoding.parsed_request import ParsedRequest
 from tokentape.capture_store.encoding.sections import (
     Sections,
     apply_patch,
     as_edit,
-    compress,
-    decompress,
     make_patch,
     pack,
     rewritten_bytes,
@@ -37,7 +41,7 @@ from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import Document
 
 # A chain ends where reading it would cost this many times the exchange's own size. A conversation
-# that only grows never gets there, so it is never stored twice.
+# that only grows gets there only if its evidence is far larger than its text.
 _MAX_READ_FACTOR = 16
 _LINK_COST = 512
 _MIN_READ_BUDGET = 1 << 18
@@ -46,6 +50,7 @@ _IMAGES, _HASH_BYTES = "images", 32
 _CHAIN_COSTS = sa.select(bodies.c.exchange_id, bodies.c.chain_cost).where(
     among(bodies.c.exchange_id)
 )
+_OWNS = sa.select(bodies.c.exchange_id, bodies.c.own).where(among(bodies.c.exchange_id))
 
 
 class BodyReader:
@@ -63,6 +68,7 @@ class BodyReader:
             self._load(connection, bodies.c.exchange_id.in_(_with_bases(ids)))
         self._patches = {key: unpack(row.patches) for key, row in self._rows.items()}
         self._latest: dict[str, tuple[str, bytes]] = {}
+        self._owns: dict[str, Sections] = {}
         hashes: set[bytes] = set()
         for key in exchange_ids if with_images else ():
             if _IMAGES in self._patches.get(key, ()):
@@ -76,7 +82,7 @@ class BodyReader:
         grown = partial(self._grown, {}, bases)
         found = []
         for key in exchange_ids:
-            sections: dict[str, codec.Buffer] = {**unpack(decompress(self._rows[key].own))}
+            sections: dict[str, codec.Buffer] = {**self._own(key)}
             sections |= {name: views[key] for name, views in arrays.items() if key in views}
             documents = {
                 name: Document(*(partial(f, key, name) for f in (self._body, grown, self._section)))
@@ -94,6 +100,16 @@ class BodyReader:
         rows = connection.execute(bodies.select().where(condition))
         self._rows |= {row.exchange_id: row for row in rows}
 
+    def _own(self, exchange_id: str) -> Sections:
+        if exchange_id not in self._owns:
+            self._owns[exchange_id] = decode_own(self._rows[exchange_id].own)
+        return self._owns[exchange_id]
+
+    def _patch(self, exchange_id: str, name: str) -> tuple[bytes, Callable[[], bytes]]:
+        """Return a section's patch, and what gives its primer."""
+        source = self._rows[exchange_id].base_id if is_primed_by_base(name) else exchange_id
+        return self._patches[exchange_id][name], lambda: primer_of(name, self._own(source))
+
     def _body(self, exchange_id: str, name: str) -> bytes:
         stored = self._section(exchange_id, name)
         return self._paster.into_bytes(stored) if _IMAGES in self._patches[exchange_id] else stored
@@ -104,14 +120,14 @@ class BodyReader:
         patches = []
         key = exchange_id
         while key != known_id:
-            patches.append(self._patches[key][name])
-            if stands_alone(patches[-1]):
+            patches.append(self._patch(key, name))
+            if stands_alone(self._patches[key][name]):
                 known = b""
                 break
             key = self._rows[key].base_id
         buffer = bytearray(known)
         for patch in reversed(patches):
-            apply_patch(buffer, patch)
+            apply_patch(buffer, *patch)
         self._latest[name] = (exchange_id, data := bytes(buffer))
         return data
 
@@ -124,7 +140,7 @@ class BodyReader:
     ) -> Any:
         """Parse a request. If its base was parsed before, read only what it adds to that."""
         base = requests.get((self._rows[exchange_id].base_id, name))
-        edit = base and as_edit(self._patches[exchange_id][name])
+        edit = base and as_edit(*self._patch(exchange_id, name))
         is_cut = _IMAGES in self._patches[exchange_id]
         loads = self._pasted if is_cut else jsonio.loads
         request = base.edited(*edit, loads) if base and edit else None
@@ -144,16 +160,16 @@ class BodyReader:
         """Return one section of each exchange. Those that only grow share their memory."""
         places: dict[str, tuple[bytearray, int]] = {}
         for key in (key for key in exchange_ids if name in self._patches[key]):
-            patch, base = self._patches[key][name], places.get(self._rows[key].base_id)
+            patch, base = self._patch(key, name), places.get(self._rows[key].base_id)
             if base is None:
                 buffer = bytearray(self._section(key, name))
             else:
                 buffer, size = base
-                edit = as_edit(patch)
+                edit = as_edit(*patch)
                 if edit and edit[0] == size == len(buffer):
                     buffer += edit[1]
                 else:
-                    apply_patch(buffer := buffer[:size], patch)
+                    apply_patch(buffer := buffer[:size], *patch)
             places[key] = (buffer, len(buffer))
         return {key: memoryview(data)[:size].toreadonly() for key, (data, size) in places.items()}
 
@@ -193,19 +209,26 @@ class BodyWriter:
         costs = _chain_costs(connection, bases - {exchange.id for exchange, _ in based})
         fresh = {key: self._recent.pop(key) for key in costs if key in self._recent}
         reader = BodyReader(connection, list(costs.keys() - fresh), with_images=False)
+        owns = _owns(connection, costs.keys())
         encoded = []
         for exchange, base_id in based:
             own = codec.to_sections(exchange)
             resent, texts = self._cutter.cut({n: own.pop(n) for n in codec.DOCUMENTS if n in own})
             resent |= {name: own.pop(name) for name in codec.RESENT_ARRAYS if name in own}
             resent |= {_IMAGES: b"".join(texts)} if texts else {}
+            primers = {n: primer_of(n, own) for n in resent if not is_primed_by_base(n)}
             row = None
             if base_id in costs:
                 base = fresh.get(base_id) or reader.resent(base_id)
-                if row := _patched(resent, base_id, base, costs[base_id]):
+                of_base = {n: primer_of(n, owns[base_id]) for n in resent.keys() - primers}
+                if row := _patched(resent, base_id, base, costs[base_id], primers | of_base):
                     inherited = set(_hashes_in(base.get(_IMAGES, b"")))
                     texts = {key: text for key, text in texts.items() if key not in inherited}
-            row = (row or _whole(resent)) | {"exchange_id": exchange.id, "own": compress(pack(own))}
+            row = row or _whole(resent, primers)
+            row |= {"exchange_id": exchange.id, "own": encode_own(own)}
+            row["chain_cost"] += len(row["own"])  # Later ones read it for their primers.
+            if exchange.id in bases:
+                owns[exchange.id] = own
             uses = [Use(exchange.id, key, partial(decode, text)) for key, text in texts.items()]
             encoded.append(Body(row, uses))
             fresh[exchange.id], costs[exchange.id] = resent, row["chain_cost"]
@@ -213,6 +236,11 @@ class BodyWriter:
             with suppress(ValueError):  # It is larger than the whole cache.
                 self._recent[key] = fresh[key]
         return encoded
+
+    def forget(self, exchange_ids: Collection[str]) -> None:
+        """Note that these were encoded, but are not stored as that."""
+        for key in exchange_ids:
+            self._recent.pop(key, None)
 
 
 def lack_a_base(connection: Connection, encoded: Sequence[Body]) -> bool:
@@ -228,7 +256,7 @@ def detach_dependents(connection: Connection, doomed: sa.Select[Any]) -> None:
         bodies.c.base_id.in_(doomed), bodies.c.exchange_id.not_in(doomed)
     )
     for key in connection.execute(query).scalars().all():
-        whole = _whole(sections := _resent(connection, key))
+        whole = _whole(sections := _resent(connection, key), {})
         connection.execute(bodies.update().where(bodies.c.exchange_id == key).values(whole))
         add_uses(connection, [Use(key, h, bytes) for h in _hashes_in(sections.get(_IMAGES, b""))])
 
@@ -241,8 +269,12 @@ def _hashes_in(section: bytes) -> list[bytes]:
     return [section[at : at + _HASH_BYTES] for at in range(0, len(section), _HASH_BYTES)]
 
 
-def _patched(new: Sections, base_id: str, base: Sections, cost: int) -> dict[str, Any] | None:
-    patches = {name: make_patch(base.get(name, b""), data) for name, data in new.items()}
+def _patched(
+    new: Sections, base_id: str, base: Sections, cost: int, primers: Sections
+) -> dict[str, Any] | None:
+    patches = {
+        name: make_patch(base.get(name, b""), data, primers[name]) for name, data in new.items()
+    }
     # Copying from a dictionary is much faster than decoding new text.
     cost += _LINK_COST + sum(
         len(patch) + rewritten_bytes(patch, len(new[name])) // 16 for name, patch in patches.items()
@@ -252,14 +284,21 @@ def _patched(new: Sections, base_id: str, base: Sections, cost: int) -> dict[str
     return {"base_id": base_id, "chain_cost": cost, "patches": pack(patches)}
 
 
-def _whole(sections: Sections) -> dict[str, Any]:
-    patches = pack({name: make_patch(b"", data) for name, data in sections.items()})
+def _whole(sections: Sections, primers: Sections) -> dict[str, Any]:
+    patches = pack(
+        {name: make_patch(b"", data, primers.get(name, b"")) for name, data in sections.items()}
+    )
     return {"base_id": None, "chain_cost": len(patches), "patches": patches}
 
 
 def _chain_costs(connection: Connection, ids: Collection[str]) -> dict[str, int]:
     rows = connection.execute(_CHAIN_COSTS, {"keys": ids}).all() if ids else []
     return {row[0]: row[1] for row in rows}
+
+
+def _owns(connection: Connection, ids: Collection[str]) -> dict[str, Sections]:
+    rows = connection.execute(_OWNS, {"keys": list(ids)}).all() if ids else []
+    return {row[0]: decode_own(row[1]) for row in rows}
 
 
 def _with_bases(exchange_ids: Sequence[str]) -> sa.Select[Any]:

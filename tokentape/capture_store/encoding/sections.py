@@ -2,12 +2,13 @@
 
 A patch keeps the bytes that both versions share at the start and at the end, and compresses the
 rest with what it replaces as the dictionary. Appending costs one comparison, and an edit near the
-start (a timestamp, a sliding window) still stores little more than the edit.
+start (a timestamp, a sliding window) still stores little more than the edit. A primer, which the
+reader has from elsewhere, can be part of the dictionary too.
 """
 
 import struct
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import zstandard
@@ -17,9 +18,11 @@ from tokentape.model.arrays import shared_prefix_length
 Sections = dict[str, bytes]
 
 _SECTION = struct.Struct("<BI")  # lengths of the name and of the data
-_PATCH = struct.Struct("<II?")  # bytes kept at the start and the end; is there a dictionary?
+_PATCH = struct.Struct("<IIB")  # bytes kept at the start and the end; what its dictionary holds
+_REPLACED, _PRIMER = 1, 2
 _LEVEL = 3
 _WORTH_A_DICTIONARY = 2048
+_WORTH_A_PRIMER = 128
 _WORTH_KEEPING = 32
 
 
@@ -60,58 +63,82 @@ def compress(data: bytes) -> bytes:
     return _contexts.compressor.compress(data)
 
 
-def decompress(data: bytes) -> bytes:
-    return _contexts.decompressor.decompress(data)
+def compress_parts(parts: Sequence[bytes], dictionary: bytes) -> bytes:
+    """Compress them as one, but each with its own byte frequencies."""
+    size = sum(map(len, parts))
+    stream = _compressor(dictionary, size).compressobj(size)
+    done = [
+        stream.compress(p) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for p in parts[:-1]
+    ]
+    return b"".join([*done, stream.compress(parts[-1]), stream.flush()])
 
 
-def make_patch(old: bytes, new: bytes) -> bytes:
-    if not old:
-        return _PATCH.pack(0, 0, False) + compress(new)
-    before, after = np.frombuffer(old, np.uint8), np.frombuffer(new, np.uint8)
-    head = _shared_length(before, after)
-    tail = _shared_length(before[head:][::-1], after[head:][::-1])
+def decompress(data: bytes, dictionary: bytes = b"") -> bytes:
+    if not dictionary:
+        return _contexts.decompressor.decompress(data)
+    return zstandard.ZstdDecompressor(dict_data=_dictionary(dictionary)).decompress(data)
+
+
+def make_patch(old: bytes, new: bytes, primer: bytes = b"") -> bytes:
+    """`primer` is something else that the new bytes may repeat. Reading then needs it too."""
+    head = tail = 0
+    if old:
+        before, after = np.frombuffer(old, np.uint8), np.frombuffer(new, np.uint8)
+        head = _shared_length(before, after)
+        tail = _shared_length(before[head:][::-1], after[head:][::-1])
     replaced, added = old[head : len(old) - tail], new[head : len(new) - tail]
-    if min(len(replaced), len(added)) < _WORTH_A_DICTIONARY:
-        return _PATCH.pack(head, tail, False) + compress(added)
-    # The default tables are too small to find matches across a long conversation.
-    reach = (len(replaced) + len(added)).bit_length()
-    parameters = zstandard.ZstdCompressionParameters.from_level(
-        _LEVEL, window_log=min(reach, 27), hash_log=min(reach, 24), chain_log=min(reach, 24)
-    )
-    compressor = zstandard.ZstdCompressor(
-        dict_data=_dictionary(replaced), compression_params=parameters
-    )
-    return _PATCH.pack(head, tail, True) + compressor.compress(added)
+    needs = _REPLACED * (min(len(replaced), len(added)) >= _WORTH_A_DICTIONARY)
+    needs |= _PRIMER * (min(len(primer), len(added)) >= _WORTH_A_PRIMER)
+    dictionary = (replaced if needs & _REPLACED else b"") + (primer if needs & _PRIMER else b"")
+    compressor = _compressor(dictionary, len(added)) if needs else _contexts.compressor
+    return _PATCH.pack(head, tail, needs) + compressor.compress(added)
 
 
-def apply_patch(buffer: bytearray, patch: bytes) -> None:
+def apply_patch(buffer: bytearray, patch: bytes, primer: Callable[[], bytes] = bytes) -> None:
     """Turn the old version into the new one, in place."""
-    head, tail, has_dictionary = _PATCH.unpack_from(patch)
+    head, tail, needs = _PATCH.unpack_from(patch)
     end = len(buffer) - tail
-    if has_dictionary:
-        decompressor = zstandard.ZstdDecompressor(dict_data=_dictionary(bytes(buffer[head:end])))
-        buffer[head:end] = decompressor.decompress(patch[_PATCH.size :])
-    else:
-        buffer[head:end] = decompress(patch[_PATCH.size :])
+    dictionary = bytes(buffer[head:end]) if needs & _REPLACED else b""
+    dictionary += primer() if needs & _PRIMER else b""
+    buffer[head:end] = decompress(patch[_PATCH.size :], dictionary)
 
 
-def as_edit(patch: bytes) -> tuple[int, bytes, int] | None:
+def as_edit(patch: bytes, primer: Callable[[], bytes]) -> tuple[int, bytes, int] | None:
     """Return how many bytes are kept at the start, the new ones, and how many at the end.
 
     Return None if the new ones cannot be read without the old version.
     """
-    head, tail, has_dictionary = _PATCH.unpack_from(patch)
-    return None if has_dictionary else (head, decompress(patch[_PATCH.size :]), tail)
+    head, tail, needs = _PATCH.unpack_from(patch)
+    if needs & _REPLACED:
+        return None
+    return head, decompress(patch[_PATCH.size :], primer() if needs else b""), tail
 
 
 def stands_alone(patch: bytes) -> bool:
-    return not any(_PATCH.unpack_from(patch))
+    """Whether it needs nothing of the old version."""
+    head, tail, needs = _PATCH.unpack_from(patch)
+    return not (head or tail or needs & _REPLACED)
 
 
 def rewritten_bytes(patch: bytes, new_length: int) -> int:
     """Return how many bytes applying the patch has to decompress."""
     head, tail, _ = _PATCH.unpack_from(patch)
     return int(new_length - head - tail)
+
+
+def _compressor(dictionary: bytes, size: int) -> zstandard.ZstdCompressor:
+    # The default tables are too small to find matches across a long conversation.
+    reach = max((len(dictionary) + size).bit_length(), zstandard.WINDOWLOG_MIN)
+    parameters = zstandard.ZstdCompressionParameters.from_level(
+        _LEVEL,
+        window_log=min(reach, 27),
+        hash_log=min(reach, 24),
+        chain_log=min(reach, 24),
+        write_checksum=True,  # With another dictionary it would give other bytes, and no error.
+    )
+    return zstandard.ZstdCompressor(
+        dict_data=_dictionary(dictionary), compression_params=parameters
+    )
 
 
 def _dictionary(content: bytes) -> zstandard.ZstdCompressionDict:

@@ -112,8 +112,10 @@ class Ingester:
             left = {key: captures[key] for key in facts.owners}
             if (now := _read(connection, left, by_id, write)) != facts:
                 facts, plan = now, _Plan(left, now)
+            # What someone else has stored under an id may differ, as in two imports.
+            self._bodies.forget(lost := left.keys() - facts.owners)
             bodies = [body for body in bodies if body.row["exchange_id"] in facts.owners]
-            if lack_a_base(connection, bodies):
+            if any(b.row["base_id"] in lost for b in bodies) or lack_a_base(connection, bodies):
                 bodies = self._bodies.encode(connection, plan.based(connection))
 
         # Compressing takes long, so most of what others write falls into that time.
