@@ -12,6 +12,7 @@ from tests.support.searching import Shelf, call, said
 from tests.support.servers import wait_until
 from tests.support.toy import tool_call, user
 from tokentape.api import trajectories as routes
+from tokentape.capture_store.records import mark_stale
 from tokentape.capture_store.trajectories import restart
 from tokentape.cli.output import CommandError
 from tokentape.viewer import pages
@@ -114,6 +115,17 @@ def test_every_order_pages_through_each_trajectory_once(store, tape_on_each_db, 
     cursor = tape.api("/trajectories", sort="reward", limit=1)["next_cursor"]
     for sort in ("time", "-reward"):
         assert tape.get(f"/api/v1/trajectories?sort={sort}&cursor={cursor}").status_code == 400
+
+
+def test_the_order_by_length_holds_during_a_rebuild(shelf, tape_on_each_db, monkeypatch):
+    shelf.find(min_length=0)
+    with shelf.database.writing() as write:
+        mark_stale(write)
+
+    with monkeypatch.context() as hurried:
+        hurried.setattr(routes, "PREPARE_SECONDS", 0)
+        assert tape_on_each_db.api("/trajectories", sort="length")["pending"] == 4
+    assert [found["id"] for found in tape_on_each_db.trajectories(sort="length")] == list("bcad")
 
 
 def test_bad_filters_are_refused_with_their_cause(tape):

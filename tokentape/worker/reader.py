@@ -180,8 +180,10 @@ class RecordReader:
                 ):
                     pass
         if needs_records:
-            owed.append(sa.and_(queries.IS_UNBUILT, own.exchanges_revision <= revision, *where))
-            self._build(sa.select(own.id).where(queries.IS_UNBUILT, *where), deadline)
+            # One that waits for a rebuild passes filters by its old length, but shows none.
+            is_behind = own.stale if sort.by is Sort.LENGTH else queries.IS_UNBUILT
+            owed.append(sa.and_(is_behind, own.exchanges_revision <= revision, *where))
+            self._build(sa.select(own.id).where(is_behind, *where), deadline)
         query = sa.select(sa.func.count(), sa.func.min(own.id)).where(sa.or_(*owed))
         with self.database.reading() as connection:
             return Readiness(revision, *connection.execute(query).one())
