@@ -12,6 +12,7 @@ from tests.support.searching import Shelf, call, said
 from tests.support.toy import tool_call, user
 from tokentape.capture_store import pruning, schema, search
 from tokentape.capture_store.database import StoreUnavailableError
+from tokentape.capture_store.encoding.sections import decompress
 from tokentape.capture_store.trajectories import delete_trajectory, restart
 from tokentape.model import clock
 from tokentape.model.exchange import Protocol
@@ -222,6 +223,30 @@ def test_pruning_leaves_no_term_in_the_index(shelf):
         blocks = b"".join(b for (b,) in connection.execute("SELECT block FROM passage_index_data"))
     assert b"zeppelin" in blocks and b"xylophone" not in blocks
     assert shelf.find() == ["zeppelin", "unindexed"]
+
+
+@pytest.mark.parametrize("db_url", ["sqlite"], indirect=True)
+def test_the_index_holds_just_the_passages_after_any_change(shelf, monkeypatch):
+    """It is told of a deletion with other text than it was given: each term once, and sorted."""
+    monkeypatch.setattr(search, "_PAGES_MERGED_AT_ONCE", 1)
+    rng = random.Random(0)
+    for step in range(24):
+        words = [f"w{rng.randrange(900)}" for _ in range(2000)] + [rng.choice(CASES)[0]] * 2
+        shelf.add(name := rng.choice("abc"), call([user(" ".join(words))]), run=name)
+        assert name in shelf.find(q=" ".join(words[:5]))
+        if step % 7 == 6:
+            pruning.prune(shelf.database, clock.now() + 1, Filters(run=name))
+        elif step % 5 == 4:
+            with shelf.database.writing() as write:
+                delete_trajectory(write, name)
+
+    with closing(sqlite3.connect(shelf.database.file)) as connection:
+        run = connection.execute
+        run("INSERT INTO passage_index (passage_index) VALUES ('integrity-check')")
+        run("CREATE VIRTUAL TABLE temp.held USING fts5vocab(main, passage_index, instance)")
+        stored = run("SELECT id, terms FROM passages")
+        wanted = {(key, term) for key, terms in stored for term in decompress(terms).split()}
+        assert set(run("SELECT doc, CAST(term AS BLOB) FROM held")) == wanted != set()
 
 
 def test_an_entry_that_is_outdated_is_not_stored(shelf):
