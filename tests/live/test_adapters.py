@@ -187,6 +187,8 @@ def test_a_row_with_an_image_reaches_the_trainer_with_its_pixels(
         tape.delete(f"/api/v1/trajectories/{extra['id']}")
     records = check_split(found["rows"], tape, version={"default", "1", "7"})
     pixels = {tuple(row["tokens"]): row["pixels"] for row in found["rows"]}
+    for row in (row for row in found["rows"] if name == "skyrl_sim.py"):
+        assert row["scored"] == pytest.approx(row["logprobs"], abs=1e-3)
     # The picture has 4 by 8 patches.
     assert sorted((len(r["images"]), pixels[tuple(r["token_ids"])] or []) for r in records) == [
         *[(0, [])] * 2,

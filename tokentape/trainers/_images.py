@@ -71,6 +71,21 @@ def slime_pixels(row: Row, model: str) -> tuple[list[Any], Row]:
     return images, pixels(load_processor(model), images, row["tokens"], kwargs)[0]
 
 
+@cache
+def blank_image(model: str) -> tuple[list[int], Row]:
+    """Return the ids and the tensors of a small black picture, for a model like Qwen-VL."""
+    from PIL import Image
+
+    processor, image = load_processor(model), Image.new("RGB", (64, 64))
+    if "image_grid_thw" not in processor.model_input_names:
+        raise RolloutError(
+            "This trainer takes images only as Qwen-VL's pixel_values and image_grid_thw."
+        )
+    text = f"<|vision_start|>{processor.image_token}<|vision_end|>"
+    ids = processor(text=[text], images=[[image]])["input_ids"][0]
+    return ids, pixels(processor, [image], ids, {})[0]
+
+
 def _parsed(value: Any) -> Any:
     """In Parquet, what is free-form is JSON text."""
     return json.loads(value) if isinstance(value, str) else value

@@ -9,7 +9,7 @@ from skyrl.train.generators.base import GeneratorInterface
 from skyrl.train.generators.utils import get_rollout_metrics
 
 from tokentape.trainers import Agent, Options, RolloutError
-from tokentape.trainers._images import slime_pixels
+from tokentape.trainers._images import blank_image, slime_pixels
 from tokentape.trainers._runner import Policy, Row, Runner, new_name
 
 __all__ = ["Generator"]
@@ -22,7 +22,6 @@ _BLANK = {
     "rollout_log_probs": [0.0],
     "status": "failed",
 }
-_PIXELS = {"pixel_values", "image_grid_thw"}
 _STOP_REASONS = {"completed": "stop", "truncated": "length", "failed": "error"}
 
 
@@ -38,7 +37,8 @@ class Generator(GeneratorInterface):  # type: ignore[misc]
                 "generator.step_wise_trajectories=true."
             )
         options = Options(run=cfg.trainer.run_name) | options
-        self._runner = Runner(agent, "slime", takes_images=True, **options)
+        self._sees = cfg.generator.vision_language_generator
+        self._runner = Runner(agent, "slime", takes_images=self._sees, **options)
         self._engines, self._model = inference_engine_client, resolve_policy_model_name(cfg)
         self._settings, self._weights = cfg.generator, cfg.trainer.policy.model.path
 
@@ -75,19 +75,26 @@ class Generator(GeneratorInterface):  # type: ignore[misc]
                 for row in rows
             ]
         output: Row = {name: [step[name] for step in steps] for name in steps[0]}
-        if any(row.get("images") for row in shown):
-            output |= await asyncio.to_thread(self._pixels, shown)
+        if self._sees:
+            output |= await asyncio.to_thread(self._with_pixels, steps, shown)
         last = [step for step in steps if step["is_last_step"]]
         metrics = get_rollout_metrics(*([s[n] for s in last] for n in ("response_ids", "rewards")))
         dropped = {"generate/num_dropped": len(ids) - kept.total()}
         return output | {"rollout_metrics": metrics | dropped}
 
-    def _pixels(self, rows: list[Row]) -> Row:
-        """Every row needs tensors, so one without images gets empty ones."""
-        made = [slime_pixels(row, self._weights)[1] if row.get("images") else {} for row in rows]
-        if (some := next(filter(None, made))).keys() != _PIXELS:
-            raise RolloutError(f"SkyRL takes images only as Qwen-VL's {' and '.join(_PIXELS)}.")
-        return {name: [one.get(name, some[name][:0]) for one in made] for name in _PIXELS}
+    def _with_pixels(self, steps: list[Row], rows: list[Row]) -> Row:
+        """A row without an image gets a blank one after its last token, where it changes no loss.
+
+        SkyRL drops all pixels if a batch's first group has none, and Qwen-VL fails on empty ones.
+        """
+        tail, blank = blank_image(self._weights)
+        made = [
+            step | slime_pixels(row, self._weights)[1]
+            if row.get("images")
+            else _followed(step, tail) | blank
+            for step, row in zip(steps, rows, strict=True)
+        ]
+        return {name: [step[name] for step in made] for name in made[0]}
 
     def _policy(self) -> Policy:
         engines = self._engines
@@ -103,3 +110,12 @@ def _step(row: Row, *, is_trained: bool) -> Row:
         "rollout_logprobs": row["rollout_log_probs"],
         "stop_reasons": _STOP_REASONS[row["status"]],
     }
+
+
+def _followed(step: Row, ids: list[int]) -> Row:
+    ends: Row = {
+        "response_ids": ids,
+        "loss_masks": [0] * len(ids),
+        "rollout_logprobs": [0.0] * len(ids),
+    }
+    return step | {name: step[name] + end for name, end in ends.items()}

@@ -61,7 +61,7 @@ def row(tokens, mask, logprobs, advantage, **more):
 
 def seen(inputs):
     """Sum up a row's image tensors."""
-    if not (inputs and len(inputs.get("pixel_values", ()))):
+    if "pixel_values" not in (inputs := getattr(inputs, "data", inputs) or {}):  # verl wraps them.
         return {"pixels": None}
     return {"pixels": [len(inputs["pixel_values"]), inputs["image_grid_thw"].tolist()]}
 

@@ -12,6 +12,7 @@ import typing_extensions
 typing.TypedDict = typing_extensions.TypedDict
 
 import httpx
+import torch
 from datasets import Dataset
 from scripted import (
     GIVEN,
@@ -33,11 +34,24 @@ from skyrl.train.dataset import PromptDataset
 from skyrl.train.fully_async_trainer_sim import FullyAsyncTrainerSim
 from skyrl.train.generators.base import BatchMetadata, TrajectoryID
 from skyrl.train.utils.tracking import Tracking
-from transformers import AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from tokentape.trainers.skyrl import Generator
 
+PIXELS = ("pixel_values", "image_grid_thw")
 rows, dropped = [], []
+model = SEES and AutoModelForImageTextToText.from_pretrained(GIVEN.model)
+
+
+def scored(found, inputs):
+    """Give a row the model's logprobs, as a micro-batch of one, and cut off a blank image."""
+    ids, trained = torch.tensor([found["tokens"]]), torch.tensor(found["trained"], dtype=int)
+    marks = (ids == model.config.image_token_id).long()
+    logits = model(ids, mm_token_type_ids=marks, **inputs).logits[0, trained - 1]
+    own = (logits / TEMPERATURE).log_softmax(-1).gather(1, ids[0, trained, None])[:, 0]
+    end = max(found["trained"], default=0) + 1
+    found |= {"tokens": found["tokens"][:end], "scored": own.tolist()}
+    return found | seen(inputs if marks[0, :end].any() else None)
 
 
 class Watched(FullyAsyncTrainerSim):
@@ -50,7 +64,7 @@ class Watched(FullyAsyncTrainerSim):
             mask, logprobs, advantages = (batch[name][n][is_reply] for name in names)
             rows.append(row(tokens[batch["attention_mask"][n] == 1], mask, logprobs, advantages[0]))
             if SEES:
-                rows[-1] |= seen({k: batch[k][n] for k in ("pixel_values", "image_grid_thw")})
+                rows[-1] = scored(rows[-1], {name: batch[name][n] for name in PIXELS})
         dropped.append(self.all_metrics["generate/num_dropped"])
         return await super()._run_training(batch)
 
@@ -59,6 +73,7 @@ count = len(GIVEN.plans)
 settings = {
     "data.dataloader.num_workers": 0,
     "generator.step_wise_trajectories": True,
+    "generator.vision_language_generator": SEES,
     "generator.n_samples_per_prompt": SIZE,
     "generator.sampling_params.temperature": TEMPERATURE,
     "generator.sampling_params.max_generate_length": MAX_TOKENS,
