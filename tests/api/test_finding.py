@@ -15,7 +15,7 @@ from tokentape.api import trajectories as routes
 from tokentape.capture_store.records import mark_stale
 from tokentape.capture_store.trajectories import restart
 from tokentape.cli.output import CommandError
-from tokentape.viewer import pages
+from tokentape.viewer.pages import lists, source
 from tokentape.worker.indexer import Indexer
 from tokentape.worker.reader import RecordReader
 
@@ -94,7 +94,7 @@ def test_each_filter_selects_the_same_everywhere(store, tape_on_each_db):
 
 
 def test_every_order_pages_through_each_trajectory_once(store, tape_on_each_db, monkeypatch):
-    monkeypatch.setattr(pages, "PAGE_SIZE", 1)
+    monkeypatch.setattr(lists, "PAGE_SIZE", 1)
     tape = tape_on_each_db
     orders = {"length": "bcad", "-length": "acbd", "reward": "badc", "-reward": "dabc"}
     for sort, expected in (orders | {"time": "abcd", "-time": "dcba"}).items():
@@ -176,7 +176,7 @@ def test_the_user_is_read_in_each_protocol(tape):
 def test_a_list_says_how_many_it_could_not_search(shelf, tape_on_each_db, monkeypatch):
     tape = tape_on_each_db
     monkeypatch.setattr(routes, "PREPARE_SECONDS", 0)
-    monkeypatch.setattr(pages, "_CATCH_UP_SECONDS", 0)
+    monkeypatch.setattr(source, "_CATCH_UP_SECONDS", 0)
 
     assert tape.api("/trajectories", q="coat")["pending"] == 3
     assert tape.api("/trajectories", q="coat", group="g")["pending"] == 1

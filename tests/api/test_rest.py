@@ -54,6 +54,20 @@ def test_an_exchange_is_found_by_either_id_and_shows_what_went_upstream(tape, up
     assert exchange["upstream_request"] == upstream.seen[0].json
 
 
+def test_a_reward_for_a_mistyped_id_is_stored_and_shows(tape):
+    tape.chat(FIRST, "/r/1/t/meant")
+    path, if_there = "/api/v1/trajectories", {"json": {"reward": 1}, "headers": {"if-match": "*"}}
+
+    assert [tape.label(n, reward=1)["created"] for n in ("meant", "menat", "menat")] == [0, 1, 0]
+    assert tape.label("unrewarded", group="g")["created"]
+    assert tape.api("/stats")["trajectories_rewarded_without_calls"] == 1
+    assert tape.patch(f"{path}/meant?run=1", **if_there).status_code == 200
+    for missing in ("maent", "meant?run=2"):
+        assert tape.patch(f"{path}/{missing}", **if_there).status_code == 412
+    assert len(tape.trajectories()) == 3
+    assert tape.patch(f"{path}/meant?run=2", json={"reward": 1}).json()["created"]
+
+
 def test_every_filter_selects(tape):
     tape.chat(FIRST, "/r/1/g/x/t/a")
     tape.chat(FIRST, "/r/2/g/y/t/b", model="judge")

@@ -42,6 +42,8 @@ def test_a_rollout_is_collected_rewarded_and_read_back(client):
     info = rollout.finish(reward=np.float32(0.5), metrics={"turns": 2})
 
     assert (info.reward, info.finished, info.metadata) == (0.5, True, {"seed": 3})
+    assert not info.created and client.update("mistyped", reward=1).created
+    client.delete("mistyped")
     group = client.group("math/7?")
     assert (group.run, [member.id for member in group]) == ("step 1", [rollout.id, waiting.id])
     assert group[0].metrics == {"turns": 2}

@@ -1,4 +1,4 @@
-"""One server for the tests of this folder. Each test keeps to a run or trajectory of its own."""
+"""One server on each database. Each test keeps to a run or trajectory of its own."""
 
 import pytest
 from jinja2 import Template
@@ -46,9 +46,14 @@ def engine():
         yield server
 
 
-@pytest.fixture(scope="package")
-def data_dir(tmp_path_factory):
-    return tmp_path_factory.mktemp("viewer")
+@pytest.fixture(scope="package", params=["sqlite", "postgresql"])
+def store(request, tmp_path_factory):
+    """The settings that name it."""
+    settings = {"data_dir": tmp_path_factory.mktemp("viewer")}
+    if request.param == "postgresql":
+        template = request.getfixturevalue("migrated_template")
+        settings["db"] = request.getfixturevalue("postgres").new_database(template)
+    return settings
 
 
 @pytest.fixture(scope="package")
@@ -57,8 +62,8 @@ def tokenizer(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def tape(engine, data_dir, tokenizer):
-    with in_thread(upstream=engine.url, data_dir=data_dir, tokenizer=[tokenizer]) as server:
+def tape(engine, store, tokenizer):
+    with in_thread(upstream=engine.url, tokenizer=[tokenizer], **store) as server:
         yield server
 
 

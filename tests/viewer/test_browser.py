@@ -10,7 +10,7 @@ from tests.support.browser import watched_page
 from tests.support.conversations import says
 from tests.support.toy import prompt_ids, tool_call, user
 from tests.viewer.conftest import WORDED
-from tokentape.viewer.pages import PAGE_SIZE
+from tokentape.viewer.query import PAGE_SIZE
 
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script>\"'{{7*7}}[a](javascript:alert(3))"
 
@@ -39,6 +39,15 @@ def test_an_empty_store_says_how_to_point_an_agent_here(browser, engine, start_t
         page.goto("/ui")
 
         expect(page.locator("main")).to_contain_text(f"OPENAI_BASE_URL={tape.url}/v1")
+
+
+def test_the_welcome_page_asks_for_the_agents_key_and_does_not_show_it(browser, engine, start_tape):
+    tape = start_tape(upstream=engine.url, api_key="sesame")
+    with watched_page(browser, tape.url) as page:
+        page.goto("/ui")
+
+        expect(page.locator("pre")).to_contain_text(["OPENAI_API_KEY=", "ANTHROPIC_API_KEY="])
+        assert "sesame" not in page.content()
 
 
 def test_the_overview_leads_from_a_problem_to_its_fix_and_its_examples(page, tape):
@@ -81,6 +90,7 @@ def test_filters_live_in_the_address_and_survive_paging(page, tape):
 
     page.get_by_label("Run").fill("paged")
     page.get_by_label("Reward ≥").fill("1")
+    page.get_by_text("More filters").click()
     page.get_by_label("Metadata", exact=True).fill("task=a=b")
     page.keyboard.press("Enter")
 
@@ -170,6 +180,58 @@ def test_the_reward_is_set_and_removed_by_keyboard(page, tape):
     expect(page.get_by_role("status")).to_contain_text("Not saved")
 
 
+def test_a_reward_is_saved_only_as_it_was_meant_and_only_where_it_belongs(page, tape):
+    tape.label("typed", reward=1)
+    page.goto("/ui/trajectories/typed")
+    field, status = page.get_by_label("Reward"), page.get_by_role("status")
+
+    for typed in ("0,5", "1/2", "1 000", "0x10", "1e999"):
+        field.clear()
+        field.press_sequentially(f"{typed}\n")
+        expect(status).to_contain_text("Not saved: write a number")
+    assert tape.api("/trajectories/typed")["reward"] == 1
+
+    field.fill("7")
+    expect(status).to_have_text("Not saved yet.")
+    page.get_by_role("link", name="Groups").click()
+    page.go_back()
+    expect(field).to_have_value("1.0")
+
+    tape.delete("/api/v1/trajectories/typed")
+    field.press("Enter")
+    expect(status).to_have_text("Not saved: this trajectory has been deleted.")
+    assert tape.get("/api/v1/trajectories/typed").status_code == 404
+
+
+def test_thirty_changes_of_system_text_leave_the_records_in_sight(page, tape):
+    for minute in range(30):
+        tape.chat([{"role": "system", "content": f"At {minute}."}, user("Go")], "/t/timed")
+
+    page.goto("/ui/trajectories/timed?branch=30")
+
+    expect(page.locator(".tree [aria-current]")).to_be_in_viewport()
+    page.goto("/ui/trajectories/timed")
+    expect(page.get_by_role("link", name=re.compile("^Record 1 "))).to_be_in_viewport()
+
+
+def test_a_turns_reward_stands_at_its_reply_its_call_and_its_tokens(page, tape):
+    tape.chat([user("Go")], "/t/credited")
+    tape.chat([user("Go"), says("OK."), user("On")], "/t/credited")
+    call = tape.exchanges("credited")[1]["id"]
+    tape.patch(f"/api/v1/exchanges/{call}", json={"reward": 0.25, "metadata": {"judge": "tests"}})
+    page.goto("/ui/trajectories/credited")
+
+    expect(page.locator(".message:has(.badge.good)")).to_have_id(call)
+    expect(page.locator(".badge.good")).to_have_text("turn reward 0.25")
+    page.get_by_role("link", name="call 2 JSON").click()
+    expect(page.locator(".facts")).to_contain_text(
+        re.compile(r"Turn reward\s*0.25\s*judge\s*tests")
+    )
+    record = open_record(page, tape, "credited")
+    page.get_by_role("link", name="0.25").click()
+    expect(inspected(page, "position")).to_have_text(str(record["generations"][1]["start"]))
+
+
 def test_the_admin_key_is_asked_for_and_then_opens_everything(browser, engine, start_tape):
     tape = start_tape(upstream=engine.url, admin_key="sesame")
     tape.chat([user("A secret")], "/t/kept")
@@ -178,6 +240,7 @@ def test_the_admin_key_is_asked_for_and_then_opens_everything(browser, engine, s
     with watched_page(browser, tape.url, http_credentials=wrong) as page:
         assert page.goto("/ui/trajectories/kept").status == 401
         assert "A secret" not in page.content()
+        expect(page.locator("body")).to_contain_text("the --admin-key as the password")
     with watched_page(browser, tape.url, http_credentials=right) as page:
         page.goto("/ui/trajectories/kept")
         expect(page.get_by_text("A secret").last).to_be_visible()
@@ -211,6 +274,34 @@ def test_a_token_tells_its_id_flags_and_source_to_mouse_and_keyboard(page, tape)
         expect(inspected(page, "position")).to_have_text(str(position))
     page.keyboard.press("Enter")
     expect(page.locator("h1")).to_contain_text(record["generations"][1]["exchange_id"])
+
+
+def test_the_keys_work_at_once_and_after_a_click_on_a_colouring(page, tape):
+    tape.chat([user("Go")], "/t/keyed")
+    start = open_record(page, tape, "keyed")["generations"][0]["start"]
+    expect(inspected(page, "position")).to_have_text(str(start))
+
+    page.keyboard.press("ArrowRight")
+    expect(inspected(page, "position")).to_have_text(str(start + 1))
+    page.get_by_text("Loss mask").click()
+    expect(page.locator("#token-list")).to_be_focused()
+    page.keyboard.press("ArrowRight")
+    expect(inspected(page, "position")).to_have_text(str(start + 2))
+
+    page.get_by_label("Loss mask").press("ArrowRight")  # By keyboard, the options keep the arrows.
+    expect(page.get_by_label("Logprob")).to_be_checked()
+    expect(inspected(page, "position")).to_have_text(str(start + 2))
+
+
+def test_the_inspector_and_its_token_start_on_the_screen(page, tape):
+    task = user("A long task.\n" * 500)
+    tape.chat([task], "/t/tall", say={"reasoning": "Hm", "content": "OK."})
+    tape.chat([task, says("OK."), user("On")], "/t/tall")
+
+    open_record(page, tape, "tall", 1)
+
+    for part in ("#split", "#inspector", "#keys", "#token-list .selected"):
+        expect(page.locator(part)).to_be_in_viewport(ratio=1)
 
 
 def test_each_colouring_can_also_be_read_without_colour(page, tape):
@@ -321,7 +412,9 @@ def test_hostile_text_stays_text_on_every_page(page, tape):
     expect(page.get_by_label("Run")).to_have_value(HOSTILE)
     check("Failed calls")
     for link, expected in (
-        ("Groups", HOSTILE),
+        ("Runs", HOSTILE),
+        (HOSTILE, HOSTILE),
+        ("Its groups", HOSTILE),
         (HOSTILE, shown),
         (name, shown),
         ("Failed call", shown),

@@ -5,10 +5,9 @@ import re
 import pytest
 
 from tests.support.toy import user
-from tokentape.capture_store.overview import Timeline
-from tokentape.viewer.pages import COLUMNS
+from tokentape.viewer.pages.group import COLUMNS
 from tokentape.viewer.plots import plot
-from tokentape.viewer.text import share, visible
+from tokentape.viewer.text import number, share, visible
 
 
 def row_names(response):
@@ -51,6 +50,8 @@ def test_every_list_works_on_each_database(engine, start_tape, db_url):
         ("/trajectories?problem=luck", 400, "does not begin with one of"),
         ("/trajectories?older_than=-1:a", 400, "not a whole number"),
         ("/groups?start=99999999999999999999", 400, "not a whole number in range"),
+        ("/trajectories?min_reward=0,5", 400, "such as 0.5"),
+        ("/run?run=none", 404, "There is no run"),
         ("/group?group=none", 404, "There is no group"),
         ("/trajectories/%00", 404, "There is no trajectory"),
         ("/exchanges/none", 404, "There is no exchange"),
@@ -81,8 +82,8 @@ def test_a_malformed_request_can_be_looked_at(tape, body):
 
 
 def test_a_large_group_is_listed_whole_and_compared_a_page_at_a_time(tape):
-    for number in range(COLUMNS + 1):
-        tape.label(f"many-{number}", group="many", reward=number)
+    for reward in range(COLUMNS + 1):
+        tape.label(f"many-{reward}", group="many", reward=reward)
 
     first, second = (tape.get(f"/ui/group?group=many&start={start}") for start in (0, COLUMNS))
 
@@ -91,6 +92,12 @@ def test_a_large_group_is_listed_whole_and_compared_a_page_at_a_time(tape):
         COLUMNS,
         1,
     ]
+
+
+def test_a_number_keeps_the_digits_that_tell_rewards_apart():
+    values = (999.96, 1000.45, 12345.0, 0.99996, 0.1 + 0.2, 12345678901.5, 1e200)
+
+    assert " ".join(map(number, values)) == "999.96 1000.45 12345 0.99996 0.3 12345678901.5 1e+200"
 
 
 def test_a_share_never_rounds_an_exception_away():
@@ -113,7 +120,7 @@ def test_text_that_a_model_reads_and_a_person_would_not_is_spelled_out():
     ],
 )
 def test_a_plots_scale_holds_zero_and_ends_on_round_numbers(values, scale):
-    drawn = plot(Timeline(0, 1, [], [], values), values)
+    drawn = plot(["a", "b"], values)
 
     assert (drawn.low, drawn.high) == pytest.approx(scale)
     assert all(0 <= mark.y <= 100 for mark in drawn.marks)

@@ -12,11 +12,14 @@ from tokentape.cli.main import app
 
 
 @pytest.fixture
-def tokentape(data_dir):
+def options(store):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in store.items()]
+
+
+@pytest.fixture
+def tokentape(options):
     def invoke(*arguments):
-        result = CliRunner().invoke(
-            app, [*arguments, "--data-dir", str(data_dir)], catch_exceptions=False
-        )
+        result = CliRunner().invoke(app, [*arguments, *options], catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return result.stdout
 
@@ -88,14 +91,14 @@ def test_show_spells_tokens_with_the_tokenizer(tape, tokentape, tokenizer):
 
 
 @pytest.mark.parametrize("arguments", [["list"], ["show", "evil"], ["show", "evil", "--json"]])
-def test_captured_text_cannot_command_a_terminal(tape, data_dir, arguments):
+def test_captured_text_cannot_command_a_terminal(tape, options, arguments):
     text = "[red]:smile:\x1b]0;title\x07\x1b[2J\x9b31m\r\u202e\ud800\nassistant"
     reply = {"content": text, "reasoning": text, "tool_calls": [tool_call(text, text, text)]}
     tape.chat([user(text)], "/r/[red]:smile:/t/evil", model=text, say=reply)
     tape.chat([user(text)], "/t/evil", fail=text)
     tape.label("evil", metadata={"note": [text.replace("\ud800", "")]})
 
-    result = run(*arguments, "--data-dir", data_dir, env=os.environ | {"FORCE_COLOR": "1"})
+    result = run(*arguments, *options, env=os.environ | {"FORCE_COLOR": "1"})
 
     plain = re.sub(r"\x1b\[[\d;]+m", "", result.stdout)
     assert "[red]:smile:" in plain, result.stderr
@@ -103,8 +106,8 @@ def test_captured_text_cannot_command_a_terminal(tape, data_dir, arguments):
     assert "assistant" not in plain.splitlines()
 
 
-def test_an_unknown_id_is_an_error_that_names_it(tape, data_dir):
-    result = run("show", "nobody", "--data-dir", data_dir)
+def test_an_unknown_id_is_an_error_that_names_it(tape, options):
+    result = run("show", "nobody", *options)
 
     assert (result.returncode, result.stdout) == (1, "")
     assert "no trajectory 'nobody'" in result.stderr

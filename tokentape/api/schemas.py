@@ -55,6 +55,10 @@ class Trajectory(BaseModel):
     truncated: bool | None = Field(description="Whether its last call failed or was cut short.")
 
 
+class Labelled(Trajectory):
+    created: bool = Field(description="Whether this request made it, as a mistyped id does.")
+
+
 class Restart(BaseModel):
     trajectory: Trajectory
     earlier: Trajectory = Field(description="The trajectory that has the earlier calls now.")
@@ -228,6 +232,7 @@ class Stats(BaseModel):
     trajectories_failed: int
     trajectories_with_gap: int
     trajectories_single_call: int
+    trajectories_rewarded_without_calls: int
     grouping_advice: str | None
     exchanges: int
     exchanges_by_status: dict[str, int]

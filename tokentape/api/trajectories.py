@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from fastapi import Depends, HTTPException, Request, Response
+from fastapi import Depends, Header, HTTPException, Request, Response
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
 from sqlalchemy import Connection
 
@@ -112,6 +112,10 @@ def _body_of(kind: type[TurnLabels]) -> JsonObject:
 Changes = Annotated[dict[str, Any], Depends(_labels)]
 TurnChanges = Annotated[dict[str, Any], Depends(_turn_labels)]
 
+_IfMatch = Annotated[
+    str | None, Header(description="With `*`, a missing trajectory is not created.")
+]
+
 router = api_router()
 _PAGED = [only("run", "limit", "cursor")]
 
@@ -164,10 +168,10 @@ def get_trajectory(store: Store, id: str, run: Run = None) -> Json:
     return Json((_built(store, id, run, NO_RECORD).trajectory if is_behind else info).to_json())
 
 
-@router.patch(
-    "/trajectories/{id}", response_model=schemas.Trajectory, openapi_extra=_body_of(Labels)
-)
-def update_trajectory(changes: Changes, store: Store, id: str, run: Run = None) -> Json:
+@router.patch("/trajectories/{id}", response_model=schemas.Labelled, openapi_extra=_body_of(Labels))
+def update_trajectory(
+    changes: Changes, store: Store, id: str, run: Run = None, if_match: _IfMatch = None
+) -> Json:
     """Set a trajectory's labels, creating it if need be."""
     try:
         check_name("trajectory", id)
@@ -175,8 +179,12 @@ def update_trajectory(changes: Changes, store: Store, id: str, run: Run = None) 
         raise invalid(f"Invalid id: {error}.") from error
     try:
         with store.database.writing() as write:
+            before = {row.id for row in namesakes(write.connection, id)}
             key = set_labels(write, _to_label(write, id, run, changes), changes)
-            return Json(queries.get_trajectories(write.connection, [key])[0].to_json())
+            if key not in before and if_match == "*":
+                raise HTTPException(412, not_found("trajectory", id, run).detail)
+            (info,) = queries.get_trajectories(write.connection, [key])
+            return Json(info.to_json() | {"created": key not in before})
     except LabelError as error:
         raise invalid(f"{error}.") from error
 

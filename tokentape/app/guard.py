@@ -4,6 +4,7 @@ import base64
 import hmac
 from contextlib import suppress
 
+from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokentape.api.responses import error_response
@@ -15,6 +16,12 @@ from tokentape.proxy.asgi import RefusalError
 _OPEN_TO_ALL = ("/healthz", "/readyz")
 # A browser then asks for the key, as the password of any user name.
 _CHALLENGE = {"www-authenticate": 'Basic realm="Tokentape admin key", charset="UTF-8"'}
+_FOR_PROGRAMS = "Send this server's --admin-key as a Bearer key."
+_FOR_PEOPLE = (
+    "This Tokentape server needs its admin key.\n\n"
+    "Reload the page. When the browser asks, give any user name, and the --admin-key as the "
+    "password. The agents' --api-key does not open the viewer.\n"
+)
 
 
 class Guard:
@@ -35,12 +42,24 @@ class Guard:
             # With a key too, since a browser sends a remembered password for any site's page.
             refuse_other_sites(headers, any_host=self._any_host)
         except RefusalError as refusal:
-            return error_response(refusal.status, refusal.message)
+            return _refuse(headers, refusal.status, refusal.message)
         if self._key and not hmac.compare_digest(_presented(headers), self._key):
-            return error_response(
-                401, "Send this server's --admin-key as a Bearer key.", _CHALLENGE
-            )
+            message = _FOR_PEOPLE if _wants_a_page(headers) else _FOR_PROGRAMS
+            return _refuse(headers, 401, message, _CHALLENGE)
         return None
+
+
+def _wants_a_page(headers: dict[bytes, bytes]) -> bool:
+    return headers.get(b"accept", b"").startswith(b"text/html")
+
+
+def _refuse(
+    headers: dict[bytes, bytes], status: int, message: str, sent: dict[str, str] | None = None
+) -> ASGIApp:
+    """A person gets plain text, since the viewer's styles are behind the key too."""
+    if _wants_a_page(headers):
+        return PlainTextResponse(message, status, sent)
+    return error_response(status, message, sent)
 
 
 def _presented(headers: dict[bytes, bytes]) -> bytes:

@@ -39,7 +39,7 @@ from tokentape.proxy.upstreams.pool import Pool
 from tokentape.proxy.upstreams.upstream import Upstream
 from tokentape.tokenization.templates.process import RenderProcess
 from tokentape.viewer.app import create_viewer
-from tokentape.viewer.pages import PageData
+from tokentape.viewer.pages.source import PageData
 from tokentape.worker.builder import Builder
 from tokentape.worker.indexer import Indexer
 from tokentape.worker.reader import RecordReader
@@ -113,7 +113,8 @@ class App:
         )
         api = create_api(backend, metrics)
         sync, spell = waiting()(cluster.sync), waiting()(partial(self._worker.call, token_bytes))
-        api.mount("/ui", create_viewer(PageData(database, reader, sync, spell, controls)))
+        pages = PageData(database, reader, sync, spell, controls, bool(settings.api_key))
+        api.mount("/ui", create_viewer(pages))
         # This leads a browser to the viewer from the server's bare address.
         api.add_route("/", lambda _: RedirectResponse("ui/"), include_in_schema=False)
         api.router.lifespan_context = self.lifespan

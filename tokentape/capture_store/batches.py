@@ -92,6 +92,16 @@ def list_batches(
     return [(revision, jsonio.loads(description)) for revision, description in rows]
 
 
+def newest_batches(
+    connection: Connection, run: str | None, part: slice
+) -> tuple[list[JsonObject], int]:
+    """Return a part of one run's batches, newest first, and how many it has."""
+    is_its = batches.c.run == (column_text(run) or NO_RUN)
+    query = sa.select(batches.c.description).where(is_its).order_by(batches.c.revision.desc())
+    found = [jsonio.loads(one) for one in connection.scalars(query.slice(part.start, part.stop))]
+    return found, connection.scalar(sa.select(sa.func.count()).where(is_its)) or 0
+
+
 def delete_batch(write: Write, name: str) -> bool:
     """Free a batch's groups. Return whether there was one."""
     execute, key = write.connection.execute, column_text(name)

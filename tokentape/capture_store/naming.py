@@ -14,7 +14,7 @@ from tokentape.capture_store.bulk import among
 from tokentape.capture_store.schema import trajectories, trajectory_aliases
 from tokentape.model.names import column_text
 
-Row = sa.Row[Any]
+Row = sa.Row[*tuple[Any, ...]]
 
 NO_RUN = ""
 """Picks the trajectory that has no run, where None leaves the run open."""

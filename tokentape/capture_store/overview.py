@@ -1,22 +1,23 @@
-"""What people look at: totals over time, groups, and the trajectories that have some problem."""
+"""What people look at: totals over time, groups, runs, and what has some problem."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy import Connection, func
 
 from tokentape.capture_store.database import batches
-from tokentape.capture_store.queries import conditions
+from tokentape.capture_store.naming import Row
+from tokentape.capture_store.queries import conditions, get_exchange
 from tokentape.capture_store.schema import exchanges, records, trajectories
 from tokentape.capture_store.search import IS_UNINDEXED
 from tokentape.model import clock
-from tokentape.model.exchange import GroupedBy, Status
+from tokentape.model.exchange import Exchange, GroupedBy, Status
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import column_text
-from tokentape.model.trajectory import Filters, TrajectoryInfo
+from tokentape.model.trajectory import Filters, Sort, TrajectoryInfo
 
 _STEP_SECONDS = (1, 5, 15, 60, 300, 900, 3600, 3 * 3600, 6 * 3600, 86400, 7 * 86400, 365 * 86400)
 _MAX_STEPS = 90
@@ -29,6 +30,9 @@ _SINGLE_CALLS = (
 )
 
 _HAS_FAILED = trajectories.c.build_error.is_not(None) & ~trajectories.c.stale
+_HAS_ONLY_A_REWARD = trajectories.c.reward.is_not(None) & ~sa.exists().where(
+    exchanges.c.trajectory_id == trajectories.c.id
+)
 
 
 class Topic(StrEnum):
@@ -38,6 +42,7 @@ class Topic(StrEnum):
     SPLIT = "split"
     GAP = "gap"
     BUILD = "build"
+    NO_CALLS = "no_calls"
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +86,13 @@ class Timeline:
     """Of the trajectories that began in each step."""
 
 
+class Summaries(NamedTuple):
+    """A page of groups or runs."""
+
+    rows: Sequence[Row]
+    total: int
+
+
 def with_totals(connection: Connection, infos: Sequence[TrajectoryInfo]) -> list[Listed]:
     def totals(table: sa.Table, *sums: Any) -> dict[str, Sequence[int]]:
         owner = table.c.trajectory_id
@@ -97,29 +109,64 @@ def with_totals(connection: Connection, infos: Sequence[TrajectoryInfo]) -> list
     return [Listed(i, *tokens.get(i.id, (0, 0)), *calls.get(i.id, (0, 0))) for i in infos]
 
 
-def newest_groups(
-    connection: Connection, filters: Filters, limit: int, offset: int
-) -> Sequence[sa.Row[*tuple[Any, ...]]]:
+def count_trajectories(
+    connection: Connection, filters: Filters, *where: sa.ColumnElement[bool]
+) -> int:
+    query = sa.select(func.count()).select_from(trajectories)
+    return connection.scalar(query.where(*conditions(filters), *where)) or 0
+
+
+def list_groups(connection: Connection, filters: Filters, sort: Sort, part: slice) -> Summaries:
     """Return whole groups that have a member passing the filters."""
+    names = (trajectories.c.run, trajectories.c.group_name)
+    in_groups = [names[1].is_not(None), *conditions(Filters(run=filters.run))]
+    return _summaries(connection, names, in_groups, filters, sort, part)
+
+
+def list_runs(connection: Connection, filters: Filters, sort: Sort, part: slice) -> Summaries:
+    """Return whole runs that have a trajectory passing the filters. One may have no name."""
+    where = [trajectories.c.set_aside.is_(None), *conditions(Filters(run=filters.run))]
+    return _summaries(connection, [trajectories.c.run], where, filters, sort, part)
+
+
+def summary_of_run(connection: Connection, run: str | None) -> Row | None:
+    where = [trajectories.c.set_aside.is_(None), trajectories.c.run == run]
+    found = _summaries(connection, [trajectories.c.run], where, Filters(), Sort.TIME, slice(0, 1))
+    return next(iter(found.rows), None)
+
+
+def _summaries(
+    connection: Connection,
+    names: Sequence[sa.Column[Any]],
+    where: Sequence[sa.ColumnElement[bool]],
+    filters: Filters,
+    sort: Sort,
+    part: slice,
+) -> Summaries:
     column = trajectories.c
-    began = func.min(column.created_at).label("began")
+    began, mean = func.min(column.created_at).label("began"), _mean_reward().label("mean")
+    tokens = sa.cast(func.sum(column.token_count), sa.BigInteger).label("tokens")
     query = (
         sa.select(
-            column.run,
-            column.group_name,
+            *names,
             began,
+            mean,
+            tokens,
             func.count().label("rollouts"),
             func.count(column.reward).label("rewarded"),
             func.min(column.reward).label("lowest"),
             func.max(column.reward).label("highest"),
-            _mean_reward().label("mean"),
+            func.count().over().label("total"),
         )
-        .where(column.group_name.is_not(None), *conditions(Filters(run=filters.run)))
-        .group_by(column.run, column.group_name)
+        .where(*where)
+        .group_by(*names)
         .having(_count(sa.and_(sa.true(), *conditions(filters))) > 0)
-        .order_by(began.desc(), column.run, column.group_name)
     )
-    return connection.execute(query.limit(limit).offset(offset)).all()
+    key = {Sort.TIME: began, Sort.REWARD: mean, Sort.LENGTH: tokens}[sort.by]
+    query = query.order_by((key.desc() if sort.descends else key.asc()).nulls_last(), *names)
+    rows = connection.execute(query.slice(part.start, part.stop)).all()
+    first = rows[0] if rows else connection.execute(query.limit(1)).first()
+    return Summaries(rows, first.total if first else 0)
 
 
 def names_in_use(connection: Connection) -> dict[str, list[str]]:
@@ -177,18 +224,48 @@ def has_problem(problem: Problem) -> sa.ColumnElement[bool]:
         return trajectories.c.has_gap
     if problem.topic is Topic.BUILD:
         return _HAS_FAILED
-    column = {
+    if problem.topic is Topic.NO_CALLS:
+        return _HAS_ONLY_A_REWARD
+    column = _column_of(problem)
+    return sa.exists().where(column.table.c.trajectory_id == trajectories.c.id, *_shows(problem))
+
+
+def newest_calls(
+    connection: Connection, problem: Problem, by: str, *where: sa.ColumnElement[bool]
+) -> dict[str, Exchange]:
+    """Return the newest call that has a problem, for each value of the column `by`."""
+    key = exchanges.c[by]
+    place = func.row_number().over(partition_by=key, order_by=exchanges.c.started_at.desc())
+    query = sa.select(key, exchanges.c.id, place.label("place")).join(trajectories)
+    ranked = query.where(*_shows(problem), *where).subquery()
+    newest = connection.execute(sa.select(ranked).where(ranked.c.place == 1)).all()
+    return {value: call for value, name, _ in newest if (call := get_exchange(connection, name))}
+
+
+def last_failures(
+    connection: Connection, problem: Problem, ids: Sequence[str]
+) -> dict[str, Exchange]:
+    """Return each trajectory's last failed call. A problem that names a status picks that one."""
+    wanted = problem if problem.topic is Topic.STATUS else Problem(Topic.STATUS)
+    return newest_calls(connection, wanted, "trajectory_id", trajectories.c.id.in_(ids))
+
+
+def _column_of(problem: Problem) -> sa.Column[Any]:
+    return {
         Topic.STATUS: exchanges.c.status,
         Topic.EVIDENCE: exchanges.c.evidence_problem,
         Topic.ATTRIBUTION: records.c.attribution_failure,
         Topic.SPLIT: records.c.split_kind,
     }[problem.topic]
-    query = sa.exists().where(column.table.c.trajectory_id == trajectories.c.id)
+
+
+def _shows(problem: Problem) -> list[sa.ColumnElement[bool]]:
+    """Return what holds for a call or a record that has the problem."""
+    column = _column_of(problem)
+    found = [column == column_text(problem.reason) if problem.reason else column.is_not(None)]
     if column.table is exchanges:
-        query = query.where(_has_failed() if problem.topic is Topic.STATUS else ~_has_failed())
-    return query.where(
-        column == column_text(problem.reason) if problem.reason else column.is_not(None)
-    )
+        found.append(_has_failed() if problem.topic is Topic.STATUS else ~_has_failed())
+    return found
 
 
 def _has_failed() -> sa.ColumnElement[bool]:
@@ -215,7 +292,7 @@ def collect_stats(connection: Connection, filters: Filters) -> JsonObject:
         return int(connection.scalar(select(column.table, func.sum(column))) or 0)
 
     def count(*where: Any) -> int:
-        return connection.scalar(select(trajectories, func.count()).where(*where)) or 0
+        return count_trajectories(connection, filters, *where)
 
     def tally(column: sa.Column[Any], *where: Any, amount: Any = None) -> dict[str, int]:
         measure = func.count() if amount is None else func.sum(amount)
@@ -243,6 +320,7 @@ def collect_stats(connection: Connection, filters: Filters) -> JsonObject:
         "trajectories_failed": count(_HAS_FAILED),
         "trajectories_with_gap": count(trajectories.c.has_gap),
         "trajectories_single_call": single_calls,
+        "trajectories_rewarded_without_calls": count(_HAS_ONLY_A_REWARD),
         "grouping_advice": _SINGLE_CALLS if single_calls > max(1, trajectory_count / 4) else None,
         "exchanges": sum(statuses.values()),
         "exchanges_by_status": statuses,

@@ -8,22 +8,52 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from tokentape.capture_store.database import Write
-from tokentape.capture_store.schema import weight_versions
-from tokentape.model import clock
+from tokentape.capture_store.naming import Row
+from tokentape.capture_store.schema import trajectories, weight_versions
+from tokentape.model import clock, jsonio
+from tokentape.model.names import column_text
 
 _REMEMBERED = 10_000
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,18})")
 
 
+class VersionRewards(NamedTuple):
+    name: str | None
+    since: int
+    rewards: list[float]
+
+
 def note_version(write: Write, name: str) -> None:
     row = {"revision": write.revision, "name": name, "set_at": clock.now()}
     write.connection.execute(weight_versions.insert(), row)
+
+
+def _versions_of(member: Row) -> list[tuple[str | None, int]]:
+    """Return the versions that sampled a trajectory, each with when it was first in use."""
+    if not member.record_count:
+        return []
+    # The records of schema 0002 and before have not noted theirs.
+    return jsonio.loads(member.weight_versions) if member.weight_versions else [(None, 0)]
+
+
+def rewards_by_version(connection: Connection, run: str | None) -> list[VersionRewards]:
+    """Count each rewarded rollout under the version that it began with. The oldest is first."""
+    own = trajectories.c
+    query = sa.select(own.reward, own.record_count, own.weight_versions).where(
+        own.run == column_text(run), own.reward.is_not(None), own.set_aside.is_(None)
+    )
+    found: dict[str | None, VersionRewards] = {}
+    for row in connection.execute(query.order_by(own.created_at)):
+        if used := _versions_of(row):
+            name, at = min(used, key=lambda version: version[1])
+            found.setdefault(name, VersionRewards(name, at, [])).rewards.append(row.reward)
+    return list(found.values())
 
 
 class VersionHistory:
@@ -58,6 +88,9 @@ class VersionHistory:
         """
         distances = [self._distance(name, at) for name, at, *_ in used]
         return None if None in distances else max(filter(None, distances), default=0)
+
+    def staleness_of(self, members: Iterable[Row]) -> int | None:
+        return self.staleness(used for member in members for used in _versions_of(member))
 
     def _distance(self, name: str | None, at: int) -> int | None:
         if name is None or self.current is None:

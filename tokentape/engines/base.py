@@ -182,6 +182,11 @@ class Engine:
             )
         if protocol is Protocol.CHAT or not self.gives_evidence:
             return self.ids_advice
+        if protocol is not Protocol.COMPLETIONS:
+            return (
+                "Stock engines give no ids on their own Messages and Responses routes. Serve "
+                "without --native, so that these calls reach the engine as Chat."
+            )
         return "Use a chat protocol with --token-route, or a newer release of the engine."
 
     def request_evidence(

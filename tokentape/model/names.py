@@ -75,5 +75,5 @@ def upstream_name(url: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    plural = f"{noun[:-1]}ies" if noun.endswith("ry") else f"{noun}s"
+    plural = f"{noun[:-1]}ies" if noun.endswith("ry") else noun + "e" * noun.endswith("ch") + "s"
     return f"{count:,} {noun if count == 1 else plural}"

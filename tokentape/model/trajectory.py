@@ -39,9 +39,11 @@ class TrajectoryInfo:
     """Whether it was cut short. None until its records are built."""
     token_count: int | None = None
     """Of all its records. None while they are behind the exchanges."""
+    created: bool = field(default=False, compare=False)
+    """Only in the answer to an update: whether that made the trajectory."""
 
     def to_json(self) -> JsonObject:
-        fields = {name: getattr(self, name) for name in self.__slots__}
+        fields = {name: getattr(self, name) for name in self.__slots__ if name != "created"}
         return fields | {name: clock.to_iso(fields[name]) for name in ("created_at", "updated_at")}
 
 
@@ -113,7 +115,7 @@ def finite(text: str) -> float:
     except ValueError:
         value = math.nan
     if not math.isfinite(value):
-        raise ValueError(f"{text!r} is not a finite number")
+        raise ValueError(f"{text!r} is not a finite number, such as 0.5")
     return value
 
 

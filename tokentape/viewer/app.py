@@ -11,8 +11,8 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from tokentape.capture_store.database import StoreError
-from tokentape.viewer import pages
-from tokentape.viewer.pages import PageData
+from tokentape.viewer.pages import group, lists, overview, run, trajectory
+from tokentape.viewer.pages.source import PageData
 from tokentape.viewer.rendering import render
 
 
@@ -25,14 +25,16 @@ class _Assets(StaticFiles):
 
 def create_viewer(source: PageData) -> Starlette:
     routes = [
-        Route("/", pages.show_overview),
-        Route("/trajectories", pages.show_trajectories),
-        Route("/groups", pages.show_groups),
-        Route("/group", pages.show_group),
-        Route("/trajectories/{id}", pages.show_trajectory),
-        Route("/trajectories/{id}/calls/{exchange}", pages.show_trajectory),
-        Route("/trajectories/{id}/records/{record}", pages.show_record),
-        Route("/exchanges/{id}", pages.show_exchange),
+        Route("/", overview.show_overview),
+        Route("/trajectories", lists.show_trajectories),
+        Route("/groups", lists.show_groups),
+        Route("/group", group.show_group),
+        Route("/runs", lists.show_runs),
+        Route("/run", run.show_run),
+        Route("/trajectories/{id}", trajectory.show_trajectory),
+        Route("/trajectories/{id}/calls/{exchange}", trajectory.show_trajectory),
+        Route("/trajectories/{id}/records/{record}", trajectory.show_record),
+        Route("/exchanges/{id}", trajectory.show_exchange),
         Mount("/static", _Assets(packages=[(__package__, "static")])),
     ]
     app = Starlette(

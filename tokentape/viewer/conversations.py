@@ -49,6 +49,8 @@ class Step:
     children: list["Step"] = field(default_factory=list, repr=False)
     turns: int = 0
     """The assistant's turns from here down. Following the most keeps the tree shallow."""
+    last_call: int = 0
+    """When the last call from here down began."""
 
     @property
     def message(self) -> JsonObject:
@@ -124,11 +126,12 @@ class Step:
 
     @property
     def failure(self) -> str:
-        """What the proxy or the engine said went wrong."""
-        exchange = self.exchange
-        if not self.has_failed:
-            return ""
-        return exchange.error or _ENDINGS.get(exchange.status) or indented(exchange.response or "")
+        return failure_of(self.exchange) if self.has_failed else ""
+
+    @property
+    def turn_reward(self) -> float | None:
+        reply = self.node.reply
+        return reply.exchange.reward if reply and not self.node.is_edit else None
 
     @property
     def outcome(self) -> str:
@@ -144,6 +147,11 @@ class Step:
         texts = [self.failure, str(parts[-1]["text"]) if parts else self.text, *calls]
         found = next(filter(None, map(str.strip, [*texts, self.reasoning])), "")
         return " ".join(found[:_EXCERPT_CHARACTERS].split())
+
+
+def failure_of(call: Exchange) -> str:
+    """Return what the proxy or the engine said went wrong."""
+    return call.error or _ENDINGS.get(call.status) or indented(call.response or "")
 
 
 def task_of(exchanges: Sequence[Exchange]) -> str:
@@ -226,8 +234,8 @@ def main_conversation(exchanges: Sequence[Exchange]) -> Branch | None:
     roots = _roots(Tree(exchanges))
     if not roots:
         return None
-    first = max(roots, key=_weight)
-    main = Branch(1, "Main conversation", _heaviest_way(first))
+    first = _main_way(roots)
+    main = Branch(1, "Main conversation", _way_down(first))
     branches = [main]
     for branch in branches:
         forks = [(0, roots, first)] if branch is main else []
@@ -240,13 +248,24 @@ def main_conversation(exchanges: Sequence[Exchange]) -> Branch | None:
         for shared, ways, kept in forks:
             for way in ways:
                 if way is not kept:
-                    child = Branch(0, _label(way, kept), _heaviest_way(way), branch, shared)
+                    child = Branch(0, _label(way, kept), _way_down(way), branch, shared)
                     branch.children.append(child)
         branch.children.sort(key=lambda child: _began(child.steps[0]))
         branches += branch.children
     for number, branch in enumerate(main.walk(), 1):
         branch.number = number
     return main
+
+
+def ending_of(tree: Branch) -> Branch:
+    """Return the conversation that has the rollout's last reply, side calls apart."""
+    replies = (
+        ((not step.exchange.purpose, not step.has_failed, _began(step)), branch)
+        for branch in tree.walk()
+        for step in branch.steps
+        if step.node.is_sampled
+    )
+    return max(replies, key=lambda reply: reply[0], default=(None, tree))[1]
 
 
 def _roots(tree: Tree) -> list[Step]:
@@ -263,6 +282,7 @@ def _roots(tree: Tree) -> list[Step]:
     for step in reversed(steps.values()):
         step.turns = sum(child.turns for child in step.children)
         step.turns += step.role == "assistant" and not step.has_failed
+        step.last_call = max([_began(step), *(child.last_call for child in step.children)])
     return [step for step in steps.values() if step.parent is None]
 
 
@@ -277,15 +297,27 @@ def _weight(step: Step) -> tuple[bool, bool, int, int]:
     return not exchange.purpose, not exchange.thread, step.turns, order
 
 
-def _heaviest_way(step: Step) -> list[Step]:
+def _main_way(ways: Sequence[Step]) -> Step:
+    """The longest, unless another began before it and went on after it, as a planner does."""
+    longest = max(ways, key=_weight)
+    around = (
+        way
+        for way in ways
+        if _weight(way)[:2] == _weight(longest)[:2]
+        and _began(way) < _began(longest) <= longest.last_call < way.last_call
+    )
+    return min(around, key=_began, default=longest)
+
+
+def _way_down(step: Step) -> list[Step]:
     way = [step]
     while way[-1].children:
-        way.append(max(way[-1].children, key=_weight))
+        way.append(_main_way(way[-1].children))
     return way
 
 
 def _task(root: Step) -> Hashable:
-    return next((step.node.key for step in _heaviest_way(root) if step.role == "user"), root)
+    return next((step.node.key for step in _way_down(root) if step.role == "user"), root)
 
 
 def _label(step: Step, kept: Step) -> str:
@@ -302,7 +334,7 @@ def _label(step: Step, kept: Step) -> str:
         return "Retry" if exchange.started_at > kept.exchange.started_at else "Earlier attempt"
     if step.parent is None and step.role == "system" and _task(step) == _task(kept):
         return "Other system text"
-    ours, theirs = ({s.node.reply for s in _heaviest_way(way)} - {None} for way in (step, kept))
+    ours, theirs = ({s.node.reply for s in _way_down(way)} - {None} for way in (step, kept))
     if ours & theirs:
         return "Earlier context" if _began(step) < _began(kept) else "Edited context"
     before = step.parent

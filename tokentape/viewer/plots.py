@@ -1,10 +1,11 @@
-"""The geometry of a plot over time. Places are percentages of the plot, from its top left."""
+"""The geometry of a plot. Places are percentages of the plot, from its top left."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokentape.capture_store.overview import Timeline
+from tokentape.viewer.text import moment
 
 # Fewer steps than this would make each bar a wall.
 _MIN_STEPS = 12
@@ -15,7 +16,7 @@ class Point:
     x: float
     y: float
     value: float
-    start: int
+    label: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,28 +26,35 @@ class Plot:
     """Of one step."""
     low: float
     high: float
-    start: int
-    end: int
+    first: str
+    last: str
+    """What stands at the two ends of the axis."""
 
 
-def plot(timeline: Timeline, values: Sequence[float | None]) -> Plot:
+def plot_over_time(timeline: Timeline, values: Sequence[float | None]) -> Plot:
+    steps = max(len(values), _MIN_STEPS)
+    *starts, end = (moment(timeline.start + place * timeline.step) for place in range(steps + 1))
+    same_day = starts[0].partition(" ")[0]
+    return replace(plot(starts, values), last=f"{end.removeprefix(same_day).strip()} UTC")
+
+
+def plot(labels: Sequence[str], values: Sequence[float | None]) -> Plot:
     """Place the values that there are, on a scale that holds zero."""
     known = [value for value in values if value is not None]
     low, high = -_round_up(-min([0, *known])), _round_up(max([0, *known]))
     high = 1 if high == low else high
-    steps = max(len(values), _MIN_STEPS)
+    steps = max(len(labels), 1)
     marks = [
         Point(
             x=round(100 * (place + 0.5) / steps, 2),
             y=round(100 * ((high - value) / (high - low)), 2),
             value=value,
-            start=timeline.start + place * timeline.step,
+            label=labels[place],
         )
         for place, value in enumerate(values)
         if value is not None
     ]
-    end = timeline.start + steps * timeline.step
-    return Plot(marks, 100 / steps, low, high, timeline.start, end)
+    return Plot(marks, 100 / steps, low, high, "".join(labels[:1]), "".join(labels[1:][-1:]))
 
 
 def _round_up(size: float) -> float:

@@ -2,18 +2,19 @@
 
 from dataclasses import dataclass
 
-from tokentape.capture_store.overview import Problem, Topic
+from sqlalchemy import Connection
+
+from tokentape.capture_store.overview import Problem, Topic, newest_calls
+from tokentape.capture_store.queries import conditions
+from tokentape.engines.registry import engine_named
 from tokentape.model import split
-from tokentape.model.exchange import EvidenceProblem, Status
+from tokentape.model.exchange import NO_IDS, EvidenceProblem, Exchange, Protocol, Status
 from tokentape.model.jsonio import JsonObject
+from tokentape.model.trajectory import Filters
 from tokentape.tokenization import failures
 from tokentape.viewer.text import words
 
 _DOCTOR = "Run tokentape doctor --upstream URL to see what the engine returns."
-_NO_IDS = (
-    "The upstream is an older release, is behind a router that drops the ids, or is not vLLM or "
-    f"SGLang. For the first two, serve with --token-route. {_DOCTOR}"
-)
 _BAD_IDS = f"The engine's report does not add up, so these calls are not trained on. {_DOCTOR}"
 _BAD_LOGPROBS = f"The ids are exact and good for SFT, but RL needs logprobs. {_DOCTOR}"
 _ADVICE: dict[tuple[Topic, str], str] = {
@@ -23,8 +24,7 @@ _ADVICE: dict[tuple[Topic, str], str] = {
     "are updated. Pause Tokentape before an update, or pass --resume-aborted.",
     (Topic.STATUS, Status.DISCONNECTED): "The agent hung up before the reply ended. If it timed "
     "out, raise its timeout.",
-    (Topic.EVIDENCE, EvidenceProblem.TOKEN_IDS_MISSING): _NO_IDS,
-    (Topic.EVIDENCE, EvidenceProblem.PROMPT_IDS_MISSING): _NO_IDS,
+    **{(Topic.EVIDENCE, p): f"The upstream gave no token ids. {_DOCTOR}" for p in NO_IDS},
     (
         Topic.EVIDENCE,
         EvidenceProblem.NOT_A_SAMPLE,
@@ -55,6 +55,11 @@ _TOPICS = {
         "The journal could not be written, so these stay out of RL exports. Check the free "
         "space and permissions of --data-dir.",
     ),
+    Topic.NO_CALLS: (
+        "Rewarded, but no calls",
+        "A reward for an id that has no calls makes an empty trajectory. Unless its calls are "
+        "still to come, the id was mistyped, or is not the one in the agent's base URL.",
+    ),
     Topic.BUILD: (
         "Records could not be built",
         "Each example shows the error, and the server's log has the details. Run "
@@ -80,12 +85,30 @@ def advice(problem: Problem) -> str:
     return _ADVICE.get((problem.topic, problem.reason)) or _TOPICS[problem.topic][1]
 
 
+def advice_on_call(call: Exchange) -> str:
+    """Why ids are missing depends on the engine, and on how it was asked."""
+    if call.evidence_problem not in NO_IDS:
+        return advice(Problem(Topic.EVIDENCE, call.evidence_problem or ""))
+    asked_in = Protocol.CHAT if call.translated else call.protocol
+    return f"{engine_named(call.engine).advice_on_ids(asked_in)} {_DOCTOR}"
+
+
+def advice_among(connection: Connection, filters: Filters, problem: Problem) -> str:
+    """Return the way out for the trajectories that pass these filters."""
+    if problem.topic is not Topic.EVIDENCE or problem.reason not in NO_IDS:
+        return advice(problem)
+    examples = newest_calls(connection, problem, "protocol", *conditions(filters)).values()
+    ways = dict.fromkeys(advice_on_call(call).removesuffix(_DOCTOR) for call in examples)
+    return "".join(ways) + _DOCTOR
+
+
 def findings(stats: JsonObject) -> list[Tally]:
     """List the problems in `collect_stats`, the gravest first. Splits are not among them."""
     failed = {s: n for s, n in stats["exchanges_by_status"].items() if s != Status.COMPLETE}
     tallies = (
         (Topic.GAP, {"": stats["trajectories_with_gap"]}, "trajectory"),
         (Topic.BUILD, {"": stats["trajectories_failed"]}, "trajectory"),
+        (Topic.NO_CALLS, {"": stats["trajectories_rewarded_without_calls"]}, "trajectory"),
         (Topic.EVIDENCE, stats["evidence_problems"], "call"),
         (Topic.STATUS, failed, "call"),
         (Topic.ATTRIBUTION, stats["attribution_failures"], "record"),

@@ -1,6 +1,8 @@
 """Filters as they stand in a page's address. They are those of the REST API, and `problem`."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from datetime import date
 from typing import Any
 from urllib.parse import urlencode
 
@@ -13,6 +15,9 @@ from tokentape.model import clock
 from tokentape.model.terms import checked_phrase
 from tokentape.model.trajectory import KEYED_FILTERS, Filters, Sort, finite, is_keyed, keyed_filters
 
+PAGE_SIZE = 50
+_DAY = 86_400 * clock.SECOND
+
 
 def _sort(text: str) -> Sort:
     if text not in list(Sort):
@@ -22,6 +27,13 @@ def _sort(text: str) -> Sort:
 
 def _sorted_value(text: str) -> float:
     return float(text) if text in ("inf", "-inf") else finite(text)
+
+
+def _end(text: str) -> int:
+    """To a person, "until" a day includes that day."""
+    with suppress(ValueError):
+        return clock.from_iso(date.fromisoformat(text).isoformat()) + _DAY
+    return clock.from_iso(text)
 
 
 def _truth(text: str) -> bool:
@@ -48,7 +60,7 @@ _FILTERS: dict[str, Callable[[str], Any]] = {
     "run": str,
     "group": str,
     "since": clock.from_iso,
-    "until": clock.from_iso,
+    "until": _end,
     "min_reward": finite,
     "max_reward": finite,
     "finished": _truth,
@@ -58,6 +70,8 @@ _FILTERS: dict[str, Callable[[str], Any]] = {
     "min_length": _count,
     "max_length": _count,
 }
+_COMMON = ("q", "run", "group", "model", "since", "until", "min_reward", "max_reward")
+"""The form shows these at once."""
 _OTHERS: dict[str, Callable[[str], Any]] = {
     "problem": Problem.parse,
     "sort": _sort,
@@ -65,6 +79,7 @@ _OTHERS: dict[str, Callable[[str], Any]] = {
     "at": _sorted_value,
     "start": _count,
     "branch": _count,
+    "compare": str,
 }
 
 
@@ -97,6 +112,15 @@ class Query:
     def get(self, name: str) -> Any:
         return self._values.get(name)
 
+    @property
+    def sort(self) -> Sort:
+        return self.get("sort") or Sort.NEWEST
+
+    @property
+    def page(self) -> slice:
+        start = self.get("start") or 0
+        return slice(start, start + PAGE_SIZE)
+
     def typed(self, name: str) -> str:
         """Return a filter as it was written."""
         return dict(self._filtering).get(name, "")
@@ -110,11 +134,15 @@ class Query:
     def is_filtering(self) -> bool:
         return bool(self._filtering)
 
+    @property
+    def has_rare_filters(self) -> bool:
+        return any(name not in _COMMON for name, _ in self._filtering)
+
     def link(self, **changes: Any) -> str:
         """Return a query string with the same filters, but for these. None leaves one out."""
         pairs = [pair for pair in self._filtering if pair[0] not in changes]
         pairs += [(name, value) for name, value in changes.items() if value is not None]
-        return f"?{urlencode(pairs, safe=':')}" if pairs else ""
+        return f"?{urlencode(pairs, doseq=True, safe=':')}" if pairs else ""
 
 
 def _read(readers: dict[str, Callable[[str], Any]], name: str, text: str) -> Any:

@@ -50,6 +50,9 @@ class Addresses:
     def group(self, run: str | None, name: str) -> str:
         return f"{self.home}/group?{urlencode(({'run': run} if run else {}) | {'group': name})}"
 
+    def run(self, name: str | None) -> str:
+        return f"{self.home}/run{'?' + urlencode({'run': name}) if name else ''}"
+
     def api(self, kind: str, name: str) -> str:
         return f"{self.server}/api/v1/{kind}/{quote(name, safe='')}"
 
@@ -93,6 +96,7 @@ _TEMPLATES.filters |= {
     "indented": text.indented,
     "iso": clock.to_iso,
     "moment": text.moment,
+    "time": clock.from_iso,
     "number": text.number,
     "problem_title": problems.title,
     "share": text.share,

@@ -162,6 +162,8 @@ def _message(step: Step, full: bool) -> list[Text]:
         heading += _line(f"  {step.node.reply.exchange.id}", "dim")
     if step.origin:
         heading += _line(f"  {step.origin}", "yellow" if step.node.is_edit else "dim")
+    if step.turn_reward is not None:
+        heading += _line(f"  turn reward {number(step.turn_reward)}", "bold")
     if step.has_failed:
         heading += _line(f"  {step.outcome}", "red")
     elif step.node.is_sampled and (problem := step.node.sample.generation.evidence_problem):

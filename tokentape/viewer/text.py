@@ -29,9 +29,12 @@ def words(name: str) -> str:
 
 
 def number(value: float | None, sign: str = "-") -> str:
+    """Ten digits tell rewards apart, and still hide the noise in a sum of floats."""
     if value is None:
         return NOTHING
-    return f"{value:{sign},}" if isinstance(value, int) else f"{value:{sign}z.4g}"
+    if isinstance(value, int):
+        return f"{value:{sign},}"
+    return f"{value:{sign}z.{10 if abs(value) < 1e6 else 16}g}"
 
 
 def share(part: int, whole: int) -> str:

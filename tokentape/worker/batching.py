@@ -18,7 +18,7 @@ from tokentape.capture_store.records import NO_RECORD
 from tokentape.capture_store.weight_versions import VersionHistory
 from tokentape.formats.registry import FormatOptions
 from tokentape.formats.selection import Baseline, TrajectoryData
-from tokentape.model import clock, jsonio
+from tokentape.model import clock
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.trajectory import TrajectoryInfo
 from tokentape.worker.builder import BuildPendingError
@@ -85,7 +85,7 @@ def _choose(
     skipped: Counter[str] = Counter()
     usable = []
     for name, members in groups.free_groups(connection, order.run).items():
-        staleness = versions.staleness(v for member in members for v in _versions_of(member))
+        staleness = versions.staleness_of(members)
         if why := _why_not(order, members, staleness, awaited):
             skipped[why.value] += 1
         else:
@@ -130,13 +130,6 @@ def _why_not(
     if staleness is None:
         return Skipped.UNKNOWN_VERSION
     return Skipped.TOO_STALE if staleness > order.max_staleness else None
-
-
-def _versions_of(member: Row) -> list[tuple[str | None, int]]:
-    if not member.record_count:
-        return []
-    # The records of schema 0002 and before have not noted theirs.
-    return jsonio.loads(member.weight_versions) if member.weight_versions else [(None, 0)]
 
 
 def members_of(

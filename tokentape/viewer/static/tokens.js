@@ -198,11 +198,24 @@ function readAddress() {
   recolour();
   layOut();
   const position = Number.parseInt(state.get("token"));
-  if (Number.isNaN(position)) select(data.loss.indexOf(1));
-  else {
+  if (Number.isNaN(position)) {
+    select(data.loss.indexOf(1));
+    // Scrolling to it would hide the record's facts and its split.
+    if (tokenList.querySelector(".selected").getBoundingClientRect().bottom > innerHeight) select(0);
+  } else {
     select(position, "center");
-    tokenList.focus({ preventScroll: true });
+    focusTokens();
   }
+}
+
+function focusTokens() {
+  tokenList.focus({ preventScroll: true });
+}
+
+// The keys work anywhere on the page, unless what has the focus needs them itself.
+function isMove({ key, target, altKey, ctrlKey, metaKey }) {
+  const isTaken = key.startsWith("Arrow") && target.matches("[type=radio], #split .table");
+  return Object.hasOwn(MOVES, key) && !(isTaken || altKey || ctrlKey || metaKey);
 }
 
 function onToken(type, act) {
@@ -217,16 +230,17 @@ onToken("click", (position) => {
   writeAddress();
 });
 tokenList.addEventListener("mouseleave", () => inspect(selected));
-tokenList.addEventListener("keydown", (event) => {
-  if (event.altKey || event.ctrlKey || event.metaKey) return;
-  if (event.key === "Enter") $("#inspector a")?.click();
-  if (Object.hasOwn(MOVES, event.key)) {
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && event.target.matches("body, #token-list")) $("#inspector a")?.click();
+  if (isMove(event)) {
     event.preventDefault();
     select(MOVES[event.key](), "nearest");
   }
 });
 // Not on keydown: browsers refuse to change the address as fast as a held key repeats.
-tokenList.addEventListener("keyup", ({ key }) => Object.hasOwn(MOVES, key) && writeAddress());
+document.addEventListener("keyup", (event) => isMove(event) && writeAddress());
+// An option that was clicked would keep the arrows. It takes the focus after this event.
+view.addEventListener("pointerup", () => setTimeout(focusTokens));
 map.addEventListener("click", ({ clientX }) => {
   const { left, width } = map.getBoundingClientRect();
   select(Math.floor((count * (clientX - left)) / width), "center");

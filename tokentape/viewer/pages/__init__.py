@@ -1,0 +1,1 @@
+"""The viewer's pages, each from its request to its template."""
