@@ -2,7 +2,7 @@
 
 A page gets an empty working folder and a new server, whose data folder is the default one. In its
 code, port 8400 stands for that server, 8000 for the engine, `policy` for the served model and
-`Qwen/Qwen3-0.6B` for its tokenizer.
+`Qwen/Qwen3-0.6B` for its tokenizer. The guides are left to `test_guides.py`.
 """
 
 import ast
@@ -17,11 +17,12 @@ import httpx
 import pytest
 
 from tests.docs.examples import examples_in
+from tests.docs.guides import FOLDER as GUIDES
 from tests.support import ROOT, toy_tokenizer
 from tests.support.lab import engine_url
 from tests.support.upstream import Upstream
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted({*(ROOT / "docs").rglob("*.md")} - {*GUIDES.iterdir()})]
 
 
 def pages_with(wanted):

@@ -4,7 +4,8 @@ import pytest
 
 from tests.support import ROOT
 
-PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md"), ROOT / "lab" / "README.md"]
+DOCS = list((ROOT / "docs").rglob("*.md"))
+PAGES = [*ROOT.glob("*.md"), *DOCS, ROOT / "lab" / "README.md"]
 
 
 def prose(page):
@@ -37,7 +38,7 @@ def test_every_link_and_anchor_leads_somewhere(page):
 def test_the_readme_lists_every_page():
     listed = {link.partition("#")[0] for link in links(ROOT / "README.md")}
 
-    assert {f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md")} <= listed
+    assert {str(page.relative_to(ROOT)) for page in DOCS} <= listed
 
 
 def test_a_missing_file_and_a_missing_heading_are_found(tmp_path):
