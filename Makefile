@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+DEMO := build/demo
 LOWEST := build/lowest
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -17,8 +18,22 @@ $(LOWEST)/installed: pyproject.toml constraints-lowest.txt
 	$(LOWEST)/bin/python -m pip install --quiet --constraint constraints-lowest.txt --editable '.[dev]'
 	touch $@
 
-demo: $(INSTALLED)
-	$(BIN)/tokentape demo
+# Only what the demo runs. uv is much quicker, and is used if it is on the PATH.
+$(DEMO)/installed: pyproject.toml constraints.txt
+	rm -rf $(DEMO)
+ifneq ($(shell command -v uv),)
+	uv venv --quiet --python $(PYTHON) $(DEMO)
+	uv pip install --quiet --python $(DEMO) --constraint constraints.txt --editable .
+else
+	$(PYTHON) -m venv $(DEMO)
+	$(DEMO)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		--constraint constraints.txt --editable .
+endif
+	touch $@
+
+# `make demo KEEP=1` leaves the viewer up.
+demo: $(DEMO)/installed
+	$(DEMO)/bin/tokentape demo $(if $(KEEP),--keep)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
