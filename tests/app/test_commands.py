@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from itertools import islice
 
 import httpx
 import pyarrow.parquet as pq
@@ -101,10 +102,18 @@ def test_the_demo_runs_from_a_built_wheel_outside_the_checkout(tmp_path):
     shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
 
     demo = [*COMMAND, "demo", "--data-dir", tmp_path / "data"]
-    result = subprocess.run(demo, cwd=tmp_path / "site", capture_output=True, text=True)
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
+    result = subprocess.run(demo, cwd=tmp_path / "site", capture_output=True, text=True, env=env)
 
-    assert "This is a recording" in result.stdout, result.stderr
-    assert "8 records from 6 trajectories" in result.stdout
+    assert (result.returncode, result.stderr) == (0, "")
+    story = [
+        *("This is a recording", "a script chose the words", "tool call forecast", "rain, 4 C"),
+        *("14 of 89 tokens trained, split at 28", "Split: reasoning dropped"),
+        *("[28] │<think>│I│ should", "[28] │<tool_call>", "record 1  53 of 103 tokens trained"),
+        *("reasoning  28:36  8 trained", "tool result  57:61\n", "3 records from 2 trajectories"),
+    ]
+    places = [result.stdout.index(part) for part in story]
+    assert places == sorted(places)
 
 
 def test_a_kept_demo_serves_until_it_is_stopped_and_leaves_nothing(tmp_path):
@@ -112,9 +121,26 @@ def test_a_kept_demo_serves_until_it_is_stopped_and_leaves_nothing(tmp_path):
     env = os.environ | {"TMPDIR": str(tmp_path), "COLUMNS": "200"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as demo:
         try:
-            url = next(line for line in demo.stdout if "Still serving" in line).split()[-1]
+            *links, url = islice((line.split()[-1] for line in demo.stdout if "/ui/" in line), 3)
             served = httpx.get(url, timeout=60).json()["data"]
+            pages = [httpx.get(link, timeout=60).text for link in links]
+            (record,) = httpx.get(f"{url}/{served[-1]['id']}/records", timeout=60).json()["data"]
         finally:
             demo.terminate()
 
-    assert (len(served), demo.returncode, list(tmp_path.iterdir())) == (6, 0, [])
+    assert (len(served), demo.returncode, list(tmp_path.iterdir())) == (2, 0, [])
+    assert ["reasoning dropped" in page for page in pages] == [True, False]
+    assert {"reasoning", "tool_call", "tool_result"} <= {span["kind"] for span in record["spans"]}
+
+
+@pytest.mark.parametrize("installer", ["uv pip install", "-m pip install"])
+def test_make_demo_installs_only_what_it_runs_at_the_pinned_versions(tmp_path, installer):
+    if installer.startswith("uv"):
+        (tmp_path / "uv").touch(0o755)
+    command = [shutil.which("make"), "--dry-run", "--always-make", "demo"]
+
+    plan = subprocess.check_output(command, cwd=ROOT, env={"PATH": str(tmp_path)}, text=True)
+
+    (install,) = (line for line in plan.replace("\\\n", "").splitlines() if installer in line)
+    assert install.endswith("--constraint constraints.txt --editable .")
+    assert ".venv" not in plan

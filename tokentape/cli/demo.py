@@ -1,28 +1,34 @@
 """`tokentape demo`: the whole way from call to export, on recorded engine traffic."""
 
 import logging
+import secrets
 import signal
 import tempfile
 import threading
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pydantic import Field
-from rich.table import Table
+from rich.text import Text
 
 from tokentape.app import logs
-from tokentape.app.settings import ServerSettings, Settings
+from tokentape.app.building import make_reader, make_tokenizers, token_bytes
+from tokentape.app.settings import Settings
+from tokentape.app.store import synced_database
+from tokentape.capture_store.records import Built
 from tokentape.cli.export import ExportOptions, export
 from tokentape.cli.options import FilterOptions
 from tokentape.cli.output import out
 from tokentape.cli.serve import listen
-from tokentape.model import jsonio
-from tokentape.model.jsonio import JsonObject
-from tokentape.model.names import printable
+from tokentape.model.record import SpanKind
+from tokentape.viewer import terminal
+from tokentape.viewer.conversations import main_conversation
+from tokentape.viewer.tokens import Speller, stretches
 
-if TYPE_CHECKING:
-    import httpx
+# The demo prints excerpts of what `tokentape show` prints.
+_TITLE_LINES = 2
+_SPLIT_LINES = 3
 
 
 class DemoOptions(Settings):
@@ -37,68 +43,83 @@ class DemoOptions(Settings):
 
 def demo(options: DemoOptions) -> None:
     """Run the proxy, store, worker and export on recorded vLLM traffic. Needs no GPU."""
-    import httpx  # Other commands need no server.
-
+    from tokentape.app.demo import roll_out, server  # Other commands need no server.
     from tokentape.app.replay import Replay, load_recording
-    from tokentape.app.server import App
     from tokentape.app.serving import serving
 
     logs.configure(logging.WARNING)
     recording = load_recording()
-    out.print(f"This is a recording: {recording['source']}.", style="bold")
-    out.print("The engine is replayed. The proxy, store, worker and export are the real ones.\n")
+    out.print(f"This is a recording of vLLM {recording['version']}.", style="bold")
+    out.print("Its model is tiny and untrained: a script chose the words, so the logprobs are low.")
+    out.print("The engine is replayed. The proxy, store, records and export are the real ones.")
     with ExitStack() as stack:
-        listener = listen(
-            "127.0.0.1", 8400 * options.keep if options.port is None else options.port
-        )
+        port = 8400 * options.keep if options.port is None else options.port
+        listener = listen("127.0.0.1", port)
         folder = options.data_dir or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        replay = serving(Replay(recording), listen("127.0.0.1", 0), lifespan=False)
-        # Built without the environment, so that the demo never writes to the user's own database.
-        settings = ServerSettings.model_construct(
-            upstream=[stack.enter_context(replay)], data_dir=folder, run="demo", logprobs_mode="raw"
-        )
-        url = stack.enter_context(serving(App(settings), listener))
-        client = stack.enter_context(httpx.Client(base_url=url, timeout=120, trust_env=False))
-        for rollout in recording["rollouts"]:
-            _play(client, rollout)
-        _show(client)
-        destination = ExportOptions.model_construct(data_dir=folder)
-        export(str(folder / "export"), destination, FilterOptions.model_construct())
+        replay = Replay(recording, folder / "tokenizer")
+        engine = stack.enter_context(serving(replay, listen("127.0.0.1", 0), lifespan=False))
+        settings = ExportOptions.model_construct(data_dir=folder)
+        # A folder may hold an earlier demo, whose trajectories must not go on.
+        split, whole = (f"{name}-{secrets.token_hex(3)}" for name in ("split", "preserved"))
+
+        with server(engine, folder, listen("127.0.0.1", 0), preserves=False) as url:
+            roll_out(url, split, recording["agent"], seed=0)
+        _show_split(*_read(settings, split))
+        url = stack.enter_context(server(engine, folder, listener, preserves=True))
+        roll_out(url, whole, recording["agent"], seed=1)
+        _show_spans(*_read(settings, whole))
+
+        _heading("The records go to files for a trainer.")
+        export(str(folder / "export"), settings, FilterOptions.model_construct())
         if options.keep:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             with suppress(KeyboardInterrupt):
-                out.print(f"\nStill serving: {url}/ui/ and {url}/api/v1/trajectories")
+                out.print(f"\nThe split: {url}/ui/trajectories/{split}")
+                out.print(f"The one record: {url}/ui/trajectories/{whole}")
+                out.print(f"Still serving: {url}/ui/ and {url}/api/v1/trajectories")
                 out.print("Ctrl-C ends the demo.")
                 threading.Event().wait()
         elif options.data_dir is None:
-            out.print("\nThat folder is temporary. Pass --keep or --data-dir to look around.")
+            out.print("\nThat folder is temporary. For the viewer, add --keep, or KEEP=1 to make.")
 
 
-def _play(client: "httpx.Client", rollout: JsonObject) -> None:
-    """Call plain /v1 as an agent would, then reward the trajectory that the proxy named."""
-    for call in rollout["calls"]:
-        reply = client.post("/v1/chat/completions", json=call["request"]).raise_for_status()
-    labels = {"reward": rollout["reward"], "group": rollout["task"], "finished": True}
-    path = f"/api/v1/trajectories/{reply.headers['x-trajectory-id']}"
-    client.patch(path, json=labels).raise_for_status()
+def _read(settings: ExportOptions, name: str) -> tuple[Built, Speller]:
+    with synced_database(settings) as database:
+        built = make_reader(settings, database).read(name)
+    assert built is not None
+    return built, Speller(partial(token_bytes, make_tokenizers(settings)), built)
 
 
-def _show(client: "httpx.Client") -> None:
-    def get(path: str) -> list[JsonObject]:
-        return jsonio.objects(client.get(f"/api/v1{path}").raise_for_status().json()["data"])
+def _show_split(built: Built, speller: Speller) -> None:
+    _heading("An agent runs a tool loop through the proxy. Only its base URL has changed.")
+    tree = main_conversation(list(built.exchanges.values()))
+    assert tree is not None
+    _print(terminal.conversations(tree, full=False)[_TITLE_LINES:])
 
-    table = Table("trajectory", "group", "calls", "reward", "tokens", "loss", "split", box=None)
-    for trajectory in get("/trajectories"):
-        cells = [trajectory[name] for name in ("id", "group", "exchange_count", "reward")]
-        for record in get(f"/trajectories/{trajectory['id']}/records"):
-            split = record["split_reason"]["kind"] if record["split_reason"] else ""
-            cells += [len(record["token_ids"]), sum(record["loss_mask"]), split]
-            table.add_row(*map(str, cells))
-            cells = [""] * 4
-    out.print(table)
-    exchange = get(f"/trajectories/{get('/trajectories')[0]['id']}/exchanges")[0]
-    generation = exchange["generations"][0]
-    reply = printable(exchange["response"]["choices"][0]["message"]["content"])
-    out.print(f"\nThe first reply, as the agent saw it: {reply}")
-    out.print(f"  sampled ids: {generation['token_ids']}")
-    out.print(f"  logprobs:    {[round(value, 2) for value in generation['logprobs']]}\n")
+    _heading("The engine's exact ids show that this rollout split into two training records.")
+    out.print("At the second question, the chat template dropped what the model had thought.")
+    records = list(built.records)
+    _print(terminal.summary(built)[-len(records) :])
+    first, both = (terminal.tokens(shown, speller, full=False) for shown in (records[:1], records))
+    _print(both[len(first) + _TITLE_LINES :][:_SPLIT_LINES])
+
+
+def _show_spans(built: Built, speller: Speller) -> None:
+    _heading("The same rollout through `serve --preserve-history` is one record.")
+    out.print("Each span says where its tokens came from, and only sampled tokens are trained.")
+    out.print("The spans between these are the template's own, such as role headers.")
+    (record,) = built.records
+    _print(terminal.summary(built)[-1:])
+    lines = terminal.tokens([record], speller, full=False)[_TITLE_LINES:]
+    for stretch, heading, tokens in zip(stretches(record), lines[::2], lines[1::2], strict=True):
+        if stretch.kind != SpanKind.SCAFFOLD:
+            _print([heading, tokens])
+
+
+def _heading(text: str) -> None:
+    out.print(f"\n{text}", style="bold underline")
+
+
+def _print(lines: list[Text]) -> None:
+    for line in lines:
+        out.print(line)
