@@ -8,7 +8,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support import toy
+from tests.support import toy, toy_tokenizer
 from tests.support.postgres import free_port
 from tests.support.servers import Tape, as_process, wait_until
 from tests.support.toy import user
@@ -79,6 +79,7 @@ def test_a_gap_is_remembered_across_kill_9_with_the_database_away(upstream, tmp_
 
 def test_sigterm_lets_running_calls_finish_and_the_log_is_json(upstream, tmp_path):
     release = threading.Event()
+    upstream.base_model = str(toy_tokenizer.save(tmp_path / "tokenizer"))  # Or it is warned of.
     upstream.answer = toy.answering(lambda _: {"content": str(release.wait(60))})
     options = [f"--upstream={upstream.url}", f"--data-dir={tmp_path}", "--log-format=json"]
 

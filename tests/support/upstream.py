@@ -142,7 +142,9 @@ class Reply(BaseHTTPRequestHandler):
             self.send({"tokenizer_path": upstream.base_model})
         elif self.path in upstream.routes:
             self.send(upstream.routes[self.path])
-        elif self.path in ("/version", "/get_model_info") and not upstream.lists_models:
+        elif self.path == "/version" and upstream.lists_models:
+            self.send({})
+        elif self.path in ("/version", "/get_model_info"):
             self.send(b"", 404)
         elif self.path == "/get_server_info":
             self.send(upstream.server_info)

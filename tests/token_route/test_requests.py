@@ -152,9 +152,8 @@ def test_what_a_router_drops_is_not_passed_over_in_silence(engine, start_route):
 
 @only_sglang
 def test_sglang_is_found_behind_a_router(engine, start_route):
-    answer, info = engine.answer, {"model_path": engine.base_model}
     engine.owner = "local"
-    engine.answer = lambda seen, r: r.send(info) if seen.method == "GET" else answer(seen, r)
+    engine.routes["/get_model_info"] = {"model_path": engine.base_model}
     tape = start_route()
 
     (record,) = tape.records(tape.chat(HI))

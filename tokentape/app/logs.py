@@ -1,8 +1,10 @@
 """Logging for Tokentape's own processes. An application that embeds it keeps its own."""
 
+import hashlib
 import json
 import logging
 import os
+from pathlib import Path
 
 from tokentape.app.settings import ENV_PREFIX
 from tokentape.model import clock
@@ -39,6 +41,21 @@ def configure(level: int = logging.INFO) -> None:
     logging.getLogger("tokentape").setLevel(level)
     # Otherwise transformers says on import that it found no PyTorch, which nothing here needs.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+def say_once(folder: Path, *loggers: logging.Logger) -> None:
+    """Of the processes that share `folder`, only the first logs each message of these loggers."""
+
+    def is_new(record: logging.LogRecord) -> bool:
+        digest = hashlib.sha256(printable(record.getMessage()).encode()).hexdigest()
+        try:
+            (folder / f"said-{digest}").touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
+
+    for logger in loggers:
+        logger.addFilter(is_new)
 
 
 def use_format(name: str) -> None:

@@ -69,6 +69,7 @@ class App:
         if settings.token_route:
             kind = _token_upstream(settings, self._rendering, controls)
         connect = partial(kind, engine=settings.engine, key=settings.upstream_key)
+        connect = partial(connect, tokenizers=make_tokenizers(settings))
         self._pool = pool = Pool(settings.upstream, connect)
         self._upstream_timeout = settings.upstream_timeout
         self._requests: set[asyncio.Task[Any]] = set()

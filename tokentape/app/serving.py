@@ -14,6 +14,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import uvicorn
@@ -23,8 +24,10 @@ from uvicorn.supervisors import Multiprocess
 from tokentape.app import logs
 from tokentape.app.metrics import SHARED_FOLDER_VARIABLE
 from tokentape.app.server import App
+from tokentape.app.server import logger as server_logger
 from tokentape.app.settings import ServerSettings
 from tokentape.app.stopping import ANSWER_SECONDS
+from tokentape.proxy.upstreams import announcing
 
 _BACKLOG = 4096
 # Longer than clients keep an idle connection, or one would be closed just as it is reused.
@@ -37,7 +40,10 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
+    return url_at(*listener.getsockname()[:2])
+
+
+def url_at(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
@@ -140,6 +146,7 @@ def _child_app(settings: ServerSettings) -> App:
             os.kill(os.getpid(), signal.SIGTERM)
 
     logs.configure()
+    logs.say_once(Path(os.environ[SHARED_FOLDER_VARIABLE]), server_logger, announcing.logger)
     threading.Thread(target=end_with_parent, daemon=True).start()
     return _own_app(settings)
 

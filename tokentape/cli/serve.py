@@ -14,12 +14,13 @@ from tokentape.cli.output import CommandError
 logger = logging.getLogger(__name__)
 
 _OPEN_FILES = 65_536
+# "Every address" can be listened on, but not connected to.
+_LOOPBACK_IN = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def serve(settings: ServerSettings) -> None:
     """Relay and record agents' calls, and serve the REST API and the viewer."""
     from tokentape.app import serving
-    from tokentape.app.serving import url_of
 
     logs.use_format(settings.log_format)
     _allow_many_connections()
@@ -30,9 +31,28 @@ def serve(settings: ServerSettings) -> None:
         database.check_schema()
     if settings.api_key and not settings.admin_key:
         logger.warning("Without --admin-key, an agent on this machine can set its own reward.")
-    url = url_of(listener)
-    logger.info("Tokentape is listening on %s. For agents: OPENAI_BASE_URL=%s/v1", url, url)
+    _tell_addresses(*listener.getsockname()[:2])
+    in_database = f", and the database is {database.name}" if settings.db else ""
+    logger.info("The data folder is %s%s", settings.data_dir.absolute(), in_database)
+    if settings.native:
+        logger.warning(
+            "With --native, stock engines give no token ids on Messages, and rarely on Responses. "
+            "Leave it out to train on such calls."
+        )
     serving.run(settings, listener)
+
+
+def _tell_addresses(host: str, port: int) -> None:
+    from tokentape.app.serving import url_at
+
+    url = url_at(_LOOPBACK_IN.get(host, host), port)
+    logger.info(
+        "Tokentape is listening on %s. For agents: OPENAI_BASE_URL=%s/v1", url_at(host, port), url
+    )
+    logger.info("The viewer is at %s/ui/", url)
+    if host in _LOOPBACK_IN:
+        name = url_at(socket.gethostname(), port)
+        logger.info("From other machines, use this one's address or name, such as %s/v1", name)
 
 
 def listen(host: str, port: int) -> socket.socket:

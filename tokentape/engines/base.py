@@ -1,6 +1,8 @@
 """The engine adapter. This base is the one for any upstream that is neither vLLM nor SGLang."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +16,8 @@ from tokentape.protocols.replies import PROMPT_LENGTH
 
 REFUSED = (400, 422)
 """Engines word a refusal of our additions in many ways, so any refusal of the body counts."""
+
+_QUICK_SECONDS = 3
 
 Fetch = Callable[[str], Awaitable[JsonObject]]
 """GETs a path of the engine, and gives an empty object if it has nothing there."""
@@ -31,6 +35,14 @@ class Extras:
 
 
 NO_EXTRAS = Extras()
+
+
+async def fetch_if_quick(fetch: Fetch, path: str) -> JsonObject | None:
+    """For what is good to know, but worth no call's wait and no failure."""
+    with suppress(Exception):
+        async with asyncio.timeout(_QUICK_SECONDS):
+            return await fetch(path)
+    return None
 
 
 def version_name(version: object) -> str | None:
@@ -141,10 +153,16 @@ class Description(NamedTuple):
     """Whether Chat fills in sampling settings from the model's generation config."""
     dropped: tuple[str, ...] = ()
     """The request fields that a router before it keeps from its token route."""
+    version: str | None = None
+    missing_ids: str | None = None
+    """Which calls are sure to get no ids, and the way out. It follows the upstream's name."""
+
+    def base_model(self, model: object) -> str | None:
+        return self.base_models.get(str(model)) or self.base_models.get("*")
 
 
 class Engine:
-    name = "generic"
+    name = title = "generic"
     gives_evidence = False
     has_completions = True
     tokenize_path = "/tokenize"

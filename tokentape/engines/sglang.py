@@ -1,8 +1,6 @@
 """SGLang."""
 
-import asyncio
 import re
-from contextlib import suppress
 
 from tokentape.engines.base import (
     Description,
@@ -11,6 +9,7 @@ from tokentape.engines.base import (
     Extras,
     Fetch,
     OwnFields,
+    fetch_if_quick,
 )
 from tokentape.engines.preprocessing import (
     FUNCTION_FIELDS,
@@ -30,7 +29,7 @@ _SGLEXT_FIELDS = {
     "return_output_ids_in_sglext": "output_ids",
     "return_routed_experts": "routed_experts",
 }
-_SERVER_INFO_SECONDS = 3
+_BEFORE_IDS = re.compile(r"0\.([1-4]\.|5\.(\d|1[0-2])\b)")
 _BEFORE_SGLEXT = re.compile(r"0\.5\.1?\d\b")
 _BEFORE_PARSER_GRAMMARS = re.compile(r"0\.5\.(1[0-5]|\d)\b")
 _EBNF_PARSERS = ("glm47", "flint")
@@ -87,6 +86,7 @@ class _Preprocessing(Preprocessing):
 
 class Sglang(Engine):
     name = "sglang"
+    title = "SGLang"
     gives_evidence = True
     tokenize_path = "/v1/tokenize"
     health_path = "/ping"  # Its /health samples a token, and its /ready fails during a pause.
@@ -187,17 +187,30 @@ class Sglang(Engine):
         info = await fetch("/model_info") or await fetch("/get_model_info")
         path = info.get("tokenizer_path") or info.get("model_path")
         # Its scheduler answers this one, and no call is to wait for a scheduler that is busy.
-        with suppress(Exception):
-            async with asyncio.timeout(_SERVER_INFO_SECONDS):
-                self._server = fields_set(await fetch("/get_server_info"), *_SERVER_FIELDS)
+        if (said := await fetch_if_quick(fetch, "/get_server_info")) is not None:
+            self._server = fields_set(said, *_SERVER_FIELDS)
         self._server |= fields_set(info, "tool_call_parser")  # Newer releases say it here too.
         server = self._server
+        is_router, version = server.get("router_manager"), server.get("version")
         return Description(
             # The one base model serves every name, known or not.
             {"*": path} if isinstance(path, str) else {},
             server.get("sampling_defaults", "model") == "model",
-            ("logit_bias", "cache_salt", "custom_params") if server.get("router_manager") else (),
+            ("logit_bias", "cache_salt", "custom_params") if is_router else (),
+            "behind sglang-router" if is_router else version and str(version),
+            None if self.by_tokens else self._missing_ids(),
         )
+
+    def _missing_ids(self) -> str | None:
+        if self._server.get("router_manager"):
+            fault = "is a router that drops token ids on Chat"
+        elif _BEFORE_IDS.match(str(self._server.get("version"))):
+            fault = "is too old to give token ids on Chat"
+        elif self.lacks_sglext:
+            fault = "is too old to give token ids in Chat streams"
+        else:
+            return None
+        return f"{fault}. Pass --token-route."
 
 
 class _SglangRequest(EvidenceRequest):

@@ -98,6 +98,7 @@ class TinkerTokenCall(TokenCall):
 
 class Tinker(Engine):
     name = "tinker"
+    title = "Tinker"
     gives_evidence = True
     has_completions = False
     # It renders nothing itself. vLLM's way suits most templates, and coding agents' requests.

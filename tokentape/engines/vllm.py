@@ -9,6 +9,7 @@ from tokentape.engines.base import (
     Extras,
     Fetch,
     OwnFields,
+    fetch_if_quick,
 )
 from tokentape.engines.preprocessing import (
     FUNCTION_FIELDS,
@@ -30,6 +31,7 @@ from tokentape.protocols.choices import choice_count
 from tokentape.protocols.completions import prompts_of
 
 _TRUE_FINISHES = re.compile(r"vllm-(0\.(29|[3-9]\d)|[1-9])")
+_BEFORE_IDS = re.compile(r"0\.([2-9]\.|10\.[01]\b)")  # A build without tags says 0.1.
 _DEFAULT_MAX_LOGPROBS = 20
 _BILLING_HEADER = "x-anthropic-billing-header"
 
@@ -74,6 +76,7 @@ class _Preprocessing(Preprocessing):
 
 class Vllm(Engine):
     name = "vllm"
+    title = "vLLM"
     gives_evidence = True
     ends_on_eos = True
     echoes_with_ids = False
@@ -82,6 +85,7 @@ class Vllm(Engine):
     logprobs_advice = "Check that --max-logprobs and speculative decoding allow logprobs."
     token_call = VllmTokenCall
     fingerprint: str | None = None
+    _version: str | None = None
     _context_lengths: tuple[object, ...] = ()
 
     def _own_switches(
@@ -160,7 +164,14 @@ class Vllm(Engine):
         roots = {card.get("id"): card.get("root") for card in cards}
         # A LoRA's own root is the adapter, which need not hold a tokenizer.
         found = {card.get("id"): roots.get(card.get("parent") or card.get("id")) for card in cards}
-        return Description({str(m): root for m, root in found.items() if isinstance(root, str)})
+        if version := as_object(await fetch_if_quick(fetch, "/version")).get("version"):
+            self._version = str(version)
+        lacks_ids = not self.by_tokens and _BEFORE_IDS.match(str(self._version))
+        return Description(
+            {str(m): root for m, root in found.items() if isinstance(root, str)},
+            version=self._version,
+            missing_ids="is too old to give token ids on Chat. Upgrade it." if lacks_ids else None,
+        )
 
 
 class _VllmRequest(EvidenceRequest):

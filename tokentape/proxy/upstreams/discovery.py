@@ -13,7 +13,9 @@ from tokentape.engines.base import Description, Engine, Fetch
 from tokentape.engines.registry import detect, detect_by_routes, engine_named, is_listed
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.proxy.asgi import Headers, RefusalError
-from tokentape.proxy.upstreams.connections import UpstreamError
+from tokentape.proxy.upstreams.announcing import Announcer
+from tokentape.proxy.upstreams.connections import NotSentError, UpstreamError
+from tokentape.tokenization.templates.catalog import Tokenizers
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class Discovery:
         name: str,
         engine: str,
         fetch: Callable[[Headers, str], Awaitable[JsonObject]],
+        tokenizers: Tokenizers,
         *,
         by_tokens: bool,
     ) -> None:
@@ -54,7 +57,7 @@ class Discovery:
         self._detects = engine == "auto"
         self._is_silent = self._is_list_empty = False
         self._status_told = 0
-        self._announced: Engine | None = None
+        self._announcer = Announcer(name, tokenizers)
         self._unlisted: LRUCache[str, asyncio.Task[None]] = LRUCache(_UNLISTED_KEPT)
         self._discovered_at: float | None = None
         self._asking: asyncio.Task[None] | None = None
@@ -62,6 +65,15 @@ class Discovery:
     @property
     def is_done(self) -> bool:
         return self._discovered_at is not None
+
+    @property
+    def has_answered(self) -> bool:
+        return self._announcer.engine is not None
+
+    @property
+    def may_be_starting(self) -> bool:
+        is_away = isinstance(self.failure, NotSentError) or getattr(self.failure, "status", 0) > 500
+        return is_away and not self.has_answered
 
     @property
     def knows_engine(self) -> bool:
@@ -87,7 +99,7 @@ class Discovery:
 
     async def look_up(self, model: object, headers: Headers) -> None:
         """Raise RefusalError rather than serve a call without its ids for want of an answer."""
-        is_unknown = self._detects and not (self.engine.gives_evidence or self._announced)
+        is_unknown = self._detects and not (self.engine.gives_evidence or self.has_answered)
         # The token route refuses the call by itself, with the failure as the cause.
         status = 0 if self.engine.by_tokens else getattr(self.failure, "status", 0)
         if is_unknown and status not in (0, self._status_told):
@@ -154,8 +166,10 @@ class Discovery:
         if not failure or self._is_silent:
             # Calls no longer wait for the answer. Without a list, the next one asks again.
             self._discovered_at = time.monotonic() - _REDISCOVER_SECONDS * (not cards)
-        if not failure:
-            self._announce()
+        if failure:
+            self._announcer.failed(failure)
+        else:
+            self._announcer.found(self.engine, self.description, self.models)
 
     async def _detect(self, cards: list[JsonObject], fetch: Fetch) -> None:
         found = detect(cards)
@@ -166,16 +180,3 @@ class Discovery:
             found = await detect_by_routes(fetch)
         if type(self.engine) is not found:
             self.engine, self.expert_layers = found(by_tokens=self.engine.by_tokens), 0
-
-    def _announce(self) -> None:
-        if self._announced is self.engine:
-            return
-        self._announced = self.engine
-        if self.engine.gives_evidence:
-            logger.info("The upstream %s is %s.", self._name, self.engine.name)
-        else:
-            logger.warning(
-                "The upstream %s is neither vLLM nor SGLang, so it is not asked for token ids. "
-                "If it is one of them behind a router, pass %s.",
-                *(self._name, "--engine" if self.engine.by_tokens else "--token-route or --engine"),
-            )

@@ -77,11 +77,13 @@ class Pool:
                     upstream.count_silence(seconds, limit)
 
     async def _watch_health(self) -> None:
-        """Keep asking upstreams how they are, while there is a choice among them."""
+        """Keep asking upstreams how they are, while there is a choice or one has yet to start."""
         await asyncio.gather(*(upstream.discovery.refresh([]) for upstream in self.active))
         while True:
             if len(active := self.active) > 1:
                 await asyncio.gather(*(upstream.check_health() for upstream in active))
+            elif active and active[0].discovery.may_be_starting:
+                await active[0].discovery.refresh([])
             await asyncio.sleep(_HEALTH_SECONDS)
 
     async def close(self) -> None:

@@ -28,6 +28,7 @@ from tokentape.token_route.plans import Plan
 from tokentape.token_route.requests import forced_tools
 from tokentape.token_route.route import TokenRoute
 from tokentape.token_route.spelling import Pieces
+from tokentape.tokenization.templates.catalog import Tokenizers
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +51,16 @@ class _TinkerError(UpstreamError):
 
 
 class TinkerUpstream(TokenUpstream):
-    def __init__(self, url: str, engine: str, key: str | None, *, route: TokenRoute) -> None:
-        super().__init__(url, engine, key, route=route)
+    def __init__(
+        self,
+        url: str,
+        engine: str,
+        key: str | None,
+        tokenizers: Tokenizers | None = None,
+        *,
+        route: TokenRoute,
+    ) -> None:
+        super().__init__(url, engine, key, tokenizers, route=route)
         # The SDK reports to its makers unless told otherwise, and this is its only switch.
         os.environ.setdefault("TINKER_TELEMETRY", "0")
         self._session: Future[tinker.ServiceClient] | None = None

@@ -34,6 +34,7 @@ from tokentape.token_route.requests import forced_tools
 from tokentape.token_route.route import TokenRoute
 from tokentape.token_route.spelling import Pieces
 from tokentape.tokenization.failures import AttributionError
+from tokentape.tokenization.templates.catalog import Tokenizers
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 _UNLIKELY = "~"
@@ -48,11 +49,12 @@ class TokenUpstream(Upstream):
         url: str,
         engine: str,
         key: str | None,
+        tokenizers: Tokenizers | None = None,
         *,
         route: TokenRoute,
         resuming: Resuming | None = None,
     ) -> None:
-        super().__init__(url, engine, key)
+        super().__init__(url, engine, key, tokenizers)
         self._route = route
         self._resuming = resuming
 

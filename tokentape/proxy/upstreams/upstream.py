@@ -26,6 +26,7 @@ from tokentape.proxy.upstreams.connections import (
     basic_login,
 )
 from tokentape.proxy.upstreams.discovery import Discovery
+from tokentape.tokenization.templates.catalog import Tokenizers
 
 logger = logging.getLogger(__name__)
 
@@ -51,10 +52,18 @@ class UnansweredError(RefusalError):
 class Upstream:
     by_tokens = False
 
-    def __init__(self, url: str, engine: str = "auto", key: str | None = None) -> None:
+    def __init__(
+        self,
+        url: str,
+        engine: str = "auto",
+        key: str | None = None,
+        tokenizers: Tokenizers | None = None,
+    ) -> None:
         parsed = urlsplit(url)
         self.name = upstream_name(url)
-        self.discovery = Discovery(self.name, engine, self.fetch, by_tokens=self.by_tokens)
+        self.discovery = Discovery(
+            self.name, engine, self.fetch, tokenizers or Tokenizers(), by_tokens=self.by_tokens
+        )
         self.is_healthy = True
         self.is_drained = False
         self._in_flight = 0
@@ -106,8 +115,7 @@ class Upstream:
         self._connections.count_silence(seconds, timeout)
 
     def base_model(self, model: object) -> str | None:
-        known = self.discovery.description.base_models
-        return known.get(str(model)) or known.get("*")
+        return self.discovery.description.base_model(model)
 
     def context_length(self, model: object) -> int | None:
         """An adapter, which states none, has that of the server's first model."""
@@ -203,7 +211,8 @@ class Upstream:
         self._connections.close_idle()
 
     def _set_health(self, is_healthy: bool) -> None:
-        if is_healthy != self.is_healthy:
+        # Until it has answered once, its announcement says how it is.
+        if is_healthy != self.is_healthy and self.discovery.has_answered:
             level, state = (logging.INFO, "back") if is_healthy else (logging.WARNING, "down")
             logger.log(level, "The upstream %s is %s.", self.name, state)
         self.is_healthy = is_healthy

@@ -158,10 +158,18 @@ def _with_object_arguments(message: Any) -> Any:
     return message | {"tool_calls": calls}
 
 
+def is_missing_folder(name: str) -> bool:
+    """Whether a tokenizer's name cannot be a hub id, and is no folder here either."""
+    with suppress(OSError, RuntimeError):  # The name may be too long, or an unknown user's.
+        if Path(name).expanduser().is_dir():
+            return False
+    return name.startswith(("/", ".", "~"))
+
+
 def _without_variant(name: str) -> str:
     """`org/model:variant` names a checkpoint or an adapter of `org/model`."""
     if Path(name).expanduser().is_dir():
         return str(Path(name).expanduser())
-    if name.startswith(("/", ".", "~")):
+    if is_missing_folder(name):
         raise FileNotFoundError(f"There is no folder {name}")
     return name.partition(":")[0]
