@@ -181,7 +181,7 @@ def update_trajectory(
         with store.database.writing() as write:
             before = {row.id for row in namesakes(write.connection, id)}
             key = set_labels(write, _to_label(write, id, run, changes), changes)
-            if key not in before and if_match == "*":
+            if key not in before and if_match is not None:
                 raise HTTPException(412, not_found("trajectory", id, run).detail)
             (info,) = queries.get_trajectories(write.connection, [key])
             return Json(info.to_json() | {"created": key not in before})

@@ -29,12 +29,13 @@ def words(name: str) -> str:
 
 
 def number(value: float | None, sign: str = "-") -> str:
-    """Ten digits tell rewards apart, and still hide the noise in a sum of floats."""
+    """Six digits, or more where that leaves fewer than four after the point."""
     if value is None:
         return NOTHING
     if isinstance(value, int):
         return f"{value:{sign},}"
-    return f"{value:{sign}z.{10 if abs(value) < 1e6 else 16}g}"
+    digits = len(f"{abs(value):.0f}") + 4
+    return f"{value:{sign}z.{min(max(digits, 6), 15)}g}"
 
 
 def share(part: int, whole: int) -> str:
