@@ -50,7 +50,7 @@ def demo(options: DemoOptions) -> None:
     logs.configure(logging.WARNING)
     recording = load_recording()
     out.print(f"This is a recording of vLLM {recording['version']}.", style="bold")
-    out.print("Its model is tiny and untrained: a script chose the words, so the logprobs are low.")
+    out.print("Its tiny model is untrained, so a script chose the words. vLLM gave the logprobs.")
     out.print("The engine is replayed. The proxy, store, records and export are the real ones.")
     with ExitStack() as stack:
         port = 8400 * options.keep if options.port is None else options.port
@@ -80,7 +80,8 @@ def demo(options: DemoOptions) -> None:
                 out.print("Ctrl-C ends the demo.")
                 threading.Event().wait()
         elif options.data_dir is None:
-            out.print("\nThat folder is temporary. For the viewer, add --keep, or KEEP=1 to make.")
+            out.print("That folder is temporary.")
+            out.print("\nFor the viewer, run `tokentape demo --keep` or `make demo KEEP=1`.")
 
 
 def _read(settings: ExportOptions, name: str) -> tuple[Built, Speller]:
