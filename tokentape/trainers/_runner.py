@@ -17,7 +17,7 @@ from typing import Any
 import httpx
 
 from tokentape import Client, Rollout
-from tokentape.trainers import Agent, RolloutError
+from tokentape.trainers import Agent, Options, RolloutError
 
 Row = dict[str, Any]
 
@@ -260,3 +260,19 @@ def captured(row: Row, column: str, option: str) -> Any:
             f"`tokentape serve` with {option}."
         )
     return row[column]
+
+
+def take_options(keywords: Row) -> Any:
+    """Take the adapters' options out of keywords that hold the trainer's own too."""
+    return {name: keywords.pop(name) for name in Options.__annotations__ if name in keywords}
+
+
+def has_baseline(kept: int, size: int) -> bool:
+    """Whether to train a group. SkyRL and verl take a lone survivor's reward for its advantage."""
+    return kept > 1 or size == 1
+
+
+def blank_row() -> Row:
+    """Holds a dropped rollout's place, in slime's format, and trains nothing."""
+    row: Row = {"tokens": [0, 0], "response_length": 1, "loss_mask": [0], "status": "failed"}
+    return row | {"rollout_log_probs": [0.0]}

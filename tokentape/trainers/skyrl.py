@@ -10,18 +10,11 @@ from skyrl.train.generators.utils import get_rollout_metrics
 
 from tokentape.trainers import Agent, Options, RolloutError
 from tokentape.trainers._images import blank_image, slime_pixels
-from tokentape.trainers._runner import Policy, Row, Runner, new_name
+from tokentape.trainers._runner import Policy, Row, Runner, blank_row, has_baseline, new_name
 
 __all__ = ["Generator"]
 
-# Of a row in slime's format, which also says whether the last reply was cut short.
-_BLANK = {
-    "tokens": [0, 0],
-    "response_length": 1,
-    "loss_mask": [0],
-    "rollout_log_probs": [0.0],
-    "status": "failed",
-}
+# Rows come in slime's format, which also says whether the last reply was cut short.
 _STOP_REASONS = {"completed": "stop", "truncated": "length", "failed": "error"}
 
 
@@ -60,9 +53,11 @@ class Generator(GeneratorInterface):  # type: ignore[misc]
         is_evaluating = getattr(input_batch.get("batch_metadata"), "training_phase", "") == "eval"
         steps, shown = [], []
         for id, outcome in zip(ids, outcomes, strict=True):
-            # SkyRL needs a row of every prompt, and takes a lone reward for the advantage.
-            rows = outcome.rows or ([] if kept[id.instance_id] and not is_evaluating else [_BLANK])
-            is_trained = kept[id.instance_id] > 1 or sizes[id.instance_id] == 1
+            # SkyRL needs a row of every prompt.
+            rows = outcome.rows or (
+                [] if kept[id.instance_id] and not is_evaluating else [blank_row()]
+            )
+            is_trained = has_baseline(kept[id.instance_id], sizes[id.instance_id])
             reward = outcome.reward or 0.0
             if any(row.get("truncated") for row in rows):
                 is_trained = is_trained and not self._settings.apply_overlong_filtering

@@ -13,7 +13,7 @@ import numpy as np
 
 from tokentape.trainers import Agent, Options, RolloutError
 from tokentape.trainers._images import slime_pixels
-from tokentape.trainers._runner import Outcome, Policy, Row, Runner, captured, new_name
+from tokentape.trainers._runner import Outcome, Policy, Row, Runner, blank_row, captured, new_name
 
 __all__ = ["generate_function", "post_process_rewards"]
 
@@ -121,9 +121,7 @@ def _policy(router: httpx.Client, args: Any) -> Policy:
 
 
 def _blank(args: Any) -> Row:
-    """Holds a dropped rollout's place in its group, and trains nothing."""
-    row: Row = {"tokens": [0, 0], "response_length": 1, "loss_mask": [0], "status": "failed"}
-    row |= {"rollout_log_probs": [0.0], "weight_versions": []}
+    row: Row = blank_row() | {"weight_versions": []}
     row |= {"rollout_top_p_token_ids": [0], "rollout_top_p_token_offsets": [0, 1]}
     if args.use_rollout_routing_replay:
         row["rollout_routed_experts"] = [[list(range(args.moe_router_topk))] * args.num_layers]

@@ -13,9 +13,17 @@ from accelerate.utils import broadcast_object_list
 from transformers import DataCollatorForSeq2Seq
 from trl.trainer import async_grpo_trainer as asynchronous
 
-from tokentape.trainers import Agent, Options, RolloutError
+from tokentape.trainers import Agent, RolloutError
 from tokentape.trainers._images import opened, pixels, processor_kwargs
-from tokentape.trainers._runner import Outcome, Policy, Row, Runner, captured, new_name
+from tokentape.trainers._runner import (
+    Outcome,
+    Policy,
+    Row,
+    Runner,
+    captured,
+    new_name,
+    take_options,
+)
 
 __all__ = ["AsyncGRPOTrainer", "GRPOTrainer", "SFTTrainer"]
 
@@ -27,13 +35,12 @@ def _sampling(config: Any) -> Row:
     return own | {"max_tokens": config.max_completion_length} | overrides
 
 
-def _take_options(keywords: Row) -> Any:
+def _options(keywords: Row) -> Any:
     """Separate our keywords from TRL's, and refuse those whose job the agent does."""
     for name in ("reward_funcs", "rollout_func", "tools", "environment_factory"):
         if name in keywords:
             raise TypeError(f"The agent runs the tools and gives the reward, so leave out {name}.")
-    ours = {name: keywords.pop(name) for name in Options.__annotations__ if name in keywords}
-    return {"run": keywords["args"].run_name or "trl"} | ours
+    return {"run": keywords["args"].run_name or "trl"} | take_options(keywords)
 
 
 def agent_reward(agent_reward: list[float | None], **_: Any) -> list[float | None]:
@@ -50,7 +57,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
                 'The agent needs a server that TRL updates: set use_vllm=True, vllm_mode="server".'
             )
         keywords["args"] = args
-        self._runner = Runner(agent, "trl-grpo", **_take_options(keywords))
+        self._runner = Runner(agent, "trl-grpo", **_options(keywords))
         super().__init__(model, reward_funcs=agent_reward, rollout_func=self._roll_out, **keywords)
 
     def _generate_and_score_completions(self, inputs: list[Row]) -> Any:
@@ -155,7 +162,7 @@ class AsyncGRPOTrainer(asynchronous.AsyncGRPOTrainer):  # type: ignore[misc]
 
     def __init__(self, model: Any, *, agent: Agent, args: Any, **keywords: Any) -> None:
         keywords["args"] = args
-        self._rollout_loop_kwargs = {"agent": agent, "options": _take_options(keywords)}
+        self._rollout_loop_kwargs = {"agent": agent, "options": _options(keywords)}
         super().__init__(model, **keywords)
 
 

@@ -9,9 +9,17 @@ import numpy as np
 import ray
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput
 
-from tokentape.trainers import Options, RolloutError
+from tokentape.trainers import RolloutError
 from tokentape.trainers._images import opened, pixels
-from tokentape.trainers._runner import Outcome, Policy, Row, Runner, captured
+from tokentape.trainers._runner import (
+    Outcome,
+    Policy,
+    Row,
+    Runner,
+    captured,
+    has_baseline,
+    take_options,
+)
 
 __all__ = ["AgentLoop"]
 
@@ -29,7 +37,7 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
     """Its entry in the agent loops' file has `agent`, a dotted path, and the adapters' options."""
 
     def __init__(self, *, agent: str, **keywords: Any) -> None:
-        options = {name: keywords.pop(name) for name in Options.__annotations__ if name in keywords}
+        options = take_options(keywords)
         super().__init__(**keywords)
         if not self.config.trainer.use_v1:
             raise RolloutError(
@@ -62,9 +70,8 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
         if len(outcome.rows) > 1 and self.config.algorithm.adv_estimator != "grpo":
             limit = "verl counts those as one only with algorithm.adv_estimator=grpo"
             raise await self._runner.split_error(outcome, limit)
-        # verl would take the reward of a group's only survivor for its advantage.
         kept = sum(not other.exception() and not other.result().dropped for other in group)
-        is_trained = kept > 1 or len(group) == 1
+        is_trained = has_baseline(kept, len(group))
         return [
             await asyncio.to_thread(self._output, row, outcome, is_trained=is_trained)
             for row in outcome.rows
