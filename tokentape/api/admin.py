@@ -1,7 +1,7 @@
 """The controls of a running cluster. Each route returns once every replica has the change."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
@@ -10,6 +10,8 @@ from starlette.exceptions import HTTPException
 
 from tokentape.api import schemas
 from tokentape.api.parameters import (
+    DAY_SECONDS,
+    YEAR_SECONDS,
     Backend,
     Body,
     Run,
@@ -20,7 +22,7 @@ from tokentape.api.parameters import (
 )
 from tokentape.api.responses import Json, api_router, invalid, not_found, page
 from tokentape.capture_store.controls import get_control, pins_of, set_controls
-from tokentape.capture_store.database import StoreError
+from tokentape.capture_store.database import StoreError, Write
 from tokentape.capture_store.naming import find_named, namesakes
 from tokentape.capture_store.queries import get_trajectories
 from tokentape.capture_store.trajectories import RESTARTED, claim, restart
@@ -30,8 +32,6 @@ from tokentape.model import clock, keys
 from tokentape.model.names import MAX_NAME_LENGTH, id_in_run, upstream_name
 
 router = api_router(route_class=SmallJsonRoute)
-
-_DAY = 86_400
 
 
 def _without_login(url: str) -> str:
@@ -44,10 +44,12 @@ TrajectoryId = Annotated[str, name_of("trajectory")]
 
 
 class Pause(Body):
-    timeout: float = Field(default=600, ge=0, le=_DAY, description="Seconds to wait for calls.")
+    timeout: float = Field(
+        default=600, ge=0, le=DAY_SECONDS, description="Seconds to wait for calls."
+    )
     drain: bool = Field(default=True, description="False leaves running calls to the engine.")
     expires_in: float | None = Field(
-        default=None, gt=0, le=365 * _DAY, description="Seconds after which calls go on unasked."
+        default=None, gt=0, le=YEAR_SECONDS, description="Seconds after which calls go on unasked."
     )
 
 
@@ -66,7 +68,7 @@ class RestartRequest(Body):
 class KeyRequest(Body):
     run: Annotated[str, name_of("run")] | None = None
     group: Annotated[str, name_of("group")] | None = None
-    expires_in: float = Field(default=_DAY, gt=0, le=365 * _DAY, description="Seconds.")
+    expires_in: float = Field(default=DAY_SECONDS, gt=0, le=YEAR_SECONDS, description="Seconds.")
 
 
 @router.get("/control")
@@ -94,12 +96,11 @@ def pause(store: UnsyncedStore, body: Pause | None = None) -> Json:
     """
     body, now = body or Pause(), clock.now()
     expires_at = now + int(body.expires_in * clock.SECOND) if body.expires_in else None
-    with store.database.writing() as write:
+    with _changing(store, seconds=body.timeout, idle=body.drain) as write:
         held = _stored_pause(write.connection)
         held = held if held and not held.has_expired else controls.Pause(now)
         held = controls.Pause(held.since, expires_at, held.leaves_calls or not body.drain)
-        revision = set_controls(write, {controls.PAUSED: held._asdict()})
-    store.cluster.wait_for(revision, body.timeout, idle=body.drain)
+        set_controls(write, {controls.PAUSED: held._asdict()})
     with store.database.reading() as connection:
         held = _stored_pause(connection)
     if held and held.has_expired:
@@ -111,25 +112,27 @@ def pause(store: UnsyncedStore, body: Pause | None = None) -> Json:
 def resume(store: UnsyncedStore, body: WeightVersion | None = None) -> Json:
     """Let calls go on, under a new weight version if one is given."""
     version = body and body.weight_version
-    _set(store, {controls.PAUSED: False} | ({controls.WEIGHT_VERSION: version} if version else {}))
+    named = {controls.WEIGHT_VERSION: version} if version else {}
+    with _changing(store) as write:
+        set_controls(write, {controls.PAUSED: False} | named)
     return get_state(store)
 
 
 @router.put("/weight-version")
 def set_weight_version(store: UnsyncedStore, body: WeightVersion) -> Json:
     """Set the version of generations for which the engine names none."""
-    with store.database.writing() as write:
+    with _changing(store) as write:
         held = _stored_pause(write.connection)
         ended = {controls.PAUSED: False} if held and held.has_expired else {}
-        revision = set_controls(write, ended | {controls.WEIGHT_VERSION: body.weight_version})
-    store.cluster.wait_for(revision)
+        set_controls(write, ended | {controls.WEIGHT_VERSION: body.weight_version})
     return get_state(store)
 
 
 @router.put("/pins")
 def set_pins(store: UnsyncedStore, pins: Pins) -> Json:
     """Replace the settings pinned for all calls. An empty object removes them."""
-    _set(store, {controls.PINS: pins.model_dump(exclude_none=True) or None})
+    with _changing(store) as write:
+        set_controls(write, {controls.PINS: pins.model_dump(exclude_none=True) or None})
     return get_state(store)
 
 
@@ -156,7 +159,8 @@ def set_trajectory_pins(
         changes = {id_in_run(id, row.named_run or run if row else run): own}
         if rows == ([row] if row else []):  # Calls that name no run are this trajectory's too.
             changes[id_in_run(id, None)] = own
-    _set(store, {pins_of(key): value for key, value in changes.items()})
+    with _changing(store) as write:
+        set_controls(write, {pins_of(key): value for key, value in changes.items()})
     return Json({"trajectory_id": id, "pins": values})
 
 
@@ -217,10 +221,9 @@ def drain_upstream(store: UnsyncedStore, body: UpstreamAddress) -> Json:
 
 
 def _set_upstream(store: Backend, url: str, state: str) -> Json:
-    with store.database.writing() as write:
+    with _changing(store) as write:
         states = get_control(write.connection, controls.UPSTREAMS) or {}
-        revision = set_controls(write, {controls.UPSTREAMS: states | {url: state}})
-    store.cluster.wait_for(revision)
+        set_controls(write, {controls.UPSTREAMS: states | {url: state}})
     return list_upstreams(store)
 
 
@@ -228,7 +231,9 @@ def _stored_pause(connection: Connection) -> controls.Pause | None:
     return controls.Pause.stored(get_control(connection, controls.PAUSED))
 
 
-def _set(store: Backend, values: Mapping[str, Any]) -> None:
+@contextmanager
+def _changing(store: Backend, **waiting: Any) -> Iterator[Write]:
+    """Change controls, and then wait until every replica has the change."""
     with store.database.writing() as write:
-        revision = set_controls(write, values)
-    store.cluster.wait_for(revision)
+        yield write
+    store.cluster.wait_for(write.revision, **waiting)

@@ -12,12 +12,15 @@ from starlette.concurrency import run_in_threadpool
 
 from tokentape.api import schemas
 from tokentape.api.parameters import (
+    DAY_SECONDS,
     DEFAULT_LIMIT,
+    YEAR_SECONDS,
     Backend,
     Body,
     Cursor,
     Limit,
     Page,
+    RunOrEmpty,
     SmallJsonRoute,
     Store,
     UnsyncedStore,
@@ -34,7 +37,7 @@ from tokentape.formats.registry import ARROW
 from tokentape.formats.selection import TrajectoryData
 from tokentape.model import clock
 from tokentape.model.jsonio import JsonObject
-from tokentape.model.names import check_name, counted
+from tokentape.model.names import counted
 from tokentape.worker.batching import (
     NoCurrentVersionError,
     Order,
@@ -45,19 +48,18 @@ from tokentape.worker.batching import (
 
 router = api_router(route_class=SmallJsonRoute)
 
-_DAY = 86_400
+
 _MOST = 100_000
 _POLL_SECONDS = 0.2
 _RESTS_PER_LOOK = 4
 
 BatchName = Annotated[str, name_of("batch")]
-_GroupsRun = Annotated[str | None, AfterValidator(lambda run: run and check_name("run", run))]
 
 
 def _moment(given: float | str | None) -> int | None:
     if given is None or isinstance(given, str):
         return None if given is None else clock.from_iso(given)
-    if not 0 <= given <= 365 * _DAY:
+    if not 0 <= given <= YEAR_SECONDS:
         raise ValueError("a number is seconds from now, up to a year; give a time as ISO 8601")
     return clock.now() + int(given * clock.SECOND)
 
@@ -78,7 +80,9 @@ class BatchRequest(Body):
         default=None, description="In weight versions, from a group's oldest token."
     )
     skip_equal_rewards: bool = False
-    wait: float = Field(default=0, ge=0, le=_DAY, description="Seconds to wait for the groups.")
+    wait: float = Field(
+        default=0, ge=0, le=DAY_SECONDS, description="Seconds to wait for the groups."
+    )
 
 
 @router.get("/groups/{id:path}", response_model=schemas.Group, dependencies=[only("run")])
@@ -94,7 +98,7 @@ def get_group(store: Store, id: str, run: str | None = None) -> Json:
 
 @router.patch("/groups/{id:path}", response_model=schemas.Group, dependencies=[only("run")])
 def update_group(
-    store: Store, id: Annotated[str, name_of("group")], body: GroupSettings, run: _GroupsRun = None
+    store: Store, id: Annotated[str, name_of("group")], body: GroupSettings, run: RunOrEmpty = None
 ) -> Json:
     """Say when a group is complete. It needs no member yet."""
     changes = {name: getattr(body, name) for name in body.model_fields_set}
@@ -161,7 +165,7 @@ def _too_few(store: Backend, order: Order, error: TooFewError) -> Json:
 )
 def list_batches(
     store: UnsyncedStore,
-    run: _GroupsRun = None,
+    run: RunOrEmpty = None,
     limit: Limit = DEFAULT_LIMIT,
     cursor: Cursor = None,
 ) -> Response:

@@ -64,15 +64,17 @@ DEFAULT_LIMIT = 100
 MAX_LIMIT = 1000
 BAD_CURSOR = "cursor: this is no `next_cursor` of this route."
 MAX_PAGE_BYTES = 32 << 20
+DAY_SECONDS = 86_400
+YEAR_SECONDS = 365 * DAY_SECONDS
 PREPARE_SECONDS = 2.0
 """For how long a list indexes and builds what its filters go by."""
 
 Limit = Annotated[int, Query(ge=1, le=MAX_LIMIT)]
 Cursor = Annotated[str | None, Query(description="The `next_cursor` of the page before.")]
+RunOrEmpty = Annotated[str | None, AfterValidator(lambda run: run and check_name("run", run))]
 Run = Annotated[
-    str | None,
+    RunOrEmpty,
     Query(description="Picks among the trajectories of one name. Empty picks the one with no run."),
-    AfterValidator(lambda run: run and check_name("run", run)),
 ]
 _Time = Annotated[str | None, Query(description="ISO 8601; compared with `created_at`.")]
 _Reward = Annotated[float | None, Query(allow_inf_nan=False)]
@@ -163,22 +165,29 @@ class Page:
     """The items of an answer. One can hold a whole conversation, so bytes are bounded as well."""
 
     def __init__(self, limit: int) -> None:
-        self._limit, self.count = limit, 0
+        self._limit, self.count, self._size = limit, 0, 0
         self._body = bytearray(b'{"data":[')
 
     @property
     def is_full(self) -> bool:
-        return self.count == self._limit or (self.count > 0 and len(self._body) >= MAX_PAGE_BYTES)
+        return self.count == self._limit or (self.count > 0 and self._size >= MAX_PAGE_BYTES)
 
     def add(self, item: JsonObject) -> None:
-        self._body += b"," if self.count else b""
-        for part in json_parts(item):
-            self._body += part
+        self._size = self._hold(item)
         self.count += 1
 
     def response(self, next_cursor: str | None, *, has_more: bool, **more: Any) -> Response:
-        rest = jsonio.dumps({"next_cursor": next_cursor, "has_more": has_more} | more)
-        self._body += b"]," + rest[1:]
+        return self._written({"next_cursor": next_cursor, "has_more": has_more} | more)
+
+    def _hold(self, item: JsonObject) -> int:
+        """Return how many bytes the page has with this item."""
+        self._body += b"," if self.count else b""
+        for part in json_parts(item):
+            self._body += part
+        return len(self._body)
+
+    def _written(self, rest: JsonObject) -> Response:
+        self._body += b"]," + jsonio.dumps(rest)[1:]
         return Uncopied(memoryview(self._body), media_type=Json.media_type)
 
 

@@ -9,7 +9,7 @@ from fastapi import Depends, Query, Response
 from pydantic import BaseModel
 
 from tokentape.api import schemas
-from tokentape.api.parameters import BAD_CURSOR, MAX_PAGE_BYTES, Page, decode_cursor, encode_cursor
+from tokentape.api.parameters import BAD_CURSOR, Page, decode_cursor, encode_cursor
 from tokentape.api.responses import Uncopied, invalid
 from tokentape.capture_store.queries import Position
 from tokentape.formats.registry import ARROW, Format, FormatOptions, Shaper
@@ -58,19 +58,12 @@ class ArrowPage(Page):
 
         self._arrow, self._columns = arrow, columns
         self._rows: list[JsonObject] = []
-        self._size = 0
 
-    @property
-    def is_full(self) -> bool:
-        return super().is_full or self._size >= MAX_PAGE_BYTES
-
-    def add(self, item: JsonObject) -> None:
+    def _hold(self, item: JsonObject) -> int:
         self._rows.append(item)
-        self._size += self._arrow.size_of(item)
-        self.count += 1
+        return self._size + self._arrow.size_of(item)
 
-    def response(self, next_cursor: str | None, *, has_more: bool, **more: Any) -> Response:
-        rest = {"next_cursor": next_cursor, "has_more": has_more} | more
+    def _written(self, rest: JsonObject) -> Response:
         return Uncopied(self._arrow.write_page(self._columns, self._rows, rest), media_type=ARROW)
 
 
