@@ -16,7 +16,7 @@ from tokentape.cli.output import CommandError
 from tokentape.model import clock
 from tokentape.model.jsonio import fields_set
 from tokentape.model.terms import checked_phrase
-from tokentape.model.trajectory import KEYED_FILTERS, MAX_LENGTH, Filters, finite
+from tokentape.model.trajectory import KEYED_FILTERS, MAX_LENGTH, Filters, keyed_value
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -123,16 +123,14 @@ class FilterOptions(Settings):
         for pair in pairs or ():
             if "=" not in pair:
                 raise ValueError(f"expected KEY=VALUE, got {pair!r}")
-            if str(info.field_name).endswith("_metric"):
-                finite(pair.partition("=")[2])
+            keyed_value(str(info.field_name), pair.partition("=")[2])
         return pairs
 
     def to_filters(self) -> Filters:
         keyed: dict[str, Any] = {}
         for kind in KEYED_FILTERS:
             pairs = (pair.partition("=") for pair in getattr(self, kind) or ())
-            read = finite if kind.endswith("_metric") else str
-            keyed[kind] = tuple((key, read(value)) for key, _, value in pairs)
+            keyed[kind] = tuple((key, keyed_value(kind, value)) for key, _, value in pairs)
         return Filters(
             **self.model_dump(exclude={"since", "until", *keyed}),
             since=clock.from_iso(self.since) if self.since else None,

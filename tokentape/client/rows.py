@@ -3,8 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, SupportsFloat, TypeVar
+from typing import Any, SupportsFloat
 
+from tokentape.client.errors import one_of
 from tokentape.client.tokenizing import Options, built_outlines, one_model, tokenizers_for
 from tokentape.formats.registry import Format, FormatOptions, Shaper, held_whole
 from tokentape.formats.selection import Baseline, Caveat, Include, TrajectoryData, named
@@ -14,8 +15,6 @@ from tokentape.model.names import is_of_model
 from tokentape.model.record import LazyRecords, Record, labelled
 from tokentape.model.trajectory import TrajectoryInfo
 from tokentape.tokenization.outlines import Outline
-
-_Name = TypeVar("_Name", Format, Include, Caveat)
 
 
 class RowOptions(Options, total=False):
@@ -53,12 +52,12 @@ def to_rows(
     rest: Any = dict(options)
     selector, given = rest.pop("model", None), rest.pop("records", None)
     chosen = FormatOptions(
-        _member(Format, format),
+        one_of(Format, format),
         selector and _models([e for _, exchanges in members for e in exchanges], selector),
         rest.pop("max_tokens", None),
-        frozenset(_member(Include, name) for name in names_in(rest.pop("include", ()))),
+        frozenset(one_of(Include, name) for name in names_in(rest.pop("include", ()))),
         rest.pop("scale_advantages", False),
-        frozenset(_member(Caveat, name) for name in names_in(rest.pop("exclude", ()))),
+        frozenset(one_of(Caveat, name) for name in names_in(rest.pop("exclude", ()))),
     )
     tokenizers = tokenizers_for(rest)
     infos = [TrajectoryInfo(**labels) for labels, _ in members]
@@ -116,9 +115,3 @@ def check_reward(trajectory_id: str, reward: SupportsFloat) -> float:
     if not math.isfinite(number := float(reward)):
         raise ValueError(f"The reward of {trajectory_id!r} is {number}. It must be finite or None.")
     return number
-
-
-def _member(choices: type[_Name], name: str) -> _Name:
-    if name not in list(choices):
-        raise ValueError(f"{name!r} is not one of: {', '.join(choices)}.")
-    return choices(name)

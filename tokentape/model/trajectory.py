@@ -101,12 +101,17 @@ def keyed_filters(parameters: Iterable[tuple[str, str]]) -> dict[str, Any]:
         if is_keyed(name):
             kind, _, key = name.partition(".")
             try:
-                found[kind].append((key, finite(text) if kind.endswith("_metric") else text))
+                found[kind].append((key, keyed_value(kind, text)))
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
             if len(found[kind]) > _MAX_KEYS:
                 raise ValueError(f"A query takes at most {_MAX_KEYS} {kind} filters")
     return {kind: tuple(pairs) for kind, pairs in found.items()}
+
+
+def keyed_value(kind: str, text: str) -> float | str:
+    """Read the value of one of `KEYED_FILTERS`, or raise ValueError."""
+    return finite(text) if kind.endswith("_metric") else text
 
 
 def finite(text: str) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tokentape.client.errors import HistoryError
+from tokentape.client.errors import HistoryError, one_of
 from tokentape.client.histories.base import Origin
 from tokentape.client.histories.chat import ChatHistory
 from tokentape.client.histories.completions import StringCompletionsHistory, TokenCompletionsHistory
@@ -28,9 +28,8 @@ def selected(
     """Return the answered calls of exactly one model, in exactly one protocol."""
     found = [exchange for exchange in exchanges if exchange.status is Status.COMPLETE]
     if protocol is not None:
-        if protocol not in list(Protocol):
-            raise ValueError(f"{protocol!r} is not one of: {', '.join(Protocol)}.")
-        found = [exchange for exchange in found if exchange.protocol == protocol]
+        wanted = one_of(Protocol, protocol)
+        found = [exchange for exchange in found if exchange.protocol == wanted]
     model = one_model(found, model)
     found = [exchange for exchange in found if exchange.model == model]
     if len(protocols := sorted({exchange.protocol.value for exchange in found})) > 1:

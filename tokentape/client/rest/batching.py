@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import TypedDict, Unpack
 
 from tokentape.client.documents import plain
+from tokentape.client.errors import one_of
 from tokentape.client.rest.operations import API, Listing, Request, Steps
 from tokentape.client.rest.routes import GroupInfo, format_options, group_info, segment
 from tokentape.formats.registry import Format
@@ -68,8 +69,7 @@ def batch(
     Raise TooFewGroupsError, and take none, if there are not enough within `wait` seconds. A name
     that was taken before gives the same groups and rows again, also without `groups`.
     """
-    if format not in list(Format):
-        raise ValueError(f"{format!r} is not one of: {', '.join(Format)}.")
+    has_columns = bool(one_of(Format, format).shape.columns)
     path = _path(name)
     order = {"run": run, "groups": groups, "max_staleness": max_staleness, "wait": wait}
     body = jsonio.dumps(plain(order | {"skip_equal_rewards": skip_equal_rewards}))
@@ -77,7 +77,7 @@ def batch(
     taken = yield Request("GET", path) if groups is None else taking
     params = format_options(format, max_tokens, include, exclude, scale_advantages)
     params |= {"model": model, "limit": _ROWS_AT_ONCE}
-    pages = Listing(f"{path}/rows", dict, params, is_arrow=bool(Format(format).shape.columns))
+    pages = Listing(f"{path}/rows", dict, params, is_arrow=has_columns)
     rows = yield from pages.whole()
     about = {key: taken[key] for key in ("name", "run", "weight_version", "groups")}
     counts: JsonObject = {"left_out": pages.left_out, "caveats": pages.caveats}
