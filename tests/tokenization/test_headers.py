@@ -10,7 +10,7 @@ from tests.support.generated import Engine, without_ids
 from tests.support.toy import user
 from tests.support.vocabularies import chat_model, trl_templates, vllm_templates
 from tokentape import TokenFlag
-from tokentape.formats.selection import imitation_mask
+from tokentape.model.record import imitation_mask
 from tokentape.tokenization.composer import tokenize_messages
 from tokentape.tokenization.failures import AttributionError
 from tokentape.tokenization.records import build_records

@@ -12,9 +12,9 @@ from tokentape.formats.selection import Baseline, Caveat, Include, TrajectoryDat
 from tokentape.model.exchange import Exchange, ends_cut_short
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import is_of_model
-from tokentape.model.record import LazyRecords, Record, labelled
+from tokentape.model.record import Record, labelled
 from tokentape.model.trajectory import TrajectoryInfo
-from tokentape.tokenization.outlines import Outline
+from tokentape.tokenization.outlines import lazy_records
 
 
 class RowOptions(Options, total=False):
@@ -73,7 +73,8 @@ def to_rows(
         if given is not None:
             source.records = labelled([r for r in given if r.trajectory_id == info.id], info)
         elif chosen.format is not Format.EXCHANGES:
-            source.records = _lazily(built_outlines(exchanges, tokenizers), source)
+            outlines = built_outlines(exchanges, tokenizers)
+            source.records = lazy_records(info, outlines, source.exchanges)
         if baseline and info.reward is not None:
             source.advantage = baseline.advantage(
                 float(info.reward), scaled=chosen.scale_advantages
@@ -95,15 +96,6 @@ def to_rows(
 def _models(exchanges: list[Exchange], selector: str) -> str | None:
     is_prefix = selector.endswith("*") and any(is_of_model(e.model, selector) for e in exchanges)
     return selector if is_prefix else one_model(exchanges, selector)
-
-
-def _lazily(outlines: list[Outline], source: TrajectoryData) -> LazyRecords:
-    return LazyRecords(
-        source.trajectory,
-        len(outlines),
-        lambda ordinal: outlines[ordinal].assemble(source.exchanges),
-        lambda ordinal: outlines[ordinal].head,
-    )
 
 
 def names_in(include: Collection[str]) -> frozenset[str]:

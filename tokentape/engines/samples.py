@@ -10,6 +10,7 @@ from tokentape.engines.sampling import IMAGE_SETTINGS
 from tokentape.model.exchange import Exchange, Generation, Protocol
 from tokentape.model.images import Medium, media_of
 from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects
+from tokentape.model.messages import continued
 from tokentape.protocols.completions import prompts_of
 from tokentape.protocols.responses import convertible
 
@@ -95,6 +96,14 @@ class Sample(NamedTuple):
     def message_index(self) -> int:
         """Where the reply stands in its conversation."""
         return len(self.messages) - self.is_prefilled
+
+    @property
+    def conversation(self) -> list[JsonObject]:
+        """The messages and the reply. A prefill and its reply are one message."""
+        asked, reply = objects(self.messages), self.reply
+        if asked and self.is_prefilled:
+            reply = continued(asked.pop(), reply)
+        return [*asked, reply]
 
 
 def samples_of(exchange: Exchange) -> Iterator[Sample]:

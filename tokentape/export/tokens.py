@@ -17,10 +17,11 @@ from tokentape.model.arrays import shared_prefix_length
 from tokentape.model.exchange import PRESERVE_NOTE, Exchange, TokenIds
 from tokentape.model.jsonio import Document, JsonObject, dumps, objects
 from tokentape.model.messages import reasoning_of, text_of
-from tokentape.model.record import LazyRecords, Record, labelled
+from tokentape.model.record import Record, labelled
 from tokentape.protocols.completions import prompts_of
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.histories.tree import Tree
+from tokentape.tokenization.outlines import lazy_records
 from tokentape.tokenization.records import build_outlines
 from tokentape.tokenization.retokenizing import as_text, is_one_chat, render_anew
 from tokentape.tokenization.templates.catalog import Tokenizers
@@ -64,20 +65,14 @@ class Tokens:
             logger.exception("The records of %r could not be built.", source.trajectory.id)
             failed = replace(source.trajectory, build_error=f"{type(fault).__name__}: {fault}")
             return replace(source, trajectory=failed, records=[])
-        refusal = ": ".join(outlines.refusal) if outlines.refusal else None
         self.findings.mismatched |= {
             str(outline.model)
             for outline in outlines
             if outline.attribution_failure == AttributionFailure.PROMPT_MISMATCH
             and not is_other_model(outline.model, self._wanted)
         }
-        info = replace(source.trajectory, record_count=len(outlines), build_error=refusal)
-        records = LazyRecords(
-            info,
-            len(outlines),
-            lambda at: outlines[at].assemble(calls),
-            lambda at: outlines[at].head,
-        )
+        info = replace(source.trajectory, record_count=len(outlines), build_error=outlines.error)
+        records = lazy_records(info, outlines, calls)
         return replace(source, trajectory=info, records=records, exchanges=calls)
 
     def as_text(

@@ -21,7 +21,14 @@ from tokentape.model.exchange import GRAMMAR, Exchange
 from tokentape.model.images import MediaKind, Medium, data_url, image_bytes, is_data_url
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import is_of_model
-from tokentape.model.record import REPLACED_RETRY, LazyRecords, Record, RecordHead, TokenFlag
+from tokentape.model.record import (
+    REPLACED_RETRY,
+    LazyRecords,
+    Record,
+    RecordHead,
+    TokenFlag,
+    imitation_mask,
+)
 from tokentape.model.trajectory import TrajectoryInfo
 from tokentape.tokenization.failures import AttributionFailure
 from tokentape.tokenization.images import ImageDescriber, sent_urls
@@ -207,15 +214,6 @@ def select(
         else:
             taken |= {(g.exchange_id, g.index) for g in generations}
             yield kept
-
-
-def imitation_mask(record: Record) -> NDArray[np.uint8]:
-    """The loss mask for SFT, which may also learn from replies whose ids were only rendered."""
-    mask = np.zeros(len(record.token_ids), np.uint8)
-    for generation in record.generations:
-        mask[generation.start : generation.end] = generation.trained
-    mask[:1] = 0
-    return mask
 
 
 def named(counts: Counter[LeftOut] | Counter[Caveat]) -> dict[str, int]:

@@ -7,12 +7,12 @@ from itertools import accumulate, chain
 import numpy as np
 
 from tokentape.engines.base import version_names
-from tokentape.formats.selection import Material, Takes, TrajectoryData, imitation_mask
+from tokentape.formats.selection import Material, Takes, TrajectoryData
 from tokentape.model import clock, jsonio
 from tokentape.model.exchange import NATURAL_FINISHES
 from tokentape.model.fields import Fields
 from tokentape.model.jsonio import JsonObject
-from tokentape.model.record import Record, TokenFlag
+from tokentape.model.record import Record, TokenFlag, imitation_mask
 
 _IGNORED_LABEL = -100
 _TURN = Fields("exchange_id start end reward metadata")

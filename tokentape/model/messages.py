@@ -20,6 +20,8 @@ TEMPLATE_FIELDS = (
     *("reasoning_effort", "reasoning", "thinking"),
 )
 """They choose a request's template and its arguments."""
+TURN_FIELDS = tuple(name for name in TEMPLATE_FIELDS if name != "documents")
+"""Those that shape a turn. Documents differ by call, and stand before any reply."""
 ENDING_FIELDS = ("add_generation_prompt", "continue_final_message")
 """They say how a prompt ends."""
 PROMPT_FIELDS = ("tools", "tool_choice", "response_format", *TEMPLATE_FIELDS, *ENDING_FIELDS)

@@ -141,11 +141,8 @@ class Record:
     @property
     def loss_mask(self) -> NDArray[np.uint8]:
         """1 on the sampled tokens that no earlier record of the trajectory trains."""
-        mask = np.zeros(len(self.token_ids), np.uint8)
-        for generation in self.generations:
-            mask[generation.start : generation.end] = generation.trained
+        mask = imitation_mask(self)
         mask[self.flags & TokenFlag.SAMPLED.value == 0] = 0
-        mask[:1] = 0  # Nothing predicts the first token.
         return mask
 
     def to_json(self) -> JsonObject:
@@ -177,6 +174,15 @@ class Record:
             "sampling_mask": self.sampling_mask,
             "split_reason": self.split_reason and self.split_reason.to_json(),
         }
+
+
+def imitation_mask(record: Record) -> NDArray[np.uint8]:
+    """The loss mask for SFT, which may also learn from replies whose ids were only rendered."""
+    mask = np.zeros(len(record.token_ids), np.uint8)
+    for generation in record.generations:
+        mask[generation.start : generation.end] = generation.trained
+    mask[:1] = 0  # Nothing predicts the first token.
+    return mask
 
 
 class RecordHead(NamedTuple):

@@ -16,7 +16,13 @@ from tokentape.engines.preprocessing import IMAGE_PART
 from tokentape.model.exchange import TokenIds
 from tokentape.model.images import media_of
 from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects, text_bytes
-from tokentape.model.messages import SYSTEM_ROLES, TEMPLATE_FIELDS, THINK_END, calls_of, text_of
+from tokentape.model.messages import (
+    SYSTEM_ROLES,
+    THINK_END,
+    TURN_FIELDS,
+    calls_of,
+    text_of,
+)
 from tokentape.preserve import OutgoingCall
 from tokentape.preserve.notes import Miss, MissError
 from tokentape.tokenization.failures import AttributionError
@@ -147,9 +153,7 @@ class Seams:
 
     def _render(self, request: JsonObject, message: int) -> tuple[Rendering, AssistantTurn]:
         try:
-            renderer = self._model.renderer(
-                self._engine, request.get("chat_template"), with_tools=bool(request.get("tools"))
-            )
+            renderer = self._model.renderer_for(self._engine, request)
             rendering = renderer.render(request, defaults=self._defaults, check=False)
         except AttributionError as error:
             raise MissError(Miss.NO_SEAM, error.detail or error.failure) from None
@@ -223,8 +227,7 @@ def _seams(model: ChatModel, engine: str, defaults: str) -> Seams:
 
 def settings_of(request: JsonObject) -> JsonObject:
     """Return what shapes a request's seams, with one tool standing for any."""
-    settings = fields_set(request, "model", *TEMPLATE_FIELDS)
-    settings.pop("documents", None)  # They differ by call, and stand before any reply.
+    settings = fields_set(request, "model", *TURN_FIELDS)
     if not request.get("tools"):
         return settings
     # An engine that was started without a tool parser refuses "auto".

@@ -16,7 +16,7 @@ from tokentape.engines.token_calls import UnservableError
 from tokentape.model import jsonio
 from tokentape.model.exchange import TokenIds
 from tokentape.model.jsonio import JsonObject, as_object
-from tokentape.model.messages import TEMPLATE_FIELDS
+from tokentape.model.messages import TURN_FIELDS
 from tokentape.token_route.grammars import Constraint, constraint_of
 from tokentape.token_route.requests import checked, given_ids, offered_tools
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
@@ -96,13 +96,10 @@ def _plan(
     prompt, request = given_ids(request), tokenizers.applied_to(request)
     defaults, tools = tokenizers.chat_template_kwargs or {}, offered_tools(request)
     if prompt is None:
-        has_tools = bool(request.get("tools"))
-        renderer = model.renderer(engine, request["chat_template"], with_tools=has_tools)
+        renderer = model.renderer_for(engine, request)
         rendering = renderer.render(request, defaults=defaults, check=False, labels=False)
         prompt = Encoder(rendering, model.vocabulary, {}).whole(_encoded_turns(model))
-    settings = jsonio.fields_set(request, *TEMPLATE_FIELDS)
-    settings.pop("documents", None)
-    key = jsonio.dumps([settings, defaults])
+    key = jsonio.dumps([jsonio.fields_set(request, *TURN_FIELDS), defaults])
     syntax = _syntax(model, engine, key, response_template, with_tools=bool(tools))
     if isinstance(syntax, str):
         raise UnservableError(syntax)

@@ -66,11 +66,8 @@ def tokenize_messages(
     if samples:
         numbered = enumerate(request["messages"])
         request["messages"] = [_with_refusal(m) if at in samples else m for at, m in numbered]
-    renderer = chat_model.renderer(
-        exchanges[-1].engine if exchanges else None,
-        request["chat_template"],
-        with_tools=bool(request.get("tools")),
-        preserving=not tokenizers.stock,
+    renderer = chat_model.renderer_for(
+        exchanges[-1].engine if exchanges else None, request, preserving=not tokenizers.stock
     )
     is_plain = not samples and not edited
     defaults = tokenizers.chat_template_kwargs or {}

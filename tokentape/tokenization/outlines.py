@@ -16,6 +16,7 @@ from tokentape.engines.samples import Sample
 from tokentape.model.exchange import Exchange, Experts, Generation, Logprobs, TokenIds, are_known
 from tokentape.model.record import (
     Flags,
+    LazyRecords,
     Record,
     RecordGeneration,
     RecordHead,
@@ -24,6 +25,7 @@ from tokentape.model.record import (
     TokenFlag,
 )
 from tokentape.model.split import SplitReason
+from tokentape.model.trajectory import TrajectoryInfo
 from tokentape.tokenization.histories.tree import History
 
 
@@ -226,3 +228,15 @@ def sampled_logprobs(length: int, placed: Iterable[tuple[int, Generation]]) -> L
             logprobs[start : start + len(ids)] = sampled if is_aligned else np.nan
     logprobs[~are_known(logprobs)] = np.nan
     return logprobs
+
+
+def lazy_records(
+    info: TrajectoryInfo, outlines: Sequence[Outline], exchanges: Mapping[str, Exchange]
+) -> LazyRecords:
+    """Return the records of outlines that were just built, and are not stored."""
+    return LazyRecords(
+        info,
+        len(outlines),
+        lambda ordinal: outlines[ordinal].assemble(exchanges),
+        lambda ordinal: outlines[ordinal].head,
+    )

@@ -2,13 +2,12 @@
 
 import logging
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 from tokentape.engines.samples import Sample
 from tokentape.model.exchange import IMPORT_NOTE, SOURCE_NOTE, Exchange
 from tokentape.model.jsonio import JsonObject, objects
-from tokentape.model.messages import continued, text_of
+from tokentape.model.messages import text_of
 from tokentape.model.record import REPLACED_RETRY, Record
 from tokentape.tokenization.attribution.attributor import Attributor, chat_request_of
 from tokentape.tokenization.composer import tokenize_messages, tokenize_text
@@ -31,6 +30,11 @@ class Refusal(NamedTuple):
 
 class Outlines(list[Outline]):
     refusal: Refusal | None = None
+
+    @property
+    def error(self) -> str | None:
+        """The refusal, as a trajectory's `build_error` words it."""
+        return ": ".join(self.refusal) if self.refusal else None
 
 
 def build_records(
@@ -130,10 +134,7 @@ def _composed(
         if last.is_raw:
             record = tokenize_text(_text_parts(samples), tokenizers, model=model)
         else:
-            asked, reply = objects(last.messages), last.reply
-            if asked and last.is_prefilled:
-                reply = continued(asked.pop(), reply)
-            request = chat_request_of(last) | {"messages": [*asked, reply]}
+            request = chat_request_of(last) | {"messages": last.conversation}
             placed = {sample.message_index: sample for sample in samples}
             record = tokenize_messages(
                 request, placed, tokenizers, model=model, edited=edited, whole=is_imported
@@ -170,9 +171,8 @@ def _text_parts(samples: list[Sample]) -> list[str | Sample]:
 def _own_turns(history: History, record: Record) -> list[Turn]:
     """Return them with the ids that they were given by rendering."""
     turns = {(turn.exchange.id, turn.sample.generation.index): turn for turn in history.turns}
-    ids = record.token_ids
     return [
-        replace(turns[g.exchange_id, g.index], prompt=ids[: g.start], output=ids[g.start : g.end])
+        turns[g.exchange_id, g.index].rendered_as(record.token_ids, g)
         for g in record.generations
         if g.trained
     ]

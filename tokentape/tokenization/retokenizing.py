@@ -6,19 +6,17 @@ gives several records.
 """
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tokentape.engines.samples import Sample
 from tokentape.model import jsonio
 from tokentape.model.exchange import EvidenceProblem, Exchange, Generation, Protocol
-from tokentape.model.jsonio import Document, JsonObject, as_object, objects
+from tokentape.model.jsonio import Document, JsonObject, as_object
 from tokentape.model.messages import (
     PROMPT_FIELDS,
     THINK_END,
     any_reasoning,
     calls_of,
-    continued,
     text_of,
     with_reasoning_apart,
 )
@@ -139,10 +137,8 @@ def render_anew(
             is_replaced = (last.exchange.id, last.generation.index) in replaced
             record.purpose = first.exchange.purpose or (REPLACED_RETRY if is_replaced else None)
             records.append((first, record))
-            ids = record.token_ids
             for turn, g in zip(turns, record.generations, strict=True):
-                with_ids = replace(turn, prompt=ids[: g.start], output=ids[g.start : g.end])
-                record_ids[with_ids] = record.id
+                record_ids[turn.rendered_as(record.token_ids, g)] = record.id
     splits = Splits(tree, record_ids, {record.id: [] for _, record in records})
     for first, record in records:
         record.split_reason = splits.reason(first)
@@ -179,11 +175,8 @@ def _is_cut_midway(sample: Sample, tokenizers: Tokenizers) -> bool:
 def _text(sample: Sample, tokenizers: Tokenizers) -> str | None:
     exchange, request = sample.exchange, tokenizers.applied_to(_whole(sample))
     try:
-        renderer = tokenizers.find(exchange.model, exchange.base_model).renderer(
-            exchange.engine,
-            request["chat_template"],
-            with_tools=bool(request.get("tools")),
-            preserving=not tokenizers.stock,
+        renderer = tokenizers.find(exchange.model, exchange.base_model).renderer_for(
+            exchange.engine, request, preserving=not tokenizers.stock
         )
         messages, _ = with_known_roles(request["messages"], {}, renderer.chat_format.source)
         request["messages"] = [
@@ -196,8 +189,5 @@ def _text(sample: Sample, tokenizers: Tokenizers) -> str | None:
 
 
 def _whole(sample: Sample) -> JsonObject:
-    asked, reply = objects(sample.messages), sample.reply
-    if asked and sample.is_prefilled:
-        reply = continued(asked.pop(), reply)
     ending = {"add_generation_prompt": False, "continue_final_message": False}
-    return sample.chat_request | ending | {"messages": [*asked, reply]}
+    return sample.chat_request | ending | {"messages": sample.conversation}

@@ -56,10 +56,9 @@ def derive(database: Database, tokenize: Tokenize, key: str) -> Draft | None:
         outlines, info.truncated = tokenize(exchanges), ends_cut_short(exchanges)
         lacking = lacking_tokenizers(exchanges, outlines, source.revision)
         rows, versions = records.to_rows(outlines), _weight_versions(outlines, exchanges)
-        refusal = ": ".join(outlines.refusal) if outlines.refusal else None
         images = _images_to_store(outlines, exchanges, stored_images)
         made = (rows, lacking, versions, images)
-        return Draft(info, source.exchanges_revision, *made, refusal=refusal)
+        return Draft(info, source.exchanges_revision, *made, refusal=outlines.error)
     except StoreError:
         raise
     except Exception as fault:

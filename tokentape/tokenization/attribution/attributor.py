@@ -264,10 +264,9 @@ class Attributor:
         for guess in guesses:
             defaults = (guess.arguments or {}) | (self._tokenizers.chat_template_kwargs or {})
             try:
-                renderer = model.renderer(
+                renderer = model.renderer_for(
                     guess.engine,
-                    request["chat_template"],
-                    with_tools=bool(request.get("tools")),
+                    request,
                     preserving=guess.arguments is PRESERVING,
                     other_content_format=guess.other_content_format,
                 )

@@ -45,6 +45,10 @@ class Turn:
     def length(self) -> int:
         return len(self.prompt) + len(self.output)
 
+    def rendered_as(self, ids: TokenIds, placed: RecordGeneration) -> "Turn":
+        """Return it with the ids that it has in a record which we rendered."""
+        return replace(self, prompt=ids[: placed.start], output=ids[placed.start : placed.end])
+
 
 @dataclass(slots=True, eq=False)
 class History:

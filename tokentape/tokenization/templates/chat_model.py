@@ -76,6 +76,11 @@ class ChatModel:
         parsing = getattr(tokenizer, "response_template", None)
         return cls(vocabulary, special, templates, native, keeps_history, source, parsing)
 
+    def renderer_for(self, engine: str | None, request: JsonObject, **options: bool) -> Renderer:
+        """Return the one that a request's template and tools choose."""
+        template, with_tools = request.get("chat_template"), bool(request.get("tools"))
+        return self.renderer(engine, template, with_tools=with_tools, **options)
+
     def _renderer(
         self,
         engine: str | None,
