@@ -1,6 +1,5 @@
 """Finding the generations in a reply from an upstream's own Responses or Messages route."""
 
-import json
 from itertools import pairwise
 from typing import Any
 
@@ -8,6 +7,7 @@ from tokentape.engines.base import Engine
 from tokentape.engines.evidence import Report, check_counts, ids_in_pieces, settle
 from tokentape.model.exchange import EvidenceProblem, Exchange, Generation, Protocol
 from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.messages import arguments_text
 from tokentape.protocols.responses import chat_messages, convertible, reply_message
 from tokentape.protocols.translating import assistant_message, chat_call
 
@@ -156,7 +156,8 @@ _FINISH_REASONS = {
     "model_context_window_exceeded": "length",
     "refusal": "content_filter",
 }
-_PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+MESSAGES_PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+"""Messages counts apart what came from the cache or went into it."""
 
 
 def read_messages(engine: Engine, _request: JsonObject, response: JsonObject) -> list[Generation]:
@@ -191,7 +192,7 @@ def _message(blocks: list[JsonObject]) -> JsonObject:
         chat_call(
             str(block.get("id") or ""),
             str(block.get("name") or ""),
-            json.dumps(block.get("input") or {}, ensure_ascii=False),
+            arguments_text(block.get("input") or {}),
         )
         for block in blocks
         if block.get("type") == "tool_use"
@@ -200,5 +201,5 @@ def _message(blocks: list[JsonObject]) -> JsonObject:
 
 
 def _chat_usage(usage: JsonObject) -> JsonObject:
-    counts = [usage[name] for name in _PROMPT_COUNTS if isinstance(usage.get(name), int)]
+    counts = [usage[name] for name in MESSAGES_PROMPT_COUNTS if isinstance(usage.get(name), int)]
     return {"prompt_tokens": sum(counts) or None, "completion_tokens": usage.get("output_tokens")}

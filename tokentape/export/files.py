@@ -15,6 +15,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from tokentape.capture_store.ingest.journal import sync_folder
 from tokentape.formats.registry import Format, json_parts
 from tokentape.model.jsonio import JsonObject
 
@@ -55,10 +56,10 @@ class _LocalFolder:
     def publish(self, names: Sequence[str]) -> None:
         for name in names:
             (self._staging / f"{name}{_PARTIAL}").rename(self._staging / name)
-        _sync_folder(self._staging)
+        sync_folder(self._staging)
         self._staging.rename(self._path)
         # The cursor moves next, and must not outlast a power cut that the files do not.
-        _sync_folder(self._path.parent)
+        sync_folder(self._path.parent)
 
     def is_published(self) -> bool:
         return (self._path / MANIFEST).exists()
@@ -121,14 +122,6 @@ def open_folder(location: str) -> Folder:
     if is_url and scheme != "s3":
         raise ExportError(f"DIR is a folder or s3://BUCKET/PREFIX, not {scheme}://.")
     return _S3Folder(location) if is_url else _LocalFolder(Path(location).absolute())
-
-
-def _sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class CheckedFile(io.RawIOBase):

@@ -3,17 +3,17 @@
 Its models refuse fields that they do not know, so ours stand under `extra.tokentape`.
 """
 
-import json
 from typing import Any
 
 from tokentape.engines.samples import Sample
 from tokentape.formats.openai_chat import Conversation, arguments_of, text_conversations
 from tokentape.formats.selection import Material
 from tokentape.model import clock
-from tokentape.model.exchange import are_known
-from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects, without_nulls
+from tokentape.model.exchange import are_known, usage_of
+from tokentape.model.jsonio import JsonObject, fields_set, objects, without_nulls
 from tokentape.model.messages import (
     any_reasoning,
+    arguments_text,
     calls_of,
     name_and_arguments,
     texts_in,
@@ -113,7 +113,7 @@ def _metrics(sample: Sample) -> JsonObject:
         generation.logprobs,
     )
     if not generation.has_exact_ids or prompt is None or output is None:
-        usage = as_object(as_object(exchange.response).get("usage"))
+        usage = usage_of(exchange)
         is_own = len(exchange.generations) == 1
         return {name: usage[name] for name in COUNTS if is_own and type(usage.get(name)) is int}
     metrics = dict(zip((*COUNTS, *IDS), (len(prompt), len(output), prompt, output), strict=True))
@@ -130,7 +130,7 @@ def _call(call: JsonObject) -> JsonObject:
     """ATIF's arguments are an object, so the model's own spelling of them stands beside it."""
     name, given = name_and_arguments(call)
     arguments = arguments_of(call) or {}
-    is_usual = not isinstance(given, str) or given == spelled(arguments)
+    is_usual = not isinstance(given, str) or given == arguments_text(arguments)
     written = {"tool_call_id": str(call["id"]), "function_name": name, "arguments": arguments}
     return written | ({} if is_usual else {"extra": {OURS: {"arguments": given}}})
 
@@ -170,7 +170,3 @@ def _refer_to(child: JsonObject, parents: list[JsonObject]) -> None:
 def _extra(ours: JsonObject) -> JsonObject | None:
     filled = {name: value for name, value in ours.items() if value not in (None, {})}
     return {OURS: filled} if filled else None
-
-
-def spelled(arguments: JsonObject) -> str:
-    return json.dumps(arguments, ensure_ascii=False)

@@ -14,8 +14,8 @@ from tokentape.formats.selection import (
     unwanted_purpose,
 )
 from tokentape.model import jsonio
-from tokentape.model.exchange import Generation
-from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.exchange import Generation, usage_of
+from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.messages import (
     Strictness,
     any_reasoning,
@@ -174,7 +174,7 @@ def _why_not(sample: Sample, purpose: str | None, wanted: Wanted) -> LeftOut | N
     if prompt is not None and output is not None:
         length = len(prompt) + len(output)
     else:
-        length = as_object(as_object(sample.exchange.response).get("usage")).get("total_tokens")
+        length = usage_of(sample.exchange).get("total_tokens")
     if not isinstance(length, int):
         return LeftOut.LENGTH_UNKNOWN
     return LeftOut.TOO_LONG if length > wanted.max_tokens else None

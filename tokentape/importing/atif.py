@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokentape.engines.evidence import read_ids
-from tokentape.formats.atif import COUNTS, EXCHANGE, GENERATION, IDS, OURS, VERSION, spelled
+from tokentape.formats.atif import COUNTS, EXCHANGE, GENERATION, IDS, OURS, VERSION
 from tokentape.formats.dump import Chat, Reply
 from tokentape.importing.chats import fields_of, list_in, parsed, read_tools
 from tokentape.model import clock
 from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects, without_nulls
+from tokentape.model.messages import arguments_text
 from tokentape.protocols.translating import chat_call, text_part
 
 _UNNAMED = "sidechain"
@@ -108,7 +109,7 @@ def _read_call(call: JsonObject, name: str) -> JsonObject:
         )
     text = _typed(_ours(call), "arguments", str, place)
     if text is None or as_object(parsed(text)) != arguments:
-        text = spelled(arguments)
+        text = arguments_text(arguments)
     return chat_call(fields["tool_call_id"], fields["function_name"], text)
 
 

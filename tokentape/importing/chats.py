@@ -16,6 +16,7 @@ from tokentape.model.images import kind_of
 from tokentape.model.jsonio import JsonObject, as_object, objects, without_nulls
 from tokentape.model.messages import (
     REASONING_FIELDS,
+    arguments_text,
     calls_of,
     text_of,
     with_reasoning_apart,
@@ -146,18 +147,21 @@ def list_in(row: JsonObject, name: str) -> list[Any]:
 
 def _unread_in(number: int, turn: JsonObject) -> set[str]:
     """Name a turn's unknown fields, but refuse a reply that would be trained without its point."""
-    others = _filled(turn, _KNOWN)
+    others = filled_keys(turn, _KNOWN)
     if others and turn["role"] == "assistant":
         if not any(map(turn.get, _SAID)):
             raise ValueError(f"message {number} has no content, and {others[0]} cannot be read")
         for name in filter(_LIKE_CALLS.fullmatch, others):
             raise ValueError(f"message {number} has {name}, which cannot be read. Give tool_calls")
     texts = (part for part in objects(turn["content"]) if part.get("type") in _TEXT_PARTS)
-    in_parts = {f"a text part's {key}" for part in texts for key in _filled(part, _IN_TEXT_PARTS)}
+    in_parts = {
+        f"a text part's {key}" for part in texts for key in filled_keys(part, _IN_TEXT_PARTS)
+    }
     return in_parts | {f"a message's {key}" for key in others}
 
 
-def _filled(item: JsonObject, known: set[str]) -> list[str]:
+def filled_keys(item: JsonObject, known: set[str]) -> list[str]:
+    """Return the unknown keys that hold anything."""
     return sorted(key for key in item.keys() - known if item[key] not in ("", [], {}, None))
 
 
@@ -377,7 +381,7 @@ def _call(number: int, given: Any, tools: list[JsonObject]) -> JsonObject:
     elif call.get("arguments"):
         raise ValueError(f"a tool call of message {number} has its arguments outside its function")
     if given is not call and not isinstance(arguments := function.get("arguments", {}), str):
-        function = function | {"arguments": json.dumps(arguments, ensure_ascii=False)}
+        function = function | {"arguments": arguments_text(arguments)}
     # Encoded twice, they would be trained as one quoted text.
     if (inner := _quoted(function.get("arguments"))) and jsonio.load_object(inner) is not None:
         function = function | {"arguments": inner}

@@ -20,7 +20,7 @@ from tokentape.formats.dump import (
 )
 from tokentape.formats.textfiles import decoded, json_objects
 from tokentape.importing.atif import read_atif
-from tokentape.importing.chats import fields_of, has_chat, parsed, read_chat
+from tokentape.importing.chats import fields_of, filled_keys, has_chat, parsed, read_chat
 from tokentape.model import clock, jsonio
 from tokentape.model.exchange import IMPORT_NOTE, NO_IDS, SOURCE_NOTE, Exchange, GroupedBy, Protocol
 from tokentape.model.jsonio import JsonObject, without_nulls
@@ -109,7 +109,7 @@ def _trajectory(
         raise ValueError(_PAIR if {"chosen", "rejected"} <= row.keys() else _EXPECTED)
     labels = load_labels(row)
     known = {"trajectory_id", "revision", *IncomingTrajectory.LABELS}
-    unread.update(key for key in row.keys() - known if row[key] not in ("", [], {}, None))
+    unread.update(filled_keys(row, known))
     if "trajectory_id" in row:
         name = checked_id("trajectory", row["trajectory_id"])
     else:

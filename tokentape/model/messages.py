@@ -167,6 +167,11 @@ def name_and_arguments(call: JsonObject) -> tuple[str, Any]:
     return str(function.get("name")), function.get("arguments", function.get("input"))
 
 
+def arguments_text(arguments: Any) -> str:
+    """Spell arguments that came as a JSON value. A template may print this very text."""
+    return json.dumps(arguments, ensure_ascii=False)
+
+
 def names_called(message: JsonObject) -> list[str]:
     return [name_and_arguments(call)[0] for call in calls_of(message)]
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from tokentape.engines.samples import Sample
 from tokentape.model import jsonio
-from tokentape.model.exchange import EvidenceProblem, Exchange, Generation, Protocol
-from tokentape.model.jsonio import Document, JsonObject, as_object
+from tokentape.model.exchange import EvidenceProblem, Exchange, Generation, Protocol, usage_of
+from tokentape.model.jsonio import Document, JsonObject
 from tokentape.model.messages import (
     PROMPT_FIELDS,
     THINK_END,
@@ -79,7 +79,7 @@ def _usage(exchange: Exchange) -> JsonObject:
         if generation.prompt_token_ids is not None and generation.token_ids is not None:
             asked, said = len(generation.prompt_token_ids), len(generation.token_ids)
             return {"prompt_tokens": asked, "completion_tokens": said, "total_tokens": asked + said}
-    usage = as_object(as_object(exchange.response).get("usage"))
+    usage = usage_of(exchange)
     counts = jsonio.fields_set(usage, "prompt_tokens", "completion_tokens", "total_tokens")
     return {name: count for name, count in counts.items() if isinstance(count, int)}
 

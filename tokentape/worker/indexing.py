@@ -10,9 +10,10 @@ from typing import Any
 from tokentape.capture_store import queries, search
 from tokentape.capture_store.database import Database, StoreError, batches, revision_of
 from tokentape.capture_store.search import Entry
+from tokentape.engines.native import MESSAGES_PROMPT_COUNTS
 from tokentape.engines.samples import Sample, samples_of
 from tokentape.model import jsonio
-from tokentape.model.exchange import Exchange, Protocol
+from tokentape.model.exchange import Exchange, Protocol, usage_of
 from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.model.messages import REASONING_FIELDS, calls_of, name_and_arguments
 from tokentape.model.names import column_text
@@ -179,17 +180,15 @@ def _rows(call: Exchange) -> list[JsonObject]:
         if ids is not None:
             return len(ids)
         # The usage is of the whole call.
-        usage = (
-            as_object(as_object(call.response).get("usage")) if len(call.generations) == 1 else {}
-        )
+        usage = usage_of(call) if len(call.generations) == 1 else {}
         counts = [n for name in names if type(n := usage.get(name)) is int and n >= 0]
         return sum(counts) if counts and sum(counts) < 1 << 31 else None
 
-    # Messages counts apart what came from the cache or went into it.
-    read = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
     is_chat = call.protocol in (Protocol.CHAT, Protocol.COMPLETIONS)
     prompt, written = (
-        (("prompt_tokens",), "completion_tokens") if is_chat else (read, "output_tokens")
+        (("prompt_tokens",), "completion_tokens")
+        if is_chat
+        else (MESSAGES_PROMPT_COUNTS, "output_tokens")
     )
     return [
         {

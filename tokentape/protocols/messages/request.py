@@ -5,6 +5,7 @@ import re
 from itertools import groupby
 
 from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.messages import arguments_text
 from tokentape.protocols.base import UntranslatableError
 from tokentape.protocols.translating import (
     Field,
@@ -211,7 +212,7 @@ def _assistant(blocks: list[Field]) -> JsonObject:
             case "text":
                 text.append(block.need("text", str))
             case "tool_use":
-                arguments = json.dumps(block.get("input", dict), ensure_ascii=False)
+                arguments = arguments_text(block.get("input", dict))
                 calls.append(chat_call(block.need("id", str), block.need("name", str), arguments))
             case other:
                 raise block.refusal(f"an assistant's {other!r} block")

@@ -1,6 +1,5 @@
 """Responses items as Chat messages."""
 
-import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -8,6 +7,7 @@ from typing import Any
 
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, objects
+from tokentape.model.messages import arguments_text
 from tokentape.protocols.base import UntranslatableError
 from tokentape.protocols.responses.tools import CUSTOM_ARGUMENT, Callee, Toolbox
 from tokentape.protocols.translating import (
@@ -193,7 +193,7 @@ def _call(kind: str, item: Field) -> JsonObject:
 
 
 def _spelled(arguments: Any) -> str:
-    return json.dumps(arguments, ensure_ascii=False)
+    return arguments_text(arguments)
 
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]+)_\d+")

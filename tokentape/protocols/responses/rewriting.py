@@ -1,10 +1,10 @@
 """Stand-ins for the Responses items and parts that have no Chat form."""
 
 import base64
-import json
 from contextlib import suppress
 
 from tokentape.model.jsonio import JsonObject, as_object
+from tokentape.model.messages import arguments_text
 from tokentape.protocols.responses.items import REASONING_PREFIX, chat_messages
 from tokentape.protocols.stand_ins import StandIns
 from tokentape.protocols.translating import Field, converts, text_part
@@ -151,7 +151,7 @@ def _call_id(kind: str, item: Field) -> str:
 
 def _call(kind: str, item: Field, result_keys: tuple[str, ...]) -> JsonObject:
     fields = {key: value for key, value in _fields(item).items() if key not in result_keys}
-    name, arguments = kind.removesuffix("_call"), json.dumps(fields, ensure_ascii=False)
+    name, arguments = kind.removesuffix("_call"), arguments_text(fields)
     if kind == "mcp_call":
         name, arguments = item.need("name", str), item.need("arguments", str)
     call = {"type": "function_call", "call_id": _call_id(kind, item)}

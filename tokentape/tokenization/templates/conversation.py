@@ -1,6 +1,5 @@
 """A Chat request in one spelling, with every body marked."""
 
-import json
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Protocol
@@ -10,7 +9,7 @@ from tokentape.model import jsonio
 from tokentape.model.images import MediaKind, kind_of
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.marked import Label, label_of, mark, mark_json
-from tokentape.model.messages import REASONING_FIELDS
+from tokentape.model.messages import REASONING_FIELDS, arguments_text
 from tokentape.model.record import SpanKind
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 
@@ -129,7 +128,7 @@ def _mark_call(call: JsonObject, index: int | None) -> JsonObject:
         detail = "A tool call names no function."
         raise AttributionError(AttributionFailure.UNSUPPORTED_CONTENT, detail)
     if not isinstance(arguments, str):
-        arguments = json.dumps(arguments or {}, ensure_ascii=False)
+        arguments = arguments_text(arguments or {})
     marked = {
         "name": mark(name, _label(SpanKind.TOOL_CALL, index, is_name=True)),
         "arguments": mark(arguments, _label(SpanKind.TOOL_CALL, index)),
