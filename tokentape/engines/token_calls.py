@@ -238,6 +238,12 @@ class TokenCall:
         return request | self.applied
 
 
+def trial_of(request: JsonObject) -> JsonObject:
+    """Return the fields with which to sample one token as a test, for this request's model."""
+    # A vLLM that returns sampling masks refuses a call without top_k.
+    return {"max_tokens": 1} | jsonio.fields_set(request, "model", "top_k")
+
+
 def pack(numbers: NDArray[Any]) -> JsonObject:
     """As a JSON list, a long prompt would take milliseconds each time it is written or read."""
     data = base64.b64encode(numbers.tobytes()).decode()

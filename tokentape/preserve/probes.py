@@ -13,6 +13,7 @@ from cachetools import FIFOCache
 
 from tokentape.engines.base import REFUSED
 from tokentape.engines.reading import read_generations
+from tokentape.engines.token_calls import trial_of
 from tokentape.model import jsonio
 from tokentape.model.exchange import Protocol
 from tokentape.model.jsonio import JsonObject
@@ -124,8 +125,7 @@ class Probes:
 
 async def _prompt_of(call: OutgoingCall, request: JsonObject) -> list[int]:
     """Have the engine sample one token, and return the prompt that it says it used."""
-    # A vLLM that returns sampling masks refuses a call without top_k.
-    request = request | {"max_tokens": 1} | jsonio.fields_set(call.request, "top_k")
+    request = request | trial_of(call.request)
     request |= call.engine.request_evidence(Protocol.CHAT, request).switches
     status, response = await call.send_trial(request)
     if status >= 400:

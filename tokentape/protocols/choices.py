@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.jsonio import JsonObject, as_object, load_object, objects
 
 _APPENDED = ("token_ids", "response_token_ids")
 
@@ -87,3 +87,13 @@ def error_message(body: JsonObject) -> str | None:
 def error_body(status: int, code: str, message: str) -> JsonObject:
     kind = "invalid_request_error" if status < 500 else "server_error"
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def error_code(body: JsonObject) -> Any:
+    """Return an error's code, in either shape. Inside a stream, it may be an HTTP status."""
+    return (as_object(body.get("error")) or body).get("code")
+
+
+def failure_cause(status: int, body: bytes) -> str:
+    """Return what a failed response says, or else its status."""
+    return error_message(load_object(body) or {}) or f"HTTP {status}"

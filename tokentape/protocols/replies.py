@@ -10,6 +10,7 @@ from tokentape.model.exchange import NATURAL_FINISHES
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import calls_of, reasoning_of
 from tokentape.model.names import new_id
+from tokentape.protocols.choices import error_code
 
 
 class Kind(Enum):
@@ -217,7 +218,7 @@ def failure_of(chat_response: JsonObject, error: str | None) -> str | None:
 def error_status(chat_response: JsonObject) -> int:
     """Return the HTTP status that a failed reply stands for."""
     # Engines report some bad requests only inside a stream, with the status as the code.
-    code = (as_object(chat_response.get("error")) or chat_response).get("code")
+    code = error_code(chat_response)
     if isinstance(code, int) and code >= 400:
         return code
     return 503 if first_choice(chat_response).get("finish_reason") == "abort" else 500

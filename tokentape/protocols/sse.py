@@ -56,6 +56,10 @@ class Parser:
         self._pending.clear()
         return [_parse(rest)] if rest else []
 
+    def read(self, data: bytes) -> list[Event]:
+        """Take what a read gave, which is nothing only at the stream's end."""
+        return self.feed(data) if data else self.close()
+
     def _event_end(self, start: int) -> int:
         if self._saw_cr:
             found = _EVENT_END.search(self._pending, start)

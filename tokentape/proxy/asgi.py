@@ -75,3 +75,7 @@ async def respond_json(send: Send, status: int, body: JsonObject) -> None:
 def redact(text: bytes, secret: bytes) -> bytes:
     """Servers quote a key that they refuse. One as short as "x" is a placeholder, not a secret."""
     return text.replace(secret, b"[redacted]") if len(secret) >= _SHORTEST_SECRET else text
+
+
+def redacted(text: str, secret: bytes) -> str:
+    return redact(jsonio.text_bytes(text), secret).decode(errors="replace")

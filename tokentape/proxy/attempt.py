@@ -13,9 +13,8 @@ from tokentape.preserve.notes import Miss
 from tokentape.preserve.preserver import Preserver, Prompt
 from tokentape.protocols.base import OUTPUT_LIMITS, Translation, Wire
 from tokentape.protocols.chat import CHAT
-from tokentape.protocols.choices import error_message
-from tokentape.proxy.admission.routes import KEY_HEADERS
-from tokentape.proxy.asgi import JSON_HEADERS, Headers, RefusalError, redact
+from tokentape.protocols.choices import error_message, failure_cause
+from tokentape.proxy.asgi import Headers, RefusalError, redact
 from tokentape.proxy.call import Call
 from tokentape.proxy.upstreams.pool import Pool
 from tokentape.proxy.upstreams.upstream import Upstream
@@ -63,7 +62,7 @@ class Attempt:
 
     def with_less(self, status: int, refusal: bytes) -> "Attempt":
         """Return the next attempt after a refusal, without the least needed of our additions."""
-        message = error_message(jsonio.load_object(refusal) or {}) or f"HTTP {status}"
+        message = failure_cause(status, refusal)
         if self.preserved and self.preserved.fields:
             detail = f"The preserved prompt got HTTP {status}."
             as_sent = self.preserved.as_sent(Miss.REFUSED, detail)
@@ -183,11 +182,8 @@ class Dispatcher:
 async def _send_trial(
     upstream: Upstream, call: Call, request: JsonObject
 ) -> tuple[int, JsonObject]:
-    headers = [header for header in call.headers if header[0] in KEY_HEADERS] + JSON_HEADERS
-    body = jsonio.dumps(request)
     try:
-        with await upstream.request("POST", f"/v1{CHAT.path}", b"", headers, body) as reply:
-            raw = await upstream.read(reply)
+        status, raw = await upstream.ask(f"/v1{CHAT.path}", request, call.headers)
     except RefusalError as refusal:
         raise ConnectionError(refusal.message) from refusal
-    return reply.status, jsonio.load_object(raw if reply.ok else redact(raw, call.secret)) or {}
+    return status, jsonio.load_object(raw if status < 400 else redact(raw, call.secret)) or {}

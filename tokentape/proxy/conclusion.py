@@ -13,7 +13,7 @@ from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import Document, JsonObject
 from tokentape.protocols.replies import first_choice
-from tokentape.proxy.asgi import redact
+from tokentape.proxy.asgi import redact, redacted
 from tokentape.proxy.attempt import Attempt
 from tokentape.proxy.grouping.grouper import Placement
 
@@ -122,10 +122,6 @@ def _to_store(response: JsonObject | None, body: bytes, exchange: Exchange, secr
         choices = [c | {"routed_experts": None} for c in jsonio.objects(response.get("choices"))]
         return jsonio.dumps(response | {"choices": choices}) if choices else body
     return redact(body, secret) if exchange.error else body
-
-
-def redacted(text: str, secret: bytes) -> str:
-    return redact(jsonio.text_bytes(text), secret).decode(errors="replace")
 
 
 def _plain_answer(attempt: Attempt, outcome: Outcome) -> bytes:

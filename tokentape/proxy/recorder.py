@@ -21,9 +21,9 @@ from tokentape.model.names import new_id
 from tokentape.preserve.preserver import Preserver
 from tokentape.proxy import offloading
 from tokentape.proxy.admission.previous import Responses
-from tokentape.proxy.asgi import RefusalError, refusal_in
+from tokentape.proxy.asgi import RefusalError, redacted, refusal_in
 from tokentape.proxy.attempt import Attempt
-from tokentape.proxy.conclusion import Conclusion, Progress, Received, conclude, redacted
+from tokentape.proxy.conclusion import Conclusion, Progress, Received, conclude
 from tokentape.proxy.grouping.grouper import Grouper, Placement, sparing_the_call
 from tokentape.proxy.offloading import ParsingProcess, off_loop
 

@@ -23,12 +23,10 @@ from tokentape.proxy.offloading import off_loop
 from tokentape.proxy.recorder import CallRecorder
 from tokentape.proxy.stream import Stream
 from tokentape.proxy.upstreams.connections import Response, UpstreamError
-from tokentape.proxy.upstreams.upstream import UnansweredError, Upstream
+from tokentape.proxy.upstreams.upstream import UNAVAILABLE, UnansweredError, Upstream
 
 HOLD_SECONDS = 5.0
 """How long a finished reply waits for the ids and usage that follow it."""
-
-_UNAVAILABLE = (502, 503)
 
 
 class Relay:
@@ -92,7 +90,7 @@ class Relay:
             try:
                 response = await self._plan_and_send(upstream)
             except RefusalError as refusal:
-                if isinstance(refusal, UnansweredError) or refusal.status not in _UNAVAILABLE:
+                if isinstance(refusal, UnansweredError) or refusal.status not in UNAVAILABLE:
                     raise
                 continue
             if response.status != 503:

@@ -106,8 +106,7 @@ class Stream:
         return is_large and is_last and not self._has_ended
 
     def _read(self, data: bytes) -> bytes:
-        events = self._parser.feed(data) if data else self._parser.close()
-        return b"".join(map(self._take, events))
+        return b"".join(map(self._take, self._parser.read(data)))
 
     def _take(self, event: sse.Event) -> bytes:
         if (ready := self._repeats.take(event.raw)) is not None:

@@ -14,7 +14,7 @@ from tokentape.model.jsonio import JsonObject, as_object, without_nulls
 from tokentape.model.names import new_id
 from tokentape.protocols import sse
 from tokentape.protocols.chat import ChatAssembler
-from tokentape.protocols.choices import error_body
+from tokentape.protocols.choices import error_body, error_code
 from tokentape.protocols.replies import PROMPT_LENGTH
 from tokentape.token_route.experts import Routing
 from tokentape.token_route.plans import Plan
@@ -79,7 +79,7 @@ class ChatReply:
         if not self.has_ended and not all(choice.is_finished for choice in self._choices):
             chunks = [_failure("The engine's answer holds no finished reply.")]
         if chunks and "choices" not in chunks[-1]:
-            status = (as_object(chunks[-1].get("error")) or chunks[-1]).get("code")
+            status = error_code(chunks[-1])
             return status if isinstance(status, int) and 400 <= status < 600 else 502, chunks[-1]
         for chunk in chunks:
             assembler.add(chunk)
@@ -106,7 +106,7 @@ class ChatReply:
         """Take bytes of the engine's stream, or none at its end. Return the Chat stream's."""
         if self._events.is_between_events and (only := sse.only_data(data)):
             return self.take(only)
-        events = self._events.feed(data) if data else self._events.close()
+        events = self._events.read(data)
         return b"".join([self.take(event.data) if event.data else event.raw for event in events])
 
     def take(self, data: bytes) -> bytes:

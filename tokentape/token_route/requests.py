@@ -119,6 +119,11 @@ def forced_tools(request: JsonObject) -> list[JsonObject]:
     return tools
 
 
+def constraining_field(request: JsonObject) -> str:
+    """Return the field to name if this request's grammar cannot be honoured."""
+    return "tool_choice" if forced_tools(request) else "response_format"
+
+
 def given_ids(request: JsonObject) -> TokenIds | None:
     """Return the ids that are to stand for the messages, as either engine's Chat takes them."""
     transfer = as_object(request.get("kv_transfer_params"))

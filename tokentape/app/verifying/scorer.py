@@ -14,7 +14,7 @@ from tokentape.model import jsonio
 from tokentape.model.exchange import Logprobs, Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.protocols.choices import error_message
-from tokentape.proxy.asgi import JSON_HEADERS, RefusalError
+from tokentape.proxy.asgi import RefusalError
 from tokentape.proxy.upstreams.upstream import Upstream
 
 _CALL_SECONDS = 600
@@ -94,14 +94,9 @@ class Scorer:
         return named | self.engine.weights_fields(Protocol.COMPLETIONS, named)
 
     def _post(self, path: str, body: JsonObject) -> bytes:
-        async def post() -> tuple[int, bytes]:
-            async with asyncio.timeout(_CALL_SECONDS):
-                sent = ("POST", path, b"", JSON_HEADERS, jsonio.dumps(body))
-                with await self._upstream.request(*sent) as response:
-                    return response.status, await self._upstream.read(response)
-
+        asking = asyncio.wait_for(self._upstream.ask(path, body, []), _CALL_SECONDS)
         try:
-            status, answer = self._runner.run(post())
+            status, answer = self._runner.run(asking)
         except RefusalError as refusal:
             raise ScoringError(refusal.message) from None
         except TimeoutError:

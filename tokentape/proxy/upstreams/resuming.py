@@ -9,14 +9,14 @@ from typing import NamedTuple
 from tokentape.cluster.controls import Controls
 from tokentape.engines.base import version_names
 from tokentape.engines.reading import MISREAD
-from tokentape.engines.token_calls import ABORT, GaveUp, Order, TokenCall
-from tokentape.model import jsonio
+from tokentape.engines.token_calls import ABORT, GaveUp, Order, TokenCall, trial_of
 from tokentape.model.jsonio import objects
 from tokentape.protocols import sse
-from tokentape.protocols.choices import error_message
+from tokentape.protocols.choices import error_message, failure_cause
 from tokentape.proxy.asgi import RefusalError
 from tokentape.proxy.offloading import off_loop
 from tokentape.proxy.upstreams.connections import Response, UpstreamError
+from tokentape.proxy.upstreams.upstream import UNAVAILABLE
 from tokentape.token_route.experts import Routing
 from tokentape.token_route.joining import JoinedChoice
 from tokentape.token_route.replies import ChatReply
@@ -25,7 +25,7 @@ MAX_ABORTS = 8
 """In a row, with no sign of an update between them."""
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.02, 1.0
-_NOT_NOW = (502, 503)
+
 
 Start = Callable[[TokenCall], Awaitable[tuple[Response, bytes]]]
 """Sends a call. Gives a stream that is still open, or any other response with its body."""
@@ -143,8 +143,7 @@ class Resumption:
         for the trainer who waits for that pause.
         """
         order, controls = self._first.order, self._controls
-        request = jsonio.fields_set(order.request, "model", "top_k") | {"max_tokens": 1}
-        trial = type(self._first)(Order(request, order.prompt[:1]))
+        trial = type(self._first)(Order(trial_of(order.request), order.prompt[:1]))
         waited, seconds = 0.0, _FIRST_WAIT * (self._aborts - 1)
         with controls.aside():
             while True:
@@ -159,11 +158,13 @@ class Resumption:
                         raise
                     continue
                 source.close()
-                if not (source.status in _NOT_NOW or controls.is_paused):
+                if not (source.status in UNAVAILABLE or controls.is_paused):
                     return
                 if waited >= self._patience and not controls.is_paused:
                     detail = f"For {self._patience:g} s (--upstream-timeout) the engine said: "
-                    raise _GivenUpError(GaveUp.ENGINE_AWAY, detail + _cause(source, body))
+                    raise _GivenUpError(
+                        GaveUp.ENGINE_AWAY, detail + failure_cause(source.status, body)
+                    )
                 seconds = min(max(2 * seconds, _FIRST_WAIT), _LONGEST_WAIT)
 
     async def _go_on(self, choice: JoinedChoice, aborted_at: int) -> None:
@@ -181,10 +182,10 @@ class Resumption:
         part = call.outputs[0]
         source, body = await self._start(call)
         with source:
-            if source.status in _NOT_NOW:  # The next update has begun.
+            if source.status in UNAVAILABLE:  # The next update has begun.
                 part.finish_reason = ABORT
             elif not source.ok:
-                raise _GivenUpError(GaveUp.FAILED, _cause(source, body))
+                raise _GivenUpError(GaveUp.FAILED, failure_cause(source.status, body))
             elif not source.is_event_stream:
                 self.size += len(body)
                 await off_loop(len(body), call.read, body)
@@ -257,10 +258,6 @@ class Resumed(Response):
 
 
 def _read(call: TokenCall, events: sse.Parser, data: bytes) -> None:
-    for event in events.feed(data) if data else events.close():
+    for event in events.read(data):
         if event.data and event.data != sse.DONE:
             call.read(event.data)
-
-
-def _cause(source: Response, body: bytes) -> str:
-    return error_message(jsonio.load_object(body) or {}) or f"HTTP {source.status}"

@@ -20,12 +20,12 @@ from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.protocols.chat import CHAT
 from tokentape.protocols.choices import error_body
-from tokentape.proxy.asgi import Headers, RefusalError, redact
+from tokentape.proxy.asgi import Headers, RefusalError, redacted
 from tokentape.proxy.upstreams.connections import Response, UpstreamError
 from tokentape.proxy.upstreams.token_upstream import TokenUpstream, Whole
 from tokentape.proxy.upstreams.upstream import UnansweredError
 from tokentape.token_route.plans import Plan
-from tokentape.token_route.requests import forced_tools
+from tokentape.token_route.requests import constraining_field
 from tokentape.token_route.route import TokenRoute
 from tokentape.token_route.spelling import Pieces
 from tokentape.tokenization.templates.catalog import Tokenizers
@@ -163,7 +163,7 @@ class TinkerUpstream(TokenUpstream):
         return await super()._plan(model, body)
 
     async def _grammar(self, plan: Plan, pieces: Pieces, headers: Headers) -> Grammar:
-        name = "tool_choice" if forced_tools(plan.request) else "response_format"
+        name = constraining_field(plan.request)
         raise UnservableError(f"Tinker has no grammars, so it cannot honour this {name}.")
 
     async def _sample(self, call: TokenCall, headers: Headers) -> Response:
@@ -287,9 +287,7 @@ class TinkerUpstream(TokenUpstream):
         elif type(error) is tinker.TinkerError:  # The key is missing or malformed.
             status = 401
         key = (self._key or os.environ.get("TINKER_API_KEY", "")).encode()
-        return _TinkerError(
-            status, redact(jsonio.text_bytes(message), key).decode(errors="replace")
-        )
+        return _TinkerError(status, redacted(message, key))
 
 
 def _finish(service: tinker.ServiceClient) -> tinker.APIFuture[None]:

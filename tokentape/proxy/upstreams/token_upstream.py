@@ -15,12 +15,13 @@ from tokentape.engines.token_calls import (
     Order,
     TokenCall,
     UnservableError,
+    trial_of,
 )
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.protocols import sse
 from tokentape.protocols.chat import CHAT
-from tokentape.protocols.choices import error_body, error_message
+from tokentape.protocols.choices import error_body, failure_cause
 from tokentape.proxy import offloading
 from tokentape.proxy.asgi import JSON_HEADERS, Headers, RefusalError
 from tokentape.proxy.offloading import off_loop
@@ -30,7 +31,7 @@ from tokentape.proxy.upstreams.upstream import Upstream
 from tokentape.token_route import grammars
 from tokentape.token_route.plans import Plan
 from tokentape.token_route.replies import ChatReply
-from tokentape.token_route.requests import forced_tools
+from tokentape.token_route.requests import constraining_field
 from tokentape.token_route.route import TokenRoute
 from tokentape.token_route.spelling import Pieces
 from tokentape.tokenization.failures import AttributionError
@@ -207,7 +208,7 @@ class TokenUpstream(Upstream):
             return whole
         if other := deferred if defers else plain:
             return other
-        name = "tool_choice" if forced_tools(plan.request) else "response_format"
+        name = constraining_field(plan.request)
         cause = (
             "while the engine has a reasoning parser. Start it without one."
             if defers
@@ -218,14 +219,14 @@ class TokenUpstream(Upstream):
     async def _do_tags_bind(self, plan: Plan, pieces: Pieces, headers: Headers) -> bool:
         """Neither an engine nor a router says so, so one token is sampled under such a tag."""
         if (known := self.discovery.learned).do_tags_bind is None:
-            request = jsonio.fields_set(plan.request, "model", "top_k") | {"max_tokens": 1}
+            request = trial_of(plan.request)
             trial = self._call(Order(request, plan.prompt, grammar=grammars.only(_UNLIKELY)))
             source, body = await self._start(trial, headers)
             try:
                 trial.read(body)
                 sampled = pieces.text(trial.outputs[0].ids[0])
             except MISREAD:
-                cause = error_message(jsonio.load_object(body) or {}) or f"HTTP {source.status}"
+                cause = failure_cause(source.status, body)
                 status = source.status if not source.ok else 502
                 raise RefusalError(status, "upstream_error", cause) from None
             known.do_tags_bind = sampled == _UNLIKELY

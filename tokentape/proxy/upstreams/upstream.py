@@ -33,6 +33,8 @@ logger = logging.getLogger(__name__)
 _API_PATH = re.compile(r"/v\d+\w*(/openai)?$")
 _PROBE_HEADERS = (*KEY_HEADERS, b"anthropic-version")
 _PROBE_SECONDS = 10
+UNAVAILABLE = (502, 503)
+"""The statuses of an upstream that is down or busy, and may come back."""
 
 
 class _NotNowError(UpstreamError):
@@ -137,12 +139,8 @@ class Upstream:
                 return
             order = Order({"model": model, "max_tokens": 1}, np.zeros(1, np.int32), experts_from=0)
             trial = self.engine.token_call(order)
-            sent = [header for header in headers if header[0] in KEY_HEADERS] + JSON_HEADERS
-            with await self.request(
-                "POST", trial.path, b"", sent, jsonio.dumps(trial.body)
-            ) as reply:
-                answer = await self.read(reply)
-            if reply.status in _NotNowError.STATUSES:
+            status, answer = await self.ask(trial.path, trial.body, headers)
+            if status in _NotNowError.STATUSES:
                 return
             discovery.learned.were_experts_tried = True
             try:
@@ -179,8 +177,14 @@ class Upstream:
             self.discovery.doubt()
             self._set_health(False)
             raise self.failure(error) from error
-        self._set_health(response.status not in (502, 503))
+        self._set_health(response.status not in UNAVAILABLE)
         return response
+
+    async def ask(self, path: str, body: JsonObject, headers: Headers) -> tuple[int, bytes]:
+        """POST a call of our own, with only the caller's key. Return its status and its body."""
+        sent = [header for header in headers if header[0] in KEY_HEADERS] + JSON_HEADERS
+        with await self.request("POST", path, b"", sent, jsonio.dumps(body)) as response:
+            return response.status, await self.read(response)
 
     async def read(self, response: Response) -> bytes:
         """Return a whole body. An error that quotes our key does not pass it on."""
