@@ -172,6 +172,24 @@ def test_the_user_is_read_in_each_protocol(tape):
         assert [found["id"] for found in tape.trajectories(**filters)] == expected
 
 
+def test_an_integer_beyond_64_bits_is_found_as_it_was_sent(tape):
+    for name, number in {"a": 2**64, "b": 2**64 + 1, "c": -(2**63) - 1}.items():
+        body = {"model": "policy", "messages": [user("hi")], "max_tokens": 9}
+        chat = body | {"user": number, "metadata": {"order": number, "all": {"of": [number]}}}
+        tape.post(f"/t/{name}/v1/chat/completions", json=chat).raise_for_status()
+        messages = body | {"metadata": {"user_id": number}}
+        tape.post(f"/t/{name}2/v1/messages", json=messages).raise_for_status()
+
+    with tokentape.Client(tape.url) as client:
+        for filters, expected in (
+            ({"user": str(2**64)}, ["a", "a2"]),
+            ({"user": str(-(2**63) - 1)}, ["c", "c2"]),
+            ({"request_metadata": {"order": 2**64 + 1}}, ["b"]),
+            ({"request_metadata": {"all": {"of": [2**64 + 1]}}}, ["b"]),
+        ):
+            assert [info.id for info in client.trajectories(**filters)] == expected
+
+
 @pytest.mark.parametrize("db_url", ["sqlite"], indirect=True)
 def test_a_list_says_how_many_it_could_not_search(shelf, tape_on_each_db, monkeypatch):
     tape = tape_on_each_db

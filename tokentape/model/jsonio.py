@@ -45,6 +45,13 @@ def loads_exact(data: bytes | str) -> Any:
         raise TooDeepError("JSON is nested too deeply") from None
 
 
+def may_be_rounded(value: Any) -> bool:
+    """Whether `loads` may have made a float in this value of an integer beyond 64 bits."""
+    if isinstance(value, _CONTAINERS):
+        return any(map(may_be_rounded, value.values() if isinstance(value, dict) else value))
+    return type(value) is float and abs(value) >= 2**63
+
+
 def load_object(data: bytes | str) -> JsonObject | None:
     """Return the JSON object in `data`, or None if it holds anything else."""
     try:

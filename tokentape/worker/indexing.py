@@ -29,6 +29,7 @@ _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 _CODE_POINT = re.compile(r"\\u[0-9a-fA-F]{4}")
 _MOST_ENCODINGS = 3
 _TEXT_FIELDS = (*REASONING_FIELDS, "summary", "refusal", "output", "text", "content")
+_TAGGED_FIELDS = ("metadata", "user", "safety_identifier")
 _ARGUMENT_FIELDS = ("arguments", "input", "action", "operation")
 
 
@@ -168,6 +169,8 @@ def _request_tags(call: Exchange) -> Iterator[str]:
     request = as_object(
         jsonio.load_object(call.request_body.light) if call.chat_body else call.request
     )
+    if jsonio.may_be_rounded([request.get(name) for name in _TAGGED_FIELDS]):
+        request = jsonio.loads_exact(call.request_body.light)
     metadata = as_object(request.get("metadata"))
     yield from (search.metadata_term(*item) for item in metadata.items())
     own = metadata.get("user_id") if call.protocol is Protocol.MESSAGES else request.get("user")
