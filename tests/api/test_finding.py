@@ -142,6 +142,17 @@ def test_bad_filters_are_refused_with_their_cause(tape):
             assert (response.status_code, cause in response.text) == (400, True), query
 
 
+def test_the_client_names_a_filter_that_holds_a_lone_surrogate(tape):
+    with tokentape.Client(tape.url) as client:
+        for name, filters in {
+            "'q'": {"q": "a\ud800"},
+            "'metadata.key'": {"metadata": {"key": "\udc80"}},
+            "'min_metric.": {"min_metric": {"\udfff": 1}},
+        }.items():
+            with pytest.raises(ValueError, match=f"^{name}.* has a lone surrogate"):
+                client.stats(**filters)
+
+
 @pytest.mark.parametrize("db_url", ["sqlite"], indirect=True)
 def test_an_empty_phrase_prunes_nothing(store):
     with pytest.raises(CommandError, match="--q: the phrase has no word"):

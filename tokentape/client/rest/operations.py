@@ -4,6 +4,7 @@ An operation is a generator: it yields requests, is sent the body of each answer
 result.
 """
 
+import re
 import time
 import warnings
 from collections import Counter
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 API = "/api/v1"
 _RETRY_SECONDS, _FIRST_PAUSE, _LONGEST_PAUSE = 60.0, 0.2, 4.0
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _HINTS = {401: " Pass the server's --admin-key as admin_key=, or set TOKENTAPE_ADMIN_KEY."}
 
 
@@ -56,6 +58,9 @@ class Request:
     def arguments(self, timeout: httpx.Timeout) -> JsonObject:
         """Return the keywords of httpx's `request`."""
         params = {name: _spell(value) for name, value in self.params.items() if value is not None}
+        for name, text in params.items():
+            if _SURROGATE.search("".join([name, *text])):
+                raise ValueError(f"{name!r}={text!r} has a lone surrogate, which no URL can hold.")
         headers = {} if self.body is None else {"content-type": "application/json"}
         headers |= {"accept": ARROW} if self.is_arrow else {}
         if self.waits and timeout.read:
