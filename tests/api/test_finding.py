@@ -1,6 +1,7 @@
 """The filters and orders, through REST, the client, the commands and the viewer."""
 
 import html
+import inspect
 import json
 import re
 
@@ -11,11 +12,17 @@ from tests.support.exports import Store, index_of, manifest_of
 from tests.support.searching import Shelf, call, said
 from tests.support.servers import wait_until
 from tests.support.toy import tool_call, user
+from tokentape.api import parameters
 from tokentape.api import trajectories as routes
 from tokentape.capture_store.records import mark_stale
 from tokentape.capture_store.trajectories import restart
+from tokentape.cli.options import FilterOptions
 from tokentape.cli.output import CommandError
+from tokentape.client.rest.routes import Filters as ClientFilters
+from tokentape.export.run import _FILTERS as EXPORT_FILTERS
+from tokentape.model.trajectory import KEYED_FILTERS, Filters
 from tokentape.viewer.pages import lists, source
+from tokentape.viewer.query import _FILTERS as VIEWER_FILTERS
 from tokentape.worker.indexer import Indexer
 from tokentape.worker.reader import RecordReader
 
@@ -91,6 +98,15 @@ def test_each_filter_selects_the_same_everywhere(store, tape_on_each_db):
             assert "".join(item["id"] for item in printed) == expected[::-1]
     for path in ("/ui/", "/ui/groups"):
         assert tape.get(path, params={"q": "coat", "min_metric": "correct=1"}).status_code == 200
+
+
+def test_every_front_end_declares_every_filter():
+    names = set(Filters.__slots__)
+    of_rest = inspect.signature(parameters._filters).parameters.keys() - {"request"}
+
+    assert of_rest == VIEWER_FILTERS.keys() == names - set(KEYED_FILTERS)
+    assert FilterOptions.model_fields.keys() == ClientFilters.__annotations__.keys() == names
+    assert EXPORT_FILTERS.dump(Filters()).keys() == names
 
 
 def test_every_order_pages_through_each_trajectory_once(store, tape_on_each_db, monkeypatch):
