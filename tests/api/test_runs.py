@@ -11,11 +11,11 @@ import tokentape
 from tests.support import toy
 from tests.support.draws import A, draw
 from tests.support.exports import Store, latest
+from tests.support.stored import delete_trajectory
 from tests.support.toy import user
 from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.capture_store.ingest.journal import Journal
 from tokentape.capture_store.queries import list_trajectories
-from tokentape.capture_store.trajectories import delete_trajectory
 from tokentape.cli.output import CommandError
 from tokentape.formats.registry import Format
 from tokentape.model.capture import Capture

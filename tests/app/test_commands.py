@@ -13,8 +13,8 @@ from tests.support import ROOT
 from tests.support.draws import A, draw
 from tests.support.exports import command
 from tests.support.servers import COMMAND, in_thread, run
+from tests.support.stored import encode_capture
 from tests.support.toy import user
-from tokentape.capture_store.encoding.codec import encode_capture
 from tokentape.capture_store.ingest.journal import Journal
 from tokentape.model.capture import Capture
 

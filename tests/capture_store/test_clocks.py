@@ -8,11 +8,12 @@ import pytest
 from tests.capture_store.test_cluster import seen_from
 from tests.capture_store.test_linking import members, serve
 from tests.support.draws import A, draw
+from tests.support.stored import delete_trajectory
 from tests.support.toy import user
 from tokentape.capture_store import queries
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.ingest.ingester import Ingester
-from tokentape.capture_store.trajectories import delete_trajectory, restart
+from tokentape.capture_store.trajectories import restart
 from tokentape.model import clock
 from tokentape.model.capture import Capture
 from tokentape.proxy.grouping.grouper import Grouper

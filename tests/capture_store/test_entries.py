@@ -14,12 +14,12 @@ import numpy as np
 import pytest
 
 from tests.support.draws import draw
+from tests.support.stored import delete_trajectory
 from tokentape.capture_store import queries
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.ingest import drain, entries, ingester, journal
 from tokentape.capture_store.ingest.journal import Journal
 from tokentape.capture_store.ingest.recorder import Recorder
-from tokentape.capture_store.trajectories import delete_trajectory
 from tokentape.model import clock
 from tokentape.model.capture import Capture, Links, Lookup
 from tokentape.model.exchange import GroupedBy

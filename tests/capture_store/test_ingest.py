@@ -5,11 +5,11 @@ import pytest
 import sqlalchemy as sa
 
 from tests.support.draws import A, B, draw
+from tests.support.stored import delete_trajectory
 from tokentape.capture_store import queries
 from tokentape.capture_store.encoding.bodies import BodyReader
 from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.capture_store.schema import exchange_bodies
-from tokentape.capture_store.trajectories import delete_trajectory
 from tokentape.model import jsonio
 from tokentape.model.capture import Capture
 

@@ -9,13 +9,14 @@ import pytest
 import sqlalchemy as sa
 
 from tests.support.draws import A, draw
+from tests.support.stored import delete_trajectory
 from tests.support.toy import tool_call, user
 from tokentape.capture_store import queries
 from tokentape.capture_store.database import Database, batches
 from tokentape.capture_store.encoding import bodies
 from tokentape.capture_store.ingest import ingester, linking
 from tokentape.capture_store.ingest.ingester import Ingester
-from tokentape.capture_store.trajectories import delete_trajectory, set_labels
+from tokentape.capture_store.trajectories import set_labels
 from tokentape.model.capture import Capture
 from tokentape.model.exchange import Protocol
 from tokentape.model.trajectory import Filters

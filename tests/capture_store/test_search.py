@@ -9,11 +9,12 @@ import pytest
 import sqlalchemy as sa
 
 from tests.support.searching import Shelf, call, said
+from tests.support.stored import delete_trajectory
 from tests.support.toy import tool_call, user
 from tokentape.capture_store import pruning, schema, search
 from tokentape.capture_store.database import StoreUnavailableError
 from tokentape.capture_store.encoding.sections import decompress
-from tokentape.capture_store.trajectories import delete_trajectory, restart
+from tokentape.capture_store.trajectories import restart
 from tokentape.model import clock
 from tokentape.model.exchange import Protocol
 from tokentape.model.jsonio import Document

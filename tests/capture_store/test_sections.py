@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.searching import Shelf, call, said
+from tests.support.stored import delete_trajectory
 from tests.support.toy import user
 from tokentape.capture_store import queries
 from tokentape.capture_store.database import batches
@@ -17,7 +18,6 @@ from tokentape.capture_store.encoding import own
 from tokentape.capture_store.encoding.bodies import BodyReader
 from tokentape.capture_store.encoding.sections import apply_patch, compress, make_patch, pack
 from tokentape.capture_store.schema import exchange_bodies
-from tokentape.capture_store.trajectories import delete_trajectory
 from tokentape.model.jsonio import Document
 
 BLOCKS = [random.Random(n).randbytes(size) for n, size in enumerate((1, 31, 33, 3000, 9000))]

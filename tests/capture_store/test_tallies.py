@@ -3,11 +3,12 @@ from contextlib import contextmanager
 import sqlalchemy as sa
 
 from tests.support.draws import A, B, draw
+from tests.support.stored import delete_trajectory
 from tests.worker.building import info, ingest, reader
 from tokentape.capture_store.controls import changed_controls
 from tokentape.capture_store.schema import controls
 from tokentape.capture_store.tallies import RecordCounter
-from tokentape.capture_store.trajectories import delete_trajectory, restart
+from tokentape.capture_store.trajectories import restart
 from tokentape.worker.requeuer import Requeuer
 
 

@@ -2,8 +2,9 @@ import pytest
 
 from tests.support.draws import A, B, draw
 from tests.support.exports import index_of, rows_of
+from tests.support.stored import delete_trajectory
 from tokentape.capture_store.ingest.ingester import Ingester
-from tokentape.capture_store.trajectories import claim, delete_trajectory, set_labels
+from tokentape.capture_store.trajectories import claim, set_labels
 from tokentape.export import run
 from tokentape.model.capture import Capture
 

@@ -5,13 +5,13 @@ import pytest
 from tests.capture_store.test_linking import serve
 from tests.support.draws import A, B, draw
 from tests.support.exports import index_of, latest, manifest_of, rows_of, runs_in
+from tests.support.stored import delete_trajectory
 from tests.support.toy import tool_call, user
 from tokentape.capture_store import export_cursors
 from tokentape.capture_store.export_cursors import Cursor, CursorBusyError
 from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.capture_store.records import mark_stale
 from tokentape.capture_store.schema import trajectories
-from tokentape.capture_store.trajectories import delete_trajectory
 from tokentape.cli.output import CommandError
 from tokentape.export import run
 from tokentape.export.run import ExportRequest

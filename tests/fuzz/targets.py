@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from tests.support import recordings
 from tests.support.draws import A, B, draw
-from tokentape.capture_store.encoding.codec import decode_capture, encode_capture
+from tests.support.stored import decode_capture, encode_capture
 from tokentape.capture_store.ingest import journal
 from tokentape.engines.registry import ENGINES
 from tokentape.model import jsonio

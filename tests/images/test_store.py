@@ -12,13 +12,14 @@ from tests.images.seeing import A, B, C, call, rollout, shows
 from tests.support.exports import Store
 from tests.support.pictures import encoded, image_part
 from tests.support.screenshots import AGENTS
+from tests.support.stored import delete_trajectory
 from tests.support.vocabularies import folder
 from tokentape import Client, NotFoundError
 from tokentape.capture_store import queries
 from tokentape.capture_store.encoding.cutouts import Cutter
 from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.capture_store.schema import exchange_bodies, image_uses, images
-from tokentape.capture_store.trajectories import delete_trajectory, restart
+from tokentape.capture_store.trajectories import restart
 from tokentape.model.capture import Capture
 from tokentape.model.jsonio import Document
 

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.exports import command, index_of, rows_of
 from tests.support.schemas import schema_changes
+from tests.support.stored import decode_capture, encode_capture
 from tests.support.toy import user
 from tests.support.toy_engine import text_of
 from tests.versions import stores
@@ -15,7 +16,6 @@ from tests.versions.make import FORMAT, RELEASES
 from tests.versions.stores import CURSOR, UNNAMED, contents, trained
 from tests.versions.traffic import PRESERVED, THOUGHT, Session, toy_engine
 from tokentape import Exchange, Generation
-from tokentape.capture_store.encoding import codec
 from tokentape.capture_store.encoding.sections import pack, unpack
 from tokentape.capture_store.ingest import journal
 
@@ -189,7 +189,7 @@ def parsed(entry):
 
 def test_a_journal_entry_is_written_as_it_was(entries):
     for entry in entries:
-        again = codec.encode_capture(codec.decode_capture(entry))
+        again = encode_capture(decode_capture(entry))
 
         assert reduced(parsed(again), parsed(entry)) == parsed(entry)
 
@@ -202,13 +202,13 @@ def test_stored_fields_that_are_unknown_are_skipped(entries):
     capture["seeks"][0].append(1)
     sections |= {"head": json.dumps(head).encode(), "capture": json.dumps(capture).encode()}
 
-    read = codec.decode_capture(pack(sections | {"added_later": b"1"}))
+    read = decode_capture(pack(sections | {"added_later": b"1"}))
 
-    assert codec.encode_capture(read) == codec.encode_capture(codec.decode_capture(entry))
+    assert encode_capture(read) == encode_capture(decode_capture(entry))
 
 
 def test_no_field_of_an_exchange_is_left_out_of_the_stored_format(entries):
-    capture = codec.decode_capture(entries[0])
+    capture = decode_capture(entries[0])
     (generation,) = capture.exchange.generations
     for kind, item in ((Exchange, capture.exchange), (Generation, generation)):
         # An exchange's labels are columns of their own, which are set after it is stored.
@@ -216,5 +216,5 @@ def test_no_field_of_an_exchange_is_left_out_of_the_stored_format(entries):
             value = getattr(item, name)
             delattr(item, name)
             with pytest.raises(AttributeError, match=name):
-                codec.encode_capture(capture)
+                encode_capture(capture)
             setattr(item, name, value)

@@ -254,13 +254,6 @@ def _unchecked(_: str, labels: JsonObject) -> bytes:
     return jsonio.dumps_strict(labels)
 
 
-def delete_trajectory(write: Write, name: str) -> bool:
-    """Delete a trajectory with its exchanges, records and pins. Return whether there was one."""
-    if row := find_row(write.connection, name):
-        delete_trajectories(write, [row.id])
-    return row is not None
-
-
 def delete_trajectories(write: Write, ids: Sequence[str]) -> None:
     connection, aliases = write.connection, trajectory_aliases.c
     rows = connection.execute(trajectories.select().where(trajectories.c.id.in_(ids)))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tokentape.capture_store.encoding.sections import Sections, pack, unpack
+from tokentape.capture_store.encoding.sections import Sections
 from tokentape.model import jsonio
 from tokentape.model.capture import Capture, Links, Lookup, lost_call
 from tokentape.model.exchange import (
@@ -83,14 +83,6 @@ def capture_of(sections: Sections) -> Capture:
     documents = {name: Document(sections[name]) for name in DOCUMENTS if name in sections}
     exchange = from_sections(sections, documents)
     return Capture(exchange, links=links, **_CAPTURE.load(envelope))
-
-
-def encode_capture(capture: Capture) -> bytes:
-    return pack(capture_sections(capture))
-
-
-def decode_capture(entry: bytes) -> Capture:
-    return capture_of(unpack(entry))
 
 
 def encode_mark(capture: Capture) -> bytes:
