@@ -184,3 +184,43 @@ def test_a_run_shows_reward_by_version_its_batches_staleness_and_the_pause(
         page.get_by_text("1 group").click()
         page.get_by_role("link", name="v2").click()
         expect(page.locator(".facts")).to_contain_text("Batchstep-0")
+
+
+def test_a_version_whose_name_comes_again_after_a_rollback_has_its_own_row(
+    browser, engine, start_tape
+):
+    tape = start_tape(upstream=engine.url)
+    tape.label("back-2", run="back")  # Made long before its calls, which must not move its version.
+    for number, version in enumerate(("b1", "b2", "b3", "b1", "b2")):
+        tape.put("/api/v1/weight-version", json={"weight_version": version}).raise_for_status()
+        tape.chat([user("Go")], f"/r/back/t/back-{number}")
+        tape.label(f"back-{number}", reward=number)
+    tape.patch("/api/v1/groups/g?run=back", json={"size": 1})
+    tape.chat([user("Go")], "/r/back/g/g/t/back-failed", fail="No")
+    tape.label("back-failed", reward=0, finished=True)
+    for name in (*range(5), "failed"):
+        tape.api(f"/trajectories/back-{name}/records")
+
+    with watched_page(browser, tape.url) as page:
+        page.goto("/ui/run?run=back")
+
+        assert [cells(row)[:4] for row in page.locator("#versions tbody tr").all()] == [
+            ["b2", "0", "1", "4"],
+            ["b3", "3", "1", "2"],
+            ["b2", "2", "1", "1"],
+            ["b1", "1", "2", "1.5"],
+        ]
+        expect(page.locator("#versions")).to_contain_text("Left out: 1 rewarded rollout")
+        expect(page.locator("#waiting .badge")).to_have_text("1 complete, staleness unknown")
+
+
+def test_a_reward_for_a_deleted_trajectory_does_not_go_to_its_namesake(page, tape):
+    tape.chat([user("Go")], "/r/gone/t/twin")
+    tape.patch("/api/v1/trajectories/twin?run=", json={"metadata": {"a": 1}}).raise_for_status()
+    page.goto("/ui/trajectories/twin?run=gone")
+    tape.delete("/api/v1/trajectories/twin?run=gone").raise_for_status()
+
+    page.get_by_label("Reward").press_sequentially("1\n")
+
+    expect(page.get_by_role("status")).to_contain_text("has been deleted")
+    assert tape.api("/trajectories/twin")["reward"] is None

@@ -1,10 +1,14 @@
 """What the pages answer, where that needs no browser."""
 
 import re
+import sys
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support.toy import user
+from tokentape.capture_store import groups
+from tokentape.model import clock
 from tokentape.viewer.pages.group import COLUMNS
 from tokentape.viewer.plots import plot
 from tokentape.viewer.text import number, share, visible
@@ -100,6 +104,12 @@ def test_a_number_keeps_the_digits_that_tell_rewards_apart():
     assert " ".join(map(number, values)) == "999.96 1000.45 12345 0.99996 0.3 12345678901.5 1e+200"
 
 
+def test_a_plot_holds_the_widest_range():
+    most = sys.float_info.max
+
+    assert [mark.y for mark in plot("abc", [most, 0, -most]).marks] == [0, 50, 100]
+
+
 def test_a_share_never_rounds_an_exception_away():
     assert [share(n, 100_000) for n in (0, 1, 99_999, 100_000)] == ["0%", "0.1%", "99.9%", "100%"]
 
@@ -124,3 +134,26 @@ def test_a_plots_scale_holds_zero_and_ends_on_round_numbers(values, scale):
 
     assert (drawn.low, drawn.high) == pytest.approx(scale)
     assert all(0 <= mark.y <= 100 for mark in drawn.marks)
+
+
+@pytest.mark.parametrize("signs", [(1, 1), (1, -1, -1)])
+def test_the_largest_rewards_break_no_page(tape, signs):
+    run = f"huge-{len(signs)}"  # numpy's nan_to_num makes such rewards of infinite ones.
+    for place, sign in enumerate(signs):
+        tape.label(f"{run}-{place}", run=run, group="g", reward=sign * sys.float_info.max)
+
+    for path in ("?", "trajectories?", "groups?", "runs?", "run?", "group?group=g&"):
+        shown = tape.get(f"/ui/{path}run={run}")
+        assert shown.status_code == 200, path
+        assert not re.search(r'="-?(nan|inf)%', shown.text), path
+
+
+def test_a_group_is_complete_once_its_deadline_has_passed(tape, monkeypatch):
+    tape.label("timely", group="due", reward=1, finished=True)
+    deadline = clock.now() + 3600 * clock.SECOND
+    tape.patch("/api/v1/groups/due", json={"deadline": clock.to_iso(deadline)}).raise_for_status()
+    assert "not yet" in tape.get("/ui/group?group=due").text
+
+    monkeypatch.setattr(groups, "clock", SimpleNamespace(now=lambda: deadline, to_iso=clock.to_iso))
+
+    assert "not yet" not in tape.get("/ui/group?group=due").text

@@ -179,3 +179,27 @@ def test_a_sliding_window_of_short_replies_changes_none_of_them():
         ("C", "sampled under an earlier context"),
         ("D", ""),
     ]
+
+
+def talk(topic, turns, reply="OK"):
+    """Yield a conversation's calls, each made when it is asked for."""
+    messages = []
+    for turn in range(turns):
+        messages = [*messages, user(f"{topic} {turn}")]
+        yield call(messages, reply)
+        messages = [*messages, says(reply) if isinstance(reply, str) else reply]
+
+
+def test_single_calls_before_and_after_the_agent_are_no_planner():
+    exchanges = [call([SYSTEM, user("Safe?")], "Yes"), *talk("Work", 3)]
+    exchanges.append(call([SYSTEM, user("Still safe?")], "Yes"))
+
+    assert main_conversation(exchanges).opening == "Work 0"
+
+
+def test_of_two_that_take_turns_the_outer_leads_only_if_it_called_a_tool():
+    delegates = {"role": "assistant", "tool_calls": [tool_call("c", "{}")]}
+    for reply, main in (("A simulated user's words", "Inner 0"), (delegates, "Outer 0")):
+        ways = {"o": talk("Outer", 3, reply), "i": talk("Inner", 4)}
+
+        assert main_conversation([next(ways[way]) for way in "oiioiio"]).opening == main

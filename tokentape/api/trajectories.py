@@ -180,21 +180,24 @@ def update_trajectory(
     try:
         with store.database.writing() as write:
             before = {row.id for row in namesakes(write.connection, id)}
-            key = set_labels(write, _to_label(write, id, run, changes), changes)
-            if key not in before and if_match is not None:
-                raise HTTPException(412, not_found("trajectory", id, run).detail)
+            found = _to_label(write, id, run, changes, must_exist=if_match is not None)
+            key = set_labels(write, found, changes)
             (info,) = queries.get_trajectories(write.connection, [key])
             return Json(info.to_json() | {"created": key not in before})
     except LabelError as error:
         raise invalid(f"{error}.") from error
 
 
-def _to_label(write: Write, name: str, run: str | None, changes: dict[str, Any]) -> str:
+def _to_label(
+    write: Write, name: str, run: str | None, changes: dict[str, Any], *, must_exist: bool
+) -> str:
     label = changes.get("run")
     # A name's only trajectory can be given another run. Among several, the run picks.
     if run is None and len(namesakes(write.connection, name)) > 1:
         run = label
     if (row := find_named(write.connection, name, run)) is None:
+        if must_exist:
+            raise HTTPException(412, not_found("trajectory", name, run).detail)
         return claim(write, name, run, is_asked=True)
     if run is None and label and len(changes) > 1 and is_earlier_rollout(row, label):
         raise HTTPException(

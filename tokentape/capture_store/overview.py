@@ -234,12 +234,14 @@ def newest_calls(
     connection: Connection, problem: Problem, by: str, *where: sa.ColumnElement[bool]
 ) -> dict[str, Exchange]:
     """Return the newest call that has a problem, for each value of the column `by`."""
-    key = exchanges.c[by]
-    place = func.row_number().over(partition_by=key, order_by=exchanges.c.started_at.desc())
-    query = sa.select(key, exchanges.c.id, place.label("place")).join(trajectories)
-    ranked = query.where(*_shows(problem), *where).subquery()
-    newest = connection.execute(sa.select(ranked).where(ranked.c.place == 1)).all()
-    return {value: call for value, name, _ in newest if (call := get_exchange(connection, name))}
+    key, began = exchanges.c[by], exchanges.c.started_at
+    query = sa.select(key).join_from(exchanges, trajectories).where(*_shows(problem), *where)
+    # In two steps, since ranking would sort every call of a store that has no ids at all.
+    last = connection.execute(query.add_columns(func.max(began)).group_by(key)).all()
+    moments = began.in_([moment for _, moment in last])
+    newest = connection.execute(query.add_columns(exchanges.c.id).where(moments).order_by(began))
+    names: dict[str, str] = {row[0]: row.id for row in newest}
+    return {value: call for value, one in names.items() if (call := get_exchange(connection, one))}
 
 
 def last_failures(
@@ -277,8 +279,8 @@ def _count(condition: sa.ColumnElement[bool]) -> sa.ColumnElement[int]:
 
 
 def _mean_reward() -> sa.ColumnElement[float]:
-    # PostgreSQL fails on the mean of doubles whose squares overflow.
-    return sa.cast(func.avg(sa.cast(trajectories.c.reward, sa.Numeric)), sa.Double)
+    # PostgreSQL fails on the mean of doubles whose squares overflow, and on casting it back.
+    return func.avg(sa.cast(trajectories.c.reward, sa.Numeric), type_=sa.Double)
 
 
 def collect_stats(connection: Connection, filters: Filters) -> JsonObject:

@@ -8,6 +8,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -40,20 +41,6 @@ def _versions_of(member: Row) -> list[tuple[str | None, int]]:
         return []
     # The records of schema 0002 and before have not noted theirs.
     return jsonio.loads(member.weight_versions) if member.weight_versions else [(None, 0)]
-
-
-def rewards_by_version(connection: Connection, run: str | None) -> list[VersionRewards]:
-    """Count each rewarded rollout under the version that it began with. The oldest is first."""
-    own = trajectories.c
-    query = sa.select(own.reward, own.record_count, own.weight_versions).where(
-        own.run == column_text(run), own.reward.is_not(None), own.set_aside.is_(None)
-    )
-    found: dict[str | None, VersionRewards] = {}
-    for row in connection.execute(query.order_by(own.created_at)):
-        if used := _versions_of(row):
-            name, at = min(used, key=lambda version: version[1])
-            found.setdefault(name, VersionRewards(name, at, [])).rewards.append(row.reward)
-    return list(found.values())
 
 
 class VersionHistory:
@@ -92,14 +79,22 @@ class VersionHistory:
     def staleness_of(self, members: Iterable[Row]) -> int | None:
         return self.staleness(used for member in members for used in _versions_of(member))
 
+    def origin(self, name: str | None, at: int) -> int | None:
+        """Return the entry that brought in the weights which had this name at this time."""
+        if name is None or not (own := self._entries.get(name)):
+            return None
+        told = bisect_right(self._times, at)
+        before = own[max(bisect_right(own, told - 1) - 1, 0)]
+        # An engine reports a version a little before we are told of it.
+        entry = told if before != told - 1 and told in own else before
+        parent, is_new = self._parents[entry]
+        return entry if is_new else parent
+
     def _distance(self, name: str | None, at: int) -> int | None:
         if name is None or self.current is None:
             return None
-        if own := self._entries.get(name):
-            told = bisect_right(self._times, at)
-            before = own[max(bisect_right(own, told - 1) - 1, 0)]
-            # An engine reports a version a little before we are told of it.
-            return self._distance_of(told if before != told - 1 and told in own else before)
+        if (entry := self.origin(name, at)) is not None:
+            return self._distance_of(entry)
         if name == self.current:
             return 0
         old, new = _NUMBERED.fullmatch(name), _NUMBERED.fullmatch(self.current)
@@ -111,6 +106,26 @@ class VersionHistory:
             entry, step = self._parents[entry]
             steps += step
         return steps + self._path[entry]
+
+
+def rewards_by_version(
+    connection: Connection, run: str | None, history: VersionHistory
+) -> list[VersionRewards]:
+    """Count each rewarded rollout under the version that it began with. The oldest is first."""
+    own = trajectories.c
+    query = sa.select(own.reward, own.record_count, own.weight_versions).where(
+        own.run == column_text(run), own.reward.is_not(None), own.set_aside.is_(None)
+    )
+    began = [
+        (min(used, key=itemgetter(1)), row.reward)
+        for row in connection.execute(query)
+        if (used := _versions_of(row))
+    ]
+    found: dict[tuple[str | None, int | None], VersionRewards] = {}
+    for (name, at), reward in sorted(began, key=lambda rollout: rollout[0][1]):
+        key = name, history.origin(name, at)
+        found.setdefault(key, VersionRewards(name, at, [])).rewards.append(reward)
+    return list(found.values())
 
 
 def _follows(earlier: str, later: str) -> bool:

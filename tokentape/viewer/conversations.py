@@ -49,8 +49,8 @@ class Step:
     children: list["Step"] = field(default_factory=list, repr=False)
     turns: int = 0
     """The assistant's turns from here down. Following the most keeps the tree shallow."""
-    last_call: int = 0
-    """When the last call from here down began."""
+    onward: "Step | None" = field(default=None, repr=False)
+    """The child with which its conversation goes on. The others branch off."""
 
     @property
     def message(self) -> JsonObject:
@@ -282,7 +282,7 @@ def _roots(tree: Tree) -> list[Step]:
     for step in reversed(steps.values()):
         step.turns = sum(child.turns for child in step.children)
         step.turns += step.role == "assistant" and not step.has_failed
-        step.last_call = max([_began(step), *(child.last_call for child in step.children)])
+        step.onward = _main_way(step.children) if step.children else None
     return [step for step in steps.values() if step.parent is None]
 
 
@@ -298,21 +298,40 @@ def _weight(step: Step) -> tuple[bool, bool, int, int]:
 
 
 def _main_way(ways: Sequence[Step]) -> Step:
-    """The longest, unless another began before it and went on after it, as a planner does."""
+    """The longest, unless another has handed work to it."""
     longest = max(ways, key=_weight)
-    around = (
+    planners = (
         way
         for way in ways
-        if _weight(way)[:2] == _weight(longest)[:2]
-        and _began(way) < _began(longest) <= longest.last_call < way.last_call
+        if _began(way) < _began(longest)
+        and _weight(way)[:2] == _weight(longest)[:2]
+        and _delegates(way, longest)
     )
-    return min(around, key=_began, default=longest)
+    return min(planners, key=_began, default=longest)
+
+
+def _delegates(outer: Step, inner: Step) -> bool:
+    """Whether one conversation began before another and went on after it, as a planner does.
+
+    So does a simulated user, but that one speaks in between, and calls no tool to start the other.
+    """
+    own = _replies(outer)
+    if len(own) < 2 or not (work := _replies(inner)):
+        return False
+    place, end = bisect_right(own, _began(work[0]), key=_began), _began(work[-1])
+    if not 0 < place < len(own) or _began(own[-1]) <= end:
+        return False
+    return _began(own[place]) > end or bool(calls_of(own[place - 1].message))
+
+
+def _replies(start: Step) -> list[Step]:
+    return [step for step in _way_down(start) if step.node.is_sampled]
 
 
 def _way_down(step: Step) -> list[Step]:
     way = [step]
-    while way[-1].children:
-        way.append(_main_way(way[-1].children))
+    while onward := way[-1].onward:
+        way.append(onward)
     return way
 
 

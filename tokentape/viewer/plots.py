@@ -40,14 +40,16 @@ def plot_over_time(timeline: Timeline, values: Sequence[float | None]) -> Plot:
 
 def plot(labels: Sequence[str], values: Sequence[float | None]) -> Plot:
     """Place the values that there are, on a scale that holds zero."""
+    # A database's mean of huge rewards can be infinite.
+    values = [value if value is not None and math.isfinite(value) else None for value in values]
     known = [value for value in values if value is not None]
     low, high = -_round_up(-min([0, *known])), _round_up(max([0, *known]))
     high = 1 if high == low else high
-    steps = max(len(labels), 1)
+    steps, reach = max(len(labels), 1), max(high, -low)
     marks = [
         Point(
             x=round(100 * (place + 0.5) / steps, 2),
-            y=round(100 * ((high - value) / (high - low)), 2),
+            y=round(100 * (high / reach - value / reach) / (high / reach - low / reach), 2),
             value=value,
             label=labels[place],
         )

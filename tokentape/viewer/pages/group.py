@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokentape.capture_store import overview, queries
-from tokentape.capture_store.groups import read_groups
+from tokentape.capture_store.groups import expire_groups, read_groups
 from tokentape.formats.selection import Baseline
 from tokentape.model.trajectory import TrajectoryInfo
 from tokentape.viewer.conversations import Branch, Step, ending_of, main_conversation
@@ -31,6 +31,7 @@ def show_group(request: Request) -> Response:
     query, source = Query(request, "start", "compare"), source_of(request)
     run, name, start = query.get("run"), query.get("group") or "", query.get("start") or 0
     chosen = request.query_params.getlist("compare")
+    expire_groups(source.database)
     with source.database.reading() as connection:
         (group,) = read_groups(connection, [(run, name)])
     source.catch_up(info.id for info in group.members if info.record_count is None)
@@ -47,7 +48,10 @@ def show_group(request: Request) -> Response:
         raise HTTPException(404, f"There is no group {name!r}{f' in run {run!r}' if run else ''}.")
     shared = _shared_opening([tree.steps for tree in trees if tree])
     rewards = {info.id: info.reward for info in members if info.reward is not None}
-    baseline = Baseline.of(list(rewards.values()))
+    try:
+        baseline = Baseline.of(list(rewards.values()))
+    except OverflowError:  # No float holds their spread.
+        baseline = None
     return render(
         request,
         "group",

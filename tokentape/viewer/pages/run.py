@@ -2,6 +2,7 @@
 
 import statistics
 from collections import Counter
+from collections.abc import Sequence
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -9,6 +10,7 @@ from starlette.responses import Response
 
 from tokentape.capture_store import batches, groups, overview
 from tokentape.capture_store.controls import WEIGHT_VERSION, get_control
+from tokentape.capture_store.naming import Row
 from tokentape.capture_store.records import stale_ids
 from tokentape.capture_store.weight_versions import VersionHistory, rewards_by_version
 from tokentape.model.jsonio import JsonObject
@@ -30,11 +32,10 @@ def show_run(request: Request) -> Response:
     with source.database.reading() as connection:
         summary = overview.summary_of_run(connection, run)
         history = VersionHistory(connection, get_control(connection, WEIGHT_VERSION))
-        versions = rewards_by_version(connection, run)
+        versions = rewards_by_version(connection, run, history)
         taken, batch_count = batches.newest_batches(connection, run, query.page)
         free = groups.free_groups(connection, run)
         unusable = groups.count_unusable(connection, run)
-        pending = len(stale_ids(connection, Filters(run=run), limit=1000)) if behind else 0
     if summary is None and not batch_count and not any(unusable.values()):
         raise HTTPException(
             404, f"There is no run {run!r}." if run else "Every trajectory has a run."
@@ -46,7 +47,7 @@ def show_run(request: Request) -> Response:
         query=query,
         run=run,
         summary=summary,
-        pending=pending,
+        left_out=(summary.rewarded if summary else 0) - sum(len(v.rewards) for v in versions),
         current=history.current,
         versions=[
             (version, mean, history.staleness([version]))
@@ -55,9 +56,15 @@ def show_run(request: Request) -> Response:
         rewards=plot([version.name or "unnamed" for version in versions], means),
         batches=list(map(_with_totals, taken)),
         batch_count=batch_count,
-        waiting=Counter(history.staleness_of(members) for members in free.values()),
+        waiting=Counter(_staleness(history, members) for members in free.values()),
         unusable={why: count for why, count in unusable.items() if count},
     )
+
+
+def _staleness(history: VersionHistory, members: Sequence[Row]) -> int | None:
+    """Only records tell which versions were used."""
+    is_told = any(m.record_count for m in members) and not any(m.stale for m in members)
+    return history.staleness_of(members) if is_told else None
 
 
 def _with_totals(batch: JsonObject) -> JsonObject:
