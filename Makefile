@@ -58,31 +58,24 @@ fuzz: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet atheris
 	$(BIN)/python -m tests.fuzz.run
 
+# A benchmark fails if it misses a target. The others still run.
+benchmarks = @failed=; for one in $(1); do echo "== $$one"; \
+	eval "$(BIN)/python -m benchmarks.$$one" || failed="$$failed $${one%% *}"; done; \
+	test -z "$$failed" || { echo "Missed a target, or broke:$$failed"; exit 1; }
+CLEANED := export_memory --clean --format trl-sft 2000 16000
+
 # Needs nginx. The peers get an environment of their own.
 bench: $(INSTALLED)
 	test -x .venv/peer/bin/smg || { $(PYTHON) -m venv .venv/peer && \
 		.venv/peer/bin/python -m pip install --quiet --requirement benchmarks/peer.txt; }
-	$(BIN)/python -m benchmarks.peers --peers .venv/peer/bin
-	$(BIN)/python -m benchmarks.stalls
-	$(BIN)/python -m benchmarks.journal
-	$(BIN)/python -m benchmarks.batches
-	$(BIN)/python -m benchmarks.images
-	$(BIN)/python -m benchmarks.worker
-	$(BIN)/python -m benchmarks.preserve
-	$(BIN)/python -m benchmarks.token_route
-	$(BIN)/python -m benchmarks.export_memory
-	$(BIN)/python -m benchmarks.export_memory --clean --format trl-sft 2000 16000
-	$(BIN)/python -m benchmarks.export_memory --clean --format trl-sft 2000 16000 --postgresql
-	$(BIN)/python -m benchmarks.detection
-	$(BIN)/python -m benchmarks.reads
+	$(call benchmarks,"peers --peers .venv/peer/bin" stalls journal batches images worker preserve \
+		token_route export_memory "$(CLEANED)" "$(CLEANED) --postgresql" detection reads)
 
 # Needs PostgreSQL. With KEEP=FOLDER the million exchanges are kept there for the next run,
 # and the searched stores in FOLDER-search.
 bench-scale: $(INSTALLED)
-	$(BIN)/python -m benchmarks.streams
-	$(BIN)/python -m benchmarks.scale $(if $(KEEP),--keep "$(KEEP)")
-	$(BIN)/python -m benchmarks.cluster
-	$(BIN)/python -m benchmarks.search $(if $(KEEP),--keep "$(KEEP)-search")
+	$(call benchmarks,streams "scale $(if $(KEEP),--keep '$(KEEP)')" cluster \
+		"search $(if $(KEEP),--keep '$(KEEP)-search')")
 
 # Rewrites the tables in docs/attribution.md.
 support-table: $(INSTALLED)
