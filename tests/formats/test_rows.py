@@ -1,4 +1,5 @@
 import json
+import sys
 from collections import Counter
 
 import numpy as np
@@ -290,3 +291,17 @@ def test_advantages_are_rewards_less_the_mean_and_may_be_scaled():
     assert baseline.advantage(0.0) == -2
     assert baseline.advantage(0.0, scaled=True) == pytest.approx(-1, abs=1e-5)
     assert Baseline.of([0.1] * 3).advantage(0.1, scaled=True) == 0
+
+
+@pytest.mark.parametrize("signs", [(1, -1), (1, *[-1] * 9)], ids=["deviation", "advantage"])
+def test_rewards_whose_spread_no_float_holds_have_no_baseline(signs):
+    assert Baseline.of([sign * sys.float_info.max for sign in signs]) is None
+    assert Baseline.of([sign * 1e307 for sign in signs]).advantage(1e307) >= 1e307
+
+
+def test_tinker_leaves_out_an_advantage_that_its_tensor_cannot_hold():
+    source = source_of(draw(*A))
+    source.advantage = -1e39
+
+    assert shape("tinker", source) == ([], {"no_advantage": 1})
+    assert shape("verl", source)[0][0]["advantage"] == -1e39

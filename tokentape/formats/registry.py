@@ -11,6 +11,7 @@ from enum import StrEnum
 from itertools import islice
 from typing import Any, Self
 
+import numpy as np
 from cachetools import LRUCache
 
 from tokentape.formats import images, tokens
@@ -38,6 +39,7 @@ from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import column_text
 from tokentape.model.record import Record
 
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 ARROW = "application/vnd.apache.arrow.stream"
 """The media type of rows in their columns."""
 
@@ -330,5 +332,6 @@ def _why_not(source: TrajectoryData, format: Format) -> LeftOut | None:
         return LeftOut.GAP
     if not source.records:
         return LeftOut.BUILD_ERROR if source.trajectory.build_error else LeftOut.NO_RECORDS
-    lacks_advantage = format.shape.needs_advantage and source.advantage is None
-    return LeftOut.NO_ADVANTAGE if lacks_advantage else None
+    # A format that needs the advantage writes it into a tensor of float32.
+    has_advantage = source.advantage is not None and abs(source.advantage) <= _LARGEST_FLOAT32
+    return LeftOut.NO_ADVANTAGE if format.shape.needs_advantage and not has_advantage else None

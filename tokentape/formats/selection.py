@@ -4,6 +4,7 @@ A generation is trained in the first record that is kept and holds it. So leavin
 passes its shared turns on to the next one, and never trains a turn twice.
 """
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
@@ -337,12 +338,19 @@ class Baseline:
 
     @classmethod
     def of(cls, rewards: Sequence[float]) -> "Baseline | None":
-        """Take one reward for each rewarded trajectory, however many records it has."""
+        """Take one reward for each rewarded trajectory, however many records it has.
+
+        Rewards so far apart that no float holds their deviation or an advantage have no baseline.
+        """
         if not rewards:
             return None
         # These are exact, so neither the rewards' order nor rounding gives equals an advantage.
-        deviation = statistics.stdev(rewards) if len(rewards) > 1 else 0.0
-        return cls(statistics.mean(rewards), deviation)
+        try:
+            deviation = statistics.stdev(rewards) if len(rewards) > 1 else 0.0
+        except OverflowError:
+            return None
+        baseline = cls(statistics.mean(rewards), deviation)
+        return baseline if all(math.isfinite(baseline.advantage(r)) for r in rewards) else None
 
     def advantage(self, reward: float, *, scaled: bool = False) -> float:
         return (reward - self.mean) / (self.deviation + _EPSILON if scaled else 1)

@@ -48,10 +48,7 @@ def show_group(request: Request) -> Response:
         raise HTTPException(404, f"There is no group {name!r}{f' in run {run!r}' if run else ''}.")
     shared = _shared_opening([tree.steps for tree in trees if tree])
     rewards = {info.id: info.reward for info in members if info.reward is not None}
-    try:
-        baseline = Baseline.of(list(rewards.values()))
-    except OverflowError:  # No float holds their spread.
-        baseline = None
+    baseline = Baseline.of(list(rewards.values()))
     return render(
         request,
         "group",
