@@ -10,7 +10,6 @@ from starlette.exceptions import HTTPException
 
 from tokentape.api import schemas
 from tokentape.api.parameters import (
-    DAY_SECONDS,
     YEAR_SECONDS,
     Backend,
     Body,
@@ -18,7 +17,6 @@ from tokentape.api.parameters import (
     SmallJsonRoute,
     Store,
     UnsyncedStore,
-    name_of,
 )
 from tokentape.api.responses import Json, api_router, invalid, not_found, page
 from tokentape.capture_store.controls import get_control, pins_of, set_controls
@@ -29,7 +27,9 @@ from tokentape.capture_store.trajectories import RESTARTED, claim, restart
 from tokentape.cluster import controls
 from tokentape.cluster.controls import Pins
 from tokentape.model import clock, keys
+from tokentape.model.clock import DAY_SECONDS
 from tokentape.model.names import MAX_NAME_LENGTH, id_in_run, upstream_name
+from tokentape.model.validating import name_of
 
 router = api_router(route_class=SmallJsonRoute)
 

@@ -12,7 +12,6 @@ from starlette.concurrency import run_in_threadpool
 
 from tokentape.api import schemas
 from tokentape.api.parameters import (
-    DAY_SECONDS,
     DEFAULT_LIMIT,
     YEAR_SECONDS,
     Backend,
@@ -25,7 +24,6 @@ from tokentape.api.parameters import (
     Store,
     UnsyncedStore,
     decode_cursor,
-    name_of,
     only,
     paged,
 )
@@ -36,8 +34,10 @@ from tokentape.capture_store.queries import Position
 from tokentape.formats.registry import ARROW
 from tokentape.formats.selection import TrajectoryData
 from tokentape.model import clock
+from tokentape.model.clock import DAY_SECONDS
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import counted
+from tokentape.model.validating import name_of
 from tokentape.worker.batching import (
     NoCurrentVersionError,
     Order,

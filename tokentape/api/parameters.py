@@ -64,8 +64,7 @@ DEFAULT_LIMIT = 100
 MAX_LIMIT = 1000
 BAD_CURSOR = "cursor: this is no `next_cursor` of this route."
 MAX_PAGE_BYTES = 32 << 20
-DAY_SECONDS = 86_400
-YEAR_SECONDS = 365 * DAY_SECONDS
+YEAR_SECONDS = 365 * clock.DAY_SECONDS
 PREPARE_SECONDS = 2.0
 """For how long a list indexes and builds what its filters go by."""
 
@@ -84,10 +83,6 @@ _Phrase = Annotated[
     Query(description="A phrase in the conversation."),
     AfterValidator(lambda text: None if text is None else checked_phrase(text)),
 ]
-
-
-def name_of(kind: str) -> Any:
-    return AfterValidator(lambda name: check_name(kind, name))
 
 
 class Body(BaseModel):

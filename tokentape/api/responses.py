@@ -14,6 +14,7 @@ from tokentape.capture_store.database import StoreError
 from tokentape.capture_store.naming import AmbiguousNameError
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
+from tokentape.model.validating import cause_of
 
 _ERROR_TYPES = {400: "invalid_request", 413: "body_too_large", 503: "unavailable"}
 
@@ -80,4 +81,4 @@ def handle_errors(app: FastAPI) -> None:
 
 def _describe(problem: JsonObject) -> str:
     place = ".".join(map(str, problem["loc"][1:])) or problem["loc"][0]
-    return f"{place}: {problem['msg'].removeprefix('Value error, ')}"
+    return f"{place}: {cause_of(problem)}"

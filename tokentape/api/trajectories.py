@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Annotated, Any
 
 from fastapi import Depends, Header, HTTPException, Request, Response
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
+from pydantic import BaseModel, ConfigDict, FiniteFloat, ValidationError
 from sqlalchemy import Connection
 
 from tokentape.api import schemas
@@ -48,16 +48,15 @@ from tokentape.importing.files import read_trajectories
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
-from tokentape.model.names import MAX_NAME_LENGTH, check_name
+from tokentape.model.names import check_name
 from tokentape.model.record import Record
 from tokentape.model.trajectory import Sort, TrajectoryInfo, finite
+from tokentape.model.validating import cause_of, name_of
 from tokentape.preserve.notes import upstream_request
 from tokentape.tokenization.records import describe_history
 
 # Escapes and indentation make a body larger than what it stores.
 _MAX_BODY_BYTES = 8 * MAX_LABEL_BYTES
-
-_Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 
 
 class TurnLabels(BaseModel):
@@ -72,8 +71,8 @@ class TurnLabels(BaseModel):
 class Labels(TurnLabels):
     """What is left out stays as it is, and null removes. Metrics and metadata merge by key."""
 
-    run: Annotated[_Name, AfterValidator(lambda name: check_name("run", name))] | None = None
-    group: Annotated[_Name, AfterValidator(lambda name: check_name("group", name))] | None = None
+    run: Annotated[str, name_of("run")] | None = None
+    group: Annotated[str, name_of("group")] | None = None
     metrics: dict[str, bool | int | float | None] | None = None
     finished: bool = False
 
@@ -91,8 +90,8 @@ async def _read(request: Request, kind: type[TurnLabels]) -> dict[str, Any]:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"][:2])) or "body"
         is_metric = place.startswith("metrics.")
-        cause = "a metric is a number, a boolean or null" if is_metric else problem["msg"]
-        raise invalid(f"{place}: {cause.removeprefix('Value error, ')}") from error
+        cause = "a metric is a number, a boolean or null" if is_metric else cause_of(problem)
+        raise invalid(f"{place}: {cause}") from error
     return {name: getattr(labels, name) for name in labels.model_fields_set}
 
 

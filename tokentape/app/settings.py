@@ -21,7 +21,8 @@ from tokentape.formats.textfiles import InputError, decoded, json_objects
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.libraries import LibraryVersionError, require
-from tokentape.model.names import check_name, upstream_name
+from tokentape.model.names import upstream_name
+from tokentape.model.validating import name_of
 
 ENV_PREFIX = "TOKENTAPE_"
 
@@ -265,7 +266,7 @@ class ProxySettings(UpstreamSettings):
         ge=0,
         description="How much memory --preserve-history keeps ids in. Others come from the store.",
     )
-    run: Annotated[str, AfterValidator(lambda name: check_name("run", name))] | None = Field(
+    run: Annotated[str, name_of("run")] | None = Field(
         default=None, description="The run of calls that name none."
     )
     logprobs_mode: Literal["raw", "processed", "unknown"] = Field(

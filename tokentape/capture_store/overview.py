@@ -19,7 +19,10 @@ from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import column_text
 from tokentape.model.trajectory import Filters, Sort, TrajectoryInfo
 
-_STEP_SECONDS = (1, 5, 15, 60, 300, 900, 3600, 3 * 3600, 6 * 3600, 86400, 7 * 86400, 365 * 86400)
+_STEPS = (
+    *(seconds * clock.SECOND for seconds in (1, 5, 15, 60, 300, 900, 3600, 3 * 3600, 6 * 3600)),
+    *(days * clock.DAY for days in (1, 7, 365)),
+)
 _MAX_STEPS = 90
 _MAX_NAMES = 200
 _SINGLE_CALLS = (
@@ -199,8 +202,7 @@ def timeline(connection: Connection, filters: Filters) -> Timeline | None:
     ]
     if not ends:
         return None
-    steps = [seconds * clock.SECOND for seconds in _STEP_SECONDS]
-    step = next((s for s in steps if max(ends) - min(ends) < s * _MAX_STEPS), steps[-1])
+    step = next((s for s in _STEPS if max(ends) - min(ends) < s * _MAX_STEPS), _STEPS[-1])
     places = range(min(ends) // step, max(ends) // step + 1)
 
     def by_step(moment: sa.Column[Any], *measures: Any) -> dict[int, Sequence[Any]]:

@@ -284,7 +284,7 @@ def load_labels(stored: bytes | None) -> JsonObject:
 
 def tag_of(key: str, value: Any) -> int:
     """Digest one metadata entry. A value that is not a string counts as its JSON."""
-    text = value if isinstance(value, str) else jsonio.dumps_strict(value).decode()
+    text = jsonio.as_text(value)
     digest = hashlib.blake2b(jsonio.text_bytes(f"{len(key)}:{key}{text}"), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
 

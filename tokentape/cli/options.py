@@ -16,7 +16,8 @@ from tokentape.cli.output import CommandError
 from tokentape.model import clock
 from tokentape.model.jsonio import fields_set
 from tokentape.model.terms import checked_phrase
-from tokentape.model.trajectory import KEYED_FILTERS, MAX_LENGTH, Filters, keyed_value
+from tokentape.model.trajectory import KEYED_FILTERS, MAX_LENGTH, Filters, keyed_value, split_pair
+from tokentape.model.validating import cause_of
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -63,7 +64,7 @@ def _validated(kind: type[Settings], values: dict[str, Any]) -> Settings:
     except ValidationError as error:
         problem = error.errors()[0]
         place = f"{_flag(str(problem['loc'][0]))}: " if problem["loc"] else ""
-        raise CommandError(place + problem["msg"].removeprefix("Value error, "), 2) from None
+        raise CommandError(place + cause_of(problem), 2) from None
 
 
 def _flag(name: str) -> str:
@@ -121,16 +122,14 @@ class FilterOptions(Settings):
     @classmethod
     def _check_pairs(cls, pairs: list[str] | None, info: ValidationInfo) -> list[str] | None:
         for pair in pairs or ():
-            if "=" not in pair:
-                raise ValueError(f"expected KEY=VALUE, got {pair!r}")
-            keyed_value(str(info.field_name), pair.partition("=")[2])
+            keyed_value(str(info.field_name), split_pair(pair)[1])
         return pairs
 
     def to_filters(self) -> Filters:
         keyed: dict[str, Any] = {}
         for kind in KEYED_FILTERS:
-            pairs = (pair.partition("=") for pair in getattr(self, kind) or ())
-            keyed[kind] = tuple((key, keyed_value(kind, value)) for key, _, value in pairs)
+            pairs = map(split_pair, getattr(self, kind) or ())
+            keyed[kind] = tuple((key, keyed_value(kind, value)) for key, value in pairs)
         return Filters(
             **self.model_dump(exclude={"since", "until", *keyed}),
             since=clock.from_iso(self.since) if self.since else None,

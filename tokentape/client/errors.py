@@ -1,10 +1,7 @@
 """What the library raises."""
 
 from collections import Counter
-from enum import StrEnum
-from typing import TypeVar
 
-_Name = TypeVar("_Name", bound=StrEnum)
 _ADVICE = {
     "no_tokenizer": "Pass base_model= (a hub id or a folder) or tokenizer= to tokenize().",
     "no_chat_template": "Pass chat_template= to tokenize().",
@@ -50,10 +47,3 @@ class AttributionError(TokentapeError, ValueError):
 def advised(cause: str, failure: str | None) -> str:
     """Add the way out of an attribution failure, in the library's options."""
     return f"{cause.strip()} {_ADVICE.get(str(failure), '')}".strip()
-
-
-def one_of(choices: type[_Name], name: str) -> _Name:
-    """Return the member with this value, or raise a ValueError that lists them all."""
-    if name not in list(choices):
-        raise ValueError(f"{name!r} is not one of: {', '.join(choices)}.")
-    return choices(name)

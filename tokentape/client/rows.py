@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, SupportsFloat
 
-from tokentape.client.errors import one_of
 from tokentape.client.tokenizing import Options, built_outlines, one_model, tokenizers_for
 from tokentape.formats.registry import Format, FormatOptions, Shaper, held_whole
 from tokentape.formats.selection import Baseline, Caveat, Include, TrajectoryData, named
 from tokentape.model.exchange import Exchange, ends_cut_short
 from tokentape.model.jsonio import JsonObject
-from tokentape.model.names import is_of_model
+from tokentape.model.names import is_of_model, one_of
 from tokentape.model.record import Record, labelled
 from tokentape.model.trajectory import TrajectoryInfo
 from tokentape.tokenization.outlines import lazy_records

@@ -24,7 +24,7 @@ _SYNC_SECONDS = 10.0
 _CONFIRM_SECONDS = 10.0
 _ANSWER_SECONDS = 1.0
 _RECHECK_SECONDS = 0.01
-_FORGET_AFTER = 7 * 86_400 * clock.SECOND
+_FORGET_AFTER = 7 * clock.DAY
 # Without notifications, other processes' controls and reads wait for a replica's poll.
 _POLL_SECONDS_ALONE = 1.0
 _POLL_SECONDS_WITH_OTHERS = 0.1

@@ -8,7 +8,9 @@ import time
 from datetime import UTC, datetime, timedelta
 
 SECOND = 1_000_000
-LONGEST_LEAD = 86_400 * SECOND
+DAY_SECONDS = 86_400
+DAY = DAY_SECONDS * SECOND
+LONGEST_LEAD = DAY
 """A clock that is this far ahead of the store's was wrong, and is set back."""
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

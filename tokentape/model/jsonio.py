@@ -92,6 +92,11 @@ def is_deeper_than(value: Any, limit: int) -> bool:
     return bool(level)
 
 
+def as_text(value: Any) -> str:
+    """Return a string as it is and any other value as its JSON, which is how filters name it."""
+    return value if isinstance(value, str) else dumps_strict(value).decode()
+
+
 def text_bytes(text: str) -> bytes:
     """Encode text for hashing, lone surrogates included."""
     return text.encode("utf-8", "surrogatepass")

@@ -2,11 +2,14 @@
 
 import hashlib
 import os
+from enum import StrEnum
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 from tokentape.model import clock
 
 MAX_NAME_LENGTH = 256
+_Choice = TypeVar("_Choice", bound=StrEnum)
 
 
 def new_id(prefix: str) -> str:
@@ -39,6 +42,13 @@ def check_name(kind: str, name: str) -> str:
     if name in (".", "..") or (kind in ("trajectory", "batch") and "/" in name):
         raise ValueError(f"the {kind} name {name!r} cannot be one segment of a URL path")
     return name
+
+
+def one_of(choices: type[_Choice], name: str) -> _Choice:
+    """Return the member with this value, or raise a ValueError that lists them all."""
+    if name not in list(choices):
+        raise ValueError(f"{name!r} is not one of: {', '.join(choices)}.")
+    return choices(name)
 
 
 def printable(text: str) -> str:

@@ -109,6 +109,14 @@ def keyed_filters(parameters: Iterable[tuple[str, str]]) -> dict[str, Any]:
     return {kind: tuple(pairs) for kind, pairs in found.items()}
 
 
+def split_pair(pair: str) -> tuple[str, str]:
+    """Read an entry of one of `KEYED_FILTERS` as people type it, or raise ValueError."""
+    key, equals, text = pair.partition("=")
+    if not equals:
+        raise ValueError(f"expected KEY=VALUE, got {pair!r}")
+    return key, text
+
+
 def keyed_value(kind: str, text: str) -> float | str:
     """Read the value of one of `KEYED_FILTERS`, or raise ValueError."""
     return finite(text) if kind.endswith("_metric") else text

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import date
+from functools import partial
 from typing import Any
 from urllib.parse import urlencode
 
@@ -12,17 +13,19 @@ from starlette.requests import Request
 from tokentape.capture_store.overview import Problem
 from tokentape.capture_store.queries import Position
 from tokentape.model import clock
+from tokentape.model.names import one_of
 from tokentape.model.terms import checked_phrase
-from tokentape.model.trajectory import KEYED_FILTERS, Filters, Sort, finite, is_keyed, keyed_filters
+from tokentape.model.trajectory import (
+    KEYED_FILTERS,
+    Filters,
+    Sort,
+    finite,
+    is_keyed,
+    keyed_filters,
+    split_pair,
+)
 
 PAGE_SIZE = 50
-_DAY = 86_400 * clock.SECOND
-
-
-def _sort(text: str) -> Sort:
-    if text not in list(Sort):
-        raise ValueError(f"{text!r} is not one of: {', '.join(Sort)}")
-    return Sort(text)
 
 
 def _sorted_value(text: str) -> float:
@@ -32,7 +35,7 @@ def _sorted_value(text: str) -> float:
 def _end(text: str) -> int:
     """To a person, "until" a day includes that day."""
     with suppress(ValueError):
-        return clock.from_iso(date.fromisoformat(text).isoformat()) + _DAY
+        return clock.from_iso(date.fromisoformat(text).isoformat()) + clock.DAY
     return clock.from_iso(text)
 
 
@@ -74,7 +77,7 @@ _COMMON = ("q", "run", "group", "model", "since", "until", "min_reward", "max_re
 """The form shows these at once."""
 _OTHERS: dict[str, Callable[[str], Any]] = {
     "problem": Problem.parse,
-    "sort": _sort,
+    "sort": partial(one_of, Sort),
     "older_than": _position,
     "at": _sorted_value,
     "start": _count,
@@ -95,9 +98,7 @@ class Query:
             if name == "q":
                 text = text.strip()
             if name in KEYED_FILTERS and text:  # The form's one field for all keys.
-                key, equals, text = text.partition("=")
-                if not equals:
-                    raise HTTPException(400, f"{name}: expected KEY=VALUE, got {key!r}.")
+                key, text = _read({name: split_pair}, name, text)
                 name = f"{name}.{key}"
             if is_keyed(name) or (text and name in _FILTERS):
                 self._filtering.append((name, text))
@@ -152,4 +153,4 @@ def _read(readers: dict[str, Callable[[str], Any]], name: str, text: str) -> Any
     try:
         return readers[name](text)
     except ValueError as error:
-        raise HTTPException(400, f"{name}: {error}.") from error
+        raise HTTPException(400, f"{name}: {str(error).removesuffix('.')}.") from error

@@ -74,7 +74,7 @@ def summary(built: Built) -> list[Text]:
     }
     labels = [(name, value) for name, value in facts.items() if value]
     for source, values in (("metrics", info.metrics), ("metadata", info.metadata)):
-        labels += [(f"{source}.{name}", _one_line(value)) for name, value in values.items()]
+        labels += [(f"{source}.{name}", jsonio.as_text(value)) for name, value in values.items()]
     for place, record in enumerate(built.records.heads(), 1):
         labels.append((f"record {place}", _record_facts(record)))
     lines = [_line(info.id, "bold")]
@@ -138,10 +138,6 @@ def _cells(row: Listed) -> list[str]:
     }
     state = ", ".join(note for note, applies in notes.items() if applies)
     return [printable(info.id), moment(info.created_at), *names, *map(number, numbers), state]
-
-
-def _one_line(value: object) -> str:
-    return value if isinstance(value, str) else jsonio.dumps(value).decode()
 
 
 def _record_facts(record: RecordHead) -> str:

@@ -53,7 +53,7 @@ def moment(microseconds: int) -> str:
 
 def duration(microseconds: int) -> str:
     seconds = microseconds / clock.SECOND
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
+    for unit, size in (("d", clock.DAY_SECONDS), ("h", 3600), ("min", 60), ("s", 1)):
         if seconds >= size:
             return f"{seconds / size:.3g} {unit}"
     return f"{seconds * 1000:.0f} ms"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tokentape.client.errors import HistoryError, one_of
+from tokentape.client.errors import HistoryError
 from tokentape.client.histories.base import Origin
 from tokentape.client.histories.chat import ChatHistory
 from tokentape.client.histories.completions import StringCompletionsHistory, TokenCompletionsHistory
@@ -11,6 +11,7 @@ from tokentape.client.histories.tracing import Tracer
 from tokentape.client.tokenizing import checked_tree, one_model
 from tokentape.model.exchange import Exchange, Protocol, Status
 from tokentape.model.jsonio import JsonObject
+from tokentape.model.names import one_of
 
 CompletionsHistory = TokenCompletionsHistory | StringCompletionsHistory
 History = ChatHistory | MessagesHistory | ResponsesHistory | CompletionsHistory

@@ -7,12 +7,12 @@ from datetime import datetime
 from typing import TypedDict, Unpack
 
 from tokentape.client.documents import plain
-from tokentape.client.errors import one_of
 from tokentape.client.rest.operations import API, Listing, Request, Steps
 from tokentape.client.rest.routes import GroupInfo, format_options, group_info, segment
 from tokentape.formats.registry import Format
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
+from tokentape.model.names import one_of
 
 _ROWS_AT_ONCE = 1000
 

@@ -148,4 +148,4 @@ def _spell(value: Any) -> str | list[str]:
         return sorted(value)
     if isinstance(value, date):
         return value.isoformat()
-    return value if isinstance(value, str) else jsonio.dumps(value).decode()
+    return jsonio.as_text(value)
