@@ -17,7 +17,7 @@ from tokentape.app.verifying.scorer import WHOLE_DISTRIBUTION, ScoringError, sco
 from tokentape.client.record import Record
 from tokentape.engines.registry import engine_named, is_listed
 from tokentape.model import jsonio
-from tokentape.model.exchange import EvidenceProblem, Protocol
+from tokentape.model.exchange import EvidenceProblem, Protocol, effect_of
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.names import new_id
 from tokentape.protocols.choices import error_message
@@ -217,7 +217,7 @@ def _evidence(check: str, exchange: JsonObject) -> Finding:
     generation, engine = exchange["generations"][0], exchange["engine"]
     if problem := generation["evidence_problem"]:
         is_logprobs = EvidenceProblem(problem).spares_ids
-        effect = "are fit for SFT only" if is_logprobs else "cannot be trained on"
+        effect = effect_of(EvidenceProblem(problem))
         known = engine_named(engine)
         fix = (
             known.logprobs_advice

@@ -27,6 +27,7 @@ from tokentape.app.server import App
 from tokentape.app.server import logger as server_logger
 from tokentape.app.settings import ServerSettings
 from tokentape.app.stopping import ANSWER_SECONDS
+from tokentape.model.names import host_and_port
 from tokentape.proxy.upstreams import announcing
 
 _BACKLOG = 4096
@@ -44,7 +45,7 @@ def url_of(listener: socket.socket) -> str:
 
 
 def url_at(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http://{host_and_port(host, port)}"
 
 
 def make_server(

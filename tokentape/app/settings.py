@@ -24,6 +24,7 @@ from tokentape.model.libraries import LibraryVersionError, require
 from tokentape.model.names import upstream_name
 from tokentape.model.validating import name_of
 
+DEFAULT_PORT = 8400
 ENV_PREFIX = "TOKENTAPE_"
 
 
@@ -346,7 +347,9 @@ class KeySettings(Settings):
 
 class ServerSettings(KeySettings, WorkerSettings, ProxySettings):
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
-    port: int = Field(default=8400, ge=0, le=65535, description="The port. 0 takes a free one.")
+    port: int = Field(
+        default=DEFAULT_PORT, ge=0, le=65535, description="The port. 0 takes a free one."
+    )
     workers: int = Field(default=1, ge=1, description="How many proxy processes share the port.")
     no_worker: bool = Field(
         default=False, description="Build no records in the background, only when they are read."

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from tokentape.app import logs
 from tokentape.app.building import make_reader, make_tokenizers, token_bytes
-from tokentape.app.settings import Settings
+from tokentape.app.settings import DEFAULT_PORT, Settings
 from tokentape.app.store import synced_database
 from tokentape.capture_store.records import Built
 from tokentape.cli.export import ExportOptions, export
@@ -34,7 +34,10 @@ _SPLIT_LINES = 3
 class DemoOptions(Settings):
     keep: bool = Field(default=False, description="Leave the server up until Ctrl-C.")
     port: int | None = Field(
-        default=None, ge=0, le=65535, description="By default 8400 with --keep, else a free one."
+        default=None,
+        ge=0,
+        le=65535,
+        description=f"By default {DEFAULT_PORT} with --keep, else a free one.",
     )
     data_dir: Path | None = Field(
         default=None, description="Keep the data and the export here, not in a temporary folder."
@@ -53,7 +56,7 @@ def demo(options: DemoOptions) -> None:
     out.print("Its tiny model is untrained, so a script chose the words. vLLM gave the logprobs.")
     out.print("The engine is replayed. The proxy, store, records and export are the real ones.")
     with ExitStack() as stack:
-        port = 8400 * options.keep if options.port is None else options.port
+        port = DEFAULT_PORT * options.keep if options.port is None else options.port
         listener = listen("127.0.0.1", port)
         folder = options.data_dir or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         replay = Replay(recording, folder / "tokenizer")

@@ -10,6 +10,7 @@ from tokentape.app.settings import ServerSettings
 from tokentape.app.store import claim_journal, open_database
 from tokentape.capture_store.database import StoreUnavailableError
 from tokentape.cli.output import CommandError
+from tokentape.engines.base import NATIVE_ADVICE
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +36,7 @@ def serve(settings: ServerSettings) -> None:
     in_database = f", and the database is {database.name}" if settings.db else ""
     logger.info("The data folder is %s%s", settings.data_dir.absolute(), in_database)
     if settings.native:
-        logger.warning(
-            "With --native, stock engines give no token ids on Messages, and rarely on Responses. "
-            "Leave it out to train on such calls."
-        )
+        logger.warning(NATIVE_ADVICE)
     serving.run(settings, listener)
 
 

@@ -12,10 +12,16 @@ from tokentape.model import jsonio
 from tokentape.model.exchange import Experts, Generation, Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import PROMPT_FIELDS
+from tokentape.protocols.choices import error_code
 from tokentape.protocols.replies import PROMPT_LENGTH
 
 REFUSED = (400, 422)
 """Engines word a refusal of our additions in many ways, so any refusal of the body counts."""
+
+NATIVE_ADVICE = (
+    "With --native, stock engines give no token ids on Messages, and rarely on Responses. Serve "
+    "without --native, so that these calls reach the engine as Chat."
+)
 
 _QUICK_SECONDS = 3
 
@@ -201,10 +207,7 @@ class Engine:
         if protocol is Protocol.CHAT or not self.gives_evidence:
             return self.ids_advice
         if protocol is not Protocol.COMPLETIONS:
-            return (
-                "Stock engines give no ids on their own Messages and Responses routes. Serve "
-                "without --native, so that these calls reach the engine as Chat."
-            )
+            return NATIVE_ADVICE
         return "Use a chat protocol with --token-route, or a newer release of the engine."
 
     def request_evidence(
@@ -259,8 +262,7 @@ class Engine:
         if b'"error"' not in first_line[:32]:
             return None
         body = first_line.removeprefix(b"data:")
-        event = jsonio.load_object(body) or {}
-        status = (as_object(event.get("error")) or event).get("code")
+        status = error_code(jsonio.load_object(body) or {})
         return (status, body) if status in REFUSED else None
 
     def lacks_room(self, refusal: str) -> bool:

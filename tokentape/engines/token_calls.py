@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tokentape.model import jsonio
 from tokentape.model.exchange import Experts, TokenIds
 from tokentape.model.jsonio import JsonObject
-from tokentape.protocols.choices import choice_count, error_message
+from tokentape.protocols.choices import choice_count, error_message, output_limit_of
 
 EVIDENCE = "token_route"
 """The switch of a Chat request on the token route, and the field of each choice that answers it."""
@@ -77,8 +77,7 @@ class Order:
 
     @property
     def max_tokens(self) -> Any:
-        limit = self.request.get("max_completion_tokens")
-        return self.request.get("max_tokens") if limit is None else limit
+        return output_limit_of(self.request)
 
     @property
     def stop_token_ids(self) -> list[Any]:

@@ -27,7 +27,7 @@ from tokentape.model.exchange import Experts, Generation, Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects, without_nulls
 from tokentape.model.marked import join
 from tokentape.model.messages import SYSTEM_ROLES, calls_of, name_and_arguments, reasoning_of
-from tokentape.protocols.choices import choice_count
+from tokentape.protocols.choices import choice_count, output_limit_of
 from tokentape.protocols.completions import prompts_of
 
 _TRUE_FINISHES = re.compile(r"vllm-(0\.(29|[3-9]\d)|[1-9])")
@@ -137,8 +137,7 @@ class Vllm(Engine):
         if output is None:
             return False
         fills_context = prompt is not None and len(prompt) + len(output) in self._context_lengths
-        limit = request.get("max_completion_tokens") or request.get("max_tokens")
-        return fills_context or len(output) == limit
+        return fills_context or len(output) == output_limit_of(request)
 
     def tokenize_request(self, chat_request: JsonObject) -> JsonObject:
         # Unlike Chat, this route reads reasoning under one name only.

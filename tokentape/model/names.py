@@ -84,6 +84,10 @@ def upstream_name(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
 
 
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def counted(count: int, noun: str) -> str:
     plural = f"{noun[:-1]}ies" if noun.endswith("ry") else noun + "e" * noun.endswith("ch") + "s"
     return f"{count:,} {noun if count == 1 else plural}"

@@ -19,6 +19,7 @@ from tokentape.preserve.keys import ConversationKeys
 from tokentape.preserve.notes import Miss, MissError, served_prompts
 from tokentape.preserve.probes import Probes
 from tokentape.preserve.seams import SeamProcess, Seams
+from tokentape.protocols.choices import output_limit_of
 from tokentape.tokenization.templates.catalog import Tokenizers
 from tokentape.tokenization.templates.patches import preserves
 
@@ -185,7 +186,7 @@ class Preserver:
 def _check_room(call: OutgoingCall, ids: TokenIds, last_reply: int) -> None:
     """An engine may shorten the reply to fit, where the prompt as sent would have left room."""
     limit = call.context_length
-    wanted = call.request.get("max_completion_tokens") or call.request.get("max_tokens")
+    wanted = output_limit_of(call.request)
     if not limit:
         return
     if not isinstance(wanted, int):

@@ -76,6 +76,12 @@ def choice_count(request: JsonObject) -> int:
     return count if isinstance(count, int) and count > 0 else 1
 
 
+def output_limit_of(request: JsonObject) -> Any:
+    """Return the limit on a Chat reply's tokens. Of its two names, the newer one counts."""
+    limit = request.get("max_completion_tokens")
+    return request.get("max_tokens") if limit is None else limit
+
+
 def error_message(body: JsonObject) -> str | None:
     """Return the message of an error body or event, nested as OpenAI's or flat as SGLang's."""
     error = body if body.get("object") == "error" else body.get("error")

@@ -15,7 +15,7 @@ from tokentape.capture_store.ingest.recorder import Recorder
 from tokentape.cluster.controls import Controls
 from tokentape.engines.base import Extras
 from tokentape.model.capture import Capture, lost_call
-from tokentape.model.exchange import NO_IDS, PRESERVE_NOTE, RESUME_NOTE, Exchange, Status
+from tokentape.model.exchange import NO_IDS, PRESERVE_NOTE, RESUME_NOTE, Exchange, Status, effect_of
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import new_id
 from tokentape.preserve.preserver import Preserver
@@ -164,8 +164,7 @@ class CallRecorder:
         self._aborts.labels((reason := note["gave_up"]) or "resumed").inc()
         if reason:
             note["detail"] = redacted(note["detail"], secret)[:500]
-            if reason not in self._problems_told:
-                self._problems_told.add(reason)
+            if self._is_news(reason):
                 logger.warning(
                     "An aborted reply could not go on, and gives no record (%s, exchange %s). %s",
                     *(reason, exchange.id, note["detail"]),
@@ -186,8 +185,7 @@ class CallRecorder:
 
     def _note_refusal(self, exchange: Exchange, note: str, reason: str, secret: bytes) -> None:
         exchange.notes[note] = True
-        if note not in self._problems_told:
-            self._problems_told.add(note)
+        if self._is_news(note):
             logger.warning(
                 "%s served a call only once we asked for less (%s, exchange %s). It had said: %r",
                 *(exchange.engine, note, exchange.id),
@@ -203,23 +201,27 @@ class CallRecorder:
         for name in filter(asked.get, asked):
             if any(g.has_exact_ids and getattr(g, name) is None for g in exchange.generations):
                 exchange.notes.setdefault("extras_missing", []).append(name)
-                if name not in self._problems_told:
-                    self._problems_told.add(name)
+                if self._is_news(name):
                     logger.warning(
                         "%s was asked for %s, and gave none that fit (exchange %s). See "
                         '"More evidence" in docs/online-rl.md.',
                         *(exchange.engine, name, exchange.id),
                     )
 
+    def _is_news(self, problem: str) -> bool:
+        """The log tells of each kind of problem once."""
+        is_news = problem not in self._problems_told
+        self._problems_told.add(problem)
+        return is_news
+
     def _tell_of_problem(self, exchange: Exchange, advice: str) -> None:
         problem = exchange.evidence_problem
-        if problem and problem not in self._problems_told:
-            self._problems_told.add(problem)
+        if problem and self._is_news(problem):
             logger.warning(
                 "%s gave incomplete evidence for %r: %s (exchange %s). Such calls are stored but "
                 "%s. /api/v1/stats counts them. %sTo find the cause, run: tokentape doctor",
                 *(exchange.engine, exchange.model, problem, exchange.id),
-                "are fit for SFT only" if problem.spares_ids else "cannot be trained on",
+                effect_of(problem),
                 f"{advice} " if problem in NO_IDS else "",
             )
 

@@ -15,7 +15,7 @@ from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.protocols import messages, responses
 from tokentape.protocols.base import UntranslatableError
 from tokentape.protocols.messages.request import chat_messages
-from tokentape.protocols.responses.items import REASONING_PREFIX
+from tokentape.protocols.responses.items import is_sealed_elsewhere
 from tokentape.protocols.translating import Field, arranged
 
 _Converted = Iterator[tuple[JsonObject, Source | None]]
@@ -112,8 +112,8 @@ class ResponsesHistory(_Converting):
 
     def _chat_request(self) -> JsonObject:
         for index, item in enumerate(self.input):
-            sealed = str(item.get("encrypted_content") or REASONING_PREFIX)
-            if not (sealed.startswith(REASONING_PREFIX) or item.get("content")):
+            sealed = str(item.get("encrypted_content") or "")
+            if is_sealed_elsewhere(sealed) and not item.get("content"):
                 raise UntranslatableError(
                     f"input[{index}] is encrypted, and no summary is its text."
                 )

@@ -1,6 +1,7 @@
 """The settings that a response repeats. Open Responses requires every one of them."""
 
 from tokentape.model.jsonio import JsonObject, as_object, without_nulls
+from tokentape.protocols.responses.request import SCHEMA_NAME
 
 # The numbers are the protocol's defaults. Those that the engine applied are not known here.
 _DEFAULTS: JsonObject = {
@@ -21,7 +22,7 @@ _DEFAULTS: JsonObject = {
 # Whatever was asked for, these are what was done.
 _FIXED: JsonObject = {"truncation": "disabled", "service_tier": "default"}
 _FUNCTION = dict.fromkeys(("description", "parameters", "strict"))
-_SCHEMA_FORMAT = {"name": "reply", "description": None, "strict": False}
+_SCHEMA_FORMAT = {"name": SCHEMA_NAME, "description": None, "strict": False}
 
 
 def settings(request: JsonObject, tools: list[JsonObject]) -> JsonObject:

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, objects
-from tokentape.model.messages import arguments_text
+from tokentape.model.messages import SYSTEM_ROLES, arguments_text
 from tokentape.protocols.base import UntranslatableError
-from tokentape.protocols.responses.tools import CUSTOM_ARGUMENT, Callee, Toolbox
+from tokentape.protocols.responses.tools import CALL_TYPES, CUSTOM_ARGUMENT, Callee, Toolbox
 from tokentape.protocols.translating import (
     SUMMARY_HEADING,
     Content,
@@ -24,7 +23,6 @@ from tokentape.protocols.translating import (
 REASONING_PREFIX = "tokentape:"
 """Begins the `encrypted_content` that we write. The rest is the reasoning or summary, as text."""
 
-_CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 # What one agent sends another was written by the upstream's model, so it is not encrypted.
 _AGENT_TEXT_KEYS = _TEXT_KEYS | {"encrypted_content": "encrypted_content"}
@@ -103,6 +101,11 @@ def reply_message(output: list[JsonObject]) -> JsonObject:
     return reply.message()
 
 
+def is_sealed_elsewhere(sealed: str) -> bool:
+    """Whether an item's `encrypted_content` is another server's, which we cannot read."""
+    return bool(sealed) and not sealed.startswith(REASONING_PREFIX)
+
+
 def _kind(item: Field) -> str:
     return item.get("type", str) or ("item_reference" if is_reference(item.value) else "message")
 
@@ -110,12 +113,12 @@ def _kind(item: Field) -> str:
 def _is_the_models(kind: str, item: Field) -> bool:
     if kind == "message":
         return item.need("role", str) == "assistant"
-    return kind == "reasoning" or kind in _CALLS
+    return kind == "reasoning" or kind in CALL_TYPES.values()
 
 
 def _message(kind: str, item: Field) -> JsonObject:
     match kind, item.value.get("role"):
-        case "message", "system" | "developer":
+        case "message", role if role in SYSTEM_ROLES:
             return {"role": "system", "content": _text(item, "\n")}
         case "message", "user":
             return {"role": "user", "content": content_of(_parts(item, "content"))}
@@ -134,7 +137,7 @@ def _message(kind: str, item: Field) -> JsonObject:
         case "tool_search_output", _:
             found = Toolbox()
             found.add(item.children("tools"))
-            return _result(item, _spelled({"loaded_tools": found.chat_names}))
+            return _result(item, arguments_text({"loaded_tools": found.chat_names}))
     raise item.refusal(f"an item of type {kind!r}", _ADVICE.get(kind, ""))
 
 
@@ -181,19 +184,15 @@ def _reasoning(item: Field) -> str:
 
 def _call(kind: str, item: Field) -> JsonObject:
     if kind == "custom_tool_call":
-        arguments = _spelled({CUSTOM_ARGUMENT: item.need("input", str)})
+        arguments = arguments_text({CUSTOM_ARGUMENT: item.need("input", str)})
     elif kind == "tool_search_call":
-        arguments = _spelled(item.value.get("arguments") or {})
+        arguments = arguments_text(item.value.get("arguments") or {})
     else:
         arguments = item.need("arguments", str) or "{}"
     if jsonio.load_object(arguments) is None:
         # SGLang would refuse the conversation from here on, and vLLM would hide the mistake.
-        arguments = _spelled({"invalid_arguments": arguments})
+        arguments = arguments_text({"invalid_arguments": arguments})
     return chat_call(item.need("call_id", str), Callee.of(kind, item).chat_name, arguments)
-
-
-def _spelled(arguments: Any) -> str:
-    return arguments_text(arguments)
 
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]+)_\d+")

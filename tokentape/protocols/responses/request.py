@@ -15,6 +15,9 @@ from tokentape.protocols.responses.items import (
 from tokentape.protocols.responses.tools import Toolbox
 from tokentape.protocols.translating import Field, arranged
 
+SCHEMA_NAME = "reply"
+"""For a JSON schema that the request gave no name."""
+
 _REFUSED = {
     "background": "Wait for the reply, or stream it.",
     "conversation": "Use previous_response_id, or send the whole input.",
@@ -140,7 +143,7 @@ def _response_format(shape: Field) -> JsonObject | None:
             return {"type": "json_object"}
         case "json_schema":
             needed = {
-                "name": shape.get("name", str) or "reply",
+                "name": shape.get("name", str) or SCHEMA_NAME,
                 "schema": shape.need("schema", dict),
             }
             rest = {

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.model.messages import arguments_text
-from tokentape.protocols.responses.items import REASONING_PREFIX, chat_messages
+from tokentape.protocols.responses.items import chat_messages, is_sealed_elsewhere
 from tokentape.protocols.stand_ins import StandIns
 from tokentape.protocols.translating import Field, converts, text_part
 
@@ -133,8 +133,7 @@ class _Rewriter:
 
 
 def _is_anothers(item: Field) -> bool:
-    sealed = item.get("encrypted_content", str)
-    return bool(sealed) and not sealed.startswith(REASONING_PREFIX)
+    return is_sealed_elsewhere(item.get("encrypted_content", str))
 
 
 def _fields(item: Field) -> JsonObject:

@@ -14,7 +14,7 @@ _HOSTED = (
     *("web_search", "file_search", "code_interpreter", "image_generation", "mcp"),
     *("programmatic_tool_calling", "clock", "video_read", _TOOL_SEARCH),
 )
-_CALL_TYPES = {
+CALL_TYPES = {
     "function": "function_call",
     "custom": "custom_tool_call",
     _TOOL_SEARCH: "tool_search_call",
@@ -36,7 +36,7 @@ class Callee:
 
     @classmethod
     def of(cls, call_type: str, holder: Field) -> "Callee":
-        if call_type == _CALL_TYPES[_TOOL_SEARCH]:
+        if call_type == CALL_TYPES[_TOOL_SEARCH]:
             return cls(call_type, _TOOL_SEARCH)
         return cls(call_type, holder.need("name", str), holder.get("namespace", str))
 
@@ -76,7 +76,7 @@ class Toolbox:
 
     def callee(self, chat_name: str) -> Callee:
         """A name that the model made up reaches the agent as it is, to be answered as unknown."""
-        return self._callees.get(chat_name) or Callee(_CALL_TYPES["function"], chat_name)
+        return self._callees.get(chat_name) or Callee(CALL_TYPES["function"], chat_name)
 
     @property
     def chat_names(self) -> list[str]:
@@ -106,7 +106,7 @@ class Toolbox:
         if tool.tag == "namespace":
             space = tool.need("name", str)
             return {name for name, known in self._callees.items() if known.namespace == space}
-        return {_callee(tool).chat_name} if tool.tag in _CALL_TYPES else set()
+        return {_callee(tool).chat_name} if tool.tag in CALL_TYPES else set()
 
     def _add_namespace(self, namespace: Field) -> None:
         name = namespace.need("name", str)
@@ -146,9 +146,9 @@ def _is_hosted(tool: Field) -> bool:
 
 
 def _callee(tool: Field) -> Callee:
-    if tool.tag not in _CALL_TYPES:
+    if tool.tag not in CALL_TYPES:
         raise tool.refusal(f"a tool of type {tool.tag!r}", "Declare it as a function.")
-    return Callee.of(_CALL_TYPES[tool.tag], tool)
+    return Callee.of(CALL_TYPES[tool.tag], tool)
 
 
 def _grammar(shape: Field) -> str:

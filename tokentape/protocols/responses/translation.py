@@ -155,7 +155,7 @@ class ResponsesTranslation:
         return b"".join(events)
 
     def _about(self, item: Item, event: Event) -> bytes:
-        return self._event(event[0], {"item_id": item.id, "output_index": item.index, **event[1]})
+        return self._event(event[0], _fields_of(item, event))
 
     def _event(self, kind: str, fields: JsonObject) -> bytes:
         name = f"response.{kind}"
@@ -164,12 +164,16 @@ class ResponsesTranslation:
         return sse.encode(data, name.encode())
 
 
+def _fields_of(item: Item, event: Event) -> JsonObject:
+    return {"item_id": item.id, "output_index": item.index, **event[1]}
+
+
 def _delta_form(item: Item) -> bytes:
     event = item.grown("", []) if item.streams_verbatim else None
     if event is None:
         return b""
     name = f"response.{event[0]}"
-    fields = {"type": name, "item_id": item.id, "output_index": item.index, **event[1]}
+    fields = {"type": name, **_fields_of(item, event)}
     del fields["delta"]
     data = jsonio.dumps(fields)[:-1] + b',"sequence_number":%d,"delta":%b}'
     return sse.encode(data, name.encode())

@@ -23,6 +23,7 @@ from urllib.request import getproxies, proxy_bypass
 
 import httptools
 
+from tokentape.model.names import host_and_port
 from tokentape.protocols.compression import ZLIB_ENCODINGS, Decode, decoder
 from tokentape.proxy.asgi import Headers
 
@@ -391,8 +392,7 @@ class Connections:
         proxy = urlsplit(proxy_url if "://" in proxy_url else f"http://{proxy_url}")
         if proxy.scheme != "http" or not proxy.hostname:
             raise UpstreamError("it must be an http:// address")
-        host, port = self._address
-        target = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}").encode("idna")
+        target = host_and_port(*self._address).encode("idna")
         login = [(b"proxy-authorization", basic_login(proxy))] if proxy.username else []
         connection = await self._open(proxy.hostname, proxy.port or 80)
         response = await connection.send(_head("CONNECT", target, target, login), b"")
