@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -190,9 +191,7 @@ def timeline(connection: Connection, filters: Filters) -> Timeline | None:
     """Return None if no trajectory passes the filters."""
     began, called = trajectories.c.created_at, exchanges.c.started_at
 
-    def select(moment: sa.Column[Any], *columns: Any) -> sa.Select[*tuple[Any, ...]]:
-        source = trajectories if moment is began else exchanges.join(trajectories)
-        return sa.select(*columns).select_from(source).where(*conditions(filters))
+    select = partial(_select, conditions(filters))
 
     ends = [
         end
@@ -272,6 +271,14 @@ def _shows(problem: Problem) -> list[sa.ColumnElement[bool]]:
     return found
 
 
+def _select(
+    chosen: Sequence[sa.ColumnElement[bool]], home: sa.Column[Any], *columns: Any
+) -> sa.Select[*tuple[Any, ...]]:
+    """Select from the rows of the chosen trajectories in the table that holds `home`."""
+    source = trajectories if home.table is trajectories else home.table.join(trajectories)
+    return sa.select(*columns).select_from(source).where(*chosen)
+
+
 def _has_failed() -> sa.ColumnElement[bool]:
     return exchanges.c.status != Status.COMPLETE.value
 
@@ -286,21 +293,17 @@ def _mean_reward() -> sa.ColumnElement[float]:
 
 
 def collect_stats(connection: Connection, filters: Filters) -> JsonObject:
-    chosen = conditions(filters)
-
-    def select(table: sa.Table, *columns: Any) -> sa.Select[*tuple[Any, ...]]:
-        source = table if table is trajectories else table.join(trajectories)
-        return sa.select(*columns).select_from(source).where(*chosen)
+    select = partial(_select, conditions(filters))
 
     def total(column: sa.Column[Any]) -> int:
-        return int(connection.scalar(select(column.table, func.sum(column))) or 0)
+        return int(connection.scalar(select(column, func.sum(column))) or 0)
 
     def count(*where: Any) -> int:
         return count_trajectories(connection, filters, *where)
 
     def tally(column: sa.Column[Any], *where: Any, amount: Any = None) -> dict[str, int]:
         measure = func.count() if amount is None else func.sum(amount)
-        query = select(column.table, column, measure).where(column.is_not(None), *where)
+        query = select(column, column, measure).where(column.is_not(None), *where)
         return {name: int(n) for name, n in connection.execute(query.group_by(column))}
 
     statuses, trajectory_count = tally(exchanges.c.status), count()
@@ -328,9 +331,7 @@ def collect_stats(connection: Connection, filters: Filters) -> JsonObject:
         "grouping_advice": _SINGLE_CALLS if single_calls > max(1, trajectory_count / 4) else None,
         "exchanges": sum(statuses.values()),
         "exchanges_by_status": statuses,
-        "evidence_problems": tally(
-            exchanges.c.evidence_problem, exchanges.c.status == Status.COMPLETE.value
-        ),
+        "evidence_problems": tally(exchanges.c.evidence_problem, ~_has_failed()),
         "records": record_count,
         "records_per_trajectory": record_count / with_records if with_records else None,
         "tokens": total(records.c.token_count),

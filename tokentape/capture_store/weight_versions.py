@@ -97,8 +97,8 @@ class VersionHistory:
             return self._distance_of(entry)
         if name == self.current:
             return 0
-        old, new = _NUMBERED.fullmatch(name), _NUMBERED.fullmatch(self.current)
-        return abs(int(new[2]) - int(old[2])) if old and new and old[1] == new[1] else None
+        steps = _counted_up(name, self.current)
+        return None if steps is None else abs(steps)
 
     def _walk(self, entry: int) -> int:
         steps = 0
@@ -130,5 +130,10 @@ def rewards_by_version(
 
 def _follows(earlier: str, later: str) -> bool:
     """A count that goes up is no return, though an earlier run had the name."""
+    return (_counted_up(earlier, later) or 0) > 0
+
+
+def _counted_up(earlier: str, later: str) -> int | None:
+    """Return by how much the number has grown, if two names differ only in a final number."""
     old, new = _NUMBERED.fullmatch(earlier), _NUMBERED.fullmatch(later)
-    return bool(old and new and old[1] == new[1] and int(old[2]) < int(new[2]))
+    return int(new[2]) - int(old[2]) if old and new and old[1] == new[1] else None

@@ -65,6 +65,10 @@ class Step:
         return str(self.message.get("role") or "no role")
 
     @property
+    def heading(self) -> str:
+        return "tool result" if self.role == "tool" else self.role
+
+    @property
     def text(self) -> str:
         """The content. An image or a file stands as its kind."""
         return "\n".join(map(_spelled, self._parts))

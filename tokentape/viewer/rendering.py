@@ -16,7 +16,7 @@ from starlette.responses import HTMLResponse
 from tokentape.capture_store.overview import Problem, Topic
 from tokentape.model import clock, jsonio
 from tokentape.model.names import counted
-from tokentape.viewer import problems, text
+from tokentape.viewer import badges, problems, text
 
 _TO_TYPE = re.compile(r"((?:tokentape [a-z]+|--[a-z-]+)(?: --[a-z]+)?(?: [A-Z_=\[\]]{3,})?)")
 """Commands and options in advice."""
@@ -91,6 +91,7 @@ _TEMPLATES.globals |= {
 }
 _TEMPLATES.filters |= {
     "advice": _advice,
+    "call_badges": badges.call_badges,
     "counted": counted,
     "duration": text.duration,
     "indented": text.indented,
@@ -100,5 +101,6 @@ _TEMPLATES.filters |= {
     "number": text.number,
     "problem_title": problems.title,
     "share": text.share,
+    "state_badges": badges.state_badges,
     "words": text.words,
 }

@@ -16,6 +16,7 @@ from tokentape.model import jsonio
 from tokentape.model.names import counted, printable
 from tokentape.model.record import Record, RecordHead
 from tokentape.viewer import problems
+from tokentape.viewer.badges import call_badges, progress_of, state_badges
 from tokentape.viewer.conversations import Branch, Step
 from tokentape.viewer.text import (
     NOTHING,
@@ -68,7 +69,7 @@ def summary(built: Built) -> list[Text]:
         "group": info.group,
         "model": ", ".join(info.models),
         "reward": number(info.reward),
-        "state": "finished" if info.finished else "open",
+        "state": progress_of(info),
         "set aside": info.set_aside,
         "calls": number(info.exchange_count),
     }
@@ -128,15 +129,7 @@ def _cells(row: Listed) -> list[str]:
     info = row.info
     names = [printable(name or NOTHING) for name in (info.run, info.group)]
     numbers = (info.reward, info.exchange_count, info.record_count, row.tokens, row.loss_tokens)
-    notes = {
-        "finished" if info.finished else "open": True,
-        "set aside": bool(info.set_aside),
-        "calls lost": info.has_gap,
-        "not built": info.build_error,
-        f"{row.failed_calls} failed": row.failed_calls,
-        f"{row.calls_without_evidence} with faulty evidence": row.calls_without_evidence,
-    }
-    state = ", ".join(note for note, applies in notes.items() if applies)
+    state = ", ".join(badge.text for badge in state_badges(info) + call_badges(row))
     return [printable(info.id), moment(info.created_at), *names, *map(number, numbers), state]
 
 
@@ -149,7 +142,7 @@ def _record_facts(record: RecordHead) -> str:
 
 def _message(step: Step, full: bool) -> list[Text]:
     exchange, colour = step.exchange, _COLOURS.get(step.role, "")
-    heading = _line("tool result" if step.role == "tool" else step.role, f"bold {colour}")
+    heading = _line(step.heading, f"bold {colour}")
     if step.node.is_sampled:
         heading += _line(
             f"  {duration(exchange.ended_at - exchange.started_at)}  {exchange.id}", "dim"

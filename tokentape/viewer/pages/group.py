@@ -9,7 +9,7 @@ from starlette.responses import Response
 from tokentape.capture_store import overview, queries
 from tokentape.capture_store.groups import expire_groups, read_groups
 from tokentape.formats.selection import Baseline
-from tokentape.model.trajectory import TrajectoryInfo
+from tokentape.model.trajectory import Sort, TrajectoryInfo
 from tokentape.viewer.conversations import Branch, Step, ending_of, main_conversation
 from tokentape.viewer.pages.source import source_of
 from tokentape.viewer.query import Query
@@ -37,7 +37,7 @@ def show_group(request: Request) -> Response:
     source.catch_up(info.id for info in group.members if info.record_count is None)
     with source.database.reading() as connection:
         (group,) = read_groups(connection, [(run, name)])
-        members = sorted(group.members, key=lambda info: (info.reward is None, -(info.reward or 0)))
+        members = sorted(group.members, key=Sort.BEST.value_of, reverse=True)
         rows = overview.with_totals(connection, members)
         offered = [info for info in members if info.id in chosen or not chosen]
         compared = offered[start : start + COLUMNS]

@@ -5,7 +5,7 @@ from starlette.responses import Response
 
 from tokentape.capture_store import overview
 from tokentape.capture_store.overview import collect_stats
-from tokentape.capture_store.records import newest_split, stale_ids
+from tokentape.capture_store.records import newest_split
 from tokentape.viewer import problems
 from tokentape.viewer.pages.source import source_of
 from tokentape.viewer.plots import plot_over_time
@@ -16,9 +16,7 @@ from tokentape.viewer.rendering import render
 def show_overview(request: Request) -> Response:
     query, source = Query(request), source_of(request)
     source.prepare(query)
-    with source.database.reading() as connection:
-        behind = stale_ids(connection, query.filters, limit=1000)
-    source.catch_up(behind)
+    source.catch_up_on(query.filters)
     with source.database.reading() as connection:
         timeline = overview.timeline(connection, query.filters)
         names = overview.names_in_use(connection)

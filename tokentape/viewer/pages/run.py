@@ -11,7 +11,6 @@ from starlette.responses import Response
 from tokentape.capture_store import batches, groups, overview
 from tokentape.capture_store.controls import WEIGHT_VERSION, get_control
 from tokentape.capture_store.naming import Row
-from tokentape.capture_store.records import stale_ids
 from tokentape.capture_store.weight_versions import VersionHistory, rewards_by_version
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import column_text
@@ -25,9 +24,7 @@ from tokentape.viewer.rendering import render
 def show_run(request: Request) -> Response:
     query, source = Query(request, "start"), source_of(request)
     run = column_text(query.get("run"))
-    with source.database.reading() as connection:
-        behind = stale_ids(connection, Filters(run=run), limit=1000)
-    source.catch_up(behind)
+    source.catch_up_on(Filters(run=run))
     groups.expire_groups(source.database)
     with source.database.reading() as connection:
         summary = overview.summary_of_run(connection, run)

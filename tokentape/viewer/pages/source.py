@@ -8,13 +8,15 @@ from starlette.requests import Request
 
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.naming import namesakes, of_run
-from tokentape.capture_store.records import Built
+from tokentape.capture_store.records import Built, stale_ids
 from tokentape.cluster.controls import Controls
+from tokentape.model.trajectory import Filters
 from tokentape.viewer.query import Query
 from tokentape.viewer.tokens import TokenBytes
 from tokentape.worker.reader import RecordReader
 
 _CATCH_UP_SECONDS = 1.5
+_MOST_CAUGHT_UP = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +42,11 @@ class PageData:
     def catch_up(self, behind: Iterable[str]) -> None:
         """Build records for as long as a person will wait. Pages mark the rest as pending."""
         self.records.catch_up(behind, _CATCH_UP_SECONDS)
+
+    def catch_up_on(self, filters: Filters) -> None:
+        with self.database.reading() as connection:
+            behind = stale_ids(connection, filters, limit=_MOST_CAUGHT_UP)
+        self.catch_up(behind)
 
     def prepare(self, query: Query) -> None:
         query.pending = self.records.prepare(query.filters, _CATCH_UP_SECONDS, query.sort).pending
