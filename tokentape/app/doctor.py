@@ -15,6 +15,7 @@ from tokentape.app.settings import ServerSettings
 from tokentape.app.verifying.run import verify
 from tokentape.app.verifying.scorer import WHOLE_DISTRIBUTION, ScoringError, scoring
 from tokentape.client.record import Record
+from tokentape.engines.base import KEY_REFUSED
 from tokentape.engines.registry import engine_named, is_listed
 from tokentape.model import jsonio
 from tokentape.model.exchange import EvidenceProblem, Protocol, effect_of
@@ -143,7 +144,7 @@ class _Examination:
         body = jsonio.load_object(response.content) or {}
         models = [str(card.get("id")) for card in objects(body.get("data"))]
         if not models and not (self._model and response.status_code == 404):
-            is_locked = response.status_code in (401, 403)
+            is_locked = response.status_code in KEY_REFUSED
             fix = (
                 "Pass its key as --upstream-key."
                 if is_locked

@@ -13,6 +13,7 @@ from tokentape.capture_store.controls import forget_unset_controls
 from tokentape.capture_store.database import Database, DiskFullError
 from tokentape.capture_store.groups import forget_pruned_groups
 from tokentape.capture_store.locks import Mode
+from tokentape.capture_store.overview import count_trajectories
 from tokentape.capture_store.queries import conditions, is_unjudged
 from tokentape.capture_store.schema import exchanges, sought_keys, tombstones, trajectories
 from tokentape.capture_store.search import drop_deleted_terms
@@ -121,9 +122,8 @@ def _is_needed(is_old: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
 
 
 def _count(database: Database, which: sa.ColumnElement[bool]) -> int:
-    query = sa.select(sa.func.count()).select_from(trajectories).where(which)
     with database.reading() as connection:
-        return connection.scalar(query) or 0
+        return count_trajectories(connection, Filters(), which)
 
 
 def _forget_expired(database: Database) -> None:

@@ -18,6 +18,7 @@ from tokentape.protocols.replies import PROMPT_LENGTH
 REFUSED = (400, 422)
 """Engines word a refusal of our additions in many ways, so any refusal of the body counts."""
 
+KEY_REFUSED = (401, 403)
 NATIVE_ADVICE = (
     "With --native, stock engines give no token ids on Messages, and rarely on Responses. Serve "
     "without --native, so that these calls reach the engine as Chat."

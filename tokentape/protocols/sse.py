@@ -12,6 +12,7 @@ _EVENT_END = re.compile(_LINE_END * 2)
 _CR, _LF = b"\r\n"
 _BOM = b"\xef\xbb\xbf"
 
+MEDIA_TYPE = b"text/event-stream"
 DONE = b"[DONE]"
 
 

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from starlette.types import Send
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
+from tokentape.protocols import sse
 from tokentape.proxy import asgi
 from tokentape.proxy.asgi import Headers
 
@@ -17,7 +18,7 @@ STALL_SECONDS = 120.0
 """How long an agent may leave a stream unread. It would hold an engine and a pause for ever."""
 
 _UVICORNS_OWN = {"flow", "transport", "disconnected", "chunked_encoding"}
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8")]
+_STREAM_HEADERS = [(b"content-type", sse.MEDIA_TYPE + b"; charset=utf-8")]
 
 
 class Downstream:

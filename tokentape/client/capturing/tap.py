@@ -76,7 +76,8 @@ class Tap:
     def begin(self, status: int, headers: Mapping[str, str]) -> None:
         self._status, self._first_byte_at = status, clock.now()
         self._decode = decoder(headers.get("content-encoding", ""))
-        if status < 300 and headers.get("content-type", "").lower().startswith("text/event-stream"):
+        kind = headers.get("content-type", "").lower()
+        if status < 300 and kind.startswith(sse.MEDIA_TYPE.decode()):
             self._assembler = self._wire.assembler(self._request)
 
     @_while_open

@@ -2,7 +2,7 @@
 
 import logging
 
-from tokentape.engines.base import Description, Engine
+from tokentape.engines.base import KEY_REFUSED, Description, Engine
 from tokentape.tokenization.templates.catalog import Tokenizers
 from tokentape.tokenization.templates.loader import is_missing_folder
 
@@ -27,7 +27,7 @@ class Announcer:
         self._has_told_failure = True
         cause = str(failure).rstrip(".") or "it took too long"
         fault, advice = "does not answer", "Check --upstream, unless the engine is still starting."
-        if getattr(failure, "status", 0) in (401, 403):
+        if getattr(failure, "status", 0) in KEY_REFUSED:
             fault, advice = "wants a key", "Check --upstream-key, unless agents send their own."
         logger.warning("The upstream %s %s: %s. %s", self._name, fault, cause, advice)
 

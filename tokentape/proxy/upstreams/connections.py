@@ -24,6 +24,7 @@ from urllib.request import getproxies, proxy_bypass
 import httptools
 
 from tokentape.model.names import host_and_port
+from tokentape.protocols import sse
 from tokentape.protocols.compression import ZLIB_ENCODINGS, Decode, decoder
 from tokentape.proxy.asgi import Headers
 
@@ -62,7 +63,7 @@ class Response:
 
     @property
     def is_event_stream(self) -> bool:
-        return self._header(b"content-type").startswith(b"text/event-stream")
+        return self._header(b"content-type").startswith(sse.MEDIA_TYPE)
 
     async def read_some(self) -> bytes:
         """Return what has arrived of the body, and nothing only at its end."""

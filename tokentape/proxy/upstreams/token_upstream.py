@@ -37,7 +37,7 @@ from tokentape.token_route.spelling import Pieces
 from tokentape.tokenization.failures import AttributionError
 from tokentape.tokenization.templates.catalog import Tokenizers
 
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_STREAM_HEADERS = [(b"content-type", sse.MEDIA_TYPE), (b"cache-control", b"no-cache")]
 _UNLIKELY = "~"
 _PAST_THE_ROUTER = "Give the engines behind it as --upstream, once for each."
 

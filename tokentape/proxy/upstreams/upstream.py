@@ -9,7 +9,7 @@ from urllib.parse import quote, urlsplit
 
 import numpy as np
 
-from tokentape.engines.base import Engine
+from tokentape.engines.base import KEY_REFUSED, Engine
 from tokentape.engines.reading import MISREAD
 from tokentape.engines.token_calls import Order
 from tokentape.model import jsonio
@@ -40,7 +40,7 @@ UNAVAILABLE = (502, 503)
 class _NotNowError(UpstreamError):
     """The upstream said "not now" or "not you", which tells nothing about it."""
 
-    STATUSES = (401, 403, 429, 500, 502, 503, 504)
+    STATUSES = (*KEY_REFUSED, 429, 500, 502, 503, 504)
 
     def __init__(self, status: int) -> None:
         super().__init__(f"it answered HTTP {status}")
@@ -208,7 +208,7 @@ class Upstream:
         status = getattr(error, "status", 0)
         refusal = self.failure(error)
         # No call was sent, so this one allows a failover.
-        return RefusalError(status if status in (401, 403) else 502, refusal.code, refusal.message)
+        return RefusalError(status if status in KEY_REFUSED else 502, refusal.code, refusal.message)
 
     async def close(self) -> None:
         self.discovery.close()
