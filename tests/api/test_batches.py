@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -285,3 +286,10 @@ def test_a_rollout_is_taken_once_though_it_is_moved_and_latecomers_are_counted(o
     with pytest.raises(tokentape.TooFewGroupsError) as refusal:
         trainer.take("2")
     assert refusal.value.skipped == {"incomplete": 1, "already_taken": 1}
+
+
+def test_rewards_too_far_apart_for_a_float_give_rows_without_an_advantage(trainer):
+    trainer.fill("g", rewards=(sys.float_info.max, -sys.float_info.max))
+
+    for rows in (trainer.take("b").rows, trainer.rows(format="verl", run="r")):
+        assert [row["advantage"] for row in rows] == [None, None]
