@@ -106,7 +106,7 @@ def test_mounted_without_its_lifespan_it_says_so(upstream, tmp_path):
 
     with (
         under_stock_uvicorn(trainer) as url,
-        tokentape.Client(f"{url}/tape") as client,
+        tokentape.Client(f"{url}/tape", timeout=2) as client,
         pytest.raises(tokentape.ApiError, match=r"lifespan=app\.lifespan"),
     ):
         client.rollout()

@@ -1,6 +1,7 @@
 """Templates that once gave wrong labels, or none."""
 
 import json
+import tracemalloc
 
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -256,6 +257,19 @@ def test_a_fault_in_rendering_a_call_without_ids_costs_no_exact_record(monkeypat
 
     assert trained_ids(record) == [20, 21, 2]
     assert "A fault of ours." in caplog.text
+
+
+def test_the_messages_that_a_renderer_keeps_take_about_the_memory_that_it_counts():
+    renderer = model_of(CHAT).renderer("vllm")
+    messages = [{"role": "user", "content": f"Ticket {n}"} for n in range(500)]
+    renderer._unmarked(ROUND)
+
+    tracemalloc.start()
+    renderer._unmarked(messages)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    assert held < 2 * renderer._messages.currsize
 
 
 def as_sglang_renders(encoder, messages, **request):

@@ -153,7 +153,8 @@ class Renderer:
                 (own,) = self._each(mark_messages([message], labels=False))
                 kept = own, 2 * len(key) + _MESSAGE_BYTES
                 with suppress(ValueError):  # It is too large to keep.
-                    self._messages[key] = kept
+                    # A copy, since what orjson returns holds 4 kB, however short it is.
+                    self._messages[bytes(memoryview(key))] = kept
             prepared.append(kept[0])
         return prepared
 
