@@ -44,7 +44,7 @@ TESTS = tests/client tests/formats tests/tokenization/test_loader.py \
 test-lowest: $(LOWEST)/installed
 	$(LOWEST)/bin/pytest --numprocesses auto --maxprocesses 4 $(TESTS)
 
-# Starts the lab's engines, and leaves them up for the next run. `lab/lab down` stops them.
+# Starts the lab's engines, and leaves most of them up for the next run. `lab/lab down` stops them.
 test-live: $(INSTALLED)
 	$(BIN)/pytest -m live --timeout 1800
 

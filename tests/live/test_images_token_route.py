@@ -5,7 +5,7 @@ import json
 import anthropic
 import pytest
 
-from tests.support.lab import engine_url, lab
+from tests.support.lab import engine_url, lab, stop
 from tests.support.messages import text
 from tests.support.pictures import encoded, image_part, png
 from tests.support.replies import message_of, whole
@@ -19,6 +19,10 @@ MODEL = "tiny-qwen3-vl"
 # The first two have one size, so only their pixels tell them apart.
 PICTURES = [png(1), png(2), png(3, 96, 160), png(4, 64, 64)]
 each_engine = pytest.mark.parametrize("engine", ["vllm-vl", "sglang-vl"])
+
+
+def teardown_module():
+    stop("smolvlm", "vllm-vl", "sglang-vl")
 
 
 def outcomes_of(exchanges):

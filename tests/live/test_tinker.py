@@ -9,7 +9,7 @@ import pytest
 import tinker
 
 from tests.support.exports import command
-from tests.support.lab import engine_url, forward_pass
+from tests.support.lab import engine_url, forward_pass, stop
 from tests.support.toy import user
 
 pytestmark = [pytest.mark.live, pytest.mark.usefixtures("patient_preserving")]
@@ -17,6 +17,10 @@ pytestmark = [pytest.mark.live, pytest.mark.usefixtures("patient_preserving")]
 KEY, LIMIT = "tml-any", 16
 # Their greedy answers end within the limit, or they could not be continued.
 QUESTIONS = [f"What is the capital of {country}?" for country in ("France", "Italy", "Spain")]
+
+
+def teardown_module():
+    stop("tinker")
 
 
 @pytest.fixture

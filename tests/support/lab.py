@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -38,6 +39,14 @@ def lab(*arguments):
 def engine_url(name):
     """Start a server of lab/README.md, or one of `_OTHERS`, unless it is up. Return its URL."""
     return lab("up", *_OTHERS.get(name, name).split())
+
+
+def stop(*names):
+    """Stop servers that no later test needs. All of the lab's together take more than 24 GB."""
+    for name in names:
+        port = re.search(r"--port (\d+)", _OTHERS.get(name, ""))
+        lab.__wrapped__("down", *(["--port", port[1]] if port else [name]))
+    lab.cache_clear()
 
 
 def forward_pass(model, sequences, *update):
