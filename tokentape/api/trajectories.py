@@ -178,7 +178,10 @@ def update_trajectory(
         raise invalid(f"Invalid id: {error}.") from error
     try:
         with store.database.writing() as write:
-            before = {row.id for row in namesakes(write.connection, id)}
+            before = [row.id for row in namesakes(write.connection, id)]
+            # A name's only trajectory can be given another run. Among several, the run picks.
+            if run is None and len(before) > 1:
+                run = changes.get("run")
             found = _to_label(write, id, run, changes, must_exist=if_match is not None)
             key = set_labels(write, found, changes)
             (info,) = queries.get_trajectories(write.connection, [key])
@@ -191,9 +194,6 @@ def _to_label(
     write: Write, name: str, run: str | None, changes: dict[str, Any], *, must_exist: bool
 ) -> str:
     label = changes.get("run")
-    # A name's only trajectory can be given another run. Among several, the run picks.
-    if run is None and len(namesakes(write.connection, name)) > 1:
-        run = label
     if (row := find_named(write.connection, name, run)) is None:
         if must_exist:
             raise HTTPException(412, not_found("trajectory", name, run).detail)

@@ -246,10 +246,10 @@ def newest_calls(
 
 
 def last_failures(
-    connection: Connection, problem: Problem, ids: Sequence[str]
+    connection: Connection, problem: Problem | None, ids: Sequence[str]
 ) -> dict[str, Exchange]:
     """Return each trajectory's last failed call. A problem that names a status picks that one."""
-    wanted = problem if problem.topic is Topic.STATUS else Problem(Topic.STATUS)
+    wanted = problem if problem and problem.topic is Topic.STATUS else Problem(Topic.STATUS)
     return newest_calls(connection, wanted, "trajectory_id", trajectories.c.id.in_(ids))
 
 

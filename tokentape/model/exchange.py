@@ -116,14 +116,12 @@ class EvidenceProblem(StrEnum):
 
 
 NO_IDS = (EvidenceProblem.TOKEN_IDS_MISSING, EvidenceProblem.PROMPT_IDS_MISSING)
+"""Only such ids are rendered. Those that are malformed or in conflict are not guessed."""
 
 
 def effect_of(problem: EvidenceProblem) -> str:
     """Return what a problem means for training, as the words that follow "such calls"."""
     return "are fit for SFT only" if problem.spares_ids else "cannot be trained on"
-
-
-"""Only such ids are rendered. Those that are malformed or in conflict are not guessed."""
 
 
 @dataclass(slots=True, eq=False)

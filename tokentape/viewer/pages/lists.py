@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokentape.capture_store import overview, queries
-from tokentape.capture_store.overview import Problem, Summaries, Topic
+from tokentape.capture_store.overview import Summaries
 from tokentape.model.trajectory import Filters, Sort, TrajectoryInfo
 from tokentape.viewer import problems
 from tokentape.viewer.conversations import failure_of, task_of
@@ -43,7 +43,7 @@ def show_trajectories(request: Request) -> Response:
         found = select(connection) if behind else found
         rows = overview.with_totals(connection, found[:PAGE_SIZE])
         failing = [row.info.id for row in rows if row.failed_calls]
-        failures = overview.last_failures(connection, problem or Problem(Topic.STATUS), failing)
+        failures = overview.last_failures(connection, problem, failing)
         values: dict[str, Any] = {
             "names": overview.names_in_use(connection),
             "total": overview.count_trajectories(connection, query.filters, *where),
