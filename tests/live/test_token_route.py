@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 
 import httpx
 import numpy as np
@@ -116,6 +117,18 @@ def test_the_settings_of_a_call_hold(route, stream):
     cut = said_with("tool", tools=[WEATHER], max_tokens=22)
     assert (cut["finish"], cut["calls"], "get_weather" in cut["content"]) == ("length", [], True)
     assert "temperature" in ask(route, "ok", temperature=-1, stream=stream)[0]["error"]["message"]
+
+
+def test_ids_that_the_tokenizer_lacks_are_sampled_and_have_no_text(route):
+    tokenizer = vocabularies.tokenizer("qwen3")
+    (known,), unknown = tokenizer.encode("One"), len(tokenizer)
+    in_turns = {"logit_bias": {known: 100, unknown: 100}, "frequency_penalty": 2, "temperature": 0}
+
+    response, exchange = ask(route, "free", max_tokens=12, **in_turns)
+
+    ids = exchange["generations"][0]["token_ids"]
+    assert (unknown, known) in pairwise(ids)
+    assert message_of(response)["content"] == "One" * ids.count(known)
 
 
 CALLS = {

@@ -110,7 +110,8 @@ class TokenEngine(Upstream):
             if request.get("return_routed_experts"):
                 rows = self._rows(request, request["routed_experts_start_len"], ids).astype("<i4")
                 meta["routed_experts"] = base64.b64encode(rows.tobytes()).decode()
-        said = {"text": text_of(ids[:end]), "output_ids": ids[:end]}
+        known = len(vocabularies.tokenizer("qwen3"))
+        said = {"text": text_of([n * (n < known) for n in ids[:end]]), "output_ids": ids[:end]}
         return said | {"meta_info": meta, "index": index}
 
     def version_at(self, _):

@@ -215,6 +215,15 @@ def test_another_models_tokenizer_is_found_out(engine, start_route, stream):
     assert tape.records(reply) == []
 
 
+def test_an_id_that_the_tokenizer_lacks_has_no_text_and_is_recorded(engine, tape, stream):
+    engine.ids = [*ids_of("One"), len(vocabularies.tokenizer("qwen3")), *ids_of(" two", END)]
+
+    reply = tape.chat(HI, stream=stream)
+
+    assert message_of(whole(reply))["content"] == "One two"
+    assert tape.records(reply)[0]["token_ids"] == engine.prompt + engine.ids
+
+
 @pytest.mark.parametrize("body", [b"<html>", b"{}", b'{"choices": [{"index": 0, "text": "Hi"}]}'])
 def test_an_answer_without_ids_is_an_error(engine, tape, stream, body):
     engine.answer = lambda _, reply: reply.stream([body]) if stream else reply.send(body)

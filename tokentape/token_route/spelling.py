@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from itertools import product
 
 from tokentape.engines.token_calls import Output
 from tokentape.model.jsonio import JsonObject
@@ -39,7 +40,10 @@ class Pieces(dict[int, bytes]):
         """Whether the engine spells the start of a reply as we do."""
         ids = output.ids[:_COMPARED_TOKENS]
         theirs = _NOT_COMPARED.sub("", output.text)[:_COMPARED_CHARACTERS]
-        for shown in ([token for token in ids if token not in self._special], ids):
+        # SGLang spells an id that the tokenizer lacks as id 0.
+        clamped = [token if token in self else 0 for token in ids]
+        for read, hidden in product((ids, clamped), (self._special, ())):
+            shown = (token for token in read if token not in hidden)
             spelled = b"".join(map(self.__getitem__, shown)).decode(errors="replace")
             ours = _NOT_COMPARED.sub("", spelled)[:_COMPARED_CHARACTERS]
             if ours.startswith(theirs) or theirs.startswith(ours):
