@@ -26,9 +26,6 @@ from tokentape.viewer import terminal
 from tokentape.viewer.conversations import main_conversation
 from tokentape.viewer.tokens import Speller, stretches
 
-# The demo prints excerpts of what `tokentape show` prints.
-_TITLE_LINES = 2
-_SPLIT_LINES = 3
 
 
 class DemoOptions(Settings):
@@ -98,14 +95,13 @@ def _show_split(built: Built, speller: Speller) -> None:
     _heading("An agent runs a tool loop through the proxy. Only its base URL has changed.")
     tree = main_conversation(list(built.exchanges.values()))
     assert tree is not None
-    _print(terminal.conversations(tree, full=False)[_TITLE_LINES:])
+    _print(terminal.messages(tree, full=False))
 
     _heading("The engine's exact ids show that this rollout split into two training records.")
     out.print("At the second question, the chat template dropped what the model had thought.")
-    records = list(built.records)
-    _print(terminal.summary(built)[-len(records) :])
-    first, both = (terminal.tokens(shown, speller, full=False) for shown in (records[:1], records))
-    _print(both[len(first) + _TITLE_LINES :][:_SPLIT_LINES])
+    _print(terminal.record_list(built))
+    for parting in filter(None, map(speller.parting, built.records)):
+        _print(terminal.split(parting))
 
 
 def _show_spans(built: Built, speller: Speller) -> None:
@@ -113,11 +109,9 @@ def _show_spans(built: Built, speller: Speller) -> None:
     out.print("Each span says where its tokens came from, and only sampled tokens are trained.")
     out.print("The spans between these are the template's own, such as role headers.")
     (record,) = built.records
-    _print(terminal.summary(built)[-1:])
-    lines = terminal.tokens([record], speller, full=False)[_TITLE_LINES:]
-    for stretch, heading, tokens in zip(stretches(record), lines[::2], lines[1::2], strict=True):
-        if stretch.kind != SpanKind.SCAFFOLD:
-            _print([heading, tokens])
+    _print(terminal.record_list(built))
+    parts = [part for part in stretches(record) if part.kind != SpanKind.SCAFFOLD]
+    _print(terminal.spans(record, parts, speller, full=False))
 
 
 def _heading(text: str) -> None:

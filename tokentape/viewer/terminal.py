@@ -76,16 +76,16 @@ def summary(built: Built) -> list[Text]:
     labels = [(name, value) for name, value in facts.items() if value]
     for source, values in (("metrics", info.metrics), ("metadata", info.metadata)):
         labels += [(f"{source}.{name}", jsonio.as_text(value)) for name, value in values.items()]
-    for place, record in enumerate(built.records.heads(), 1):
-        labels.append((f"record {place}", _record_facts(record)))
-    lines = [_line(info.id, "bold")]
-    width = max(len(name) for name, _ in labels)
-    lines += [_line(f"  {name:<{width}}  ", "dim") + _line(value) for name, value in labels]
+    lines = [_line(info.id, "bold"), *_labelled(labels + _record_labels(built))]
     if info.has_gap:
         lines.append(_advice(Problem(Topic.GAP)))
     if info.build_error:
         lines += [_advice(Problem(Topic.BUILD)), _line(info.build_error)]
     return lines
+
+
+def record_list(built: Built) -> list[Text]:
+    return _labelled(_record_labels(built))
 
 
 def conversations(tree: Branch, *, full: bool) -> list[Text]:
@@ -95,9 +95,12 @@ def conversations(tree: Branch, *, full: bool) -> list[Text]:
         if branch.parent and branch.place:
             title += f", after message {branch.place} of conversation {branch.parent.number}"
         lines += [Text(), _line(title, "bold underline")]
-        for step in branch.steps:
-            lines += _message(step, full)
+        lines += messages(branch, full=full)
     return lines
+
+
+def messages(branch: Branch, *, full: bool) -> list[Text]:
+    return [line for step in branch.steps for line in _message(step, full)]
 
 
 def tokens(records: Sequence[Record], speller: Speller, *, full: bool) -> list[Text]:
@@ -107,11 +110,7 @@ def tokens(records: Sequence[Record], speller: Speller, *, full: bool) -> list[T
         if record.attribution_failure:
             lines.append(_advice(Problem(Topic.ATTRIBUTION, record.attribution_failure)))
         if parting := speller.parting(record):
-            lines += [
-                _advice(Problem(Topic.SPLIT, parting.kind), parting.advice),
-                *_parting(parting),
-            ]
-        shown = speller.texts(record) or list(map(str, record.token_ids.tolist()))
+            lines += split(parting)
         loss, parts = record.loss_mask, stretches(record)
         if parting and not full:
             # What is trained here is news even where the ids are not.
@@ -120,8 +119,27 @@ def tokens(records: Sequence[Record], speller: Speller, *, full: bool) -> list[T
             if skipped := parts[0].start if parts else len(loss):
                 note = f"… 0:{skipped} as in record {parting.sides[0].number}: --full"
                 lines.append(Text(note, "dim"))
-        for part in parts:
-            lines += _stretch(record, part, shown, int(loss[part.start : part.end].sum()), full)
+        lines += spans(record, parts, speller, full=full)
+    return lines
+
+
+def spans(record: Record, parts: Sequence[Stretch], speller: Speller, *, full: bool) -> list[Text]:
+    shown = speller.texts(record) or list(map(str, record.token_ids.tolist()))
+    lines, loss = [], record.loss_mask
+    for part in parts:
+        lines += _stretch(record, part, shown, int(loss[part.start : part.end].sum()), full)
+    return lines
+
+
+def split(parting: Parting) -> list[Text]:
+    lines = [_advice(Problem(Topic.SPLIT, parting.kind), parting.advice)]
+    place = parting.token - parting.start
+    for side in parting.sides:
+        cells = [f"│{printable(text)}" for text in side.texts or map(str, side.ids)]
+        before = (f"  record {side.number:<2} {''.join(cells[:place])}", "dim")
+        lines.append(
+            Text.assemble(before, (f" [{parting.token}] ", "bold"), "".join(cells[place:]))
+        )
     return lines
 
 
@@ -131,6 +149,16 @@ def _cells(row: Listed) -> list[str]:
     numbers = (info.reward, info.exchange_count, info.record_count, row.tokens, row.loss_tokens)
     state = ", ".join(badge.text for badge in state_badges(info) + call_badges(row))
     return [printable(info.id), moment(info.created_at), *names, *map(number, numbers), state]
+
+
+def _labelled(labels: list[tuple[str, str]]) -> list[Text]:
+    width = max(len(name) for name, _ in labels)
+    return [_line(f"  {name:<{width}}  ", "dim") + _line(value) for name, value in labels]
+
+
+def _record_labels(built: Built) -> list[tuple[str, str]]:
+    heads = enumerate(built.records.heads(), 1)
+    return [(f"record {place}", _record_facts(record)) for place, record in heads]
 
 
 def _record_facts(record: RecordHead) -> str:
@@ -199,17 +227,6 @@ def _stretch(
     if end < stretch.end:
         body.append(f" … {counted(stretch.end - end, 'more token')}: --full", "dim")
     return [heading, body]
-
-
-def _parting(parting: Parting) -> list[Text]:
-    lines, place = [], parting.token - parting.start
-    for side in parting.sides:
-        cells = [f"│{printable(text)}" for text in side.texts or map(str, side.ids)]
-        before = (f"  record {side.number:<2} {''.join(cells[:place])}", "dim")
-        lines.append(
-            Text.assemble(before, (f" [{parting.token}] ", "bold"), "".join(cells[place:]))
-        )
-    return lines
 
 
 def _advice(problem: Problem, own: str = "") -> Text:
