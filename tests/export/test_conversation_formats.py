@@ -17,6 +17,7 @@ from tests.support.toy import user
 from tokentape.capture_store.database import Database
 from tokentape.capture_store.trajectories import set_labels
 from tokentape.cli.output import CommandError
+from tokentape.model.exchange import Document, Protocol
 from tokentape.model.messages import REASONING_FIELDS, calls_of
 from tokentape.tokenization.templates.conversation import Conversation
 from tokentape.tokenization.templates.jinja import JinjaFormat
@@ -361,3 +362,24 @@ def test_atif_with_wrong_fields_of_ours_is_refused(sqlite_store, tmp_path, ours)
         sqlite_store.command(
             "import", write(tmp_path / "a.json", foreign(step("user", "Go"), reply))
         )
+
+
+@pytest.mark.parametrize(
+    ("protocol", "usage"),
+    [
+        (Protocol.CHAT, {"prompt_tokens": 7, "completion_tokens": 3}),
+        (Protocol.MESSAGES, {"input_tokens": 2, "cache_read_input_tokens": 5, "output_tokens": 3}),
+        (Protocol.RESPONSES, {"input_tokens": 7, "output_tokens": 3, "total_tokens": 10}),
+    ],
+)
+def test_a_call_without_ids_is_as_long_as_its_usage_says(sqlite_store, protocol, usage):
+    no_ids = dict.fromkeys(("prompt_token_ids", "token_ids", "logprobs"))
+    fields = {"protocol": protocol, "response_body": Document.of({"usage": usage})}
+    fields |= {"chat_body": Document.of({"messages": [ASKED]}), "generation": no_ids}
+    sqlite_store.add("t", answer("Noon.", **fields))
+
+    (row,) = exported(sqlite_store, "atif", "--max-tokens=10")
+    shorter = sqlite_store.export("--format=openai", "--max-tokens=9")
+
+    assert row["steps"][-1]["metrics"] == {"prompt_tokens": 7, "completion_tokens": 3}
+    assert manifest_of(shorter)["left_out"] == {"too_long": 1}

@@ -88,6 +88,20 @@ def test_with_preserved_thinking_a_conversation_is_one_row(sqlite_store):
     assert trained_text(row).count("</think>") == 3
 
 
+def test_a_history_is_cut_under_the_arguments_that_it_is_rendered_with(sqlite_store, tmp_path):
+    add(sqlite_store, ticket(0))
+    stock = (folder("qwen3.5") / "chat_template.jinja").read_text()
+    switched = "preserve_thinking or ns.last_query_index < loop.index0"
+    own = stock.replace("loop.index0 > ns.last_query_index", switched)
+    (template := tmp_path / "own.jinja").write_text(own)
+    # Any one of the history options stands for all of them.
+    options = [f"--chat-template={template}", '--chat-template-kwargs={"clear_thinking": false}']
+
+    (row,) = rows_of(sqlite_store.export(*student("--retokenize", *options)))
+
+    assert trained_text(row).count("</think>") == 3
+
+
 def test_reasoning_that_the_teacher_left_in_its_text_is_the_students_reasoning(sqlite_store):
     reply = says("<think>\nHm.\n</think>\n\nYes.")
     request = {"messages": [user("Hi")], "chat_template": "{{ 'the teacher' }}"}

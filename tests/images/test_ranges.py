@@ -1,6 +1,7 @@
 """Where a record's images lie, and which calls are one history."""
 
 import hashlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -164,6 +165,15 @@ def test_the_same_prompt_with_a_new_screenshot_is_no_retry():
     assert [record.split_reason.kind for record in records[1:]] == ["images_changed", "retry"]
     masks = first_occurrence_masks(map(Record._of, records))
     assert [bool(mask.any()) for mask in masks] == [True, True, False]
+
+
+def test_an_image_whose_range_is_unproved_is_still_the_same_image():
+    proved, unproved = (Record._of(*build(call(shows("Act", A)))) for _ in range(2))
+    unproved.images[0] = replace(unproved.images[0], start=None, end=None)
+
+    masks = first_occurrence_masks([proved, unproved])
+
+    assert [bool(mask.any()) for mask in masks] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -231,6 +231,24 @@ def test_an_end_of_turn_outranks_an_abort_and_a_step_of_ours(engine, tape, strea
     assert (generation["token_ids"], generation["stop_tokens"]) == (engine.ids, 1)
 
 
+def test_a_stop_id_at_an_abort_holds_under_ignore_eos_only_as_in_the_engine(engine, tape):
+    engine.aborts = [3]
+
+    reply = tape.chat(HI, ignore_eos=True, stop_token_ids=engine.ids[2:3])
+
+    expected = engine.ids[:3] if engine.owner == "vllm" else engine.ids
+    assert generation_of(tape, reply)["token_ids"] == expected
+
+
+def test_of_two_stop_strings_in_one_token_the_one_that_ends_first_counts(engine, tape):
+    engine.say("One morning", END)
+    engine.aborts = [2]
+
+    reply = tape.chat(HI, stop=["orning", "rn"])
+
+    assert message_of(whole(reply))["content"] == "One mo"
+
+
 def test_what_one_step_sampled_beyond_the_end_is_dropped(engine, tape):
     engine.say("a b", END, "c d")
     engine.aborts = [5]

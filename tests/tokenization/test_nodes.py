@@ -187,6 +187,20 @@ def test_preserving_is_advised_only_if_the_earlier_messages_are_the_same(first, 
     assert last_split(calls) == ("reasoning_dropped", remedy)
 
 
+def test_preserving_is_not_advised_if_the_servers_arguments_remove_history():
+    calls = [call([GO], says("a", "Hm")), call([GO, says("a"), OK], says("b"))]
+    removal = {"preserve_thinking": False}
+
+    records = build_records(
+        calls, Tokenizers(toy_tokenizer.chat_model(), chat_template_kwargs=removal)
+    )
+
+    assert (records[-1].split_reason.kind, records[-1].split_reason.remedy) == (
+        "reasoning_dropped",
+        None,
+    )
+
+
 @pytest.mark.parametrize(
     ("part", "notes", "remedy"),
     [

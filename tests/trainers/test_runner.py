@@ -13,6 +13,7 @@ import tokentape
 from tests.support import toy
 from tests.support.servers import wait_until
 from tests.support.upstream import Upstream
+from tokentape.engines.sampling import NEUTRAL
 from tokentape.trainers import RolloutError, _runner
 from tokentape.trainers._runner import Policy, Runner
 
@@ -321,3 +322,7 @@ def test_the_package_loads_no_trainer_and_no_server():
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
 
     assert not loaded & {"trl", "verl", "skyrl", "art", "torch", "transformers", "fastapi"}
+
+
+def test_what_is_pinned_as_neutral_is_what_the_rows_take_for_that():
+    assert _runner._NEUTRAL == NEUTRAL

@@ -19,7 +19,13 @@ from tokentape.api.parameters import (
     UnsyncedStore,
 )
 from tokentape.api.responses import Json, api_router, invalid, not_found, page
-from tokentape.capture_store.controls import get_control, pins_of, set_controls
+from tokentape.capture_store.controls import (
+    get_control,
+    pins_in_run,
+    pins_of,
+    pins_of_calls,
+    set_controls,
+)
 from tokentape.capture_store.database import StoreError, Write
 from tokentape.capture_store.naming import find_named, namesakes
 from tokentape.capture_store.queries import get_trajectories
@@ -28,7 +34,7 @@ from tokentape.cluster import controls
 from tokentape.cluster.controls import Pins
 from tokentape.model import clock, keys
 from tokentape.model.clock import DAY_SECONDS
-from tokentape.model.names import MAX_NAME_LENGTH, id_in_run, upstream_name
+from tokentape.model.names import MAX_NAME_LENGTH, upstream_name
 from tokentape.model.validating import name_of
 
 router = api_router(route_class=SmallJsonRoute)
@@ -151,16 +157,16 @@ def set_trajectory_pins(
     own = values if values or of_name else None
     changes: dict[str, Any]
     if row and row.name:
-        changes = {row.id: own}
+        changes = {pins_of(row.id): own}
     elif run is None:
-        outranking = (None, row.named_run or row.run) if row else ()
-        changes = {id_in_run(id, one): None for one in outranking} | {id: values or None}
+        changes = dict.fromkeys(pins_of_calls(id, row.named_run or row.run) if row else ())
+        changes[pins_of(id)] = values or None
     else:
-        changes = {id_in_run(id, row.named_run or run if row else run): own}
+        changes = {pins_in_run(id, row.named_run or run if row else run): own}
         if rows == ([row] if row else []):  # Calls that name no run are this trajectory's too.
-            changes[id_in_run(id, None)] = own
+            changes[pins_in_run(id, None)] = own
     with _changing(store) as write:
-        set_controls(write, {pins_of(key): value for key, value in changes.items()})
+        set_controls(write, changes)
     return Json({"trajectory_id": id, "pins": values})
 
 

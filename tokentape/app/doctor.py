@@ -13,10 +13,11 @@ from tokentape.app.server import App
 from tokentape.app.serving import bind, serving
 from tokentape.app.settings import ServerSettings
 from tokentape.app.verifying.run import verify
-from tokentape.app.verifying.scorer import WHOLE_DISTRIBUTION, ScoringError, scoring
+from tokentape.app.verifying.scorer import ScoringError, scoring
 from tokentape.client.record import Record
 from tokentape.engines.base import KEY_REFUSED
 from tokentape.engines.registry import engine_named, is_listed
+from tokentape.engines.sampling import NEUTRAL
 from tokentape.model import jsonio
 from tokentape.model.exchange import EvidenceProblem, Protocol, effect_of
 from tokentape.model.jsonio import JsonObject, objects
@@ -107,7 +108,7 @@ class _Examination:
                 engine_named(chat["engine"]).has_completions
                 and not chat["generations"][0]["evidence_problem"]
             ):
-                yield self._logprobs(self._call(_CHAT, messages=_QUESTION, **WHOLE_DISTRIBUTION))
+                yield self._logprobs(self._call(_CHAT, messages=_QUESTION, **NEUTRAL))
 
     def _logprobs(self, exchange: JsonObject) -> Finding:
         """Verify one record, as `tokentape verify` would."""

@@ -10,6 +10,7 @@ from tokentape.capture_store.database import Write
 from tokentape.capture_store.schema import controls, replicas
 from tokentape.capture_store.weight_versions import note_version
 from tokentape.model import jsonio
+from tokentape.model.names import id_in_run
 
 SYNC = "sync"
 WEIGHT_VERSION = "weight_version"
@@ -30,6 +31,16 @@ def notify(connection: Connection, channels: Sequence[str], message: str) -> Non
 
 def pins_of(trajectory_id: str) -> str:
     return f"pins/{trajectory_id}"
+
+
+def pins_in_run(name: str, run: str | None) -> str:
+    """For the calls that name this run. They outrank the pins of the name."""
+    return pins_of(id_in_run(name, run))
+
+
+def pins_of_calls(name: str, run: str | None) -> list[str]:
+    """Return every key that a call of this trajectory reads, whether it names its run or not."""
+    return [pins_of(name), pins_in_run(name, None), pins_in_run(name, run)]
 
 
 def set_controls(write: Write, values: Mapping[str, Any]) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from tokentape.capture_store.controls import pins_of, unset_controls
+from tokentape.capture_store.controls import pins_of_calls, unset_controls
 from tokentape.capture_store.database import Write, batches
 from tokentape.capture_store.encoding.bodies import detach_dependents
 from tokentape.capture_store.images import forget_unused, used_by
@@ -271,9 +271,8 @@ def delete_trajectories(write: Write, ids: Sequence[str]) -> None:
     forget_unused(connection, images)
     for keys in batches(names):
         connection.execute(tombstones.delete().where(tombstones.c.trajectory_id.in_(keys)))
-        unset_controls(write, [pins_of(key) for key in keys])
-        unset_controls(write, [pins_of(id_in_run(key, None)) for key in keys])
-        unset_controls(write, [pins_of(id_in_run(key, runs[key])) for key in keys])
+        for pins in batches([one for key in keys for one in pins_of_calls(key, runs[key])]):
+            unset_controls(write, pins)
     graves = [{"trajectory_id": key, "deleted_at": clock.now(), "run": runs[key]} for key in names]
     connection.execute(tombstones.insert(), graves)
 

@@ -27,7 +27,6 @@ from tokentape.viewer.conversations import main_conversation
 from tokentape.viewer.tokens import Speller, stretches
 
 
-
 class DemoOptions(Settings):
     keep: bool = Field(default=False, description="Leave the server up until Ctrl-C.")
     port: int | None = Field(

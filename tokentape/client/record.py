@@ -1,7 +1,7 @@
 """A record as the library hands it out."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from tokentape.client.errors import AttributionError, advised
 from tokentape.model import jsonio, record
 from tokentape.model.arrays import shared_prefix_length
 from tokentape.model.exchange import ARRAY_TYPES
+from tokentape.model.images import shared_with_media
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.record import (
     IMAGE_FIELDS,
@@ -101,7 +102,12 @@ def first_occurrence_masks(
 
 
 def _shared_length(one: Record, other: Record) -> int:
-    """Equal ids are the same tokens only up to the first image that differs."""
+    def start_of(image: int) -> int:
+        return one.images[image].start or other.images[image].start or 0
+
+    ours, theirs = (
+        [replace(image, start=None, end=None, message_index=None) for image in record.images]
+        for record in (one, other)
+    )
     shared = shared_prefix_length(one.token_ids, other.token_ids)
-    pairs = zip(one.images, other.images, strict=False)
-    return min([shared, *(ours.start or 0 for ours, theirs in pairs if ours != theirs)])
+    return shared_with_media(shared, ours, theirs, start_of)

@@ -10,11 +10,10 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from tokentape.capture_store.controls import WEIGHT_VERSION as WEIGHT_VERSION
-from tokentape.capture_store.controls import pins_of
+from tokentape.capture_store.controls import pins_in_run, pins_of
 from tokentape.engines.base import version_names
 from tokentape.model import clock
 from tokentape.model.jsonio import JsonObject, as_object, fields_set
-from tokentape.model.names import id_in_run
 from tokentape.protocols.base import OUTPUT_LIMITS, Wire
 
 logger = logging.getLogger(__name__)
@@ -172,7 +171,7 @@ class Controls:
     def pins(self, name: str, run: str | None, wire: Wire, request: JsonObject) -> JsonObject:
         """Return the fields to set in a request that goes upstream in this protocol."""
         of_name = self._values.get(pins_of(name), {})
-        own = self._values.get(pins_of(id_in_run(name, run)), of_name)
+        own = self._values.get(pins_in_run(name, run), of_name)
         pins: JsonObject = self._server_pins | self._values.get(PINS, {}) | own
         if cap := pins.pop("max_tokens", None):
             pins |= _capped(wire, request, cap)

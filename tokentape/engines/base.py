@@ -168,6 +168,11 @@ class Description(NamedTuple):
         return self.base_models.get(str(model)) or self.base_models.get("*")
 
 
+def context_lengths(cards: list[JsonObject]) -> dict[str, object]:
+    """Return what a list of models states for each of them, unchecked."""
+    return {str(card.get("id")): card.get("max_model_len") for card in cards}
+
+
 class Engine:
     name = title = "generic"
     gives_evidence = False

@@ -156,7 +156,7 @@ _FINISH_REASONS = {
     "model_context_window_exceeded": "length",
     "refusal": "content_filter",
 }
-MESSAGES_PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 """Messages counts apart what came from the cache or went into it."""
 
 
@@ -178,7 +178,7 @@ def read_messages(engine: Engine, _request: JsonObject, response: JsonObject) ->
         logprobs if isinstance(logprobs, list) else None,
     )
     settle(generation, report, ends_on_eos=engine.ends_on_eos)
-    check_counts([generation], _chat_usage(as_object(response.get("usage"))))
+    check_counts([generation], chat_usage(as_object(response.get("usage"))))
     return [generation]
 
 
@@ -200,6 +200,7 @@ def _message(blocks: list[JsonObject]) -> JsonObject:
     return assistant_message(reasoning, text, calls)
 
 
-def _chat_usage(usage: JsonObject) -> JsonObject:
-    counts = [usage[name] for name in MESSAGES_PROMPT_COUNTS if isinstance(usage.get(name), int)]
+def chat_usage(usage: JsonObject) -> JsonObject:
+    """Give the usage of Messages or Responses under Chat's names."""
+    counts = [n for name in _PROMPT_COUNTS if type(n := usage.get(name)) is int and n >= 0]
     return {"prompt_tokens": sum(counts) or None, "completion_tokens": usage.get("output_tokens")}

@@ -42,6 +42,10 @@ class Preprocessing:
             request.get("chat_template_kwargs")
         )
 
+    def arguments_over(self, defaults: JsonObject | None, request: JsonObject) -> JsonObject:
+        """Return the template's arguments on a server that has defaults for them."""
+        return (defaults or {}) | self.arguments(request)
+
     def encoder_arguments(self, arguments: JsonObject) -> JsonObject:
         """Return what a native encoder is told, given what a template would be."""
         return arguments

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tokentape.engines.base import Engine
-from tokentape.engines.native import turns_before
+from tokentape.engines.native import chat_usage, turns_before
 from tokentape.engines.registry import engine_named
 from tokentape.engines.sampling import IMAGE_SETTINGS
 from tokentape.model.exchange import Exchange, Generation, Protocol
@@ -13,6 +13,8 @@ from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects
 from tokentape.model.messages import continued
 from tokentape.protocols.completions import prompts_of
 from tokentape.protocols.responses import convertible
+
+COUNTS = ("prompt_tokens", "completion_tokens")
 
 
 class Sample(NamedTuple):
@@ -104,6 +106,37 @@ class Sample(NamedTuple):
         if asked and self.is_prefilled:
             reply = continued(asked.pop(), reply)
         return [*asked, reply]
+
+    @property
+    def usage(self) -> dict[str, int]:
+        """Those of `COUNTS` that the agent was told. Several generations have none of their own."""
+        usage = _usage_of(self.exchange) if len(self.exchange.generations) == 1 else {}
+        return fields_set(usage, *COUNTS)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """As `usage`, but ids are counted where there are any."""
+        lists = zip(
+            COUNTS, (self.generation.prompt_token_ids, self.generation.token_ids), strict=True
+        )
+        counted = {name: len(ids) for name, ids in lists if ids is not None}
+        return counted if len(counted) == len(COUNTS) else self.usage | counted
+
+    @property
+    def most_tokens(self) -> int | None:
+        """How long the prompt and the reply are together, or else the whole call."""
+        if len(counts := self.counts) < len(COUNTS):
+            usage = _usage_of(self.exchange)
+            if len(counts := fields_set(usage, *COUNTS)) < len(COUNTS):
+                return usage.get("total_tokens")
+        return sum(counts.values())
+
+
+def _usage_of(exchange: Exchange) -> dict[str, int]:
+    usage = as_object(as_object(exchange.response).get("usage"))
+    if exchange.protocol not in (Protocol.CHAT, Protocol.COMPLETIONS):
+        usage = usage | chat_usage(usage)
+    return {name: n for name, n in usage.items() if type(n) is int and 0 <= n < 1 << 31}
 
 
 def samples_of(exchange: Exchange) -> Iterator[Sample]:

@@ -11,13 +11,23 @@ IMAGE_SETTINGS = (
     *("max_dynamic_patch", "min_dynamic_patch"),
 )
 """They change what the model sees of an image."""
+NEUTRAL = {"temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0}
+NEUTRAL |= {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
+"""With these values, tokens are drawn from the model's own distribution."""
+_CUTOFFS = ("top_p", "top_k", "min_p")
+_PENALTIES = tuple(name for name in NEUTRAL if name.endswith("_penalty"))
+_TOKEN_LISTS = ("allowed_token_ids", "bad_words")
+_PROCESSORS = (
+    *_TOKEN_LISTS,
+    *("logit_bias", "min_tokens", "thinking_token_budget", "watermark", "watermarking"),
+)
 SETTINGS = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "n", "stop", "stop_token_ids"),
-    *("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "ignore_eos"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias"),
-    *("allowed_token_ids", "bad_words", "thinking_token_budget", "repetition_detection"),
-    *("watermark", "watermarking", "vllm_xargs", "custom_params", "stop_regex", "lora_path"),
-    *("sampling_logprobs_mode", "video_config", "use_audio_in_video", "doc_split_options"),
+    *NEUTRAL,
+    *_PROCESSORS,
+    *("seed", "n", "stop", "stop_token_ids", "stop_regex", "ignore_eos", "repetition_detection"),
+    *("max_tokens", "max_completion_tokens", "max_output_tokens"),
+    *("vllm_xargs", "custom_params", "lora_path", "sampling_logprobs_mode"),
+    *("video_config", "use_audio_in_video", "doc_split_options"),
     *IMAGE_SETTINGS,
 )
 """They are recorded as they were sent."""
@@ -55,6 +65,23 @@ def settings_of(
         elif tools and constrains_every_call:
             kinds.append("tool_parser")
     return settings | ({GRAMMAR: kinds} if kinds else {})
+
+
+def truncates(sampling: JsonObject) -> bool:
+    """Whether some tokens could not be drawn at all."""
+    is_cut = any(_is_on(sampling, name) for name in _CUTOFFS)
+    return is_cut or sampling.get("temperature") == 0 or any(map(sampling.get, _TOKEN_LISTS))
+
+
+def changes_logits(sampling: JsonObject) -> bool:
+    """Whether a grammar, a penalty or a processor came before the temperature."""
+    is_penalized = any(_is_on(sampling, name) for name in _PENALTIES)
+    return GRAMMAR in sampling or is_penalized or any(map(sampling.get, _PROCESSORS + PROGRAMS))
+
+
+def _is_on(sampling: JsonObject, name: str) -> bool:
+    value = sampling.get(name, NEUTRAL[name])
+    return value != NEUTRAL[name] and (name, value) != ("top_k", 0)
 
 
 def problem_of(request: JsonObject) -> EvidenceProblem | None:

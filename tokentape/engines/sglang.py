@@ -11,6 +11,7 @@ from tokentape.engines.base import (
     OwnFields,
     fetch_if_quick,
 )
+from tokentape.engines.given_ids import as_input
 from tokentape.engines.preprocessing import (
     FUNCTION_FIELDS,
     Preprocessing,
@@ -179,7 +180,7 @@ class Sglang(Engine):
         return body
 
     def prompt_fields(self, request: JsonObject, ids: TokenIds | list[int]) -> JsonObject | None:
-        return {"input_ids": ids} if request.get("input_ids") is None else None
+        return as_input(request, ids)
 
     async def describe(self, cards: list[JsonObject], fetch: Fetch) -> Description:
         self._parents = {str(card.get("id")): card.get("parent") for card in cards}

@@ -32,6 +32,7 @@ _UNFINISHED = b'"finish_reason":null'
 
 class SglangTokenCall(TokenCall):
     stop_field = "matched_stop"
+    stops_under_ignore_eos = False
     unsupported = (
         *("stop_regex", "session_params", "task", "return_hidden_states", "return_meta_info"),
         *("return_routed_experts", "routed_experts_start_len", "return_sampling_mask"),

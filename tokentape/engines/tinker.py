@@ -1,13 +1,11 @@
 """Tinker. It has only a token route, which its SDK calls."""
 
 import re
-from bisect import bisect_left
-from itertools import accumulate
 
 from tokentape.engines.base import Description, Engine, Fetch
-from tokentape.engines.token_calls import Order, Output, TokenCall, UnservableError
+from tokentape.engines.given_ids import as_input
+from tokentape.engines.token_calls import Order, TokenCall, UnservableError
 from tokentape.engines.vllm import Vllm
-from tokentape.model import jsonio
 from tokentape.model.exchange import TokenIds
 from tokentape.model.jsonio import JsonObject, fields_set
 
@@ -39,12 +37,11 @@ class TinkerTokenCall(TokenCall):
         if request.get("repetition_penalty") not in (None, 1):
             raise UnservableError("Tinker cannot honour repetition_penalty.")
         # It takes ids or strings, never both. Given strings, a server may miss the end of the turn.
-        ends = () if request.get("ignore_eos") else order.end_ids
-        self._stop_ids = sorted({*ends, *(request.get("stop_token_ids") or ())})
+        stop_ids = sorted(self.ending_ids)
         sampling = fields_set(request, "temperature", "top_p", "seed")
         sampling |= {"top_k": request.get("top_k") or -1, "max_tokens": self._max_tokens()}
-        if self._stop_ids or request.get("ignore_eos"):  # An empty list turns the EOS off too.
-            sampling["stop"] = self._stop_ids
+        if stop_ids or request.get("ignore_eos"):  # An empty list turns the EOS off too.
+            sampling["stop"] = stop_ids
         self.path = "sample"
         self.body = {
             "num_samples": len(self.outputs),
@@ -71,29 +68,12 @@ class TinkerTokenCall(TokenCall):
             output.logprobs = sequence["logprobs"] or []
             rows = sequence["topk_logprobs"] or ()
             output.top_logprobs = [[top[::-1] for top in row or ()] for row in rows]
-            if output.ids and output.ids[-1] in self._stop_ids:
-                output.finish_reason, output.stop = "stop", output.ids[-1]
-            self._cut_at_stop_string(output)
+            if stop := self.first_stop(output.ids):
+                output.finish_reason, (count, output.stop) = "stop", stop
+                del output.ids[count:], output.logprobs[count:], output.top_logprobs[count:]
             if is_checkpoint(model):
                 output.weight_versions = [{"version": model, "start": 0, "end": len(output.ids)}]
         self.usage = {"prompt_tokens_details": {"cached_tokens": body["prompt_cache_hit_tokens"]}}
-
-    def _cut_at_stop_string(self, output: Output) -> None:
-        """Keep the tokens up to the one that first completes one, as an engine would have."""
-        if not (stops := self.order.request.get("stop")):
-            return
-        spoken = output.ids if output.stop is None else output.ids[:-1]
-        pieces = [self.order.pieces[token] for token in spoken]
-        text, ends = b"".join(pieces), list(accumulate(map(len, pieces)))
-        found = [
-            (bisect_left(ends, start + len(spelled)) + 1, start, stop)
-            for stop in stops
-            if (start := text.find(spelled := jsonio.text_bytes(stop))) >= 0
-        ]
-        if found:
-            count, _, output.stop = min(found)
-            output.finish_reason = "stop"
-            del output.ids[count:], output.logprobs[count:], output.top_logprobs[count:]
 
 
 class Tinker(Engine):
@@ -107,7 +87,7 @@ class Tinker(Engine):
     token_call = TinkerTokenCall
 
     def prompt_fields(self, request: JsonObject, ids: TokenIds | list[int]) -> JsonObject | None:
-        return None if request.get("input_ids") else {"input_ids": ids}
+        return as_input(request, ids)
 
     async def describe(self, cards: list[JsonObject], fetch: Fetch) -> Description:
         tokenizers = {card["id"]: tokenizer_of(card["id"]) for card in cards}

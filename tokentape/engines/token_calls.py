@@ -1,9 +1,11 @@
 """Sending an engine token ids and reading the ids that it samples. Adapters subclass this."""
 
 import base64
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -128,6 +130,8 @@ class TokenCall:
     for the reasoning to end. Otherwise a router has dropped it."""
     draw_fields: tuple[str, ...] = ()
     """The request's fields that it passes on, and that bear on what is sampled."""
+    stops_under_ignore_eos = True
+    """Whether a request's own `stop_token_ids` hold under `ignore_eos`."""
     penalizes_prompt = False
     """Whether `repetition_penalty` counts the prompt's tokens like the reply's."""
     processor_fields: tuple[str, ...] | None = None
@@ -147,6 +151,34 @@ class TokenCall:
         self.prompt_length = len(order.prompt)
         self.usage: JsonObject = {}
         self.error: JsonObject | None = None
+
+    @property
+    def ending_ids(self) -> set[int]:
+        """Every token that ends a reply, asked for or not."""
+        order = self.order
+        if order.request.get("ignore_eos"):
+            return set(order.stop_token_ids if self.stops_under_ignore_eos else ())
+        return {*order.stop_token_ids, *order.eos_ids}
+
+    def first_stop(self, ids: list[int], start: int = 0) -> tuple[int, int | str] | None:
+        """Return after how many ids a stop is complete, and which, where an engine does not say.
+
+        The first `start` ids complete none. Of strings, the one that ends first counts, as in vLLM.
+        """
+        ending, pieces = self.ending_ids, self.order.pieces
+        last = next((at for at in range(start, len(ids)) if ids[at] in ending), len(ids))
+        if (stops := self.order.request.get("stop")) and start < last:
+            spoken = [pieces[token] for token in ids[:last]]
+            text, ends = b"".join(spoken), list(accumulate(map(len, spoken), initial=0))
+            found = [
+                (at + len(spelled), place)
+                for place, spelled in enumerate(map(jsonio.text_bytes, stops))
+                if (at := text.find(spelled, max(ends[start] - len(spelled) + 1, 0))) >= 0
+            ]
+            if found:
+                end, place = min(found)
+                return bisect_left(ends, end, start + 1), stops[place]
+        return (last + 1, ids[last]) if last < len(ids) else None
 
     def read(self, data: bytes) -> None:
         """Take one event's data, or a whole response. A malformed one raises."""

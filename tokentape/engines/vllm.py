@@ -9,8 +9,10 @@ from tokentape.engines.base import (
     Extras,
     Fetch,
     OwnFields,
+    context_lengths,
     fetch_if_quick,
 )
+from tokentape.engines.given_ids import as_transfer
 from tokentape.engines.preprocessing import (
     FUNCTION_FIELDS,
     Preprocessing,
@@ -148,18 +150,12 @@ class Vllm(Engine):
         return super().tokenize_request(chat_request) | {"messages": messages}
 
     def prompt_fields(self, request: JsonObject, ids: TokenIds | list[int]) -> JsonObject | None:
-        transfer = as_object(request.get("kv_transfer_params"))
         # With either switch, vLLM would render the messages and say nothing.
-        if (
-            "prompt_token_ids" in transfer
-            or request.get("echo")
-            or request.get("return_prompt_text")
-        ):
-            return None
-        return {"kv_transfer_params": transfer | {"prompt_token_ids": ids}}
+        renders = request.get("echo") or request.get("return_prompt_text")
+        return None if renders else as_transfer(request, ids)
 
     async def describe(self, cards: list[JsonObject], fetch: Fetch) -> Description:
-        self._context_lengths = tuple(card.get("max_model_len") for card in cards)
+        self._context_lengths = tuple(context_lengths(cards).values())
         roots = {card.get("id"): card.get("root") for card in cards}
         # A LoRA's own root is the adapter, which need not hold a tokenizer.
         found = {card.get("id"): roots.get(card.get("parent") or card.get("id")) for card in cards}

@@ -152,7 +152,8 @@ class Preparer:
         if (rest := prepared.source) and prepared.left_out:
             is_empty = not (rest.records if self._has_tokens else rest.exchanges)
             # The reason is better than no_records, and a pair needs the whole of a rollout.
-            prepared.source = None if is_empty or self._format is Format.DPO else rest
+            needs_all = self._format.shape.compares_rollouts
+            prepared.source = None if is_empty or needs_all else rest
         return prepared
 
 

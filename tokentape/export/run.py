@@ -294,7 +294,7 @@ class _Run:
 
     def _changed(self) -> list[str] | None:
         format = self._request.options.format
-        with_groups = format.is_rl or format is Format.DPO
+        with_groups = format.is_rl or format.shape.compares_rollouts
         return self._cursor.changed(with_groups=with_groups) if self._cursor else None
 
     def _is_written(self, row: Any) -> bool:

@@ -25,7 +25,7 @@ from tokentape.tokenization.outlines import lazy_records
 from tokentape.tokenization.records import build_outlines
 from tokentape.tokenization.retokenizing import as_text, is_one_chat, render_anew
 from tokentape.tokenization.templates.catalog import Tokenizers
-from tokentape.tokenization.templates.patches import PRESERVING, preserves
+from tokentape.tokenization.templates.patches import keeps_history
 from tokentape.tokenization.templates.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -105,16 +105,16 @@ class Tokens:
         """Return the trajectory with records that are made from its changed text."""
         source, originals = self.as_text(served, change, left_out), served.exchanges.values()
         calls, given = list(source.exchanges.values()), self._tokenizers.chat_template_kwargs or {}
-        keeps_history = bool(given.keys() & PRESERVING.keys()) and preserves(given)
+        had_history = False
         if self.records is Records.RETOKENIZED:
             calls = list(map(_for_another_model, calls))
         else:  # Like the rows beside it.
-            keeps_history |= any(map(_had_all_history, originals)) and preserves(given)
+            had_history = any(map(_had_all_history, originals))
         replaced = {
             (turn.exchange.id, turn.sample.generation.index)
             for turn in Tree(originals).replaced_turns()
         }
-        tokenizers = replace(self._tokenizers, stock=not keeps_history)
+        tokenizers = replace(self._tokenizers, stock=not keeps_history(given, had_history))
         records, failures = render_anew(calls, tokenizers, replaced, edited=edited)
         for error in failures:
             if error.failure is AttributionFailure.NO_TOKENIZER:

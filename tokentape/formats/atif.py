@@ -5,11 +5,11 @@ Its models refuse fields that they do not know, so ours stand under `extra.token
 
 from typing import Any
 
-from tokentape.engines.samples import Sample
+from tokentape.engines.samples import COUNTS, Sample
 from tokentape.formats.openai_chat import Conversation, arguments_of, text_conversations
 from tokentape.formats.selection import Material
 from tokentape.model import clock
-from tokentape.model.exchange import are_known, usage_of
+from tokentape.model.exchange import are_known
 from tokentape.model.jsonio import JsonObject, fields_set, objects, without_nulls
 from tokentape.model.messages import (
     any_reasoning,
@@ -36,7 +36,6 @@ EXCHANGE: dict[str, Any] = {
     "reward": float | int,
 }
 IDS = ("prompt_token_ids", "completion_token_ids")
-COUNTS = ("prompt_tokens", "completion_tokens")
 
 
 def atif_rows(given: Material) -> list[JsonObject]:
@@ -106,17 +105,15 @@ def _step(message: JsonObject, sample: Sample | None) -> JsonObject:
 
 def _metrics(sample: Sample) -> JsonObject:
     """Only ids that are proved exact are written, since ATIF cannot say that they are not."""
-    exchange, generation = sample
+    generation = sample.generation
     prompt, output, logprobs = (
         generation.prompt_token_ids,
         generation.token_ids,
         generation.logprobs,
     )
     if not generation.has_exact_ids or prompt is None or output is None:
-        usage = usage_of(exchange)
-        is_own = len(exchange.generations) == 1
-        return {name: usage[name] for name in COUNTS if is_own and type(usage.get(name)) is int}
-    metrics = dict(zip((*COUNTS, *IDS), (len(prompt), len(output), prompt, output), strict=True))
+        return sample.usage
+    metrics = sample.counts | dict(zip(IDS, (prompt, output), strict=True))
     is_scored = logprobs is not None and len(logprobs) == len(output) and are_known(logprobs).all()
     return metrics | ({"logprobs": logprobs} if is_scored else {})
 

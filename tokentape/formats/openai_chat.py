@@ -14,7 +14,7 @@ from tokentape.formats.selection import (
     unwanted_purpose,
 )
 from tokentape.model import jsonio
-from tokentape.model.exchange import Generation, usage_of
+from tokentape.model.exchange import Generation
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.messages import (
     Strictness,
@@ -169,13 +169,7 @@ def _why_not(sample: Sample, purpose: str | None, wanted: Wanted) -> LeftOut | N
         return LeftOut.NO_CHAT_FORM
     if wanted.max_tokens is None:
         return None
-    prompt, output = sample.generation.prompt_token_ids, sample.generation.token_ids
-    length: object
-    if prompt is not None and output is not None:
-        length = len(prompt) + len(output)
-    else:
-        length = usage_of(sample.exchange).get("total_tokens")
-    if not isinstance(length, int):
+    if (length := sample.most_tokens) is None:
         return LeftOut.LENGTH_UNKNOWN
     return LeftOut.TOO_LONG if length > wanted.max_tokens else None
 

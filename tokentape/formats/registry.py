@@ -56,6 +56,8 @@ class Shape:
     needs_advantage: bool = False
     carrier: images.Carrier | None = None
     """How its rows carry a record's images."""
+    compares_rollouts: bool = False
+    """Whether a row is made of whole rollouts of one group, and so changes with any member."""
 
 
 def _tensor(kind: str) -> JsonObject:
@@ -175,7 +177,7 @@ class Format(StrEnum):
             given.source.exchanges.__getitem__, given.source.exchanges
         ))
     ])
-    DPO = "dpo", Shape(Takes.CALLS, dpo_rows)
+    DPO = "dpo", Shape(Takes.CALLS, dpo_rows, compares_rollouts=True)
     ATIF = "atif", Shape(Takes.CALLS, atif_rows)
     TRL_CHAT = "trl-chat", Shape(Takes.CALLS, trl_chat_rows)
     # fmt: on

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from tokentape.engines.base import version_names
 from tokentape.engines.samples import Sample
+from tokentape.engines.sampling import truncates
 from tokentape.formats.images import Carrier
 from tokentape.model.exchange import GRAMMAR, Exchange
 from tokentape.model.images import MediaKind, Medium, data_url, image_bytes, is_data_url
@@ -232,18 +233,6 @@ def caveats_of(record: Record, takes: Takes) -> list[Caveat]:
         Caveat.IMAGE_RANGES_UNKNOWN: any(image.start is None for image in record.images),
     }
     return [caveat for caveat in Caveat if holds[caveat]]
-
-
-def truncates(sampling: JsonObject) -> bool:
-    """Whether some tokens could not be drawn at all."""
-    everything = {"top_p": (1,), "top_k": (0, -1), "min_p": (0,)}
-    lists = sampling.get("allowed_token_ids") or sampling.get("bad_words")
-    is_greedy = sampling.get("temperature") == 0
-    return (
-        bool(lists)
-        or is_greedy
-        or any(sampling.get(name, off[0]) not in off for name, off in everything.items())
-    )
 
 
 def unwanted_purpose(purpose: str | None, wanted: Wanted) -> LeftOut | None:

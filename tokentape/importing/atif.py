@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokentape.engines.evidence import read_ids
-from tokentape.formats.atif import COUNTS, EXCHANGE, GENERATION, IDS, OURS, VERSION
+from tokentape.engines.samples import COUNTS
+from tokentape.formats.atif import EXCHANGE, GENERATION, IDS, OURS, VERSION
 from tokentape.formats.dump import Chat, Reply
 from tokentape.importing.chats import fields_of, list_in, parsed, read_tools
 from tokentape.model import clock

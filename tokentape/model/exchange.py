@@ -252,8 +252,3 @@ def ends_cut_short(exchanges: Sequence[Exchange]) -> bool:
     if (last := next((e for e in reversed(exchanges) if e.purpose is None), None)) is None:
         return False
     return last.status is not Status.COMPLETE or any(g.is_cut_short for g in last.generations)
-
-
-def usage_of(exchange: Exchange) -> JsonObject:
-    """Return the counts that the agent saw, under its protocol's names."""
-    return as_object(as_object(exchange.response).get("usage"))

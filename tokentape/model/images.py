@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -53,6 +53,21 @@ def media_of(messages: Any, settings: JsonObject | None = None) -> list[Medium]:
         if type(message) is dict and type(message.get("content")) is not str
         for kind, part in _media_parts(message)
     ]
+
+
+def shared_with_media(
+    shared_ids: int,
+    ours: Iterable[object],
+    theirs: Iterable[object],
+    start_of: Callable[[int], int],
+) -> int:
+    """Equal ids are the same tokens only up to the first medium that differs.
+
+    `start_of` takes its place among the media, and returns the first token that may be its.
+    """
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    first = next((at for at, (one, other) in pairs if one != other), None)
+    return shared_ids if first is None else min(shared_ids, start_of(first))
 
 
 def kind_of(part: JsonObject) -> MediaKind | None:

@@ -109,7 +109,7 @@ class Preserver:
             raise MissError(Miss.ENGINE_UNSUPPORTED, "The upstream is neither vLLM nor SGLang.")
         if call.protocol is not Protocol.CHAT or not takes_ids(call.engine, request):
             raise MissError(Miss.UNSUPPORTED_REQUEST)
-        arguments = (self._defaults.chat_template_kwargs or {}) | preprocessing.arguments(request)
+        arguments = preprocessing.arguments_over(self._defaults.chat_template_kwargs, request)
         if not preserves(arguments):
             raise MissError(Miss.HISTORY_REMOVED)
         if obstacle := media_obstacle(call.engine, request):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol as Interface
 
-from tokentape.model.exchange import Protocol
-from tokentape.model.jsonio import JsonObject
+from tokentape.model.exchange import Exchange, Protocol
+from tokentape.model.jsonio import JsonObject, load_object
 
 OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 
@@ -37,6 +37,15 @@ class Previous:
     request: JsonObject
     response: JsonObject
     chat_request: JsonObject
+
+    @classmethod
+    def of(cls, exchange: Exchange | None) -> "Previous | None":
+        """None if it has no Chat form to go on from."""
+        if exchange is None or exchange.chat_body is None:
+            return None
+        # Parsed afresh, so that a remembered exchange does not keep the parsed conversation alive.
+        bodies = (exchange.request_body, exchange.response_body, exchange.chat_body)
+        return cls(*(load_object(body.raw) or {} for body in bodies))
 
 
 class Translation(Interface):

@@ -108,9 +108,7 @@ async def with_translation(call: Call, responses: Responses, *, needed: bool) ->
 
 
 def _continuable(exchange: Exchange | None, response_id: object) -> Previous:
-    if exchange is None or exchange.chat_body is None:
+    if (previous := Previous.of(exchange)) is None:
         message = f"Previous response with id {response_id!r} not found."
         raise RefusalError(400, "previous_response_not_found", message)
-    # Parsed afresh, so that a remembered exchange does not keep the parsed conversation alive.
-    bodies = (exchange.request_body, exchange.response_body, exchange.chat_body)
-    return Previous(*(jsonio.load_object(body.raw) or {} for body in bodies))
+    return previous

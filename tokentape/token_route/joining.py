@@ -116,31 +116,22 @@ class JoinedChoice:
 
     def _end_at_a_stop(self, start: int) -> bool:
         """An abort or a limit outranks a stop in the same step, so the engine may not say it."""
-        order, output = self._order, self.output
-        ends = () if order.request.get("ignore_eos") else {*order.stop_token_ids, *order.eos_ids}
-        start = max(start, order.request.get("min_tokens") or 0)
-        for at, token in enumerate(output.ids[start:], start):
-            output.stop = token if token in ends else self._stop_ending_in(at)
-            if output.stop is not None:
-                self._count(-(extra := len(output.ids) - at - 1))
-                for name in _PER_TOKEN if extra else ():
-                    del getattr(output, name)[-extra:]
-                return True
-        return False
-
-    def _stop_ending_in(self, at: int) -> str | None:
-        piece = self._order.pieces[self.output.ids[at]]
-        texts = zip(self._order.request.get("stop") or (), self._stops, strict=True)
-        return next((t for t, stop in texts if stop in self._tail(at, len(stop) - 1) + piece), None)
+        output, least = self.output, self._order.request.get("min_tokens") or 0
+        count, output.stop = self._first.first_stop(output.ids, max(start, least)) or (0, None)
+        if count:
+            self._count(-(extra := len(output.ids) - count))
+            for name in _PER_TOKEN if extra else ():
+                del getattr(output, name)[-extra:]
+        return bool(count)
 
     def _has_begun_a_stop(self) -> bool:
         for stop in self._stops:
-            tail = self._tail(len(self.output.ids), len(stop) - 1)
+            tail = self._tail(len(stop) - 1)
             if any(stop.startswith(tail[at:]) for at in range(len(tail))):
                 return True
         return False
 
-    def _tail(self, end: int, size: int) -> bytes:
-        """Return the last `size` bytes of the first `end` tokens."""
-        ids = self.output.ids[max(end - size, 0) : end]
+    def _tail(self, size: int) -> bytes:
+        """Return the reply's last `size` bytes."""
+        ids = self.output.ids[max(len(self.output.ids) - size, 0) :]
         return b"".join(map(self._order.pieces.__getitem__, ids))[-size:]

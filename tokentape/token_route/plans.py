@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
+from tokentape.engines.given_ids import without_ids
 from tokentape.engines.images import without_pixels
 from tokentape.engines.registry import ENGINES
 from tokentape.engines.token_calls import UnservableError
 from tokentape.model import jsonio
 from tokentape.model.exchange import TokenIds
-from tokentape.model.jsonio import JsonObject, as_object
+from tokentape.model.jsonio import JsonObject
 from tokentape.model.messages import TURN_FIELDS
 from tokentape.token_route.grammars import Constraint, constraint_of
 from tokentape.token_route.requests import checked, given_ids, offered_tools
@@ -113,7 +114,7 @@ def _plan(
     eos += stated if isinstance(stated, list) else [stated]
     ends = [*eos, *map(added.get, syntax.terminators)]
     return Plan(
-        request | {"messages": None, "input_ids": None, "kv_transfer_params": _transfer(request)},
+        without_ids(request) | {"messages": None},
         prompt,
         begun,
         syntax.response_template,
@@ -127,11 +128,6 @@ def _plan(
 
 def _ids(found: list[Any]) -> tuple[int, ...]:
     return tuple(sorted({token for token in found if isinstance(token, int)}))
-
-
-def _transfer(request: JsonObject) -> JsonObject | None:
-    given = as_object(request.get("kv_transfer_params"))
-    return {name: value for name, value in given.items() if name != "prompt_token_ids"} or None
 
 
 def _begun(

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, StrictBool, ValidationError
 from tokentape.engines.base import Extras
 from tokentape.engines.continuation import holds_other_media
 from tokentape.engines.evidence import read_ids
+from tokentape.engines.given_ids import ids_in
 from tokentape.engines.token_calls import UnservableError
 from tokentape.model.exchange import TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, objects
@@ -126,8 +127,7 @@ def constraining_field(request: JsonObject) -> str:
 
 def given_ids(request: JsonObject) -> TokenIds | None:
     """Return the ids that are to stand for the messages, as either engine's Chat takes them."""
-    transfer = as_object(request.get("kv_transfer_params"))
-    if not (ids := request.get("input_ids") or transfer.get("prompt_token_ids")):
+    if not (ids := ids_in(request)):
         return None
     if any(map(holds_other_media, request["messages"])):
         raise UnservableError("The token route cannot honour content other than text and images.")

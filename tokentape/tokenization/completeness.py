@@ -49,6 +49,13 @@ def with_known_roles(
     return arranged, {moved[at]: sample for at, sample in samples.items()}
 
 
+def as_templates_take(messages: list[JsonObject]) -> list[JsonObject]:
+    return [
+        with_reasoning_apart(with_reasoning_once(m)) if m.get("role") == "assistant" else m
+        for m in map(_with_arguments, messages)
+    ]
+
+
 def render_whole(
     render: Render,
     messages: list[JsonObject],
@@ -71,10 +78,7 @@ def render_whole(
         return spelled, rendering
 
     messages = list(map(_with_arguments, messages))
-    apart = [
-        with_reasoning_apart(with_reasoning_once(m)) if m.get("role") == "assistant" else m
-        for m in messages
-    ]
+    apart = as_templates_take(messages)
     try:
         return proved(apart)
     except AttributionError:

@@ -24,6 +24,7 @@ from tokentape.tokenization.attribution.alignment import Splice
 from tokentape.tokenization.attribution.attributor import moment_of
 from tokentape.tokenization.attribution.labels import TokenLabels
 from tokentape.tokenization.completeness import (
+    as_templates_take,
     check_stops,
     render_whole,
     with_known_roles,
@@ -43,6 +44,50 @@ _SAMPLED = (TokenFlag.EXACT | TokenFlag.SAMPLED).value
 _LONGEST_OPENING = 8
 
 
+class _Setup:
+    """How a whole history is rendered where no engine does it."""
+
+    def __init__(
+        self,
+        request: JsonObject,
+        samples: Mapping[int, Sample],
+        tokenizers: Tokenizers,
+        model: str | None,
+    ) -> None:
+        exchanges = [samples[index].exchange for index in sorted(samples)]
+        self.chat_model = _find(tokenizers, model, list(samples.values()))
+        self.request = request = tokenizers.applied_to(request) | {"add_generation_prompt": False}
+        if samples:
+            numbered = enumerate(request["messages"])
+            request["messages"] = [_with_refusal(m) if at in samples else m for at, m in numbered]
+        self._renderer = self.chat_model.renderer_for(
+            exchanges[-1].engine if exchanges else None, request, preserving=not tokenizers.stock
+        )
+        self.template = self._renderer.chat_format.source
+        defaults = tokenizers.chat_template_kwargs or {}
+        given = defaults | request["chat_template_kwargs"]
+        keeps = self.chat_model.keeps_history
+        history = {} if tokenizers.stock else history_arguments(given, keeps)
+        self.keeps_history, self._defaults = preserves(history or given), history | defaults
+        self._now = moment_of(exchanges[0]) if exchanges else datetime.now()
+
+    def render(self, messages: list[JsonObject], *, only_text: bool = False) -> Rendering:
+        return self._renderer.render(
+            self.request | {"messages": messages, "continue_final_message": False},
+            defaults=self._defaults,
+            now=self._now,
+            check=not only_text,
+            labels=not only_text,
+        )
+
+
+def whole_text(request: JsonObject, last: Sample, tokenizers: Tokenizers) -> str:
+    """Return the text that `tokenize_messages` tries first under `whole`, with nothing proved."""
+    setup = _Setup(request, {last.message_index: last}, tokenizers, last.exchange.model)
+    messages, _ = with_known_roles(setup.request["messages"], {}, setup.template)
+    return setup.render(as_templates_take(messages), only_text=True).text
+
+
 def tokenize_messages(
     request: JsonObject,
     samples: Mapping[int, Sample],
@@ -60,38 +105,19 @@ def tokenize_messages(
     if media_of(request.get("messages")):
         detail = "Only an engine can say which tokens stand for an image."
         raise AttributionError(AttributionFailure.UNSUPPORTED_CONTENT, detail)
-    exchanges = [samples[index].exchange for index in sorted(samples)]
-    chat_model = _find(tokenizers, model, list(samples.values()))
-    request = tokenizers.applied_to(request) | {"add_generation_prompt": False}
-    if samples:
-        numbered = enumerate(request["messages"])
-        request["messages"] = [_with_refusal(m) if at in samples else m for at, m in numbered]
-    renderer = chat_model.renderer_for(
-        exchanges[-1].engine if exchanges else None, request, preserving=not tokenizers.stock
-    )
-    is_plain = not samples and not edited
-    defaults = tokenizers.chat_template_kwargs or {}
-    given = defaults | request["chat_template_kwargs"]
-    history = {} if tokenizers.stock else history_arguments(given, chat_model.keeps_history)
-
-    def render(messages: list[JsonObject]) -> Rendering:
-        return renderer.render(
-            request | {"messages": messages, "continue_final_message": False},
-            defaults=history | defaults,
-            now=moment_of(exchanges[0]) if exchanges else datetime.now(),
-        )
-
-    messages = request["messages"]
+    setup = _Setup(request, samples, tokenizers, model)
+    chat_model, render, is_plain = setup.chat_model, setup.render, not samples and not edited
+    messages = setup.request["messages"]
     if whole:
-        messages, samples = with_known_roles(messages, samples, renderer.chat_format.source)
+        messages, samples = with_known_roles(messages, samples, setup.template)
         # A stock template may drop the reasoning of replies that this record does not train.
         reasoned = samples if tokenizers.stock else range(len(messages))
         messages, rendering = render_whole(
             render,
             messages,
-            request.get("tools"),
+            setup.request.get("tools"),
             samples,
-            reasoned if preserves(history or given) else (),
+            reasoned if setup.keeps_history else (),
         )
     else:
         rendering = render(messages)

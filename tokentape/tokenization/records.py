@@ -87,7 +87,8 @@ def build_outlines(
         )
         record_ids |= dict.fromkeys(turns, outline.id)
         built.append((turns[0].sample, outline))
-    splits = Splits(tree, record_ids, {outline.id: outline.images for _, outline in built})
+    images = {outline.id: outline.images for _, outline in built}
+    splits = Splits(tree, record_ids, images, tokenizers.chat_template_kwargs)
     for first_own, outline in built:
         outline.split_reason = splits.reason(first_own)
     outlines.extend(outline for _, outline in reversed(built))

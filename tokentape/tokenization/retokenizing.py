@@ -8,9 +8,9 @@ gives several records.
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
-from tokentape.engines.samples import Sample
+from tokentape.engines.samples import Sample, samples_of
 from tokentape.model import jsonio
-from tokentape.model.exchange import EvidenceProblem, Exchange, Generation, Protocol, usage_of
+from tokentape.model.exchange import EvidenceProblem, Exchange, Generation, Protocol
 from tokentape.model.jsonio import Document, JsonObject
 from tokentape.model.messages import (
     PROMPT_FIELDS,
@@ -21,9 +21,7 @@ from tokentape.model.messages import (
     with_reasoning_apart,
 )
 from tokentape.model.record import REPLACED_RETRY, Record
-from tokentape.tokenization.attribution.attributor import moment_of
-from tokentape.tokenization.completeness import with_known_roles
-from tokentape.tokenization.composer import tokenize_messages
+from tokentape.tokenization.composer import tokenize_messages, whole_text
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.histories.splits import Splits
 from tokentape.tokenization.histories.tree import Tree, Turn
@@ -75,13 +73,11 @@ def as_text(exchange: Exchange, change: Callable[[Any], Any] = lambda value: val
 
 
 def _usage(exchange: Exchange) -> JsonObject:
-    for generation in exchange.generations[:1]:
-        if generation.prompt_token_ids is not None and generation.token_ids is not None:
-            asked, said = len(generation.prompt_token_ids), len(generation.token_ids)
-            return {"prompt_tokens": asked, "completion_tokens": said, "total_tokens": asked + said}
-    usage = usage_of(exchange)
-    counts = jsonio.fields_set(usage, "prompt_tokens", "completion_tokens", "total_tokens")
-    return {name: count for name, count in counts.items() if isinstance(count, int)}
+    """A call has one usage, so several choices all count as long as the longest."""
+    samples = list(samples_of(exchange))
+    lengths = [length for sample in samples if (length := sample.most_tokens) is not None]
+    total = {"total_tokens": max(lengths)} if len(lengths) == len(samples) else {}
+    return (samples[0].counts if len(samples) == 1 else {}) | total
 
 
 def _without_tokens(generation: Generation, message: JsonObject) -> Generation:
@@ -139,7 +135,9 @@ def render_anew(
             records.append((first, record))
             for turn, g in zip(turns, record.generations, strict=True):
                 record_ids[turn.rendered_as(record.token_ids, g)] = record.id
-    splits = Splits(tree, record_ids, {record.id: [] for _, record in records})
+    splits = Splits(
+        tree, record_ids, {record.id: [] for _, record in records}, tokenizers.chat_template_kwargs
+    )
     for first, record in records:
         record.split_reason = splits.reason(first)
     records.sort(key=lambda pair: pair[0].exchange.started_at)
@@ -173,17 +171,8 @@ def _is_cut_midway(sample: Sample, tokenizers: Tokenizers) -> bool:
 
 
 def _text(sample: Sample, tokenizers: Tokenizers) -> str | None:
-    exchange, request = sample.exchange, tokenizers.applied_to(_whole(sample))
     try:
-        renderer = tokenizers.find(exchange.model, exchange.base_model).renderer_for(
-            exchange.engine, request, preserving=not tokenizers.stock
-        )
-        messages, _ = with_known_roles(request["messages"], {}, renderer.chat_format.source)
-        request["messages"] = [
-            with_reasoning_apart(m) if m.get("role") == "assistant" else m for m in messages
-        ]
-        defaults, now = tokenizers.chat_template_kwargs, moment_of(exchange)
-        return renderer.render(request, defaults=defaults, now=now, check=False, labels=False).text
+        return whole_text(_whole(sample), sample, tokenizers)
     except Exception:  # Rendering the turn by itself then tells the cause.
         return None
 

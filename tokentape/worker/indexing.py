@@ -10,10 +10,9 @@ from typing import Any
 from tokentape.capture_store import queries, search
 from tokentape.capture_store.database import Database, StoreError, batches, revision_of
 from tokentape.capture_store.search import Entry
-from tokentape.engines.native import MESSAGES_PROMPT_COUNTS
-from tokentape.engines.samples import Sample, samples_of
+from tokentape.engines.samples import COUNTS, Sample, samples_of
 from tokentape.model import jsonio
-from tokentape.model.exchange import Exchange, Protocol, usage_of
+from tokentape.model.exchange import Exchange, Protocol
 from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.model.messages import REASONING_FIELDS, calls_of, name_and_arguments
 from tokentape.model.names import column_text
@@ -179,25 +178,10 @@ def _request_tags(call: Exchange) -> Iterator[str]:
 
 
 def _rows(call: Exchange) -> list[JsonObject]:
-    def count(ids: Any, *names: str) -> int | None:
-        if ids is not None:
-            return len(ids)
-        # The usage is of the whole call.
-        usage = usage_of(call) if len(call.generations) == 1 else {}
-        counts = [n for name in names if type(n := usage.get(name)) is int and n >= 0]
-        return sum(counts) if counts and sum(counts) < 1 << 31 else None
-
-    is_chat = call.protocol in (Protocol.CHAT, Protocol.COMPLETIONS)
-    prompt, written = (
-        (("prompt_tokens",), "completion_tokens")
-        if is_chat
-        else (MESSAGES_PROMPT_COUNTS, "output_tokens")
-    )
     return [
         {
             "ordinal": ordinal,
-            "prompt_tokens": count(generation.prompt_token_ids, *prompt),
-            "completion_tokens": count(generation.token_ids, written),
+            **(dict.fromkeys(COUNTS) | Sample(call, generation).counts),
             "finish_reason": column_text(generation.finish_reason),
             "first_byte_at": call.first_byte_at,
         }

@@ -55,7 +55,7 @@ class Baselines:
 
     def standing(self, run: str | None, group: str | None, reward: float | None) -> float | None:
         """Return the advantage, or for pairs a number that changes with any member of the group."""
-        if self._options.format is not Format.DPO or group is None or reward is None:
+        if not self._options.format.shape.compares_rollouts or group is None or reward is None:
             return self.advantage(run, group, reward)
         digest = hashlib.sha256(repr(self._members(run, group)).encode()).digest()
         return float(int.from_bytes(digest[:6]))
@@ -217,7 +217,7 @@ class RecordReader:
                     info = source.trajectory
                     source.advantage = baselines.advantage(info.run, info.group, info.reward)
                     source.standing = baselines.standing(info.run, info.group, info.reward)
-                    if options.format is Format.DPO and info.group is not None:
+                    if options.format.shape.compares_rollouts and info.group is not None:
                         source.members = partial(self._members, baselines, info.run, info.group)
                 yield source
 

@@ -6,16 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tokentape.engines.base import Engine
+from tokentape.engines.sampling import changes_logits, truncates
 from tokentape.engines.token_calls import Score
-from tokentape.formats.selection import truncates
-from tokentape.model.exchange import GRAMMAR, Logprobs
+from tokentape.model.exchange import Logprobs
 from tokentape.model.jsonio import JsonObject
 
-_NEUTRAL = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
-_PROCESSORS = (
-    *("logit_bias", "min_tokens", "allowed_token_ids", "bad_words", "thinking_token_budget"),
-    *("custom_logit_processor", "watermark", "watermarking"),
-)
 _TOKEN_FLOOR, _MEAN_FLOOR = 1e-3, 2e-4
 # Trainers report means of 0.01 (dense) to 0.06 (MoE) against their engines in bf16, and a few
 # nats for a token that went to other experts. An engine should be no further from itself.
@@ -51,8 +46,7 @@ def is_comparable(engine: Engine, sampling: JsonObject, mode: str) -> bool:
     is_processed = mode == "processed"
     if not (is_processed or engine.processes_raw_logprobs):
         return True
-    is_penalized = any(sampling.get(name, off) != off for name, off in _NEUTRAL.items())
-    if GRAMMAR in sampling or is_penalized or any(map(sampling.get, _PROCESSORS)):
+    if changes_logits(sampling):
         return False
     if not is_processed or not (temperature := sampling.get("temperature", 1)):
         return True

@@ -9,6 +9,7 @@ import numpy as np
 
 from tokentape.engines.base import version_names
 from tokentape.engines.reading import MISREAD
+from tokentape.engines.sampling import NEUTRAL
 from tokentape.engines.token_calls import Order, Output, Score, TokenCall
 from tokentape.model import jsonio
 from tokentape.model.exchange import Logprobs, Protocol, TokenIds
@@ -19,13 +20,6 @@ from tokentape.proxy.upstreams.upstream import Upstream
 
 _CALL_SECONDS = 600
 _FRESH_TOKENS, _HOT_TOKENS = 64, 8
-WHOLE_DISTRIBUTION = {
-    "temperature": 1,
-    "top_p": 1,
-    "top_k": -1,
-    "min_p": 0,
-    "repetition_penalty": 1,
-}
 
 
 class ScoringError(Exception):
@@ -79,7 +73,7 @@ class Scorer:
         self, model: str | None, prompt: TokenIds, temperature: float, count: int
     ) -> tuple[Logprobs, Output]:
         settings = {"temperature": temperature, "max_tokens": count, "ignore_eos": True}
-        call = self._kind(Order(self._weights(model) | WHOLE_DISTRIBUTION | settings, prompt))
+        call = self._kind(Order(self._weights(model) | NEUTRAL | settings, prompt))
         with _reading():
             call.read(self._post(call.path, call.body))
             (output,) = call.outputs

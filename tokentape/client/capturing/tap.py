@@ -16,7 +16,7 @@ from tokentape.engines.exchanges import Outcome, chat_form, read_exchange
 from tokentape.engines.registry import author_of
 from tokentape.model import clock, jsonio
 from tokentape.model.exchange import Exchange
-from tokentape.model.jsonio import Document, JsonObject, as_object
+from tokentape.model.jsonio import Document, JsonObject
 from tokentape.protocols import sse
 from tokentape.protocols.base import Assembler, Previous, Wire
 from tokentape.protocols.compression import decoder
@@ -159,8 +159,8 @@ class Tap:
     def _previous(self) -> Previous | None:
         named = self._request.get("previous_response_id")
         for earlier in reversed(self.trajectory.exchanges) if named else ():
-            if earlier.response_id == named and earlier.chat_body:
-                return Previous(earlier.request, as_object(earlier.response), earlier.chat_request)
+            if earlier.response_id == named and (previous := Previous.of(earlier)):
+                return previous
         return None
 
 

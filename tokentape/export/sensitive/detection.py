@@ -26,6 +26,12 @@ class Kind(StrEnum):
     CARD = "card"
     CUSTOM = "custom"
 
+    def placeholder(self, number: int) -> str:
+        return f"[{self.name}_{number}]"
+
+
+PLACEHOLDER = re.compile(rf"\[?(?:{'|'.join(kind.name for kind in Kind)})_\d+\]?")
+
 
 class Find(NamedTuple):
     start: int
@@ -194,9 +200,6 @@ class Detector:
                 found = {} if _DATE.match(written) else {(0, len(written)): digits_of(written)}
             for (first, last), digits in found.items():
                 yield Find(start + first, start + last, Kind.PHONE, digits.lstrip("0"))
-
-
-PLACEHOLDER = re.compile(r"\[?(?:CREDENTIAL|EMAIL|PHONE|CARD|CUSTOM)_\d+\]?")
 
 
 def digits_of(text: str) -> str:

@@ -70,7 +70,7 @@ class Redactor:
         for _, _, kind, value in finds:
             if (kind, value) not in self._placeholders:
                 self.counts[kind.value] += 1
-                self._placeholders[kind, value] = f"[{kind.name}_{self.counts[kind.value]}]"
+                self._placeholders[kind, value] = kind.placeholder(self.counts[kind.value])
                 self._redacted.clear()
                 if kind in (Kind.PHONE, Kind.CARD):
                     self._numbers[value] = kind

@@ -9,7 +9,7 @@ from functools import partial
 
 from cachetools import LRUCache
 
-from tokentape.engines.base import Description, Engine, Fetch
+from tokentape.engines.base import Description, Engine, Fetch, context_lengths
 from tokentape.engines.registry import detect, detect_by_routes, engine_named, is_listed
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.proxy.asgi import Headers, RefusalError
@@ -154,7 +154,7 @@ class Discovery:
                 await self._detect(cards, fetch)
             if cards:
                 self.models = [str(card.get("id")) for card in cards]
-                self.context_lengths = {str(c.get("id")): c.get("max_model_len") for c in cards}
+                self.context_lengths = context_lengths(cards)
             if cards or not (self.models or failure):
                 self.description = await self.engine.describe(cards, fetch)
                 self.learned = Learned()

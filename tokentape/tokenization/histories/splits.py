@@ -3,13 +3,14 @@
 Ids give the place. The messages give the cause, which is advice and never affects a token.
 """
 
+from functools import partial
 from itertools import accumulate
 
 from tokentape.engines.continuation import is_finished, media_obstacle, takes_ids
 from tokentape.engines.samples import Sample
 from tokentape.model.arrays import shared_prefix_length
 from tokentape.model.exchange import IMAGES_NOTE, PRESERVE_NOTE
-from tokentape.model.images import Medium, media_of
+from tokentape.model.images import Medium, media_of, shared_with_media
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import (
     SYSTEM_ROLES,
@@ -33,13 +34,17 @@ _Cause = tuple[SplitKind, Remedy | None]
 class Splits:
     """Takes each turn, with the ids that it has in its record, and that record's id.
 
-    `images` has each record's, by its id.
+    `images` has each record's, by its id. `defaults` are the server's template arguments.
     """
 
     def __init__(
-        self, tree: Tree, record_ids: dict[Turn, str], images: dict[str, list[RecordImage]]
+        self,
+        tree: Tree,
+        record_ids: dict[Turn, str],
+        images: dict[str, list[RecordImage]],
+        defaults: JsonObject | None,
     ) -> None:
-        self._images = images
+        self._images, self._defaults = images, defaults
         self._tree = tree
         self._record_ids = record_ids
         by_sample = {turn.sample: turn for turn in record_ids}
@@ -136,7 +141,7 @@ class Splits:
             old.generation.has_exact_ids
             and new.was_served_as_chat
             and is_finished(old.generation, asked)
-            and preserves(new.engine.preprocessing.arguments(new.chat_request))
+            and preserves(new.engine.preprocessing.arguments_over(self._defaults, new.chat_request))
             and self._takes_ids(node)
         )
         if not would_continue:
@@ -182,17 +187,17 @@ class Splits:
 
     def _shared_length(self, earlier: Turn, turn: Turn) -> int:
         """Return how many tokens two turns share, with the same images behind them."""
-        shared = _shared_ids(earlier, turn)
-        pairs = enumerate(zip(earlier.media, turn.media, strict=False))
-        if (first := next((at for at, (one, other) in pairs if one != other), None)) is None:
-            return shared
-        images = self._images[self._record_ids[turn]][first:]
+        start_of = partial(self._start_of, turn)
+        return shared_with_media(_shared_ids(earlier, turn), earlier.media, turn.media, start_of)
+
+    def _start_of(self, turn: Turn, medium: int) -> int:
+        images = self._images[self._record_ids[turn]][medium:]
         if images and images[0].start is not None:
-            return min(shared, images[0].start)
+            return images[0].start
         before = turn.parent  # Without its range, it is only known to follow this turn.
-        while before and len(before.media) > first:
+        while before and len(before.media) > medium:
             before = before.parent
-        return min(shared, before.length if before else 0)
+        return before.length if before else 0
 
 
 def _shared_ids(earlier: Turn, turn: Turn) -> int:

@@ -69,10 +69,14 @@ def preserves(arguments: JsonObject) -> bool:
     return all(bool(arguments.get(name, value)) is value for name, value in PRESERVING.items())
 
 
+def keeps_history(given: JsonObject, default: bool) -> bool:
+    """The options among `given` decide, if there are any."""
+    return default if given.keys().isdisjoint(PRESERVING) else preserves(given)
+
+
 def history_arguments(given: JsonObject, keeps: bool) -> JsonObject:
     """Return every option, as those among `given` have it, or else as the default `keeps` does."""
-    keeps = keeps if given.keys().isdisjoint(PRESERVING) else preserves(given)
-    return PRESERVING if keeps else _REMOVING
+    return PRESERVING if keeps_history(given, keeps) else _REMOVING
 
 
 def preserving_template(template: str) -> str:

@@ -84,7 +84,7 @@ class Renderer:
         costs half as much again, and may have no marks or turns. Raise AttributionError if there is
         no rendering, or none that passes the check.
         """
-        arguments = self.special_tokens | (defaults or {}) | self.preprocessing.arguments(request)
+        arguments = self.special_tokens | self.preprocessing.arguments_over(defaults, request)
         if self.chat_format.source is None:
             arguments = self.preprocessing.encoder_arguments(arguments)
         continues = bool(request.get("continue_final_message"))
