@@ -368,6 +368,7 @@ def test_atif_with_wrong_fields_of_ours_is_refused(sqlite_store, tmp_path, ours)
     ("protocol", "usage"),
     [
         (Protocol.CHAT, {"prompt_tokens": 7, "completion_tokens": 3}),
+        (Protocol.CHAT, {"prompt_tokens": 7, "completion_tokens": 1, "total_tokens": 10}),
         (Protocol.MESSAGES, {"input_tokens": 2, "cache_read_input_tokens": 5, "output_tokens": 3}),
         (Protocol.RESPONSES, {"input_tokens": 7, "output_tokens": 3, "total_tokens": 10}),
     ],
@@ -381,5 +382,6 @@ def test_a_call_without_ids_is_as_long_as_its_usage_says(sqlite_store, protocol,
     (row,) = exported(sqlite_store, "atif", "--max-tokens=10")
     shorter = sqlite_store.export("--format=openai", "--max-tokens=9")
 
-    assert row["steps"][-1]["metrics"] == {"prompt_tokens": 7, "completion_tokens": 3}
+    said = usage.get("completion_tokens", 3)
+    assert row["steps"][-1]["metrics"] == {"prompt_tokens": 7, "completion_tokens": said}
     assert manifest_of(shorter)["left_out"] == {"too_long": 1}

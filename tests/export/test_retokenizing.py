@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from tests.support import week
+from tests.support import toy_tokenizer, week
 from tests.support.conversations import call, result, says
 from tests.support.draws import A, B, draw
 from tests.support.exports import manifest_of, rows_of
@@ -100,6 +100,19 @@ def test_a_history_is_cut_under_the_arguments_that_it_is_rendered_with(sqlite_st
     (row,) = rows_of(sqlite_store.export(*student("--retokenize", *options)))
 
     assert trained_text(row).count("</think>") == 3
+
+
+def test_a_reply_with_both_text_and_a_refusal_loses_no_later_reply(sqlite_store, tmp_path):
+    refusing = says("Well. ") | {"refusal": "I cannot."}
+    first = draw(*A, request={"messages": [user("Go")]}, reply=refusing)
+    later = {"messages": [user("Go"), refusing, user("ok")]}
+    sqlite_store.add("t", first, draw(*B, request=later, reply=says("Yes.")))
+    toy = f"--tokenizer={toy_tokenizer.save(tmp_path / 'toy')}"
+
+    (row,) = rows_of(sqlite_store.export("--format=trl-sft", toy, "--retokenize"))
+
+    trained = [token for token in row["labels"] if token >= 0]
+    assert toy_tokenizer.backend().decode(trained, False) == "Well. I cannot.<e>Yes.<e>"
 
 
 def test_reasoning_that_the_teacher_left_in_its_text_is_the_students_reasoning(sqlite_store):

@@ -1,7 +1,8 @@
 """A record as the library hands it out."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -27,6 +28,7 @@ from tokentape.model.record import (
 from tokentape.model.split import SplitReason
 
 _ARRAY_TYPES = ARRAY_TYPES | {"flags": "u1"}
+_AS_SEEN = attrgetter("sha256", "url", "settings", "processor_kwargs", "background")
 _LABELS = ("reward", "metrics", "metadata")
 
 
@@ -105,9 +107,6 @@ def _shared_length(one: Record, other: Record) -> int:
     def start_of(image: int) -> int:
         return one.images[image].start or other.images[image].start or 0
 
-    ours, theirs = (
-        [replace(image, start=None, end=None, message_index=None) for image in record.images]
-        for record in (one, other)
-    )
+    ours, theirs = map(_AS_SEEN, one.images), map(_AS_SEEN, other.images)
     shared = shared_prefix_length(one.token_ids, other.token_ids)
     return shared_with_media(shared, ours, theirs, start_of)

@@ -125,11 +125,13 @@ class Sample(NamedTuple):
     @property
     def most_tokens(self) -> int | None:
         """How long the prompt and the reply are together, or else the whole call."""
-        if len(counts := self.counts) < len(COUNTS):
-            usage = _usage_of(self.exchange)
-            if len(counts := fields_set(usage, *COUNTS)) < len(COUNTS):
-                return usage.get("total_tokens")
-        return sum(counts.values())
+        prompt, output = self.generation.prompt_token_ids, self.generation.token_ids
+        if prompt is not None and output is not None:
+            return len(prompt) + len(output)
+        # Some servers count reasoning only in the total.
+        usage = _usage_of(self.exchange)
+        counts = fields_set(usage, *COUNTS).values()
+        return usage.get("total_tokens", sum(counts) if len(counts) == len(COUNTS) else None)
 
 
 def _usage_of(exchange: Exchange) -> dict[str, int]:

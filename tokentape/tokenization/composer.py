@@ -83,7 +83,9 @@ class _Setup:
 
 def whole_text(request: JsonObject, last: Sample, tokenizers: Tokenizers) -> str:
     """Return the text that `tokenize_messages` tries first under `whole`, with nothing proved."""
-    setup = _Setup(request, {last.message_index: last}, tokenizers, last.exchange.model)
+    # Every reply is spelled as if it were trained, so that a longer history begins the same.
+    replies = (at for at, m in enumerate(request["messages"]) if m.get("role") == "assistant")
+    setup = _Setup(request, dict.fromkeys(replies, last), tokenizers, last.exchange.model)
     messages, _ = with_known_roles(setup.request["messages"], {}, setup.template)
     return setup.render(as_templates_take(messages), only_text=True).text
 
