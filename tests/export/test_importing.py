@@ -245,3 +245,27 @@ def test_a_dump_or_a_text_that_differs_from_captured_calls_is_named(sqlite_store
         answer = tape.post("/api/v1/import", json=row).json()
 
         assert answer == same | {"already_stored": 0, "differing": {"line 1": "a"}}
+
+
+@pytest.mark.parametrize(("asked", "rewards"), [("Other", {None: 1, "s2": 2}), ("Hi", {"s2": 2})])
+def test_a_run_takes_over_a_rewarded_trajectory_only_with_the_same_call(
+    sqlite_store, jsonl, asked, rewards
+):
+    def chat(text, **labels):
+        messages = [user(text), {"role": "assistant", "content": "Ho"}]
+        return jsonl({"trajectory_id": "a", "messages": messages} | labels)
+
+    sqlite_store.command("import", chat("Hi", reward=1))
+    sqlite_store.command("import", chat(asked, reward=2, run="s2"))
+
+    assert {row["run"]: row["reward"] for row in exported(sqlite_store, "trl-chat")} == rewards
+
+
+def test_another_runs_reward_does_not_replace_that_of_a_trajectory_without_a_run(
+    sqlite_store, jsonl
+):
+    chats = CHAT | {"trajectory_id": "a", "reward": 1}, CHAT | {"trajectory_id": "b", "run": "s2"}
+    sqlite_store.command("import", jsonl(*chats))
+
+    with pytest.raises(CommandError, match="no trajectory 'a' in the run 's2'"):
+        sqlite_store.command("reward", jsonl({"trajectory_id": "a", "run": "s2", "reward": 2}))

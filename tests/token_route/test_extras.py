@@ -36,6 +36,16 @@ def test_routed_experts_are_kept_for_new_tokens_only(engine, start_route, skips)
     assert start == sum(stored[:2])
 
 
+@pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+def test_a_history_under_another_adapter_gets_all_its_routing(engine, start_route):
+    tape = start_route(routed_experts=EXPERTS_PER_TOKEN)
+
+    converse(engine, tape, "one", 1, converse(engine, tape), lora_path="other")
+
+    _, second = tape.records("one")
+    assert second["routed_experts"] == routing_of(second["token_ids"][:-1]).tolist()
+
+
 def test_a_history_from_another_trajectory_gets_all_its_routing(engine, start_route):
     tape = start_route(routed_experts=EXPERTS_PER_TOKEN)
 

@@ -333,6 +333,21 @@ def test_an_aborted_reply_goes_on_under_its_images(engine, agent, stream, cut):
 
 
 @only_sglang
+def test_a_record_that_begins_with_another_detail_has_all_its_routed_experts(
+    engine, shared, start_tape
+):
+    settings = {k: v for k, v in shared[2].items() if k != "data_dir"} | {"preserve_history": False}
+    engine.say("Hello", END)
+    agent = Agent(start_tape(**settings, routed_experts=EXPERTS_PER_TOKEN), "a").show(ONE)
+    agent.messages[0]["content"][0] = ONE | {"image_url": ONE["image_url"] | {"detail": "low"}}
+
+    agent.show()
+
+    _, second = agent.tape.records("a")
+    assert second["routed_experts"] == routing_of(second["token_ids"][:-1]).tolist()
+
+
+@only_sglang
 def test_routed_experts_count_image_tokens_and_history_is_read_from_the_store(
     engine, shared, start_tape, patient_preserving
 ):

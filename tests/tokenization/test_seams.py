@@ -12,7 +12,8 @@ from tests.support.judge import SPECIAL, TAG, byte_vocabulary, prepared, referen
 from tests.support.rollouts import WITH_TOOLS, rollout
 from tests.support.toy import user
 from tests.support.vocabularies import FAMILIES, chat_model, template, trl_templates
-from tokentape.preserve.notes import Miss, MissError
+from tokentape.engines.continuation import Miss
+from tokentape.preserve.notes import MissError
 from tokentape.preserve.seams import Seams
 from tokentape.tokenization.records import build_records
 from tokentape.tokenization.templates.catalog import Tokenizers

@@ -104,7 +104,7 @@ def test_the_trainers_settings_replace_all_of_the_agents(roll, upstream):
 def test_calls_go_only_to_the_trainers_engines_and_follow_them(roll, tape, upstream, client):
     runner = runner_of(plain, tape)
     with Upstream(answer=toy.answering()) as first, Upstream(answer=toy.answering()) as second:
-        roll(runner, policy=lambda: Policy([f"{first.url}/v1/"]))
+        roll(runner, policy=lambda: Policy([f"{first.url.replace('http', 'HTTP')}/v1/"]))
         roll(runner, policy=lambda: Policy([second.url.removeprefix("http://")]))
         listed = httpx.get(f"{first.url}/v1/models").json()["data"][0]["id"]
 

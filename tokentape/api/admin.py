@@ -214,7 +214,7 @@ def list_upstreams(store: UnsyncedStore) -> Json:
 
 @router.post("/upstreams")
 def add_upstream(store: UnsyncedStore, body: UpstreamAddress) -> Json:
-    """Add an upstream, or take a drained one back."""
+    """Add an upstream, or take a drained one back. The answer's `url` is its name in the list."""
     return _set_upstream(store, body.url, "active")
 
 
@@ -230,7 +230,7 @@ def _set_upstream(store: Backend, url: str, state: str) -> Json:
     with _changing(store) as write:
         states = get_control(write.connection, controls.UPSTREAMS) or {}
         set_controls(write, {controls.UPSTREAMS: states | {url: state}})
-    return list_upstreams(store)
+    return page(store.upstreams(), None, has_more=False, url=url)
 
 
 def _stored_pause(connection: Connection) -> controls.Pause | None:

@@ -40,8 +40,10 @@ def api_router(**options: Any) -> APIRouter:
     return APIRouter(prefix="/api/v1", responses=_ERRORS, default_response_class=Json, **options)
 
 
-def page(items: Iterable[JsonObject], next_cursor: str | None, *, has_more: bool) -> Json:
-    return Json({"data": list(items), "next_cursor": next_cursor, "has_more": has_more})
+def page(
+    items: Iterable[JsonObject], next_cursor: str | None, *, has_more: bool, **more: Any
+) -> Json:
+    return Json({"data": list(items), "next_cursor": next_cursor, "has_more": has_more} | more)
 
 
 def invalid(message: str) -> HTTPException:

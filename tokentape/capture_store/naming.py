@@ -82,6 +82,20 @@ def for_call(rows: Sequence[Row], run: str | None) -> Row | None:
     return only if sum(map(bool, signs_of_another_rollout)) <= 1 else None
 
 
+def for_labels(rows: Sequence[Row], run: str | None) -> Row | None:
+    """As `for_call`, but a user has picked the run, so one with another label will not do."""
+    row = for_call(rows, run)
+    return None if row and run and row.run and not of_run([row], run) else row
+
+
+def surely_for_call(rows: Sequence[Row], run: str | None) -> Row | None:
+    """As `for_call`, but only one that nothing needs to be written for."""
+    row = for_call(rows, run)
+    return (
+        row if row and (row.named_run == run if run else run is None and len(rows) == 1) else None
+    )
+
+
 def has_result(row: Row) -> bool:
     return bool(row.finished) or row.reward is not None
 

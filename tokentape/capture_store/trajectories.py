@@ -13,7 +13,7 @@ from tokentape.capture_store.controls import pins_of_calls, unset_controls
 from tokentape.capture_store.database import Write, batches
 from tokentape.capture_store.encoding.bodies import detach_dependents
 from tokentape.capture_store.images import forget_unused, used_by
-from tokentape.capture_store.naming import NO_RUN, Row, for_call, namesakes, of_run
+from tokentape.capture_store.naming import NO_RUN, Row, for_call, for_labels, namesakes, of_run
 from tokentape.capture_store.schema import (
     batch_members,
     exchanges,
@@ -83,8 +83,7 @@ def claim(
     """
     connection = write.connection
     rows = namesakes(connection, name)
-    row = for_call(rows, run)
-    if row and not (is_asked and run and row.run and not of_run([row], run)):
+    if row := (for_labels if is_asked else for_call)(rows, run):
         if run and row.named_run is None:
             note_departures(write, [] if row.run else [row.id])
             _change(write, row.id, named_run=run, run=row.run or run)

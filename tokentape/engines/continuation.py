@@ -1,5 +1,7 @@
 """Whether an engine can be sent the ids that it sampled as the beginning of its next prompt."""
 
+from enum import StrEnum
+
 from tokentape.engines.base import Engine
 from tokentape.engines.images import image_urls
 from tokentape.engines.token_calls import UnservableError
@@ -12,6 +14,29 @@ from tokentape.model.messages import calls_of, name_and_arguments
 # With these, the prompt is not simply the messages and an opening for the next reply.
 _RESHAPING = ("continue_final_message", "truncate_prompt_tokens", "add_special_tokens")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+class Miss(StrEnum):
+    """Why `--preserve-history` sent no ids."""
+
+    FIRST_TURN = "first_turn"
+    NO_MATCH = "no_match"
+    AMBIGUOUS = "ambiguous"
+    REPLY_EDITED = "reply_edited"
+    UNFINISHED_TURN = "unfinished_turn"
+    HISTORY_REMOVED = "history_removed"
+    MEDIA = "media"
+    UNSUPPORTED_REQUEST = "unsupported_request"
+    CONTEXT_FULL = "context_full"
+    REFUSED = "refused"
+    ENGINE_UNSUPPORTED = "engine_unsupported"
+    IDS_IGNORED = "ids_ignored"
+    PROBE_FAILED = "probe_failed"
+    NO_TOKENIZER = "no_tokenizer"
+    TEMPLATE_MISMATCH = "template_mismatch"
+    NO_SEAM = "no_seam"
+    STORE_UNAVAILABLE = "store_unavailable"
+    FAULT = "fault"
 
 
 def takes_ids(engine: Engine, request: JsonObject) -> bool:

@@ -82,8 +82,7 @@ class Sample(NamedTuple):
         """What the model read beside the prompt's ids."""
         if self.is_raw:
             return []
-        request, settings = self.chat_request, fields_set(self.exchange.sampling, *IMAGE_SETTINGS)
-        return media_of(request.get("messages") or request.get("input"), settings)
+        return media_in(self.chat_request, self.exchange.sampling)
 
     @property
     def reply(self) -> JsonObject:
@@ -132,6 +131,12 @@ class Sample(NamedTuple):
         usage = _usage_of(self.exchange)
         counts = fields_set(usage, *COUNTS).values()
         return usage.get("total_tokens", sum(counts) if len(counts) == len(COUNTS) else None)
+
+
+def media_in(request: JsonObject, sampling: JsonObject) -> list[Medium]:
+    """Two turns saw the same only if these are equal."""
+    settings = fields_set(sampling, *IMAGE_SETTINGS)
+    return media_of(request.get("messages") or request.get("input"), settings)
 
 
 def _usage_of(exchange: Exchange) -> dict[str, int]:

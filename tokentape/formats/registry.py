@@ -38,6 +38,7 @@ from tokentape.model.exchange import IMPORT_NOTE
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import column_text
 from tokentape.model.record import Record
+from tokentape.model.trajectory import TrajectoryInfo
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 ARROW = "application/vnd.apache.arrow.stream"
@@ -56,8 +57,18 @@ class Shape:
     needs_advantage: bool = False
     carrier: images.Carrier | None = None
     """How its rows carry a record's images."""
+    has_whole_calls: bool = False
+    """Whether its rows hold whole requests and responses, and not only conversations."""
+    has_ids: bool = True
+    """Whether its rows can hold token ids."""
+    is_dump: bool = False
+    """Whether it holds everything that is stored, and so also what was set aside."""
     compares_rollouts: bool = False
     """Whether a row is made of whole rollouts of one group, and so changes with any member."""
+
+    def omits(self, trajectory: TrajectoryInfo) -> bool:
+        """Whether it makes no row of this trajectory, whatever that holds."""
+        return bool(trajectory.set_aside) and not self.is_dump
 
 
 def _tensor(kind: str) -> JsonObject:
@@ -168,18 +179,18 @@ class Format(StrEnum):
             "advantages": _tensor("float32"),
         },
     }, needs_advantage=True, carrier=images.TINKER)
-    ART = "art", Shape(Takes.ON_POLICY, art_rows, carrier=images.IN_THE_CALLS)
+    ART = "art", Shape(Takes.ON_POLICY, art_rows, carrier=images.IN_THE_CALLS, has_whole_calls=True)
     OPENAI = "openai", Shape(Takes.CALLS, lambda given: (
         chat_rows(given.source, given.wanted, given.left_out)
-    ))
+    ), has_ids=False)
     EXCHANGES = "exchanges", Shape(Takes.CALLS, lambda given: [
         dump_trajectory(given.source.trajectory, map(
             given.source.exchanges.__getitem__, given.source.exchanges
         ))
-    ])
-    DPO = "dpo", Shape(Takes.CALLS, dpo_rows, compares_rollouts=True)
+    ], has_whole_calls=True, is_dump=True)
+    DPO = "dpo", Shape(Takes.CALLS, dpo_rows, has_ids=False, compares_rollouts=True)
     ATIF = "atif", Shape(Takes.CALLS, atif_rows)
-    TRL_CHAT = "trl-chat", Shape(Takes.CALLS, trl_chat_rows)
+    TRL_CHAT = "trl-chat", Shape(Takes.CALLS, trl_chat_rows, has_ids=False)
     # fmt: on
 
 
@@ -322,7 +333,7 @@ def _lacks_a_conversation(source: TrajectoryData) -> bool:
 
 
 def _why_not(source: TrajectoryData, format: Format) -> LeftOut | None:
-    if source.trajectory.set_aside and format is not Format.EXCHANGES:
+    if format.shape.omits(source.trajectory):
         return LeftOut.SET_ASIDE
     if source.is_deleted:
         return LeftOut.DELETED

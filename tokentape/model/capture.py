@@ -33,6 +33,10 @@ class Lookup:
         """
         return not (self.conclusive or self.must_be_unique)
 
+    def decides(self, *, tie: bool) -> bool:
+        """Whether replies under this key end the search. In a tie, several trajectories have one."""
+        return not (tie and self.must_be_unique)
+
 
 @dataclass(slots=True)
 class Links:
@@ -71,7 +75,7 @@ def choose_parent(
     for rank, lookup in enumerate(lookups):
         candidates = replies_with(lookup.key)
         tie = len({candidate.trajectory_id for candidate in candidates}) > 1
-        if not candidates or (tie and lookup.must_be_unique):
+        if not candidates or not lookup.decides(tie=tie):
             continue
         parent = next((c for c in candidates if not c.has_successor), candidates[0])
         if tie and parent.has_successor and lookup.is_provisional:

@@ -93,6 +93,11 @@ class GroupedBy(StrEnum):
     REPLY = "reply"
     NEW = "new"
 
+    @property
+    def is_inferred(self) -> bool:
+        """Whether the call named nothing, so that its messages decide."""
+        return self in (GroupedBy.REPLY, GroupedBy.NEW)
+
 
 class EvidenceProblem(StrEnum):
     TOKEN_IDS_MISSING = "token_ids_missing"

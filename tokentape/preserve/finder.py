@@ -16,7 +16,7 @@ from tokentape.capture_store.naming import for_call, namesakes
 from tokentape.capture_store.queries import get_exchange
 from tokentape.capture_store.schema import exchanges, offered_keys
 from tokentape.cluster.membership import Cluster
-from tokentape.engines.continuation import is_finished
+from tokentape.engines.continuation import Miss, is_finished
 from tokentape.engines.images import Ranges, added_in
 from tokentape.model.exchange import Exchange, Status, TokenIds
 from tokentape.model.images import media_of
@@ -24,7 +24,6 @@ from tokentape.model.jsonio import JsonObject
 from tokentape.model.messages import reasoning_in
 from tokentape.preserve import OutgoingCall
 from tokentape.preserve.keys import ConversationKeys, ReturnedReply, reasoning_digests
-from tokentape.preserve.notes import Miss
 
 logger = logging.getLogger(__name__)
 

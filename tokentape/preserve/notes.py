@@ -1,33 +1,12 @@
 """What an exchange says of `--preserve-history`: the ids that were sent, or why none were."""
 
-from enum import StrEnum
 from typing import Any
 
+from tokentape.engines.continuation import Miss
 from tokentape.engines.images import added_in, unexpanded
 from tokentape.engines.registry import engine_named
 from tokentape.model.exchange import PRESERVE_NOTE, Exchange, TokenIds
 from tokentape.model.jsonio import as_object
-
-
-class Miss(StrEnum):
-    FIRST_TURN = "first_turn"
-    NO_MATCH = "no_match"
-    AMBIGUOUS = "ambiguous"
-    REPLY_EDITED = "reply_edited"
-    UNFINISHED_TURN = "unfinished_turn"
-    HISTORY_REMOVED = "history_removed"
-    MEDIA = "media"
-    UNSUPPORTED_REQUEST = "unsupported_request"
-    CONTEXT_FULL = "context_full"
-    REFUSED = "refused"
-    ENGINE_UNSUPPORTED = "engine_unsupported"
-    IDS_IGNORED = "ids_ignored"
-    PROBE_FAILED = "probe_failed"
-    NO_TOKENIZER = "no_tokenizer"
-    TEMPLATE_MISMATCH = "template_mismatch"
-    NO_SEAM = "no_seam"
-    STORE_UNAVAILABLE = "store_unavailable"
-    FAULT = "fault"
 
 
 class MissError(Exception):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tokentape.engines.continuation import media_obstacle, takes_ids
+from tokentape.engines.continuation import Miss, media_obstacle, takes_ids
 from tokentape.engines.images import added_in, unexpanded, without_pixels
 from tokentape.model import jsonio
 from tokentape.model.arrays import starts_with
@@ -16,7 +16,7 @@ from tokentape.model.jsonio import JsonObject
 from tokentape.preserve import OutgoingCall
 from tokentape.preserve.finder import Finder, generations_of
 from tokentape.preserve.keys import ConversationKeys
-from tokentape.preserve.notes import Miss, MissError, served_prompts
+from tokentape.preserve.notes import MissError, served_prompts
 from tokentape.preserve.probes import Probes
 from tokentape.preserve.seams import SeamProcess, Seams
 from tokentape.protocols.choices import output_limit_of

@@ -12,13 +12,14 @@ from typing import Any
 from cachetools import FIFOCache
 
 from tokentape.engines.base import REFUSED
+from tokentape.engines.continuation import Miss
 from tokentape.engines.reading import read_generations
 from tokentape.engines.token_calls import trial_of
 from tokentape.model import jsonio
 from tokentape.model.exchange import Protocol
 from tokentape.model.jsonio import JsonObject
 from tokentape.preserve import OutgoingCall
-from tokentape.preserve.notes import Miss, MissError
+from tokentape.preserve.notes import MissError
 from tokentape.preserve.seams import SeamProcess, Seams, settings_of
 from tokentape.protocols.choices import error_message
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from tokentape.engines.continuation import Miss
 from tokentape.engines.preprocessing import IMAGE_PART
 from tokentape.model.exchange import TokenIds
 from tokentape.model.images import media_of
@@ -24,7 +25,7 @@ from tokentape.model.messages import (
     text_of,
 )
 from tokentape.preserve import OutgoingCall
-from tokentape.preserve.notes import Miss, MissError
+from tokentape.preserve.notes import MissError
 from tokentape.tokenization.failures import AttributionError
 from tokentape.tokenization.templates.catalog import Tokenizers
 from tokentape.tokenization.templates.chat_model import ChatModel

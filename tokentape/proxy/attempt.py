@@ -5,11 +5,11 @@ from functools import partial
 
 from tokentape.cluster.controls import Controls
 from tokentape.engines.base import NO_EXTRAS, Engine, EvidenceRequest, Extras
+from tokentape.engines.continuation import Miss
 from tokentape.engines.exchanges import Outcome
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject
 from tokentape.preserve import OutgoingCall
-from tokentape.preserve.notes import Miss
 from tokentape.preserve.preserver import Preserver, Prompt
 from tokentape.protocols.base import OUTPUT_LIMITS, Translation, Wire
 from tokentape.protocols.chat import CHAT

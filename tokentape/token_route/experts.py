@@ -8,6 +8,8 @@ import numpy as np
 from cachetools import LRUCache
 
 from tokentape.engines.base import Extras
+from tokentape.engines.samples import media_in
+from tokentape.engines.sampling import sampled_model
 from tokentape.engines.token_calls import ABORT, Output, TokenCall, pack
 from tokentape.model.exchange import Experts, TokenIds
 from tokentape.model.jsonio import JsonObject
@@ -30,20 +32,17 @@ class RoutedTurns:
         self._turns: LRUCache[tuple[str, str], deque[_Turn]] = LRUCache(_TRAJECTORIES_KEPT)
 
     def routing(
-        self,
-        trajectory_id: str,
-        model: object,
-        prompt: TokenIds,
-        images: tuple[str, ...],
-        extras: Extras,
+        self, trajectory_id: str, request: JsonObject, prompt: TokenIds, extras: Extras
     ) -> "Routing":
-        """A record holds one model's tokens, so another model's turns are of no use to it."""
-        turns = self._turns.setdefault((trajectory_id, str(model)), deque(maxlen=_TURNS_KEPT))
+        """A turn is of use only if its record goes on, with the same model and the same media."""
+        key, media = (trajectory_id, str(sampled_model(request))), media_in(request, request)
+        images = tuple(hash((m.url, repr(m._replace(url=None)))) for m in media)
+        turns = self._turns.setdefault(key, deque(maxlen=_TURNS_KEPT))
         longest_first = sorted(turns, reverse=True)
         begun = (
             t for t in longest_first if _digest(prompt[: t.length], images[: t.images]) == t.digest
         )
-        return Routing(turns, next(begun, None), extras)
+        return Routing(turns, next(begun, None), images, extras)
 
 
 class Routing(NamedTuple):
@@ -51,6 +50,7 @@ class Routing(NamedTuple):
 
     turns: deque[_Turn]
     earlier: _Turn | None
+    images: tuple[int, ...]
     extras: Extras
 
     @property
@@ -67,7 +67,7 @@ class Routing(NamedTuple):
             rows = self.rows(call, output)
         if output.finish_reason != ABORT:
             ids = np.concatenate([call.order.prompt, output.ids], dtype=np.int32)
-            images = call.order.images
+            images = self.images
             self.turns.append(_Turn(len(ids), _digest(ids, images), len(images), call.image_tokens))
         return {"routed_experts": pack(rows), "first_routed": self.first}
 
@@ -85,6 +85,5 @@ class Routing(NamedTuple):
         return rows[-count:].astype(np.int16)
 
 
-def _digest(ids: TokenIds, images: tuple[str, ...]) -> bytes:
-    # A string remembers its hash, so each image is read once for all the turns.
+def _digest(ids: TokenIds, images: tuple[int, ...]) -> bytes:
     return hashlib.blake2b(b"%d %b" % (hash(images), ids.tobytes()), digest_size=16).digest()

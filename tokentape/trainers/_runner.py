@@ -159,9 +159,7 @@ class Runner:
         """Any other engine has other weights, such as those of an earlier job."""
         if not engines:
             raise RolloutError("The trainer lists no engine.")
-        wanted = {_address(engine) for engine in engines}
-        for url in sorted(wanted):
-            self._client.add_upstream(url)
+        wanted = {self._client.add_upstream(_address(engine)) for engine in engines}
         for upstream in list(self._client.upstreams()):
             if upstream["url"] not in wanted and not upstream["drained"]:
                 _log.warning("Draining %s, which is no engine of this trainer.", upstream["url"])
@@ -236,7 +234,7 @@ def _pins(sampling: Mapping[str, Any]) -> Row:
 
 
 def _address(engine: str) -> str:
-    """Spell an engine's address as the server lists it."""
+    """Trainers give an engine's address with or without the scheme and `/v1`."""
     url = engine if "://" in engine else f"http://{engine}"
     return url.rstrip("/").removesuffix("/v1")
 

@@ -89,7 +89,7 @@ def encode_mark(capture: Capture) -> bytes:
     """A mark is a list, since marks must fit on a full disk. New items go at the end of a list."""
     call, links = capture.exchange, capture.links
     unnamed = None
-    if call.grouped_by in (GroupedBy.NEW, GroupedBy.REPLY):
+    if call.grouped_by.is_inferred:
         unnamed = [call.parent_id, capture.origin, capture.caller, _seeks(links), links.reply_keys]
     where = [call.trajectory_id, capture.run, capture.group, call.grouped_by, call.protocol]
     return jsonio.dumps([call.id, call.started_at, call.ended_at, *where, unnamed])

@@ -18,6 +18,7 @@ from tokentape.capture_store.naming import (
     NO_RUN,
     AmbiguousNameError,
     Row,
+    for_labels,
     known_runs,
     namesakes,
     of_run,
@@ -307,19 +308,15 @@ def _stored_as(connection: Connection, part: _Part) -> Row | None:
     rows = namesakes(connection, incoming.id)
     if not rows and (name := name_in(incoming.id)):
         rows = [row for row in namesakes(connection, name) if row.run == run]
-    if rows and part.calls and not incoming.is_text:
-        # The same calls are the same rollout, whatever run the line gives them.
+    # The same calls are the same rollout, whatever run the line gives them. The same text may
+    # well be another run's too.
+    if rows and part.calls and not (incoming.is_text and any(row.run for row in rows)):
         query = sa.select(exchanges.c.trajectory_id).filter_by(id=part.calls[0].id)
         owner = connection.scalar(query)
         rows = [row for row in rows if row.id == owner] or rows
         if rows[0].id == owner:
             return rows[0]
-    return _only_one(rows, run) or of_run(rows, run or NO_RUN)
-
-
-def _only_one(rows: Sequence[Row], run: str | None) -> Row | None:
-    """Return a name's only trajectory, unless it is of another run."""
-    return rows[0] if len(rows) == 1 and None in (run, rows[0].run) else None
+    return of_run(rows, run or NO_RUN) or for_labels(rows, run)
 
 
 @contextmanager
@@ -339,7 +336,9 @@ def _trajectory_of(connection: Connection, reward: Reward, runs: set[str]) -> st
             if len(rows) > 1 and reward.run is None:
                 cause = f"{AmbiguousNameError(spelling, rows)}. Add the column run"
                 raise InputError(reward.line, cause)
-            if row := _only_one(rows, run) or of_run(rows, reward.run or NO_RUN):
+            if row := of_run(rows, reward.run or NO_RUN) or (
+                for_labels(rows, run) if len(rows) == 1 else None
+            ):
                 return str(row.id)
     if reward.kind is IdKind.TRAJECTORY:
         return None

@@ -20,7 +20,13 @@ from tokentape.capture_store.encoding.bodies import Body, BodyWriter, lack_a_bas
 from tokentape.capture_store.encoding.sections import Sections
 from tokentape.capture_store.images import add_uses
 from tokentape.capture_store.ingest.linking import Linker, Neighbours, read_neighbours
-from tokentape.capture_store.naming import Row, for_call, namesakes_of, resolve_aliases
+from tokentape.capture_store.naming import (
+    Row,
+    for_call,
+    namesakes_of,
+    resolve_aliases,
+    surely_for_call,
+)
 from tokentape.capture_store.schema import (
     exchange_bodies,
     exchanges,
@@ -197,9 +203,8 @@ def _owners(
     rows: dict[tuple[str, str | None], Row | None] = {}
     for key in wanted:
         name, run = key
-        row = next((row for row in stored[name] if row.named_run == run), None) if run else None
-        if run is None and runs[name] == len(stored[name]) == 1:
-            row = stored[name][0]
+        # Another run of the name in this batch may yet make a second trajectory.
+        row = surely_for_call(stored[name], run) if run or runs[name] == 1 else None
         # The usual two cases take no query of their own.
         if row:
             ids[key], rows[key] = row.id, row

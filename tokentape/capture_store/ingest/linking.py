@@ -27,7 +27,6 @@ _MAX_CANDIDATES = 256
 _MAX_WAITING = 4096
 # A batch's calls share the replies that are read for a key, and each may have only some of them.
 _MAX_OFFERS = 4 * _MAX_CANDIDATES
-_INFERRED = (GroupedBy.REPLY, GroupedBy.NEW)
 
 
 class _Call(NamedTuple):
@@ -136,7 +135,7 @@ def read_neighbours(connection: Connection, captures: Sequence[Capture]) -> Neig
 
 
 def _is_inferred(capture: Capture) -> bool:
-    return capture.exchange.grouped_by in _INFERRED and bool(capture.links.lookups)
+    return capture.exchange.grouped_by.is_inferred and bool(capture.links.lookups)
 
 
 def _call_of(capture: Capture) -> _Call:
@@ -199,7 +198,7 @@ def _read_offers(
 def _settles(found: Neighbours, seeker: str, lookup: Lookup) -> bool:
     """Whether `choose_parent` is sure to look no further than this key."""
     replies = map(found.calls.__getitem__, found.offers.get(lookup.key, ()))
-    return not lookup.must_be_unique and any(map(found.calls[seeker].may_continue, replies))
+    return lookup.decides(tie=True) and any(map(found.calls[seeker].may_continue, replies))
 
 
 class _Candidate(NamedTuple):

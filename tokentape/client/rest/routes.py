@@ -370,9 +370,10 @@ def upstreams() -> Listing[JsonObject]:
     return Listing(f"{API}/upstreams", dict)
 
 
-def add_upstream(url: str) -> Steps[None]:
-    """Add an engine, or take a drained one back."""
-    yield Request("POST", f"{API}/upstreams", body=_body(url=url))
+def add_upstream(url: str) -> Steps[str]:
+    """Add an engine, or take a drained one back. Return its address as `upstreams` spells it."""
+    added = yield Request("POST", f"{API}/upstreams", body=_body(url=url))
+    return str(added["url"])
 
 
 def drain_upstream(url: str) -> Steps[None]:

@@ -36,8 +36,6 @@ class Sensitive(StrEnum):
     LEAVE_OUT = "leave-out"
 
 
-_WHOLE_CALLS = (Format.EXCHANGES, Format.ART)
-_WITHOUT_IDS = (Format.OPENAI, Format.TRL_CHAT, Format.DPO)
 _OUR_NAME = re.compile(r"(?:ex|traj|import)_[0-9a-f]{20,}")
 _PUBLIC_FILTERS = ("model", "run", "since", "until")
 _HIDDEN = "[HIDDEN]"
@@ -74,10 +72,10 @@ class Cleaner:
         ids = [call.id for call in calls if not _is_ours(call.id)]
         names = [name for name in (info.id, info.run, info.group) if name and not _is_ours(name)]
         is_retokenized = self._tokens.records is Records.RETOKENIZED
-        if not (is_retokenized or self._format in _WITHOUT_IDS):
+        if self._format.shape.has_ids and not is_retokenized:
             # Ids can hold more than the messages, such as reasoning that the agent was not sent.
             # A failed call may name a model that has no tokenizer, and only a dump writes its ids.
-            is_dump = self._format is Format.EXCHANGES
+            is_dump = self._format.shape.is_dump
             conversations += self._tokens.decoded([c for c in calls if c.generations or is_dump])
         redactor.learn([conversations, labels, ids, names])
         for name in filter(redactor.holds_any, names):
@@ -90,7 +88,7 @@ class Cleaner:
             left_out[LeftOut.EDITED] += 1
             return None
         source = replace(source, trajectory=self._redacted(info, redactor))
-        if info.set_aside and self._format is not Format.EXCHANGES:
+        if self._format.shape.omits(info):
             return source  # It has no rows.
         if is_edited and self._format.shape.takes is Takes.CALLS:
             source = self._tokens.as_text(source, redactor.redact, left_out)
@@ -145,7 +143,7 @@ class Cleaner:
         yield [call.model, call.sampling, call.purpose]
         if self._format.shape.takes is Takes.CALLS:
             yield call.base_model
-        if self._format in _WHOLE_CALLS:
+        if self._format.shape.has_whole_calls:
             yield [call.request, call.chat_request, call.response, call.response_id]
             yield [call.overrides, call.notes]
 

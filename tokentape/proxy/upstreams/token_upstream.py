@@ -86,7 +86,7 @@ class TokenUpstream(Upstream):
             if is_count:
                 return Whole(200, {"count": len(plan.prompt), "tokens": plan.prompt})
             headers = [h for h in headers if h[0] != b"content-type"] + JSON_HEADERS
-            return await self._chat(plan, pieces, headers, trajectory_id)
+            return await self._chat(request, plan, pieces, headers, trajectory_id)
         except UnservableError as error:
             raise RefusalError(400, "unsupported_on_token_route", str(error)) from None
 
@@ -109,7 +109,7 @@ class TokenUpstream(Upstream):
             raise RefusalError(503, "no_tokenizer", error.detail) from None
 
     async def _chat(
-        self, plan: Plan, pieces: Pieces, headers: Headers, trajectory_id: str
+        self, request: JsonObject, plan: Plan, pieces: Pieces, headers: Headers, trajectory_id: str
     ) -> Response:
         if dropped := [
             name for name in self.discovery.description.dropped if plan.request.get(name)
@@ -119,9 +119,7 @@ class TokenUpstream(Upstream):
         extras = None if asked is None else Extras(**asked)
         wanted, routing = extras or NO_EXTRAS, None
         if wanted.experts_per_token:
-            routing = self._route.routed.routing(
-                trajectory_id, plan.request.get("model"), plan.prompt, plan.images, wanted
-            )
+            routing = self._route.routed.routing(trajectory_id, request, plan.prompt, wanted)
         order = self._order(plan, pieces, wanted, routing.first if routing else None)
         if plan.constraint:
             order = replace(order, grammar=await self._grammar(plan, pieces, headers))

@@ -6,7 +6,7 @@ Ids give the place. The messages give the cause, which is advice and never affec
 from functools import partial
 from itertools import accumulate
 
-from tokentape.engines.continuation import is_finished, media_obstacle, takes_ids
+from tokentape.engines.continuation import Miss, is_finished, media_obstacle, takes_ids
 from tokentape.engines.samples import Sample
 from tokentape.model.arrays import shared_prefix_length
 from tokentape.model.exchange import IMAGES_NOTE, PRESERVE_NOTE
@@ -132,7 +132,7 @@ class Splits:
         """Name only an option that was off, and under which a reply would have extended `old`."""
         new = node.sample
         if note := as_object(new.exchange.notes.get(PRESERVE_NOTE)):
-            is_edit = note.get("reason") in ("reply_edited", "no_match")
+            is_edit = note.get("reason") in (Miss.REPLY_EDITED, Miss.NO_MATCH)
             if not (restores and is_edit) or note.get("restore_tool_calls"):
                 return Remedy.READ_THE_NOTE
         # Reasoning is kept also where the request let the engine hide further calls.
