@@ -247,16 +247,18 @@ def test_a_dump_or_a_text_that_differs_from_captured_calls_is_named(sqlite_store
         assert answer == same | {"already_stored": 0, "differing": {"line 1": "a"}}
 
 
+@pytest.mark.parametrize("together", [False, True])
 @pytest.mark.parametrize(("asked", "rewards"), [("Other", {None: 1, "s2": 2}), ("Hi", {"s2": 2})])
-def test_a_run_takes_over_a_rewarded_trajectory_only_with_the_same_call(
-    sqlite_store, jsonl, asked, rewards
+def test_a_run_takes_over_a_rewarded_trajectory_only_with_the_same_chat(
+    sqlite_store, jsonl, asked, rewards, together
 ):
     def chat(text, **labels):
         messages = [user(text), {"role": "assistant", "content": "Ho"}]
-        return jsonl({"trajectory_id": "a", "messages": messages} | labels)
+        return {"trajectory_id": "a", "messages": messages} | labels
 
-    sqlite_store.command("import", chat("Hi", reward=1))
-    sqlite_store.command("import", chat(asked, reward=2, run="s2"))
+    lines = chat("Hi", reward=1), chat(asked, reward=2, run="s2")
+    for file in [lines] if together else zip(lines):
+        sqlite_store.command("import", jsonl(*file))
 
     assert {row["run"]: row["reward"] for row in exported(sqlite_store, "trl-chat")} == rewards
 
@@ -269,3 +271,22 @@ def test_another_runs_reward_does_not_replace_that_of_a_trajectory_without_a_run
 
     with pytest.raises(CommandError, match="no trajectory 'a' in the run 's2'"):
         sqlite_store.command("reward", jsonl({"trajectory_id": "a", "run": "s2", "reward": 2}))
+
+
+def test_a_runs_reward_goes_to_a_trajectory_that_has_neither(sqlite_store, jsonl):
+    chats = CHAT | {"trajectory_id": "a"}, CHAT | {"trajectory_id": "b", "run": "s2"}
+    sqlite_store.command("import", jsonl(*chats))
+
+    for _ in range(2):
+        sqlite_store.command("reward", jsonl({"trajectory_id": "a", "run": "s2", "reward": 2}))
+
+    rows = exported(sqlite_store, "trl-chat")
+    assert {row["trajectory_id"]: row["reward"] for row in rows} == {"a": 2, "b": None}
+
+
+def test_no_pattern_is_looked_for_in_the_ids_of_a_second_runs_calls(sqlite_store, jsonl):
+    for run in ("s1", "s2"):
+        sqlite_store.command("import", jsonl(CHAT | {"trajectory_id": "a", "run": run}))
+    cleaning = "--sensitive=redact", "--sensitive-pattern=[0-9a-f]{16}"
+
+    assert {row["run"] for row in exported(sqlite_store, "trl-chat", *cleaning)} == {"s1", "s2"}

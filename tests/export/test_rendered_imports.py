@@ -3,6 +3,7 @@
 import pytest
 from tokenizers import Tokenizer
 
+import tokentape
 from tests.support import toy_tokenizer, vocabularies
 from tests.support.data_sets import ASKED, CALL, TIDE, TOOLS, as_text, exported, result, said, write
 from tests.support.exports import index_of, rows_of
@@ -222,6 +223,18 @@ def test_a_refused_line_is_named_though_its_trajectory_has_another(sqlite_store,
     with_tools = f"--chat-template={{{{ tools | tojson }}}}{TOY}"
     (entry,) = index_of(sqlite_store.export("--format=trl-sft", "--retokenize", toy, with_tools))
     assert (entry["rows"], entry["left_out"]) == (2, {})
+
+
+def test_the_library_gives_a_refused_line_the_same_reason(tape, tmp_path):
+    line = {"messages": [SUM, said("x")], "trajectory_id": "a", "tools": TOOLS}
+    tape.post("/api/v1/import", json=line).raise_for_status()
+
+    with tokentape.Client(tape.url) as client:
+        rows = client.trajectory("a").to_rows(
+            "trl-sft", tokenizer=toy_tokenizer.save(tmp_path / "toy")
+        )
+
+    assert (rows, rows.left_out) == ([], {"build_error": 1})
 
 
 def test_lines_with_media_are_stored_with_a_tokenizer_too(sqlite_store, tmp_path, toy):

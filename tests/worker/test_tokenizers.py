@@ -48,6 +48,7 @@ def test_an_option_for_one_model_wins_over_that_for_all_and_over_the_card(folder
 
     assert policy.templates["default"].strip() == toy_tokenizer.TEMPLATE
     assert judge.templates["default"] == "{{ 1 }}"
+    assert tokenizers.find("judge:adapter", "/card") is judge
 
 
 @pytest.mark.parametrize(("card", "cause"), [(None, "does not say"), ("/gone", "no folder /gone")])

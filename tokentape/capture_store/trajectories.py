@@ -27,7 +27,7 @@ from tokentape.capture_store.schema import (
 from tokentape.capture_store.tallies import note_departures, replace_records
 from tokentape.model import clock, jsonio
 from tokentape.model.jsonio import JsonObject, without_nulls
-from tokentape.model.names import column_text, id_in_run, name_in
+from tokentape.model.names import BEFORE, column_text, id_in_run, name_in
 
 RESTARTED = "restarted"
 """Why calls are set aside, where the user gives no reason."""
@@ -35,7 +35,7 @@ RESTARTED = "restarted"
 MAX_LABEL_BYTES = 1 << 20
 _MAX_LABEL_KEYS = 1000
 _MAX_LABEL_DEPTH = 32
-_ID_KEPT, _BEFORE = 200, ".before-"
+_ID_KEPT = 200
 _MERGED_BY_KEY = ("metrics", "metadata")
 
 _NAME = sa.bindparam("name", type_=sa.Text)
@@ -131,7 +131,7 @@ def restart(write: Write, key: str, reason: str) -> str:
 
 def set_aside_of(write: Write, row: Row, reason: str = RESTARTED) -> str:
     """Return the id of the trajectory for the calls that began before this one's last restart."""
-    key = f"{row.id[:_ID_KEPT]}{_BEFORE}{row.restarted_at}"
+    key = f"{row.id[:_ID_KEPT]}{BEFORE}{row.restarted_at}"
     if find_row(write.connection, key) is None:
         labels = {"run": row.run, "metadata": load_labels(row.metadata), "finished": True}
         _set_labels(write, key, labels | {"set_aside": column_text(reason)}, _unchecked)
@@ -140,7 +140,7 @@ def set_aside_of(write: Write, row: Row, reason: str = RESTARTED) -> str:
 
 def restarted_from(connection: Connection, aside: Row) -> Row | None:
     """Return the trajectory whose restart set this one aside."""
-    start, _, moment = aside.id.rpartition(_BEFORE)
+    start, _, moment = aside.id.rpartition(BEFORE)
     if len(start) < _ID_KEPT or not moment.isdecimal():
         return find_row(connection, start)
     column = trajectories.c

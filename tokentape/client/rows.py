@@ -14,6 +14,7 @@ from tokentape.model.names import is_of_model, one_of
 from tokentape.model.record import Record, labelled
 from tokentape.model.trajectory import TrajectoryInfo
 from tokentape.tokenization.outlines import lazy_records
+from tokentape.tokenization.records import as_built
 
 
 class RowOptions(Options, total=False):
@@ -71,8 +72,9 @@ def to_rows(
         source = TrajectoryData(info, [], {exchange.id: exchange for exchange in exchanges})
         if given is not None:
             source.records = labelled([r for r in given if r.trajectory_id == info.id], info)
-        elif chosen.format is not Format.EXCHANGES:
+        elif not chosen.format.shape.is_dump:
             outlines = built_outlines(exchanges, tokenizers)
+            source.trajectory = info = as_built(info, outlines, exchanges)
             source.records = lazy_records(info, outlines, source.exchanges)
         if baseline and info.reward is not None:
             source.advantage = baseline.advantage(

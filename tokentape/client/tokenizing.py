@@ -13,8 +13,7 @@ from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.histories.tree import History, Tree
-from tokentape.tokenization.outlines import Outline
-from tokentape.tokenization.records import build_outlines
+from tokentape.tokenization.records import Outlines, build_outlines
 from tokentape.tokenization.templates.catalog import Tokenizers
 
 # With these, a record has the served prompt, whatever template was asked for.
@@ -73,7 +72,7 @@ def checked_tree(exchanges: Sequence[Exchange]) -> Tree:
 
 def built_outlines(
     exchanges: Sequence[Exchange], tokenizers: Tokenizers, wanted: Container[str] | None = None
-) -> list[Outline]:
+) -> Outlines:
     """Build a trajectory's records as a worker does, but raise if a template is not applied."""
     outlines = build_outlines(exchanges, tokenizers, wanted=wanted)
     for built in outlines if tokenizers.overrides_requests else ():

@@ -107,3 +107,9 @@ def sampled_model(request: JsonObject) -> object:
     model, adapter = request.get("model"), request.get("lora_path")
     is_named = not adapter or adapter == model or ":" in str(model)
     return model if is_named else f"{model or ''}:{adapter}"
+
+
+def base_and_adapter(model: object) -> tuple[str, str]:
+    """SGLang names a LoRA as `base:adapter`."""
+    base, _, adapter = str(model).partition(":")
+    return base, adapter.strip()

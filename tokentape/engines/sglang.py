@@ -19,6 +19,7 @@ from tokentape.engines.preprocessing import (
     with_calls_as,
     with_reasoning_as,
 )
+from tokentape.engines.sampling import base_and_adapter
 from tokentape.engines.sglang_tokens import TOO_LONG, SglangTokenCall
 from tokentape.model.exchange import Experts, Protocol, TokenIds
 from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects
@@ -153,7 +154,7 @@ class Sglang(Engine):
 
     @staticmethod
     def listed_name(model: object) -> object:
-        return str(model).partition(":")[0]  # It names a LoRA as `base:adapter`.
+        return base_and_adapter(model)[0]
 
     def weights_fields(self, protocol: Protocol, request: JsonObject) -> JsonObject:
         """It lists an adapter under its bare name, and samples the base model for that name."""

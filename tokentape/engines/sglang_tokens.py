@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tokentape.engines.evidence import read_ids
+from tokentape.engines.sampling import base_and_adapter
 from tokentape.engines.token_calls import Order, Output, Score, TokenCall
 from tokentape.model import jsonio
 from tokentape.model.exchange import Experts, TokenIds
@@ -182,7 +183,7 @@ class SglangTokenCall(TokenCall):
 
 
 def _adapter(request: JsonObject) -> JsonObject:
-    name = str(request.get("model")).partition(":")[2].strip()
+    _, name = base_and_adapter(request.get("model"))
     return {"lora_path": name} if name else {}
 
 

@@ -32,7 +32,7 @@ class Preparation:
     def check(self, format: Format) -> None:
         if self.sensitive is Sensitive.KEEP and self.patterns != Patterns():
             raise ExportError("Patterns and phone regions need --sensitive redact or leave-out.")
-        if self.sensitive is Sensitive.REDACT and format is Format.EXCHANGES:
+        if self.sensitive is Sensitive.REDACT and format.shape.is_dump:
             raise ExportError(
                 "The format exchanges holds calls as they were, so it cannot be redacted. Use "
                 "--sensitive leave-out, or another format."

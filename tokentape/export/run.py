@@ -303,7 +303,7 @@ class _Run:
             return False
         if row.advantage != self._baselines.standing(row.run, row.group_name, row.reward):
             return False
-        if not row.stale or self._request.options.format is Format.EXCHANGES:
+        if not row.stale or self._request.options.format.shape.is_dump:
             return True
         # Its tokenizer may have turned up. Only building tells whether that changes its records.
         try:

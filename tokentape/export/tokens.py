@@ -22,7 +22,7 @@ from tokentape.protocols.completions import prompts_of
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.histories.tree import Tree
 from tokentape.tokenization.outlines import lazy_records
-from tokentape.tokenization.records import build_outlines
+from tokentape.tokenization.records import as_built, build_outlines
 from tokentape.tokenization.retokenizing import as_text, is_one_chat, render_anew
 from tokentape.tokenization.templates.catalog import Tokenizers
 from tokentape.tokenization.templates.patches import keeps_history
@@ -71,7 +71,7 @@ class Tokens:
             if outline.attribution_failure == AttributionFailure.PROMPT_MISMATCH
             and not is_other_model(outline.model, self._wanted)
         }
-        info = replace(source.trajectory, record_count=len(outlines), build_error=outlines.error)
+        info = as_built(source.trajectory, outlines, list(calls.values()))
         records = lazy_records(info, outlines, calls)
         return replace(source, trajectory=info, records=records, exchanges=calls)
 

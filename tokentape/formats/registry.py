@@ -209,7 +209,7 @@ class FormatOptions:
         applies = {Caveat.IMAGE_RANGES_UNKNOWN} if is_trained else set()
         if self.exclude - applies and not self.format.is_rl:
             raise FormatError(f"Only the RL formats can exclude rows, and {self.format} is none.")
-        if self.format is Format.EXCHANGES and self.max_tokens is not None:
+        if self.format.shape.is_dump and self.max_tokens is not None:
             raise FormatError("The format exchanges is lossless, so it takes no token limit.")
 
     @property

@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 from tokentape.model import clock
 from tokentape.model.exchange import Exchange, GroupedBy, Protocol, Status
 from tokentape.model.jsonio import Document
-from tokentape.model.names import new_id
+from tokentape.model.names import STAND_IN, new_id
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class Lookup:
         return not (self.conclusive or self.must_be_unique)
 
     def decides(self, *, tie: bool) -> bool:
-        """Whether replies under this key end the search. In a tie, several trajectories have one."""
+        """Whether replies under this key end the search. A tie is among trajectories."""
         return not (tie and self.must_be_unique)
 
 
@@ -125,13 +125,10 @@ def lost_call(
     )
 
 
-_STAND_IN = "_lost"
-
-
 def stand_in(lost: Capture) -> Capture:
     """It has an id of its own, so that the call itself can still be stored if it turns up."""
-    return replace(lost, exchange=replace(lost.exchange, id=lost.exchange.id + _STAND_IN))
+    return replace(lost, exchange=replace(lost.exchange, id=lost.exchange.id + STAND_IN))
 
 
 def is_stand_in(exchange_id: str) -> bool:
-    return exchange_id.endswith(_STAND_IN)
+    return exchange_id.endswith(STAND_IN)

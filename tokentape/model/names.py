@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from enum import StrEnum
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -9,6 +10,10 @@ from urllib.parse import urlsplit
 from tokentape.model import clock
 
 MAX_NAME_LENGTH = 256
+STAND_IN, BEFORE = "_lost", ".before-"
+"""They follow the id of a lost call, and that of a trajectory which was restarted."""
+_MADE = re.compile(rf"(?:ex|traj|import)_[0-9a-f]{{20,}}(?:{STAND_IN})?")
+_SET_ASIDE = re.compile(rf"{re.escape(BEFORE)}\d+$")
 _Choice = TypeVar("_Choice", bound=StrEnum)
 
 
@@ -27,6 +32,12 @@ def name_in(trajectory_id: str) -> str | None:
     """Return the name of which this is an `id_in_run`. Its last digits prove that it is one."""
     name, _, tail = trajectory_id.rpartition("~")
     return name if name and tail[10:] == _digest(name + tail[:10], 3) else None
+
+
+def is_made(name: str) -> bool:
+    """Whether all of an id is ours, so that it holds no text of a user's."""
+    name = _SET_ASIDE.sub("", name)
+    return bool(_MADE.fullmatch(name_in(name) or name))
 
 
 def _digest(text: str, size: int) -> str:

@@ -14,6 +14,7 @@ import numpy as np
 
 from tokentape.engines.continuation import Miss
 from tokentape.engines.preprocessing import IMAGE_PART
+from tokentape.engines.sampling import sampled_model
 from tokentape.model.exchange import TokenIds
 from tokentape.model.images import media_of
 from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects, text_bytes
@@ -196,7 +197,10 @@ class SeamProcess:
 
     async def run(self, method: Callable[..., _T], call: OutgoingCall, *arguments: Any) -> _T:
         """Call a method of `Seams` with this call's request, or raise MissError."""
-        model, job = call.request.get("model"), (method, call.engine.name, call.request, *arguments)
+        model, job = (
+            sampled_model(call.request),
+            (method, call.engine.name, call.request, *arguments),
+        )
         try:
             result: _T = await self._process.run(_run_in_child, model, call.base_model, *job)
         except AttributionError as error:

@@ -1,14 +1,16 @@
 """From a trajectory's exchanges to its records."""
 
 import logging
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tokentape.engines.samples import Sample
-from tokentape.model.exchange import IMPORT_NOTE, SOURCE_NOTE, Exchange
+from tokentape.model.exchange import IMPORT_NOTE, SOURCE_NOTE, Exchange, ends_cut_short
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.messages import text_of
 from tokentape.model.record import REPLACED_RETRY, Record
+from tokentape.model.trajectory import TrajectoryInfo
 from tokentape.tokenization.attribution.attributor import Attributor, chat_request_of
 from tokentape.tokenization.composer import tokenize_messages, tokenize_text
 from tokentape.tokenization.failures import ADVICE, AttributionError, AttributionFailure
@@ -177,3 +179,9 @@ def _own_turns(history: History, record: Record) -> list[Turn]:
         for g in record.generations
         if g.trained
     ]
+
+
+def as_built(info: TrajectoryInfo, outlines: Outlines, calls: Sequence[Exchange]) -> TrajectoryInfo:
+    """Return a trajectory with what a build has found out about it."""
+    count, truncated = len(outlines), ends_cut_short(calls)
+    return replace(info, record_count=count, build_error=outlines.error, truncated=truncated)

@@ -15,12 +15,12 @@ from tokentape.capture_store.records import Draft
 from tokentape.capture_store.trajectories import find_row
 from tokentape.engines.base import version_names
 from tokentape.engines.samples import Sample
-from tokentape.model.exchange import Exchange, ends_cut_short
+from tokentape.model.exchange import Exchange
 from tokentape.model.images import image_bytes
 from tokentape.tokenization.failures import AttributionFailure
 from tokentape.tokenization.images import sent_urls
 from tokentape.tokenization.outlines import Outline
-from tokentape.tokenization.records import Outlines
+from tokentape.tokenization.records import Outlines, as_built
 from tokentape.worker.requeuer import lacking_tokenizers
 
 logger = logging.getLogger(__name__)
@@ -53,12 +53,12 @@ def derive(database: Database, tokenize: Tokenize, key: str) -> Draft | None:
             (info,) = queries.describe(connection, [source])
             exchanges = queries.list_exchanges(connection, key)
             stored_images = used_by(connection, [key])
-        outlines, info.truncated = tokenize(exchanges), ends_cut_short(exchanges)
+        info = as_built(info, outlines := tokenize(exchanges), exchanges)
         lacking = lacking_tokenizers(exchanges, outlines, source.revision)
         rows, versions = records.to_rows(outlines), _weight_versions(outlines, exchanges)
         images = _images_to_store(outlines, exchanges, stored_images)
         made = (rows, lacking, versions, images)
-        return Draft(info, source.exchanges_revision, *made, refusal=outlines.error)
+        return Draft(info, source.exchanges_revision, *made, refusal=info.build_error)
     except StoreError:
         raise
     except Exception as fault:

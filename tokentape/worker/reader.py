@@ -23,7 +23,7 @@ from tokentape.capture_store.records import (
 )
 from tokentape.capture_store.schema import trajectories
 from tokentape.capture_store.search import IS_UNINDEXED
-from tokentape.formats.registry import Format, FormatOptions
+from tokentape.formats.registry import FormatOptions
 from tokentape.formats.selection import Baseline, TrajectoryData
 from tokentape.model import clock
 from tokentape.model.names import counted
@@ -211,7 +211,7 @@ class RecordReader:
     ) -> Iterator[TrajectoryData | None]:
         """Yield what each trajectory's rows in this format are made from, or None if it is gone."""
         for batch in growing_parts(ids):
-            is_dump = options.format is Format.EXCHANGES
+            is_dump = options.format.shape.is_dump
             for source in self._dumps(batch) if is_dump else self._with_records(batch):
                 if source:
                     info = source.trajectory

@@ -142,6 +142,10 @@ def import_trajectories(
             ingester = Ingester(database)
 
     for place, incoming in lines:
+        namesakes_before = (part.incoming for part in batch if part.incoming.id == incoming.id)
+        if any(other.labels.get("run") != incoming.labels.get("run") for other in namesakes_before):
+            store()  # Whether a run may take over a trajectory depends on what that holds.
+            batch, load = [], 0
         batch.append(part := _Part(place, incoming))
         load += 1 / _CALLS_AT_ONCE
         for exchange in incoming.exchanges:
@@ -308,15 +312,24 @@ def _stored_as(connection: Connection, part: _Part) -> Row | None:
     rows = namesakes(connection, incoming.id)
     if not rows and (name := name_in(incoming.id)):
         rows = [row for row in namesakes(connection, name) if row.run == run]
-    # The same calls are the same rollout, whatever run the line gives them. The same text may
-    # well be another run's too.
-    if rows and part.calls and not (incoming.is_text and any(row.run for row in rows)):
+    if rows and part.calls and not incoming.is_text:
+        # The same calls are the same rollout, whatever run the line gives them.
         query = sa.select(exchanges.c.trajectory_id).filter_by(id=part.calls[0].id)
         owner = connection.scalar(query)
         rows = [row for row in rows if row.id == owner] or rows
         if rows[0].id == owner:
             return rows[0]
-    return of_run(rows, run or NO_RUN) or for_labels(rows, run)
+    if row := of_run(rows, run or NO_RUN) or for_labels(rows, run):
+        return row
+    if incoming.is_text and (row := _without_run(rows)):
+        calls = fetch_exchanges(connection, [row.id])[row.id]
+        return row if all(holds(calls, chat, is_text=False) for chat in incoming.chats) else None
+    return None
+
+
+def _without_run(rows: Sequence[Row]) -> Row | None:
+    """A run that has no claim to a name's only trajectory may still have it, if nothing is lost."""
+    return rows[0] if len(rows) == 1 and rows[0].run is None else None
 
 
 @contextmanager
@@ -336,9 +349,11 @@ def _trajectory_of(connection: Connection, reward: Reward, runs: set[str]) -> st
             if len(rows) > 1 and reward.run is None:
                 cause = f"{AmbiguousNameError(spelling, rows)}. Add the column run"
                 raise InputError(reward.line, cause)
-            if row := of_run(rows, reward.run or NO_RUN) or (
-                for_labels(rows, run) if len(rows) == 1 else None
-            ):
+            row = of_run(rows, reward.run or NO_RUN)
+            row = row or (for_labels(rows, run) if len(rows) == 1 else None)
+            if (free := _without_run(rows)) and free.reward in (None, reward.value):
+                row = row or free
+            if row:
                 return str(row.id)
     if reward.kind is IdKind.TRAJECTORY:
         return None

@@ -16,7 +16,7 @@ from tokentape.model import clock, jsonio
 from tokentape.model.dump import dump_exchange, load_exchange
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject, without_nulls
-from tokentape.model.names import check_name
+from tokentape.model.names import check_name, upstream_name
 from tokentape.model.trajectory import KEYED_FILTERS, TrajectoryInfo
 
 _UPLOAD_BYTES = 8 << 20
@@ -373,7 +373,7 @@ def upstreams() -> Listing[JsonObject]:
 def add_upstream(url: str) -> Steps[str]:
     """Add an engine, or take a drained one back. Return its address as `upstreams` spells it."""
     added = yield Request("POST", f"{API}/upstreams", body=_body(url=url))
-    return str(added["url"])
+    return str(added.get("url") or upstream_name(url))  # The first release does not say.
 
 
 def drain_upstream(url: str) -> Steps[None]:

@@ -6,7 +6,6 @@ shaped, so that no format can write what was not looked at.
 
 import hashlib
 import hmac
-import re
 import secrets
 from collections import Counter
 from collections.abc import Iterator
@@ -20,11 +19,12 @@ from tokentape.export.notes import Notes, digest
 from tokentape.export.sensitive.detection import PLACEHOLDER, Detector
 from tokentape.export.sensitive.redaction import Redactor
 from tokentape.export.tokens import Records, Tokens
-from tokentape.formats.registry import Format, FormatOptions
+from tokentape.formats.registry import FormatOptions
 from tokentape.formats.selection import LeftOut, Takes, TrajectoryData, is_other_model
 from tokentape.model.exchange import Exchange
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.messages import text_of
+from tokentape.model.names import is_made
 from tokentape.model.record import LazyRecords, Record
 from tokentape.model.trajectory import TrajectoryInfo
 from tokentape.tokenization.retokenizing import prompt_of
@@ -36,7 +36,6 @@ class Sensitive(StrEnum):
     LEAVE_OUT = "leave-out"
 
 
-_OUR_NAME = re.compile(r"(?:ex|traj|import)_[0-9a-f]{20,}")
 _PUBLIC_FILTERS = ("model", "run", "since", "until")
 _HIDDEN = "[HIDDEN]"
 
@@ -69,8 +68,9 @@ class Cleaner:
         conversations = [part for call in calls for part in self._conversation(call)]
         labels: list[Any] = [info.metrics, info.metadata, info.set_aside, info.build_error]
         labels += [[call.metadata, call.error, call.thread] for call in calls]
-        ids = [call.id for call in calls if not _is_ours(call.id)]
-        names = [name for name in (info.id, info.run, info.group) if name and not _is_ours(name)]
+        # A pattern for numbers would find some in any long hash.
+        ids = [call.id for call in calls if not is_made(call.id)]
+        names = [name for name in (info.id, info.run, info.group) if name and not is_made(name)]
         is_retokenized = self._tokens.records is Records.RETOKENIZED
         if self._format.shape.has_ids and not is_retokenized:
             # Ids can hold more than the messages, such as reasoning that the agent was not sent.
@@ -105,7 +105,7 @@ class Cleaner:
 
     def name(self, name: str) -> str:
         """Return what stands for a trajectory, a run or a group in every file."""
-        if _is_ours(name):
+        if is_made(name):
             return name
         is_sensitive = self._detector.find(name) or self._notes.get(f"renamed {digest(name)}")
         return self._alias(name) if is_sensitive else name
@@ -127,7 +127,7 @@ class Cleaner:
 
     def _calls(self, source: TrajectoryData) -> list[Exchange]:
         calls = source.exchanges.values()
-        if self._format is Format.EXCHANGES:
+        if self._format.shape.is_dump:
             return list(calls)
         return [call for call in calls if not is_other_model(call.model, self._wanted)]
 
@@ -176,11 +176,6 @@ class Cleaner:
         if (key := self._notes.get("key")) is None:
             self._notes.set("key", key := secrets.token_hex(16))
         return f"redacted-{hmac.new(key.encode(), name.encode(), hashlib.sha256).hexdigest()[:24]}"
-
-
-def _is_ours(name: str) -> bool:
-    """A pattern for numbers would find some in any long hash."""
-    return bool(_OUR_NAME.fullmatch(name))
 
 
 def _seams(call: Exchange) -> list[str]:

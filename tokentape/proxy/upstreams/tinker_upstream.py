@@ -158,9 +158,9 @@ class TinkerUpstream(TokenUpstream):
                 async with self._asking(_CLOSE_SECONDS):
                     await _finish(session.result())
 
-    async def _plan(self, model: object, body: bytes) -> tuple[Plan, Pieces]:
-        await self._require(model)
-        return await super()._plan(model, body)
+    async def _plan(self, request: JsonObject, body: bytes) -> tuple[Plan, Pieces]:
+        await self._require(request.get("model"))
+        return await super()._plan(request, body)
 
     async def _grammar(self, plan: Plan, pieces: Pieces, headers: Headers) -> Grammar:
         name = constraining_field(plan.request)

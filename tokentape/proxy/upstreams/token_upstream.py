@@ -8,6 +8,7 @@ from functools import partial
 from tokentape.engines.base import NO_EXTRAS, Extras
 from tokentape.engines.images import image_urls
 from tokentape.engines.reading import MISREAD
+from tokentape.engines.sampling import sampled_model
 from tokentape.engines.token_calls import (
     ABORT,
     EVIDENCE,
@@ -77,7 +78,7 @@ class TokenUpstream(Upstream):
         if request is None or not (is_chat or EVIDENCE in request):
             return await super().request(method, path, query, headers, body)
         try:
-            plan, pieces = await self._plan(request.get("model"), body)
+            plan, pieces = await self._plan(request, body)
             plan = plan._replace(images=image_urls(self.engine.token_call, request))
             if is_count and plan.images:  # Only the engine knows how many tokens they take.
                 own = {name: value for name, value in request.items() if name != EVIDENCE}
@@ -90,7 +91,7 @@ class TokenUpstream(Upstream):
         except UnservableError as error:
             raise RefusalError(400, "unsupported_on_token_route", str(error)) from None
 
-    async def _plan(self, model: object, body: bytes) -> tuple[Plan, Pieces]:
+    async def _plan(self, request: JsonObject, body: bytes) -> tuple[Plan, Pieces]:
         if self.engine.token_call is None or not self.discovery.is_done:
             if failure := self.discovery_failure():
                 raise failure
@@ -100,11 +101,13 @@ class TokenUpstream(Upstream):
                 f"--token-route cannot tell which engine {self.name} is. Pass --engine.",
             )
         # A name that the engine lacks is for the engine to refuse.
-        base_model = self.base_model(model) or self.base_model(
+        base_model = self.base_model(request.get("model")) or self.base_model(
             next(iter(self.discovery.models), None)
         )
         try:
-            return await self._route.plan(body, self.engine.name, model, base_model)
+            return await self._route.plan(
+                body, self.engine.name, sampled_model(request), base_model
+            )
         except AttributionError as error:
             raise RefusalError(503, "no_tokenizer", error.detail) from None
 

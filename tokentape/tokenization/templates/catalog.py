@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tokentape.engines.sampling import base_and_adapter
 from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 from tokentape.tokenization.templates.chat_model import ChatModel
@@ -42,7 +43,8 @@ class Tokenizers:
 
     def choice(self, model: str | None, base_model: str | None) -> Any:
         """Return what `find` would load."""
-        choices = (self.by_model.get(str(model)), self.tokenizer, base_model)
+        named = (self.by_model.get(name) for name in (str(model), base_and_adapter(model)[0]))
+        choices = (*named, self.tokenizer, base_model)
         return next((choice for choice in choices if choice is not None), None)
 
     def find(self, model: str | None, base_model: str | None, *, retry: bool = False) -> ChatModel:
