@@ -247,20 +247,53 @@ def test_a_dump_or_a_text_that_differs_from_captured_calls_is_named(sqlite_store
         assert answer == same | {"already_stored": 0, "differing": {"line 1": "a"}}
 
 
+HO = {"role": "assistant", "content": "Ho"}
+FIRST = {"trajectory_id": "a", "model": "policy", "messages": [user("Hi"), HO], "reward": 1}
+TAKEN_OVER, APART = {"s2": 2}, {None: 1, "s2": 2}
+
+
+def rewards_by_run(store):
+    return {row["run"]: row["reward"] for row in exported(store, "trl-chat")}
+
+
 @pytest.mark.parametrize("together", [False, True])
-@pytest.mark.parametrize(("asked", "rewards"), [("Other", {None: 1, "s2": 2}), ("Hi", {"s2": 2})])
+@pytest.mark.parametrize(
+    ("change", "rewards"),
+    [
+        ({}, TAKEN_OVER),
+        ({"messages": [user("Other"), HO]}, APART),
+        ({"messages": [user("Hi"), HO | {"reasoning": "Hm"}]}, APART),
+        ({"model": "other"}, APART),
+    ],
+)
 def test_a_run_takes_over_a_rewarded_trajectory_only_with_the_same_chat(
-    sqlite_store, jsonl, asked, rewards, together
+    sqlite_store, jsonl, change, rewards, together
 ):
-    def chat(text, **labels):
-        messages = [user(text), {"role": "assistant", "content": "Ho"}]
-        return {"trajectory_id": "a", "messages": messages} | labels
+    lines = FIRST, FIRST | {"reward": 2, "run": "s2"} | change
 
-    lines = chat("Hi", reward=1), chat(asked, reward=2, run="s2")
     for file in [lines] if together else zip(lines):
-        sqlite_store.command("import", jsonl(*file))
+        printed = sqlite_store.command("import", jsonl(*file))
 
-    assert {row["run"]: row["reward"] for row in exported(sqlite_store, "trl-chat")} == rewards
+    assert rewards_by_run(sqlite_store) == rewards
+    assert f"of {len(rewards) if together else 1} trajector" in printed
+
+
+@pytest.mark.parametrize(
+    ("turns", "model", "rewards"),
+    [(2, "policy", TAKEN_OVER), (2, "other", APART), (1, "policy", APART)],
+)
+def test_a_run_takes_over_captured_calls_only_with_all_of_their_chat(
+    sqlite_store, jsonl, turns, model, rewards
+):
+    messages = [user("Hi"), HO, user("On"), HO]
+    first = draw(*A, request={"messages": messages[:1]}, reply=HO)
+    second = draw(*B, request={"messages": messages[:3]}, reply=HO, parent_id=first.id)
+    sqlite_store.add("a", first, second, reward=1)
+    line = FIRST | {"reward": 2, "run": "s2", "model": model, "messages": messages[: 2 * turns]}
+
+    sqlite_store.command("import", jsonl(line))
+
+    assert rewards_by_run(sqlite_store) == rewards
 
 
 def test_another_runs_reward_does_not_replace_that_of_a_trajectory_without_a_run(

@@ -14,6 +14,7 @@ from tokentape.capture_store.schema import trajectories
 from tokentape.capture_store.trajectories import delete_trajectories
 from tokentape.cli.output import CommandError
 from tokentape.export import files
+from tokentape.model.messages import REASONING_FIELDS
 
 NIGHTLY = ("--cursor=nightly", "--dedupe")
 HALF = "--eval-fraction=0.5"
@@ -45,6 +46,14 @@ def test_only_the_first_of_equal_conversations_is_written(sqlite_store):
     assert names(run) == ["first", "other arguments", "other reasoning", "other question"]
     assert manifest_of(run)["left_out"] == {"duplicate": 1}
     assert len(rows_of(store.export())) == 5
+
+
+@pytest.mark.parametrize("field", REASONING_FIELDS)
+def test_other_reasoning_is_no_repeat_under_any_name(sqlite_store, field):
+    for thought in ("Hm", "So"):
+        sqlite_store.add(thought, chat("Hi", says("Ho") | {field: thought}))
+
+    assert names(sqlite_store.export("--dedupe")) == ["Hm", "So"]
 
 
 def test_a_trajectory_without_rows_stands_for_no_other(sqlite_store):

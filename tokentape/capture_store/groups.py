@@ -14,6 +14,7 @@ from sqlalchemy import Connection
 from tokentape.capture_store.database import Database, Write, batches
 from tokentape.capture_store.naming import NO_RUN, Row
 from tokentape.capture_store.queries import Position, conditions, describe, page_of
+from tokentape.capture_store.readiness import where_ready
 from tokentape.capture_store.schema import batch_members, group_settings, trajectories
 from tokentape.model import clock
 from tokentape.model.jsonio import JsonObject
@@ -226,14 +227,13 @@ def _is_complete(has_run: bool) -> _Condition:
 
 def _counts(member: sa.FromClause, has_run: bool) -> list[_Condition]:
     in_time = _own.deadline.is_(None) | (sa.func.coalesce(member.c.ready_at, 0) <= _own.deadline)
-    is_ready = member.c.finished & member.c.reward.is_not(None)
     taken = batch_members.c
     # It may have been moved here from a group that a batch has taken.
     elsewhere = sa.exists().where(
         taken.trajectory_id == member.c.id, taken.batch.is_distinct_from(_own.batch)
     )
     own = _is_in(member, _own.run if has_run else None, _own.name)
-    return [*own, is_ready, in_time, ~elsewhere.correlate_except(batch_members)]
+    return [*own, where_ready(member), in_time, ~elsewhere.correlate_except(batch_members)]
 
 
 def _is_in(member: sa.FromClause, run: Any, name: Any) -> list[_Condition]:

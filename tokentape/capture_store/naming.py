@@ -88,6 +88,11 @@ def for_labels(rows: Sequence[Row], run: str | None) -> Row | None:
     return None if row and run and row.run and not of_run([row], run) else row
 
 
+def unclaimed(rows: Sequence[Row]) -> Row | None:
+    """Return a name's only trajectory if it has no run. Any may take it that loses nothing."""
+    return rows[0] if len(rows) == 1 and not (rows[0].run or rows[0].named_run) else None
+
+
 def surely_for_call(rows: Sequence[Row], run: str | None) -> Row | None:
     """As `for_call`, but only one that nothing needs to be written for."""
     row = for_call(rows, run)

@@ -14,6 +14,7 @@ from tokentape.capture_store.database import Write, batches
 from tokentape.capture_store.encoding.bodies import detach_dependents
 from tokentape.capture_store.images import forget_unused, used_by
 from tokentape.capture_store.naming import NO_RUN, Row, for_call, for_labels, namesakes, of_run
+from tokentape.capture_store.readiness import is_ready
 from tokentape.capture_store.schema import (
     batch_members,
     exchanges,
@@ -172,7 +173,7 @@ def _set_labels(
     for column in values.keys() & _MERGED_BY_KEY:
         values[column] = _merged(column, stored[column], values[column], encode)
     changed = {column: value for column, value in values.items() if value != stored[column]}
-    if _is_ready(stored | changed) and not _is_ready(stored):
+    if is_ready(stored | changed) and not is_ready(stored):
         changed["ready_at"] = clock.now()
     if changed.keys() & {"run", "group_name"}:
         note_departures(write, [key])
@@ -198,10 +199,6 @@ def _index_metrics(write: Write, key: str, stored: bytes | None) -> None:
     write.connection.execute(trajectory_metrics.delete().filter_by(trajectory_id=key))
     if rows:
         write.connection.execute(trajectory_metrics.insert(), rows)
-
-
-def _is_ready(row: Mapping[str, Any]) -> bool:
-    return bool(row["finished"]) and row["reward"] is not None
 
 
 def _merged(

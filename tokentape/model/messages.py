@@ -61,7 +61,7 @@ def message_key(message: JsonObject, strictness: Strictness) -> MessageKey:
 
     Stored hashes are made from these, so what a level ignores must never change.
     """
-    role, text = str(message.get("role", "assistant")), _joined(message, _digested)
+    role, text = str(message.get("role", "assistant")), _joined(message, part_key)
     is_verbatim, has_ids = strictness is Strictness.VERBATIM, strictness < Strictness.CONTENT
     reasoning = reasoning_of(message) if strictness < Strictness.ANSWER else ""
     if role == "assistant" and not is_verbatim:
@@ -74,7 +74,7 @@ def message_key(message: JsonObject, strictness: Strictness) -> MessageKey:
     details = [message.get("name"), message.get("tool_call_id")] if has_ids else []
     if is_verbatim:  # Engines put a separator between parts.
         parts = objects(message.get("content"))
-        details += [message.get("refusal"), message.get("thinking"), [*map(_digested, parts[1:])]]
+        details += [message.get("refusal"), message.get("thinking"), [*map(part_key, parts[1:])]]
     return MessageKey(role, text, reasoning, calls, repr(details) if any(details) else "")
 
 
@@ -191,7 +191,7 @@ def _joined(message: JsonObject, spell: Callable[[JsonObject], str]) -> str:
     return content if isinstance(content, str) else "".join(map(spell, objects(content)))
 
 
-def _digested(part: JsonObject) -> str:
+def part_key(part: JsonObject) -> str:
     """A tree keeps a key for each copy of a message, and an image is megabytes of text."""
     if "image_url" not in part:
         return _text(part)

@@ -17,6 +17,7 @@ from tokentape.model.messages import (
     any_reasoning,
     calls_of,
     is_copy,
+    part_key,
     texts_in,
     with_reasoning_apart,
 )
@@ -31,16 +32,21 @@ def is_same_call(one: Exchange, other: Exchange) -> bool:
     )
 
 
-def holds(stored: Mapping[str, Exchange], chat: Chat, *, is_text: bool) -> bool:
-    """Whether a conversation is stored. Made-up calls also show which replies it trains."""
+def holds(
+    stored: Mapping[str, Exchange], chat: Chat, *, is_text: bool, whole: bool = False
+) -> bool:
+    """Whether a conversation is stored. Made-up calls also show which replies it trains.
+
+    Captured calls may go on after it or be another model's, unless it must be `whole`.
+    """
     end = max(chat.replies)
-    for exchange in stored.values():
-        for sample in samples_of(exchange):
-            if _ends(sample, chat, end, is_text=is_text) and (
-                not is_text or _trains(stored, exchange, chat)
-            ):
-                return True
-    return False
+    return any(
+        _ends(sample, chat, end, is_text=is_text)
+        and (not is_text or _trains(stored, exchange, chat))
+        and (not (is_text or whole) or _is_last(stored, exchange, chat))
+        for exchange in stored.values()
+        for sample in samples_of(exchange)
+    )
 
 
 def _ends(sample: Sample, chat: Chat, end: int, *, is_text: bool) -> bool:
@@ -67,9 +73,13 @@ def _trains(stored: Mapping[str, Exchange], last: Exchange, chat: Chat) -> bool:
     while call:
         places.add(len(call.chat_request["messages"]))
         call = stored.get(call.parent_id or "")
+    return places == chat.replies.keys()
+
+
+def _is_last(stored: Mapping[str, Exchange], last: Exchange, chat: Chat) -> bool:
     model = chat.replies[max(chat.replies)].model or chat.request.get("model", last.model)
     is_continued = any(call.parent_id == last.id for call in stored.values())
-    return places == chat.replies.keys() and model == last.model and not is_continued
+    return model == last.model and not is_continued
 
 
 def _is_alike(one: JsonObject, other: JsonObject, *, is_text: bool) -> bool:
@@ -91,7 +101,7 @@ def _thought(message: JsonObject) -> str:
 
 def _media(message: JsonObject) -> str:
     parts = objects(message.get("content"))
-    return "".join(repr(sorted(p.items())) for p in parts if not texts_in({"content": [p]}))
+    return "".join(part_key(p) for p in parts if not texts_in({"content": [p]}))
 
 
 def _is_same_generation(one: Generation, other: Generation) -> bool:

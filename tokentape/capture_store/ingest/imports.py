@@ -1,7 +1,7 @@
 """Storing trajectories and rewards that come from files. Doing so twice changes nothing."""
 
 import sqlite3
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -22,6 +22,7 @@ from tokentape.capture_store.naming import (
     known_runs,
     namesakes,
     of_run,
+    unclaimed,
 )
 from tokentape.capture_store.queries import StoredExchanges, fetch_exchanges
 from tokentape.capture_store.schema import exchanges, tombstones
@@ -132,18 +133,21 @@ def import_trajectories(
     """Store lines that the survey has read."""
     result, ingester = Imported(), Ingester(database)
     batch: list[_Part] = []
+    counted: set[str] = set()
     load = 0.0
 
     def store() -> None:
-        nonlocal ingester
+        nonlocal ingester, counted
         _store(database, ingester, survey, batch, result)
+        before, counted = counted, {part.key for part in batch if part.is_last}
+        result.trajectories += len(counted - before)
         # It remembers each conversation as a base for the next call, which only a long line has.
         if len(batch) > 1 or batch[0].is_last:
             ingester = Ingester(database)
 
     for place, incoming in lines:
-        namesakes_before = (part.incoming for part in batch if part.incoming.id == incoming.id)
-        if any(other.labels.get("run") != incoming.labels.get("run") for other in namesakes_before):
+        without_run = (part.incoming.id for part in batch if not part.incoming.labels.get("run"))
+        if incoming.labels.get("run") and incoming.id in without_run:
             store()  # Whether a run may take over a trajectory depends on what that holds.
             batch, load = [], 0
         batch.append(part := _Part(place, incoming))
@@ -244,7 +248,6 @@ def _store(
         for part in whole:
             with _refusing_labels(part.place):
                 set_labels(write, part.key, part.incoming.labels)
-    result.trajectories += len({part.key for part in whole})
     result.exchanges += new
     result.already_stored += sum(len(part.calls) for part in alike) - new - changed
     result.differing |= {part.place: part.key for part in batch if part.differs and part.is_last}
@@ -266,17 +269,30 @@ def _compare_texts(connection: Connection, survey: Survey, parts: list[_Part]) -
     its text would only repeat them.
     """
     parts = [part for part in parts if not part.is_compared]
-    column, stored = exchanges.c, defaultdict(list)
-    query = sa.select(column.trajectory_id, column.id, column.origin)
-    for row in connection.execute(query.where(column.trajectory_id.in_([p.key for p in parts]))):
-        stored[row.trajectory_id].append(row)
+    made_up = _made_up(connection, [part.key for part in parts])
     for part in parts:
         part.is_compared = True
-        is_text = all(row.origin == _FROM_TEXT for row in stored[part.key])
-        if not (is_text and survey.has_all(row.id for row in stored[part.key])):
-            calls = fetch_exchanges(connection, [part.key])[part.key]
-            part.differs = not all(holds(calls, c, is_text=is_text) for c in part.incoming.chats)
+        is_text = part.key in made_up
+        if not (is_text and survey.has_all(made_up[part.key])):
+            part.differs = not _holds(connection, part.key, part.incoming, is_text=is_text)
             part.adds_calls = is_text and part.differs
+
+
+def _made_up(connection: Connection, keys: list[str]) -> dict[str, list[str]]:
+    """Return the ids of the calls of those trajectories that have no captured call."""
+    column, captured = exchanges.c, set()
+    found: dict[str, list[str]] = {key: [] for key in keys}
+    query = sa.select(column.trajectory_id, column.id, column.origin)
+    for key, call, origin in connection.execute(query.where(column.trajectory_id.in_(keys))):
+        found[key].append(call)
+        if origin != _FROM_TEXT:
+            captured.add(key)
+    return {key: calls for key, calls in found.items() if key not in captured}
+
+
+def _holds(connection: Connection, key: str, line: IncomingTrajectory, **how: bool) -> bool:
+    calls = fetch_exchanges(connection, [key])[key]
+    return all(holds(calls, chat, **how) for chat in line.chats)
 
 
 def _compare_calls(connection: Connection, parts: list[_Part]) -> int:
@@ -321,15 +337,10 @@ def _stored_as(connection: Connection, part: _Part) -> Row | None:
             return rows[0]
     if row := of_run(rows, run or NO_RUN) or for_labels(rows, run):
         return row
-    if incoming.is_text and (row := _without_run(rows)):
-        calls = fetch_exchanges(connection, [row.id])[row.id]
-        return row if all(holds(calls, chat, is_text=False) for chat in incoming.chats) else None
+    if incoming.is_text and (row := unclaimed(rows)):
+        is_text = row.id in _made_up(connection, [row.id])
+        return row if _holds(connection, row.id, incoming, is_text=is_text, whole=True) else None
     return None
-
-
-def _without_run(rows: Sequence[Row]) -> Row | None:
-    """A run that has no claim to a name's only trajectory may still have it, if nothing is lost."""
-    return rows[0] if len(rows) == 1 and rows[0].run is None else None
 
 
 @contextmanager
@@ -351,7 +362,7 @@ def _trajectory_of(connection: Connection, reward: Reward, runs: set[str]) -> st
                 raise InputError(reward.line, cause)
             row = of_run(rows, reward.run or NO_RUN)
             row = row or (for_labels(rows, run) if len(rows) == 1 else None)
-            if (free := _without_run(rows)) and free.reward in (None, reward.value):
+            if (free := unclaimed(rows)) and free.reward in (None, reward.value):
                 row = row or free
             if row:
                 return str(row.id)
