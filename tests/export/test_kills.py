@@ -83,7 +83,7 @@ def test_calls_rewards_exports_and_kills_end_with_every_final_state_once(
     store, upstream, tmp_path, seed, servers, exports
 ):
     chance = random.Random(seed)
-    rollouts, kills, order = Rollouts(chance), Counter(), []
+    rollouts, kills, order, reach = Rollouts(chance), Counter(), [], 1500
     nightly = ["export", store.out, "--cursor=nightly", "--format=slime", "--shard-mb=0.02"]
 
     def note_new_run():
@@ -93,10 +93,12 @@ def test_calls_rewards_exports_and_kills_end_with_every_final_state_once(
         with as_process(tmp_path / "log", f"--upstream={upstream.url}", *store.options) as tape:
             for _ in range(exports):
                 arguments = [*nightly, f"--idle={chance.choice([0, 900])}", *store.options]
-                child = killing.start(arguments, lines=chance.randrange(1500), of=EXPORT_CODE)
+                child = killing.start(arguments, lines=int(chance.random() * reach), of=EXPORT_CODE)
                 for _ in range(chance.randrange(1, 10)):
                     rollouts.act(tape)
-                kills[killing.was_killed(child)] += 1
+                kills[was_killed := killing.was_killed(child)] += 1
+                # It follows an export's length, so that kills fall in every step and some miss.
+                reach *= 1.2 if was_killed else 0.7
                 note_new_run()
             rollouts.act(tape)
             tape.process.kill()
