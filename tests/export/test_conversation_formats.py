@@ -385,3 +385,12 @@ def test_a_call_without_ids_is_as_long_as_its_usage_says(sqlite_store, protocol,
     said = usage.get("completion_tokens", 3)
     assert row["steps"][-1]["metrics"] == {"prompt_tokens": 7, "completion_tokens": said}
     assert manifest_of(shorter)["left_out"] == {"too_long": 1}
+
+
+def test_replies_that_differ_only_in_a_think_block_are_a_pair(sqlite_store):
+    for reward, thought in enumerate(("Hm", "So")):
+        sqlite_store.add(thought, answer(f"<think>{thought}</think>\n42"), group="g", reward=reward)
+
+    (row,) = exported(sqlite_store, "dpo")
+
+    assert "So" in json.dumps(row["chosen"]) and "Hm" in json.dumps(row["rejected"])

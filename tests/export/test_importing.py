@@ -296,6 +296,22 @@ def test_a_run_takes_over_captured_calls_only_with_all_of_their_chat(
     assert rewards_by_run(sqlite_store) == rewards
 
 
+def test_only_one_run_takes_over_a_trajectory(sqlite_store, jsonl):
+    sqlite_store.command("import", jsonl(FIRST))
+
+    sqlite_store.command("import", jsonl(*(FIRST | {"run": f"s{n}", "reward": n} for n in (1, 2))))
+
+    assert rewards_by_run(sqlite_store) == {"s1": 1, "s2": 2}
+
+
+def test_no_run_takes_over_a_trajectory_that_holds_a_further_chat(sqlite_store, jsonl):
+    sqlite_store.command("import", jsonl(FIRST, FIRST | {"messages": [user("Other"), HO]}))
+
+    sqlite_store.command("import", jsonl(FIRST | {"run": "s2", "reward": 2}))
+
+    assert rewards_by_run(sqlite_store) == APART
+
+
 def test_another_runs_reward_does_not_replace_that_of_a_trajectory_without_a_run(
     sqlite_store, jsonl
 ):

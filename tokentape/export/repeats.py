@@ -6,7 +6,11 @@ from tokentape.engines.samples import samples_of
 from tokentape.export.notes import Notes, digest
 from tokentape.model.exchange import Exchange, Status
 from tokentape.model.jsonio import as_object
-from tokentape.model.messages import Strictness, any_reasoning, message_key, reasoning_in
+from tokentape.model.messages import (
+    Strictness,
+    message_key,
+    reasoning_key,
+)
 
 _WRITTEN, _REPEAT = "conversation ", "repeat "
 _RELEASED = "released"
@@ -21,8 +25,7 @@ def fingerprint(exchanges: Iterable[Exchange]) -> str | None:
                 messages = map(as_object, [*sample.messages, sample.reply])
                 keys = [[*message_key(message, Strictness.CONTENT)] for message in messages]
                 tools = sample.chat_request.get("tools") or None
-                reasoning = reasoning_in(sample.reply) or any_reasoning(sample.reply).strip()
-                conversations.add(digest([keys, reasoning, tools]))
+                conversations.add(digest([keys, reasoning_key(sample.reply), tools]))
     return digest(sorted(conversations)) if conversations else None
 
 

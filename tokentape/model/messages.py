@@ -117,6 +117,11 @@ def reasoning_in(reply: JsonObject) -> str:
     return (reasoning_of(reply) + text_of(reply).rpartition(THINK_END)[0]).strip()
 
 
+def reasoning_key(message: JsonObject) -> str:
+    """Equal for the same reasoning, under any name or in the text. Keys of content leave it out."""
+    return any_reasoning(message).strip() or _thought(message)
+
+
 def with_reasoning_apart(reply: JsonObject) -> JsonObject:
     """Return a reply with the think block at the start of its text as its reasoning."""
     text = text_of(reply)

@@ -197,10 +197,8 @@ class SeamProcess:
 
     async def run(self, method: Callable[..., _T], call: OutgoingCall, *arguments: Any) -> _T:
         """Call a method of `Seams` with this call's request, or raise MissError."""
-        model, job = (
-            sampled_model(call.request),
-            (method, call.engine.name, call.request, *arguments),
-        )
+        model = sampled_model(call.request)
+        job = (method, call.engine.name, call.request, *arguments)
         try:
             result: _T = await self._process.run(_run_in_child, model, call.base_model, *job)
         except AttributionError as error:

@@ -14,12 +14,11 @@ from tokentape.model.exchange import ARRAY_TYPES, Exchange, Generation
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.messages import (
     Strictness,
-    any_reasoning,
     calls_of,
     is_copy,
     part_key,
+    reasoning_key,
     texts_in,
-    with_reasoning_apart,
 )
 
 
@@ -53,7 +52,7 @@ def _ends(sample: Sample, chat: Chat, end: int, *, is_text: bool) -> bool:
     last = chat.messages[end]
     if not _is_alike(sample.reply, last, is_text=is_text):
         return False
-    if _thought(last) and not _thought(sample.reply):
+    if reasoning_key(last) and not reasoning_key(sample.reply):
         return False
     # `openai` does not write them, so a line without any says nothing of them.
     arguments, stored = map(Engine.preprocessing.arguments, (chat.request, sample.chat_request))
@@ -84,7 +83,7 @@ def _is_last(stored: Mapping[str, Exchange], last: Exchange, chat: Chat) -> bool
 
 def _is_alike(one: JsonObject, other: JsonObject, *, is_text: bool) -> bool:
     """Formats spell a text differently, and an agent may send a reply back without reasoning."""
-    thoughts = {_thought(one), _thought(other)}
+    thoughts = {reasoning_key(one), reasoning_key(other)}
     if len(thoughts if is_text else thoughts - {""}) > 1:
         return False
     if one.get("role") != "tool" and (one.get("name") or None) != (other.get("name") or None):
@@ -93,10 +92,6 @@ def _is_alike(one: JsonObject, other: JsonObject, *, is_text: bool) -> bool:
     if not calls_of(one) and one.get("function_call") != other.get("function_call"):
         return False
     return is_copy(one, other, Strictness.CONTENT) or is_copy(other, one, Strictness.CONTENT)
-
-
-def _thought(message: JsonObject) -> str:
-    return any_reasoning(with_reasoning_apart(message)).strip()
 
 
 def _media(message: JsonObject) -> str:

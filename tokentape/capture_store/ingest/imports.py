@@ -146,8 +146,8 @@ def import_trajectories(
             ingester = Ingester(database)
 
     for place, incoming in lines:
-        without_run = (part.incoming.id for part in batch if not part.incoming.labels.get("run"))
-        if incoming.labels.get("run") and incoming.id in without_run:
+        earlier = {p.incoming.labels.get("run") for p in batch if p.incoming.id == incoming.id}
+        if (run := incoming.labels.get("run")) and earlier - {run}:
             store()  # Whether a run may take over a trajectory depends on what that holds.
             batch, load = [], 0
         batch.append(part := _Part(place, incoming))
@@ -290,9 +290,19 @@ def _made_up(connection: Connection, keys: list[str]) -> dict[str, list[str]]:
     return {key: calls for key, calls in found.items() if key not in captured}
 
 
-def _holds(connection: Connection, key: str, line: IncomingTrajectory, **how: bool) -> bool:
+def _holds(
+    connection: Connection,
+    key: str,
+    line: IncomingTrajectory,
+    *,
+    is_text: bool,
+    whole: bool = False,
+) -> bool:
+    """With `whole`, the trajectory has no other conversation either."""
     calls = fetch_exchanges(connection, [key])[key]
-    return all(holds(calls, chat, **how) for chat in line.chats)
+    if whole and len(calls.keys() - {call.parent_id for call in calls.values()}) > len(line.chats):
+        return False
+    return all(holds(calls, chat, is_text=is_text, whole=whole) for chat in line.chats)
 
 
 def _compare_calls(connection: Connection, parts: list[_Part]) -> int:
