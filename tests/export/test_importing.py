@@ -7,7 +7,9 @@ from tests.support import toy_tokenizer
 from tests.support.draws import A, B, draw
 from tests.support.exports import command, rows_of
 from tests.support.toy import tool_call, user
+from tokentape.capture_store.trajectories import delete_trajectories
 from tokentape.cli.output import CommandError
+from tokentape.model.exchange import Status
 
 CHAT = {
     "messages": [
@@ -287,13 +289,27 @@ def test_a_run_takes_over_captured_calls_only_with_all_of_their_chat(
 ):
     messages = [user("Hi"), HO, user("On"), HO]
     first = draw(*A, request={"messages": messages[:1]}, reply=HO)
-    second = draw(*B, request={"messages": messages[:3]}, reply=HO, parent_id=first.id)
-    sqlite_store.add("a", first, second, reward=1)
+    failed = draw([], request={"messages": messages[:3]}, status=Status.ERROR, http_status=503)
+    second = draw(*B, request={"messages": messages[:3]}, reply=HO)
+    sqlite_store.add("a", first, failed, second, reward=1)
     line = FIRST | {"reward": 2, "run": "s2", "model": model, "messages": messages[: 2 * turns]}
 
     sqlite_store.command("import", jsonl(line))
 
     assert rewards_by_run(sqlite_store) == rewards
+
+
+def test_a_chat_that_came_through_a_dump_can_still_be_made_longer(sqlite_store, jsonl):
+    sqlite_store.command("import", jsonl(FIRST))
+    dump = exported(sqlite_store, "exchanges")
+    with sqlite_store.database.writing() as write:
+        delete_trajectories(write, ["a"])
+    sqlite_store.command("import", jsonl(*dump))
+    longer = FIRST | {"messages": [*FIRST["messages"], user("On"), HO]}
+
+    sqlite_store.command("import", jsonl(longer))
+
+    assert [len(row["messages"]) for row in exported(sqlite_store, "openai")] == [4]
 
 
 def test_only_one_run_takes_over_a_trajectory(sqlite_store, jsonl):

@@ -56,6 +56,13 @@ def test_other_reasoning_is_no_repeat_under_any_name(sqlite_store, field):
     assert names(sqlite_store.export("--dedupe")) == ["Hm", "So"]
 
 
+def test_text_before_a_closing_tag_counts_beside_equal_reasoning(sqlite_store):
+    for name in "AB":
+        sqlite_store.add(name, chat("Hi", says(f"Use {name}, then </think> ends it.", "Hm")))
+
+    assert names(sqlite_store.export("--dedupe")) == ["A", "B"]
+
+
 def test_a_trajectory_without_rows_stands_for_no_other(sqlite_store):
     sqlite_store.add("long", draw([1] * 50, [2], request={"messages": [user("Hi")]}))
     sqlite_store.add("short", draw(*A, request={"messages": [user("Hi")]}))

@@ -119,7 +119,8 @@ def reasoning_in(reply: JsonObject) -> str:
 
 def reasoning_key(message: JsonObject) -> str:
     """Equal for the same reasoning, under any name or in the text. Keys of content leave it out."""
-    return any_reasoning(message).strip() or _thought(message)
+    once = with_reasoning_once(message)
+    return any_reasoning(once).strip() + _thought({"content": once.get("content")})
 
 
 def with_reasoning_apart(reply: JsonObject) -> JsonObject:

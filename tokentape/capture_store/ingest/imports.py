@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from tokentape.capture_store.database import Database, Write, batches
-from tokentape.capture_store.ingest.differences import holds, is_same_call
+from tokentape.capture_store.ingest.differences import holds, holds_only, is_same_call
 from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.capture_store.naming import (
     NO_RUN,
@@ -24,7 +24,7 @@ from tokentape.capture_store.naming import (
     of_run,
     unclaimed,
 )
-from tokentape.capture_store.queries import StoredExchanges, fetch_exchanges
+from tokentape.capture_store.queries import StoredExchanges, describe, fetch_exchanges
 from tokentape.capture_store.schema import exchanges, tombstones
 from tokentape.capture_store.trajectories import (
     LabelError,
@@ -36,10 +36,11 @@ from tokentape.capture_store.trajectories import (
 )
 from tokentape.formats.dump import IncomingTrajectory
 from tokentape.formats.rewards import IdKind, Reward
+from tokentape.formats.selection import TrajectoryData
 from tokentape.formats.textfiles import InputError
 from tokentape.importing.files import Line
 from tokentape.model.capture import Capture
-from tokentape.model.exchange import ARRAY_TYPES, Exchange
+from tokentape.model.exchange import ARRAY_TYPES, IMPORT_NOTE, Exchange
 from tokentape.model.jsonio import without_nulls
 from tokentape.model.names import id_in_run, name_in
 
@@ -47,7 +48,7 @@ _CALLS_AT_ONCE = 200
 _BYTES_AT_ONCE = 8 << 20
 _FORMS: Final = ("NFC", "NFD")
 _FROM_TEXT = "text"
-"""The origin of calls that were made up from a conversation."""
+"""The origin of calls that were made up from a conversation, so that SQL can find them."""
 
 
 @dataclass(slots=True)
@@ -255,7 +256,7 @@ def _store(
 
 def _captures(parts: list[_Part]) -> list[Capture]:
     return [
-        Capture(exchange, origin=_FROM_TEXT if part.incoming.is_text else "")
+        Capture(exchange, origin=_FROM_TEXT if IMPORT_NOTE in exchange.notes else "")
         for part in parts
         if part.adds_calls
         for exchange in part.calls
@@ -274,7 +275,8 @@ def _compare_texts(connection: Connection, survey: Survey, parts: list[_Part]) -
         part.is_compared = True
         is_text = part.key in made_up
         if not (is_text and survey.has_all(made_up[part.key])):
-            part.differs = not _holds(connection, part.key, part.incoming, is_text=is_text)
+            calls = fetch_exchanges(connection, [part.key])[part.key]
+            part.differs = not all(holds(calls, c, is_text=is_text) for c in part.incoming.chats)
             part.adds_calls = is_text and part.differs
 
 
@@ -288,21 +290,6 @@ def _made_up(connection: Connection, keys: list[str]) -> dict[str, list[str]]:
         if origin != _FROM_TEXT:
             captured.add(key)
     return {key: calls for key, calls in found.items() if key not in captured}
-
-
-def _holds(
-    connection: Connection,
-    key: str,
-    line: IncomingTrajectory,
-    *,
-    is_text: bool,
-    whole: bool = False,
-) -> bool:
-    """With `whole`, the trajectory has no other conversation either."""
-    calls = fetch_exchanges(connection, [key])[key]
-    if whole and len(calls.keys() - {call.parent_id for call in calls.values()}) > len(line.chats):
-        return False
-    return all(holds(calls, chat, is_text=is_text, whole=whole) for chat in line.chats)
 
 
 def _compare_calls(connection: Connection, parts: list[_Part]) -> int:
@@ -349,7 +336,9 @@ def _stored_as(connection: Connection, part: _Part) -> Row | None:
         return row
     if incoming.is_text and (row := unclaimed(rows)):
         is_text = row.id in _made_up(connection, [row.id])
-        return row if _holds(connection, row.id, incoming, is_text=is_text, whole=True) else None
+        (info,), calls = describe(connection, [row]), fetch_exchanges(connection, [row.id])[row.id]
+        source = TrajectoryData(info, [], calls)
+        return row if holds_only(source, incoming.chats, is_text=is_text) else None
     return None
 
 
