@@ -7,9 +7,9 @@ from tests.support import toy_tokenizer
 from tests.support.draws import A, B, draw
 from tests.support.exports import command, rows_of
 from tests.support.toy import tool_call, user
+from tokentape.capture_store.schema import tombstones
 from tokentape.capture_store.trajectories import delete_trajectories
 from tokentape.cli.output import CommandError
-from tokentape.model.exchange import Status
 
 CHAT = {
     "messages": [
@@ -251,7 +251,13 @@ def test_a_dump_or_a_text_that_differs_from_captured_calls_is_named(sqlite_store
 
 HO = {"role": "assistant", "content": "Ho"}
 FIRST = {"trajectory_id": "a", "model": "policy", "messages": [user("Hi"), HO], "reward": 1}
-TAKEN_OVER, APART = {"s2": 2}, {None: 1, "s2": 2}
+
+
+def forget(store, name):
+    """As if the store had never had it."""
+    with store.database.writing() as write:
+        delete_trajectories(write, [name])
+        write.connection.execute(tombstones.delete())
 
 
 def rewards_by_run(store):
@@ -260,18 +266,12 @@ def rewards_by_run(store):
 
 @pytest.mark.parametrize("together", [False, True])
 @pytest.mark.parametrize(
-    ("change", "rewards"),
-    [
-        ({}, TAKEN_OVER),
-        ({"messages": [user("Other"), HO]}, APART),
-        ({"messages": [user("Hi"), HO | {"reasoning": "Hm"}]}, APART),
-        ({"model": "other"}, APART),
-    ],
+    ("stored", "rewards"), [(None, {"s2": 2}), (2, {"s2": 2}), (1, {None: 1, "s2": 2})]
 )
-def test_a_run_takes_over_a_rewarded_trajectory_only_with_the_same_chat(
-    sqlite_store, jsonl, change, rewards, together
+def test_a_run_takes_over_a_chat_without_one_only_if_no_reward_is_lost(
+    sqlite_store, jsonl, stored, rewards, together
 ):
-    lines = FIRST, FIRST | {"reward": 2, "run": "s2"} | change
+    lines = FIRST | {"reward": stored}, FIRST | {"reward": 2, "run": "s2"}
 
     for file in [lines] if together else zip(lines):
         printed = sqlite_store.command("import", jsonl(*file))
@@ -280,30 +280,35 @@ def test_a_run_takes_over_a_rewarded_trajectory_only_with_the_same_chat(
     assert f"of {len(rewards) if together else 1} trajector" in printed
 
 
-@pytest.mark.parametrize(
-    ("turns", "model", "rewards"),
-    [(2, "policy", TAKEN_OVER), (2, "other", APART), (1, "policy", APART)],
-)
-def test_a_run_takes_over_captured_calls_only_with_all_of_their_chat(
-    sqlite_store, jsonl, turns, model, rewards
-):
-    messages = [user("Hi"), HO, user("On"), HO]
-    first = draw(*A, request={"messages": messages[:1]}, reply=HO)
-    failed = draw([], request={"messages": messages[:3]}, status=Status.ERROR, http_status=503)
-    second = draw(*B, request={"messages": messages[:3]}, reply=HO)
-    sqlite_store.add("a", first, failed, second, reward=1)
-    line = FIRST | {"reward": 2, "run": "s2", "model": model, "messages": messages[: 2 * turns]}
+def test_a_dump_with_other_calls_takes_over_no_finished_trajectory(sqlite_store, jsonl):
+    sqlite_store.add(
+        "a", draw(*B, request={"messages": [user("On")]}, reply=HO), reward=1, run="s2"
+    )
+    dump = exported(sqlite_store, "exchanges")
+    forget(sqlite_store, "a")
+    sqlite_store.command("import", jsonl(FIRST))
+
+    sqlite_store.command("import", jsonl(*dump))
+
+    assert rewards_by_run(sqlite_store) == {None: 1, "s2": 1}
+
+
+def test_a_chat_is_not_stored_again_beside_its_dump_in_a_second_run(sqlite_store, jsonl):
+    sqlite_store.command("import", jsonl(line := FIRST | {"run": "s2"}))
+    dump = exported(sqlite_store, "exchanges")
+    forget(sqlite_store, "a")
+    sqlite_store.command("import", jsonl(FIRST | {"run": "s1", "model": "other"}))
+    sqlite_store.command("import", jsonl(*dump))
 
     sqlite_store.command("import", jsonl(line))
 
-    assert rewards_by_run(sqlite_store) == rewards
+    assert [len(row["exchanges"]) for row in exported(sqlite_store, "exchanges")] == [1, 1]
 
 
 def test_a_chat_that_came_through_a_dump_can_still_be_made_longer(sqlite_store, jsonl):
     sqlite_store.command("import", jsonl(FIRST))
     dump = exported(sqlite_store, "exchanges")
-    with sqlite_store.database.writing() as write:
-        delete_trajectories(write, ["a"])
+    forget(sqlite_store, "a")
     sqlite_store.command("import", jsonl(*dump))
     longer = FIRST | {"messages": [*FIRST["messages"], user("On"), HO]}
 
@@ -318,14 +323,6 @@ def test_only_one_run_takes_over_a_trajectory(sqlite_store, jsonl):
     sqlite_store.command("import", jsonl(*(FIRST | {"run": f"s{n}", "reward": n} for n in (1, 2))))
 
     assert rewards_by_run(sqlite_store) == {"s1": 1, "s2": 2}
-
-
-def test_no_run_takes_over_a_trajectory_that_holds_a_further_chat(sqlite_store, jsonl):
-    sqlite_store.command("import", jsonl(FIRST, FIRST | {"messages": [user("Other"), HO]}))
-
-    sqlite_store.command("import", jsonl(FIRST | {"run": "s2", "reward": 2}))
-
-    assert rewards_by_run(sqlite_store) == APART
 
 
 def test_another_runs_reward_does_not_replace_that_of_a_trajectory_without_a_run(
@@ -355,3 +352,12 @@ def test_no_pattern_is_looked_for_in_the_ids_of_a_second_runs_calls(sqlite_store
     cleaning = "--sensitive=redact", "--sensitive-pattern=[0-9a-f]{16}"
 
     assert {row["run"] for row in exported(sqlite_store, "trl-chat", *cleaning)} == {"s1", "s2"}
+
+
+def test_a_turns_reward_beyond_a_float_is_refused_by_name(sqlite_store, jsonl):
+    sqlite_store.command("import", jsonl(FIRST))
+    (document,) = exported(sqlite_store, "atif")
+    document["steps"][-1]["extra"] = {"tokentape": {"reward": 10**400}}
+
+    with pytest.raises(CommandError, match="must be a finite number"):
+        sqlite_store.command("import", jsonl(document))

@@ -88,9 +88,15 @@ def for_labels(rows: Sequence[Row], run: str | None) -> Row | None:
     return None if row and run and row.run and not of_run([row], run) else row
 
 
-def unclaimed(rows: Sequence[Row]) -> Row | None:
-    """Return a name's only trajectory if it has no run. Any may take it that loses nothing."""
-    return rows[0] if len(rows) == 1 and not (rows[0].run or rows[0].named_run) else None
+def for_file(rows: Sequence[Row], run: str | None, reward: float | None) -> Row | None:
+    """As `for_labels`, but a sole trajectory without a run will do if it loses no reward."""
+    if (
+        len(rows) == 1
+        and not (rows[0].run or rows[0].named_run)
+        and rows[0].reward in (None, reward)
+    ):
+        return rows[0]
+    return for_labels(rows, run)
 
 
 def surely_for_call(rows: Sequence[Row], run: str | None) -> Row | None:

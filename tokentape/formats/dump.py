@@ -8,7 +8,7 @@ from tokentape.model.dump import dump_exchange, load_exchange
 from tokentape.model.exchange import Exchange, TokenIds
 from tokentape.model.jsonio import JsonObject, fields_set
 from tokentape.model.names import check_name, column_text
-from tokentape.model.trajectory import TrajectoryInfo
+from tokentape.model.trajectory import TrajectoryInfo, is_reward
 
 _LABELS: dict[str, tuple[type, ...]] = {
     "run": (str,),
@@ -97,7 +97,7 @@ def _loaded(dumped: Any) -> Exchange:
 def load_labels(row: JsonObject) -> JsonObject:
     labels = fields_set(row, *_LABELS)
     for name, value in labels.items():
-        if name == "reward" and not _is_finite(value):
+        if name == "reward" and not is_reward(value):
             raise ValueError(f"the reward {value!r} must be a finite number, without quotes")
         if name in ("run", "group"):
             labels[name] = checked_id(name, value)
@@ -120,7 +120,3 @@ def checked_id(kind: str, name: Any) -> str:
     if type(name) not in (str, int):
         raise ValueError(f"the {kind} id must be text, not {name!r}")
     return check_name(kind, str(name))
-
-
-def _is_finite(value: Any) -> bool:
-    return isinstance(value, int | float) and abs(value) < 2**1023

@@ -1,6 +1,5 @@
 """A document in Harbor's Agent Trajectory Interchange Format, as Chat."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ from tokentape.importing.chats import fields_of, list_in, parsed, read_tools
 from tokentape.model import clock
 from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects, without_nulls
 from tokentape.model.messages import arguments_text
+from tokentape.model.trajectory import is_reward
 from tokentape.protocols.translating import chat_call, text_part
 
 _UNNAMED = "sidechain"
@@ -140,7 +140,7 @@ def _reply(step: JsonObject, name: str) -> Reply | None:
         exchange=_all_typed(ours, EXCHANGE, name),
     )
     reply.exchange |= without_nulls({"ended_at": _time(ours, "ended_at", name)})
-    if not math.isfinite(reply.exchange.get("reward", 0)):
+    if not is_reward(reply.exchange.get("reward", 0)):
         raise ValueError(f"the reward of {name} must be a finite number")
     metrics = as_object(parsed(step.get("metrics"))) if calls in (None, 1) else {}
     reply.usage = _all_typed(metrics, dict.fromkeys(COUNTS, int), name)

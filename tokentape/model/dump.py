@@ -19,6 +19,7 @@ from tokentape.model.exchange import (
     Status,
 )
 from tokentape.model.jsonio import Document, JsonObject, fields_set
+from tokentape.model.trajectory import is_reward
 
 _T = TypeVar("_T", Exchange, Generation)
 
@@ -53,7 +54,7 @@ def load_exchange(dumped: Any) -> Exchange:
         values |= {name: clock.from_iso(dumped[name]) for name in _TIMES if dumped.get(name)}
         values |= fields_set(dumped, "metadata")
         if (reward := dumped.get("reward")) is not None:
-            if type(reward) not in (int, float) or not math.isfinite(reward):
+            if not is_reward(reward):
                 raise ValueError(f"an exchange's reward must be a finite number, not {reward!r}")
             values["reward"] = float(reward)
         raw = dumped.get("raw") or {}

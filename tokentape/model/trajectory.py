@@ -159,3 +159,8 @@ class Sort(StrEnum):
         length = info.token_count if info.record_count else None
         value = info.reward if self.by is Sort.REWARD else length
         return self.last if value is None else value
+
+
+def is_reward(value: Any) -> bool:
+    """Whether a value of JSON is a number, or a boolean, that a float can hold."""
+    return isinstance(value, int | float) and abs(value) < 2**1023

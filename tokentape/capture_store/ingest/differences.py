@@ -1,7 +1,6 @@
 """Whether what a file says of a trajectory is what the store has under the same id."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,8 +9,6 @@ import numpy as np
 from tokentape.engines.base import Engine
 from tokentape.engines.samples import Sample, samples_of
 from tokentape.formats.dump import Chat
-from tokentape.formats.openai_chat import conversations
-from tokentape.formats.selection import Takes, TrajectoryData, Wanted
 from tokentape.model import jsonio
 from tokentape.model.exchange import ARRAY_TYPES, Exchange, Generation
 from tokentape.model.jsonio import JsonObject, objects
@@ -36,30 +33,14 @@ def is_same_call(one: Exchange, other: Exchange) -> bool:
 
 def holds(stored: Mapping[str, Exchange], chat: Chat, *, is_text: bool) -> bool:
     """Whether a conversation is stored. Made-up calls also show which replies it trains."""
-    samples = (sample for exchange in stored.values() for sample in samples_of(exchange))
-    return any(_is_its_end(stored, sample, chat, is_text=is_text) for sample in samples)
-
-
-def holds_only(source: TrajectoryData, chats: Sequence[Chat], *, is_text: bool) -> bool:
-    """Whether these are a trajectory's conversations, each to its end and by the same model."""
-    wanted = Wanted(Takes.CALLS, model=None, max_tokens=None, include=frozenset())
-    ends = [each.last for each in conversations(source, wanted, Counter())]
-    return len(ends) == len(chats) and all(
-        any(
-            _has_model(end.exchange, chat)
-            and _is_its_end(source.exchanges, end, chat, is_text=is_text)
-            for end in ends
-        )
-        for chat in chats
-    )
-
-
-def _is_its_end(
-    stored: Mapping[str, Exchange], sample: Sample, chat: Chat, *, is_text: bool
-) -> bool:
-    return _ends(sample, chat, max(chat.replies), is_text=is_text) and (
-        not is_text or _trains(stored, sample.exchange, chat)
-    )
+    end = max(chat.replies)
+    for exchange in stored.values():
+        for sample in samples_of(exchange):
+            if _ends(sample, chat, end, is_text=is_text) and (
+                not is_text or _trains(stored, exchange, chat)
+            ):
+                return True
+    return False
 
 
 def _ends(sample: Sample, chat: Chat, end: int, *, is_text: bool) -> bool:
@@ -82,18 +63,13 @@ def _ends(sample: Sample, chat: Chat, end: int, *, is_text: bool) -> bool:
 
 
 def _trains(stored: Mapping[str, Exchange], last: Exchange, chat: Chat) -> bool:
-    """Only for made-up calls, whose parents are the very ones that a file gave."""
     places, call = set(), stored.get(last.id)
     while call:
         places.add(len(call.chat_request["messages"]))
         call = stored.get(call.parent_id or "")
-    is_continued = any(call.parent_id == last.id for call in stored.values())
-    return places == chat.replies.keys() and _has_model(last, chat) and not is_continued
-
-
-def _has_model(last: Exchange, chat: Chat) -> bool:
     model = chat.replies[max(chat.replies)].model or chat.request.get("model", last.model)
-    return bool(model == last.model)
+    is_continued = any(call.parent_id == last.id for call in stored.values())
+    return places == chat.replies.keys() and model == last.model and not is_continued
 
 
 def _is_alike(one: JsonObject, other: JsonObject, *, is_text: bool) -> bool:

@@ -12,19 +12,19 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from tokentape.capture_store.database import Database, Write, batches
-from tokentape.capture_store.ingest.differences import holds, holds_only, is_same_call
+from tokentape.capture_store.ingest.differences import holds, is_same_call
 from tokentape.capture_store.ingest.ingester import Ingester
 from tokentape.capture_store.naming import (
     NO_RUN,
     AmbiguousNameError,
     Row,
+    for_file,
     for_labels,
     known_runs,
     namesakes,
     of_run,
-    unclaimed,
 )
-from tokentape.capture_store.queries import StoredExchanges, describe, fetch_exchanges
+from tokentape.capture_store.queries import StoredExchanges, fetch_exchanges
 from tokentape.capture_store.schema import exchanges, tombstones
 from tokentape.capture_store.trajectories import (
     LabelError,
@@ -36,7 +36,6 @@ from tokentape.capture_store.trajectories import (
 )
 from tokentape.formats.dump import IncomingTrajectory
 from tokentape.formats.rewards import IdKind, Reward
-from tokentape.formats.selection import TrajectoryData
 from tokentape.formats.textfiles import InputError
 from tokentape.importing.files import Line
 from tokentape.model.capture import Capture
@@ -80,6 +79,11 @@ class _Part:
     is_compared: bool = False
     differs: bool = False
     adds_calls: bool = True
+
+    @property
+    def is_in_run(self) -> bool:
+        """Whether another trajectory has its name as the id."""
+        return self.key == id_in_run(self.incoming.id, self.incoming.labels.get("run"))
 
 
 class Survey:
@@ -274,7 +278,11 @@ def _compare_texts(connection: Connection, survey: Survey, parts: list[_Part]) -
     for part in parts:
         part.is_compared = True
         is_text = part.key in made_up
-        if not (is_text and survey.has_all(made_up[part.key])):
+        # A dump has kept its calls' ids, where these may be spelled for their run.
+        is_spelled_alike = all(
+            bool(name_in(call)) == part.is_in_run for call in made_up.get(part.key, ())
+        )
+        if not (is_text and is_spelled_alike and survey.has_all(made_up[part.key])):
             calls = fetch_exchanges(connection, [part.key])[part.key]
             part.differs = not all(holds(calls, c, is_text=is_text) for c in part.incoming.chats)
             part.adds_calls = is_text and part.differs
@@ -312,7 +320,7 @@ def _place(write: Write, part: _Part) -> str:
     key = part.key
     for exchange in part.calls:
         exchange.trajectory_id = key
-        if part.incoming.is_text and key == id_in_run(name, run):
+        if part.incoming.is_text and part.is_in_run:
             # Such ids are made of the name and the text, which another run may have too.
             exchange.id = id_in_run(exchange.id, key)
             exchange.parent_id = exchange.parent_id and id_in_run(exchange.parent_id, key)
@@ -332,14 +340,10 @@ def _stored_as(connection: Connection, part: _Part) -> Row | None:
         rows = [row for row in rows if row.id == owner] or rows
         if rows[0].id == owner:
             return rows[0]
-    if row := of_run(rows, run or NO_RUN) or for_labels(rows, run):
-        return row
-    if incoming.is_text and (row := unclaimed(rows)):
-        is_text = row.id in _made_up(connection, [row.id])
-        (info,), calls = describe(connection, [row]), fetch_exchanges(connection, [row.id])[row.id]
-        source = TrajectoryData(info, [], calls)
-        return row if holds_only(source, incoming.chats, is_text=is_text) else None
-    return None
+    # A dump's other calls are another rollout, whatever its reward.
+    if not incoming.is_text:
+        return of_run(rows, run or NO_RUN) or for_labels(rows, run)
+    return of_run(rows, run or NO_RUN) or for_file(rows, run, incoming.labels.get("reward"))
 
 
 @contextmanager
@@ -359,11 +363,8 @@ def _trajectory_of(connection: Connection, reward: Reward, runs: set[str]) -> st
             if len(rows) > 1 and reward.run is None:
                 cause = f"{AmbiguousNameError(spelling, rows)}. Add the column run"
                 raise InputError(reward.line, cause)
-            row = of_run(rows, reward.run or NO_RUN)
-            row = row or (for_labels(rows, run) if len(rows) == 1 else None)
-            if (free := unclaimed(rows)) and free.reward in (None, reward.value):
-                row = row or free
-            if row:
+            only = for_file(rows, run, reward.value) if len(rows) == 1 else None
+            if row := of_run(rows, reward.run or NO_RUN) or only:
                 return str(row.id)
     if reward.kind is IdKind.TRAJECTORY:
         return None
