@@ -280,6 +280,25 @@ def test_a_run_takes_over_a_chat_without_one_only_if_no_reward_is_lost(
     assert f"of {len(rewards) if together else 1} trajector" in printed
 
 
+@pytest.mark.parametrize(("asked", "rewards"), [("Hi", {"s2": 1}), ("On", {None: 1, "s2": None})])
+def test_a_line_without_a_reward_keeps_that_of_the_same_chat(sqlite_store, jsonl, asked, rewards):
+    sqlite_store.command("import", jsonl(FIRST))
+    line = FIRST | {"reward": None, "run": "s2", "messages": [user(asked), HO]}
+
+    sqlite_store.command("import", jsonl(line))
+
+    assert rewards_by_run(sqlite_store) == rewards
+
+
+def test_a_file_whose_run_takes_over_its_own_line_adds_nothing_again(sqlite_store, jsonl):
+    file = jsonl(FIRST, FIRST | {"run": "s1"}, FIRST | {"run": "s2"})
+
+    for _ in range(2):
+        sqlite_store.command("import", file)
+
+    assert rewards_by_run(sqlite_store) == {"s1": 1, "s2": 1}
+
+
 def test_a_dump_with_other_calls_takes_over_no_finished_trajectory(sqlite_store, jsonl):
     sqlite_store.add(
         "a", draw(*B, request={"messages": [user("On")]}, reply=HO), reward=1, run="s2"

@@ -237,6 +237,17 @@ def test_the_library_gives_a_refused_line_the_same_reason(tape, tmp_path):
     assert (rows, rows.left_out) == ([], {"build_error": 1})
 
 
+@pytest.mark.parametrize("kind", ["image_url", "input_image", "input_file", "video"])
+def test_media_in_a_tools_result_do_not_become_text(sqlite_store, tmp_path, kind):
+    part = {"type": kind, "url": "https://example.com/a"}
+    result = {"role": "tool", "tool_call_id": CALL["id"], "content": [part]}
+    messages = [ASKED, said("", tool_calls=[CALL]), result, said("Noon.")]
+
+    sqlite_store.command("import", write(tmp_path / "in.jsonl", {"messages": messages}))
+
+    assert exported(sqlite_store, "openai")[0]["messages"][2]["content"] == [part]
+
+
 def test_lines_with_media_are_stored_with_a_tokenizer_too(sqlite_store, tmp_path, toy):
     address = "https://example.com/a.png"
     parts = [{"type": "image_url", "image_url": {"url": address}}, {"image_url": address}]

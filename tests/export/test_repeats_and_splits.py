@@ -63,6 +63,16 @@ def test_text_before_a_closing_tag_counts_beside_equal_reasoning(sqlite_store):
     assert names(sqlite_store.export("--dedupe")) == ["A", "B"]
 
 
+@pytest.mark.parametrize(
+    "spell", [lambda text: {"refusal": text}, lambda text: {"function_call": {"name": text}}]
+)
+def test_another_refusal_or_function_call_is_no_repeat(sqlite_store, spell):
+    for name in "AB":
+        sqlite_store.add(name, chat("Hi", says("") | spell(name)))
+
+    assert names(sqlite_store.export("--dedupe")) == ["A", "B"]
+
+
 def test_a_trajectory_without_rows_stands_for_no_other(sqlite_store):
     sqlite_store.add("long", draw([1] * 50, [2], request={"messages": [user("Hi")]}))
     sqlite_store.add("short", draw(*A, request={"messages": [user("Hi")]}))

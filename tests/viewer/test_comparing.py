@@ -214,6 +214,17 @@ def test_a_version_whose_name_comes_again_after_a_rollback_has_its_own_row(
         expect(page.locator("#waiting .badge")).to_have_text("1 complete, staleness unknown")
 
 
+def test_a_name_that_is_no_id_any_more_shows_none_of_its_runs_by_chance(tape):
+    for run in "abc":
+        tape.chat([user("Go")], f"/r/{run}/t/triplet")
+    tape.delete("/api/v1/trajectories/triplet?run=a").raise_for_status()
+
+    answer = tape.get("/ui/trajectories/triplet")
+
+    assert (answer.status_code, "2 runs have a trajectory" in answer.text) == (409, True)
+    assert tape.get("/ui/trajectories/triplet?run=b").is_success
+
+
 def test_a_reward_for_a_deleted_trajectory_does_not_go_to_its_namesake(page, tape):
     tape.chat([user("Go")], "/r/gone/t/twin")
     tape.patch("/api/v1/trajectories/twin?run=", json={"metadata": {"a": 1}}).raise_for_status()

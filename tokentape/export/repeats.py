@@ -7,9 +7,8 @@ from tokentape.export.notes import Notes, digest
 from tokentape.model.exchange import Exchange, Status
 from tokentape.model.jsonio import as_object
 from tokentape.model.messages import (
-    Strictness,
-    message_key,
     reasoning_key,
+    said_key,
 )
 
 _WRITTEN, _REPEAT = "conversation ", "repeat "
@@ -23,7 +22,7 @@ def fingerprint(exchanges: Iterable[Exchange]) -> str | None:
         if exchange.status is Status.COMPLETE and exchange.purpose is None:
             for sample in samples_of(exchange):
                 messages = map(as_object, [*sample.messages, sample.reply])
-                keys = [[*message_key(message, Strictness.CONTENT)] for message in messages]
+                keys = list(map(said_key, messages))
                 tools = sample.chat_request.get("tools") or None
                 conversations.add(digest([keys, reasoning_key(sample.reply), tools]))
     return digest(sorted(conversations)) if conversations else None

@@ -16,9 +16,8 @@ from tokentape.formats.selection import LeftOut, Material, TrajectoryData, Wante
 from tokentape.formats.trl_chat import for_templates, template_columns
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.messages import (
-    Strictness,
-    message_key,
     reasoning_key,
+    said_key,
 )
 
 _BESIDE = (LeftOut.SIDE_CALL, LeftOut.REPLACED_RETRY)
@@ -121,7 +120,7 @@ def _rollout(source: TrajectoryData, wanted: Wanted) -> _Rollout | LeftOut:
         context,
         messages[start:],
         _digest(context),
-        _digest([(message_key(m, Strictness.CONTENT), reasoning_key(m)) for m in replies]),
+        _digest([(said_key(m), reasoning_key(m)) for m in replies]),
     )
 
 

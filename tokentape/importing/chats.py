@@ -12,7 +12,7 @@ from typing import Any
 
 from tokentape.formats.dump import Chat, Reply
 from tokentape.model import jsonio
-from tokentape.model.images import kind_of
+from tokentape.model.images import MEDIA_PARTS, kind_of
 from tokentape.model.jsonio import JsonObject, as_object, objects, without_nulls
 from tokentape.model.messages import (
     REASONING_FIELDS,
@@ -62,7 +62,6 @@ _NOT_JSON = "its text is not JSON. Python's spelling, with single quotes, is not
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _IN_TEXT_PARTS = {"type", "text", "value", "refusal", "cache_control"}
-_MEDIA_PARTS = ("image_url", "video_url", "audio_url", "input_audio", "file")
 _BLOCKS = ("tool_use", "tool_result", "redacted_thinking", "document", "search_result")
 """Only Anthropic's messages have these."""
 
@@ -235,7 +234,7 @@ def _quoted(value: Any) -> str | None:
 
 
 def _are_parts(value: Any) -> bool:
-    known = (*_TEXT_PARTS, *_MEDIA_PARTS, *_BLOCKS, "thinking", "reasoning", "tool_call", "image")
+    known = (*_TEXT_PARTS, *MEDIA_PARTS, *_BLOCKS, "thinking", "reasoning", "tool_call")
     is_list = isinstance(value, list) and bool(value)
     return is_list and all(as_object(part).get("type") in known for part in value)
 

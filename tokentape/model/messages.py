@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from enum import IntEnum
+from itertools import chain
 from typing import Any, NamedTuple
 
 from tokentape.model import jsonio
@@ -61,7 +62,7 @@ def message_key(message: JsonObject, strictness: Strictness) -> MessageKey:
 
     Stored hashes are made from these, so what a level ignores must never change.
     """
-    role, text = str(message.get("role", "assistant")), _joined(message, part_key)
+    role, text = str(message.get("role", "assistant")), _joined(message, _digested)
     is_verbatim, has_ids = strictness is Strictness.VERBATIM, strictness < Strictness.CONTENT
     reasoning = reasoning_of(message) if strictness < Strictness.ANSWER else ""
     if role == "assistant" and not is_verbatim:
@@ -74,8 +75,17 @@ def message_key(message: JsonObject, strictness: Strictness) -> MessageKey:
     details = [message.get("name"), message.get("tool_call_id")] if has_ids else []
     if is_verbatim:  # Engines put a separator between parts.
         parts = objects(message.get("content"))
-        details += [message.get("refusal"), message.get("thinking"), [*map(part_key, parts[1:])]]
+        details += [message.get("refusal"), message.get("thinking"), [*map(_digested, parts[1:])]]
     return MessageKey(role, text, reasoning, calls, repr(details) if any(details) else "")
+
+
+def said_key(message: JsonObject) -> list[Any]:
+    """Equal for messages that say the same in any format's spelling, reasoning apart."""
+    texts = [texts_in({"content": [p]}) or [_digested(p)] for p in objects(message.get("content"))]
+    texts.append(texts_in(message | {"content": None} if texts else message))
+    key = message_key(message | {"content": "".join(chain(*texts))}, Strictness.CONTENT)
+    name = None if key.role == "tool" else message.get("name") or None
+    return [*key, name, None if key.calls else message.get("function_call")]
 
 
 def is_copy(sent: JsonObject, original: JsonObject, strictness: Strictness) -> bool:
@@ -197,7 +207,7 @@ def _joined(message: JsonObject, spell: Callable[[JsonObject], str]) -> str:
     return content if isinstance(content, str) else "".join(map(spell, objects(content)))
 
 
-def part_key(part: JsonObject) -> str:
+def _digested(part: JsonObject) -> str:
     """A tree keeps a key for each copy of a message, and an image is megabytes of text."""
     if "image_url" not in part:
         return _text(part)

@@ -13,12 +13,8 @@ from tokentape.model import jsonio
 from tokentape.model.exchange import ARRAY_TYPES, Exchange, Generation
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.messages import (
-    Strictness,
-    calls_of,
-    is_copy,
-    part_key,
     reasoning_key,
-    texts_in,
+    said_key,
 )
 
 
@@ -75,19 +71,8 @@ def _trains(stored: Mapping[str, Exchange], last: Exchange, chat: Chat) -> bool:
 def _is_alike(one: JsonObject, other: JsonObject, *, is_text: bool) -> bool:
     """Formats spell a text differently, and an agent may send a reply back without reasoning."""
     thoughts = {reasoning_key(one), reasoning_key(other)}
-    if len(thoughts if is_text else thoughts - {""}) > 1:
-        return False
-    if one.get("role") != "tool" and (one.get("name") or None) != (other.get("name") or None):
-        return False
-    one, other = (m | {"content": "".join(texts_in(m)) + _media(m)} for m in (one, other))
-    if not calls_of(one) and one.get("function_call") != other.get("function_call"):
-        return False
-    return is_copy(one, other, Strictness.CONTENT) or is_copy(other, one, Strictness.CONTENT)
-
-
-def _media(message: JsonObject) -> str:
-    parts = objects(message.get("content"))
-    return "".join(part_key(p) for p in parts if not texts_in({"content": [p]}))
+    agree = len(thoughts if is_text else thoughts - {""}) <= 1
+    return agree and said_key(one) == said_key(other)
 
 
 def _is_same_generation(one: Generation, other: Generation) -> bool:

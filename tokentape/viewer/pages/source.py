@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from tokentape.capture_store.database import Database
-from tokentape.capture_store.naming import namesakes, of_run
+from tokentape.capture_store.naming import AmbiguousNameError, find_named, namesakes
 from tokentape.capture_store.records import Built, stale_ids
 from tokentape.cluster.controls import Controls
 from tokentape.model.trajectory import Filters
@@ -32,8 +32,11 @@ class PageData:
     def trajectory(self, name: str, run: str | None) -> Built:
         """Without a run, an id means its own trajectory, since that is how pages link to one."""
         with self.database.reading() as connection:
-            rows = namesakes(connection, name)
-        row = of_run(rows, run) if run else min(rows, key=lambda r: bool(r.name), default=None)
+            own = (row for row in namesakes(connection, name) if run is None and not row.name)
+            try:
+                row = next(own, None) or find_named(connection, name, run)
+            except AmbiguousNameError as error:
+                raise HTTPException(409, f"{error}. Add ?run= to the address.") from None
         built = self.records.read(row.id) if row else None
         if built is None:
             raise HTTPException(404, f"There is no trajectory {name!r}.")
