@@ -394,3 +394,16 @@ def test_replies_that_differ_only_in_a_think_block_are_a_pair(sqlite_store):
     (row,) = exported(sqlite_store, "dpo")
 
     assert "So" in json.dumps(row["chosen"]) and "Hm" in json.dumps(row["rejected"])
+
+
+def test_no_reply_is_trained_under_template_arguments_that_came_later(sqlite_store):
+    messages = [ASKED, said("Noon."), user("And?")]
+    for end, thinks in ((1, False), (3, True)):
+        request = {"messages": messages[:end], "chat_template_kwargs": {"enable_thinking": thinks}}
+        sqlite_store.add("t", draw(*(A, B)[thinks], request=request, reply=said("Noon.")))
+
+    rows = exported(sqlite_store, "trl-chat")
+
+    assert [row["chat_template_kwargs"]["enable_thinking"] for row in rows] == [False, True]
+    assert [m.get("weight") for m in rows[1]["messages"]] == [None, 0, None, 1]
+    assert len(exported(sqlite_store, "openai")) == 1

@@ -280,10 +280,22 @@ def test_a_run_takes_over_a_chat_without_one_only_if_no_reward_is_lost(
     assert f"of {len(rewards) if together else 1} trajector" in printed
 
 
-@pytest.mark.parametrize(("asked", "rewards"), [("Hi", {"s2": 1}), ("On", {None: 1, "s2": None})])
-def test_a_line_without_a_reward_keeps_that_of_the_same_chat(sqlite_store, jsonl, asked, rewards):
-    sqlite_store.command("import", jsonl(FIRST))
-    line = FIRST | {"reward": None, "run": "s2", "messages": [user(asked), HO]}
+LONGER = [user("Hi"), HO, user("On"), HO]
+
+
+@pytest.mark.parametrize(
+    ("messages", "rewards"),
+    [
+        (LONGER, {"s2": 1}),
+        (LONGER[:2], {None: 1, "s2": None}),
+        ([*LONGER[:3], HO | {"content": "No"}], {None: 1, "s2": None}),
+    ],
+)
+def test_a_line_without_a_reward_keeps_that_of_the_same_chat(
+    sqlite_store, jsonl, messages, rewards
+):
+    sqlite_store.command("import", jsonl(FIRST | {"messages": LONGER}))
+    line = FIRST | {"reward": None, "run": "s2", "messages": messages}
 
     sqlite_store.command("import", jsonl(line))
 

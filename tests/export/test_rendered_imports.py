@@ -237,7 +237,7 @@ def test_the_library_gives_a_refused_line_the_same_reason(tape, tmp_path):
     assert (rows, rows.left_out) == ([], {"build_error": 1})
 
 
-@pytest.mark.parametrize("kind", ["image_url", "input_image", "input_file", "video"])
+@pytest.mark.parametrize("kind", ["image_url", "input_image", "input_file", "video_url"])
 def test_media_in_a_tools_result_do_not_become_text(sqlite_store, tmp_path, kind):
     part = {"type": kind, "url": "https://example.com/a"}
     result = {"role": "tool", "tool_call_id": CALL["id"], "content": [part]}

@@ -64,9 +64,10 @@ def test_text_before_a_closing_tag_counts_beside_equal_reasoning(sqlite_store):
 
 
 @pytest.mark.parametrize(
-    "spell", [lambda text: {"refusal": text}, lambda text: {"function_call": {"name": text}}]
+    "spell",
+    [lambda t: {"refusal": t}, lambda t: {"function_call": {"name": t}}, lambda t: {"name": t}],
 )
-def test_another_refusal_or_function_call_is_no_repeat(sqlite_store, spell):
+def test_another_refusal_function_call_or_speaker_is_no_repeat(sqlite_store, spell):
     for name in "AB":
         sqlite_store.add(name, chat("Hi", says("") | spell(name)))
 

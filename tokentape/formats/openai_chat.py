@@ -1,9 +1,9 @@
 """OpenAI's chat JSONL. It is made from messages alone, so it needs neither ids nor a tokenizer."""
 
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokentape.engines.samples import Sample
 from tokentape.formats.selection import (
@@ -27,7 +27,7 @@ from tokentape.model.messages import (
 )
 from tokentape.model.record import REPLACED_RETRY
 from tokentape.tokenization.histories.nodes import Node
-from tokentape.tokenization.histories.tree import Tree
+from tokentape.tokenization.histories.tree import Tree, prompt_settings
 
 
 class Conversation(NamedTuple):
@@ -55,7 +55,7 @@ def _plain_reply(message: JsonObject) -> JsonObject:
 def chat_rows(
     source: TrajectoryData, wanted: Wanted, left_out: Counter[LeftOut]
 ) -> Iterator[JsonObject]:
-    for last, messages, trained in conversations(source, wanted, left_out):
+    for last, messages, trained in conversations(source, wanted, left_out, _written):
         spelled = [with_reasoning_spelled(m) if _is_reply(m) else m for m in messages]
         tools = {"tools": given} if (given := last.chat_request.get("tools")) else {}
         yield {"model": last.exchange.model, "messages": weighed(spelled, trained)} | tools
@@ -106,10 +106,18 @@ def why_not_text(conversation: Conversation) -> LeftOut | None:
     return LeftOut.NO_CHAT_FORM if conversation.last.is_prefilled else None
 
 
+def _written(sample: Sample) -> list[Any]:
+    """`openai` writes no template arguments, so its rows go on where those change."""
+    return [sample.exchange.model, sample.exchange.chat_request.get("tools")]
+
+
 def conversations(
-    source: TrajectoryData, wanted: Wanted, left_out: Counter[LeftOut]
+    source: TrajectoryData,
+    wanted: Wanted,
+    left_out: Counter[LeftOut],
+    settings: Callable[[Sample], list[Any]] = prompt_settings,
 ) -> Iterator[Conversation]:
-    """Yield each conversation that nothing continues."""
+    """Yield each conversation that nothing continues under the same `settings`."""
     nodes = Tree(source.exchanges.values()).nodes
     replies = [node for node in nodes.values() if not (node.has_failed or node.sample.is_raw)]
     if not replies:
@@ -122,7 +130,7 @@ def conversations(
         else node.exchange.purpose
         for node in replies
     }
-    parents = {node: _continued_by(node) for node in replies}
+    parents = {node: _continued_by(node, settings) for node in replies}
     continued, taken = set(parents.values()), set()
     for last in (node for node in replies if node not in continued):
         reason = _why_not(last.sample, purposes[last], wanted)
@@ -144,15 +152,14 @@ def conversations(
         yield Conversation(last.sample, messages, trained)
 
 
-def _continued_by(reply: Node) -> Node | None:
-    """Return the latest reply that a request holds as it was sampled, under the same tools."""
-    exchange, messages = reply.exchange, reply.sample.messages
+def _continued_by(reply: Node, settings: Callable[[Sample], list[Any]]) -> Node | None:
+    """Return the latest reply that a request holds as it was sampled, under the same settings."""
+    own, messages = settings(reply.sample), reply.sample.messages
     for node in reply.ancestors():
         if (
             node.is_sampled
             and not (node.has_failed or node.sample.is_prefilled)
-            and node.exchange.model == exchange.model
-            and node.exchange.chat_request.get("tools") == exchange.chat_request.get("tools")
+            and settings(node.sample) == own
             # A preserved prompt can hold a reply that the request has edited.
             and is_copy(messages[node.sample.message_index], node.message, Strictness.CONTENT)
         ):

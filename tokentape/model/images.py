@@ -31,8 +31,8 @@ class MediaKind(StrEnum):
 
 
 MEDIA_PARTS = (
-    *("image", "image_url", "input_image", "audio", "audio_url", "input_audio"),
-    *("video", "video_url", "input_video", "file", "input_file", "document"),
+    *("image", "image_url", "input_image", "audio_url", "input_audio"),
+    *("video_url", "input_video", "file", "input_file", "document"),
 )
 """For where any JSON may stand. Among parts, `kind_of` knows these and their like."""
 _WORDS = {kind.value: kind for kind in MediaKind} | {"document": MediaKind.FILE}

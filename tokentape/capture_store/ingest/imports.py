@@ -335,17 +335,17 @@ def _stored_as(connection: Connection, part: _Part) -> Row | None:
         rows = [row for row in namesakes(connection, name) if row.run == run]
     own, owner = of_run(rows, run or NO_RUN), None
     if rows and part.calls:
-        # A made-up call's id stands for all of its chat so far.
-        call = part.calls[-1 if incoming.is_text else 0]
-        key = connection.scalar(sa.select(exchanges.c.trajectory_id).filter_by(id=call.id))
+        key = connection.scalar(sa.select(exchanges.c.trajectory_id).filter_by(id=part.calls[0].id))
         owner = next((row for row in rows if row.id == key), None)
     if not incoming.is_text:
         # The same calls are the same rollout, whatever run the line gives them. Others are not.
         return owner or own or for_labels(rows, run)
     if owner and not own:
         reward = incoming.labels.get("reward", owner.reward)
-        if owner.reward in (None, reward) and (own := for_file([owner], run, reward)):
-            return own
+        if owner.reward in (None, reward) and for_file([owner], run, reward):
+            calls = fetch_exchanges(connection, [owner.id])[owner.id]
+            if all(holds(calls, chat, is_text=True) for chat in incoming.chats):
+                return owner
     return own or for_file(rows, run, incoming.labels.get("reward"))
 
 

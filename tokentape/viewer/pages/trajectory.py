@@ -23,7 +23,9 @@ from tokentape.viewer.tokens import Speller, stretches
 def show_trajectory(request: Request) -> Response:
     query = Query(request, "branch")
     number = query.get("branch") or 1
-    built = source_of(request).trajectory(request.path_params["id"], query.get("run"))
+    built = source_of(request).trajectory(
+        request.path_params["id"], request.query_params.get("run")
+    )
     exchanges, heads = list(built.exchanges.values()), list(built.records.heads())
     tree = main_conversation(exchanges)
     branches = list(tree.walk()) if tree else []
