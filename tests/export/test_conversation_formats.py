@@ -407,3 +407,15 @@ def test_no_reply_is_trained_under_template_arguments_that_came_later(sqlite_sto
     assert [row["chat_template_kwargs"]["enable_thinking"] for row in rows] == [False, True]
     assert [m.get("weight") for m in rows[1]["messages"]] == [None, 0, None, 1]
     assert len(exported(sqlite_store, "openai")) == 1
+
+
+def test_rows_have_the_template_arguments_that_the_engine_read(sqlite_store):
+    request = {"messages": [ASKED], "thinking": {"type": "disabled"}}
+    sqlite_store.add("t", draw(*A, request=request, reply=said("Noon."), engine="sglang"))
+
+    (row,), (document,) = (exported(sqlite_store, format) for format in ("trl-chat", "atif"))
+
+    assert row["chat_template_kwargs"] == {"thinking": False, "enable_thinking": False}
+    assert document["agent"]["extra"]["tokentape"] == {
+        "chat_template_kwargs": row["chat_template_kwargs"]
+    }

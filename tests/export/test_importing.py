@@ -392,3 +392,21 @@ def test_a_turns_reward_beyond_a_float_is_refused_by_name(sqlite_store, jsonl):
 
     with pytest.raises(CommandError, match="must be a finite number"):
         sqlite_store.command("import", jsonl(document))
+
+
+@pytest.mark.parametrize("format", ["openai", "trl-chat", "atif"])
+@pytest.mark.parametrize(
+    "asked",
+    [
+        [user([{"type": "text", "text": text} for text in ("Hi", "there")])],
+        [*({"role": role, "content": role} for role in ("system", "developer")), user("Hi")],
+    ],
+)
+def test_a_chats_own_row_is_not_stored_beside_it(sqlite_store, jsonl, asked, format):
+    sqlite_store.command(
+        "import", jsonl(FIRST | {"messages": [*asked, HO], "reasoning_effort": "low"})
+    )
+
+    sqlite_store.command("import", jsonl(*exported(sqlite_store, format)))
+
+    assert [len(row["exchanges"]) for row in exported(sqlite_store, "exchanges")] == [1]

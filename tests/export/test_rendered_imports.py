@@ -1,5 +1,7 @@
 """An imported line is all there in its record, or has none and says why."""
 
+import json
+
 import pytest
 from tokenizers import Tokenizer
 
@@ -9,6 +11,7 @@ from tests.support.data_sets import ASKED, CALL, TIDE, TOOLS, as_text, exported,
 from tests.support.exports import index_of, rows_of
 from tests.support.toy import user
 from tokentape.cli.output import CommandError
+from tokentape.model.messages import text_of
 from tokentape.tokenization.templates.catalog import Tokenizers
 
 TOY = toy_tokenizer.TEMPLATE
@@ -246,6 +249,17 @@ def test_media_in_a_tools_result_do_not_become_text(sqlite_store, tmp_path, kind
     sqlite_store.command("import", write(tmp_path / "in.jsonl", {"messages": messages}))
 
     assert exported(sqlite_store, "openai")[0]["messages"][2]["content"] == [part]
+
+
+@pytest.mark.parametrize("kind", ["video", "audio"])
+def test_contents_as_json_text_are_read_beside_any_medium(sqlite_store, tmp_path, kind):
+    asked, answered = [{"type": kind, kind: "a.x"}], [{"type": "text", "text": "A cat."}]
+    messages = [user(json.dumps(asked)), said(json.dumps(answered))]
+
+    sqlite_store.command("import", write(tmp_path / "in.jsonl", {"messages": messages}))
+
+    (row,) = exported(sqlite_store, "openai")
+    assert (row["messages"][0]["content"], text_of(row["messages"][1])) == (asked, "A cat.")
 
 
 def test_lines_with_media_are_stored_with_a_tokenizer_too(sqlite_store, tmp_path, toy):

@@ -6,7 +6,7 @@ Its models refuse fields that they do not know, so ours stand under `extra.token
 from typing import Any
 
 from tokentape.engines.samples import COUNTS, Sample
-from tokentape.formats.openai_chat import Conversation, arguments_of, text_conversations
+from tokentape.formats.openai_chat import Conversation, Settings, arguments_of, text_conversations
 from tokentape.formats.selection import Material
 from tokentape.model import clock
 from tokentape.model.exchange import are_known
@@ -64,12 +64,12 @@ def _document(conversation: Conversation) -> JsonObject:
             results.append(_result(message, steps[-1]))
         else:
             steps.append({"step_id": len(steps) + 1} | _step(message, conversation.trained.get(at)))
-    request = conversation.last.chat_request
+    model, tools, arguments = Settings.of(conversation.last)
     agent = {
         **dict.fromkeys(("name", "version"), "unknown"),
-        "model_name": conversation.last.exchange.model,
-        "tool_definitions": objects(request.get("tools")) or None,
-        "extra": _extra(fields_set(request, "chat_template_kwargs")),
+        "model_name": model,
+        "tool_definitions": objects(tools) or None,
+        "extra": _extra({"chat_template_kwargs": arguments} if arguments else {}),
     }
     counts = [step["metrics"] for step in steps if "metrics" in step]
     totals = {

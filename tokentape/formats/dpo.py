@@ -109,7 +109,7 @@ def _rollout(source: TrajectoryData, wanted: Wanted) -> _Rollout | LeftOut:
     last, messages, trained = for_templates(conversation)
     if not (start := min(trained, default=0)):
         return LeftOut.NO_LOSS
-    context = {"prompt": messages[:start]} | template_columns(last.chat_request)
+    context = {"prompt": messages[:start]} | template_columns(last)
     replies = [message for message in messages[start:] if message["role"] == "assistant"]
     is_cut = any(sample.generation.is_cut_short for sample in trained.values())
     return _Rollout(

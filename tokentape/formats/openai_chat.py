@@ -27,7 +27,7 @@ from tokentape.model.messages import (
 )
 from tokentape.model.record import REPLACED_RETRY
 from tokentape.tokenization.histories.nodes import Node
-from tokentape.tokenization.histories.tree import Tree, prompt_settings
+from tokentape.tokenization.histories.tree import Tree
 
 
 class Conversation(NamedTuple):
@@ -55,7 +55,7 @@ def _plain_reply(message: JsonObject) -> JsonObject:
 def chat_rows(
     source: TrajectoryData, wanted: Wanted, left_out: Counter[LeftOut]
 ) -> Iterator[JsonObject]:
-    for last, messages, trained in conversations(source, wanted, left_out, _written):
+    for last, messages, trained in conversations(source, wanted, left_out, _without_arguments):
         spelled = [with_reasoning_spelled(m) if _is_reply(m) else m for m in messages]
         tools = {"tools": given} if (given := last.chat_request.get("tools")) else {}
         yield {"model": last.exchange.model, "messages": weighed(spelled, trained)} | tools
@@ -106,16 +106,31 @@ def why_not_text(conversation: Conversation) -> LeftOut | None:
     return LeftOut.NO_CHAT_FORM if conversation.last.is_prefilled else None
 
 
-def _written(sample: Sample) -> list[Any]:
-    """`openai` writes no template arguments, so its rows go on where those change."""
-    return [sample.exchange.model, sample.exchange.chat_request.get("tools")]
+class Settings(NamedTuple):
+    """What a row says once for all its replies, so that a change of it begins a new row."""
+
+    model: str | None
+    tools: Any
+    arguments: JsonObject
+    """The template's, as the call's engine reads them from the request."""
+
+    @classmethod
+    def of(cls, sample: Sample) -> "Settings":
+        request = sample.chat_request
+        arguments = sample.engine.preprocessing.arguments(request)
+        return cls(sample.exchange.model, request.get("tools"), arguments)
+
+
+def _without_arguments(sample: Sample) -> Settings:
+    """`openai` has no place for them."""
+    return Settings.of(sample)._replace(arguments={})
 
 
 def conversations(
     source: TrajectoryData,
     wanted: Wanted,
     left_out: Counter[LeftOut],
-    settings: Callable[[Sample], list[Any]] = prompt_settings,
+    settings: Callable[[Sample], Settings] = Settings.of,
 ) -> Iterator[Conversation]:
     """Yield each conversation that nothing continues under the same `settings`."""
     nodes = Tree(source.exchanges.values()).nodes
@@ -152,7 +167,7 @@ def conversations(
         yield Conversation(last.sample, messages, trained)
 
 
-def _continued_by(reply: Node, settings: Callable[[Sample], list[Any]]) -> Node | None:
+def _continued_by(reply: Node, settings: Callable[[Sample], Settings]) -> Node | None:
     """Return the latest reply that a request holds as it was sampled, under the same settings."""
     own, messages = settings(reply.sample), reply.sample.messages
     for node in reply.ancestors():

@@ -1,11 +1,12 @@
 """Conversations for TRL, which hands messages to a template with none of an engine's preparing."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from tokentape.engines.base import Engine
+from tokentape.engines.samples import Sample
 from tokentape.formats.openai_chat import (
     Conversation,
+    Settings,
     arguments_of,
     text_conversations,
     weighed,
@@ -15,6 +16,7 @@ from tokentape.formats.selection import Material
 from tokentape.model.jsonio import JsonObject, fields_set, objects
 from tokentape.model.messages import (
     any_reasoning,
+    as_one_text,
     calls_of,
     name_and_arguments,
     texts_in,
@@ -30,23 +32,32 @@ def trl_chat_rows(given: Material) -> Iterator[JsonObject]:
     for conversation in text_conversations(given.source, given.wanted, given.left_out):
         last, messages, trained = for_templates(conversation)
         row = {"model": last.exchange.model, "messages": weighed(messages, trained)}
-        yield row | template_columns(last.chat_request)
+        yield row | template_columns(last)
 
 
 def for_templates(conversation: Conversation) -> Conversation:
     last, messages, trained = conversation
-    messages, trained = with_known_roles(list(map(_plain, messages)), trained, _PLAIN_TEMPLATE)
+    messages, trained = with_plain_roles(list(map(_plain, messages)), trained)
     return Conversation(last, messages, trained)
 
 
-def template_columns(request: JsonObject) -> JsonObject:
+def with_plain_roles(
+    messages: list[JsonObject], trained: Mapping[int, Sample]
+) -> tuple[list[JsonObject], dict[int, Sample]]:
+    return with_known_roles(messages, trained, _PLAIN_TEMPLATE)
+
+
+def template_columns(last: Sample) -> JsonObject:
+    _, tools, arguments = Settings.of(last)
     # As text, so that loading the rows as a table cannot give a tool another's parameters.
-    tools = json.dumps(objects(request.get("tools")), ensure_ascii=False)
-    return {"tools": tools, "chat_template_kwargs": Engine.preprocessing.arguments(request)}
+    return {
+        "tools": json.dumps(objects(tools), ensure_ascii=False),
+        "chat_template_kwargs": arguments,
+    }
 
 
 def _plain(message: JsonObject) -> JsonObject:
-    plain = {"role": message.get("role"), "content": "\n".join(texts_in(message))}
+    plain = {"role": message.get("role"), "content": as_one_text(texts_in(message))}
     plain |= fields_set(message, "name", "tool_call_id")
     if calls := calls_of(message):
         plain["tool_calls"] = list(map(_with_object, calls))

@@ -12,7 +12,7 @@ from typing import Any
 
 from tokentape.formats.dump import Chat, Reply
 from tokentape.model import jsonio
-from tokentape.model.images import MEDIA_PARTS, kind_of
+from tokentape.model.images import is_surely_media, kind_of
 from tokentape.model.jsonio import JsonObject, as_object, objects, without_nulls
 from tokentape.model.messages import (
     REASONING_FIELDS,
@@ -234,9 +234,11 @@ def _quoted(value: Any) -> str | None:
 
 
 def _are_parts(value: Any) -> bool:
-    known = (*_TEXT_PARTS, *MEDIA_PARTS, *_BLOCKS, "thinking", "reasoning", "tool_call")
+    known = (*_TEXT_PARTS, *_BLOCKS, "thinking", "reasoning", "tool_call")
     is_list = isinstance(value, list) and bool(value)
-    return is_list and all(as_object(part).get("type") in known for part in value)
+    return is_list and all(
+        p.get("type") in known or is_surely_media(p) for p in map(as_object, value)
+    )
 
 
 def _is_bit(value: Any) -> bool:

@@ -30,11 +30,6 @@ class MediaKind(StrEnum):
     FILE = "file"
 
 
-MEDIA_PARTS = (
-    *("image", "image_url", "input_image", "audio_url", "input_audio"),
-    *("video_url", "input_video", "file", "input_file", "document"),
-)
-"""For where any JSON may stand. Among parts, `kind_of` knows these and their like."""
 _WORDS = {kind.value: kind for kind in MediaKind} | {"document": MediaKind.FILE}
 
 
@@ -80,6 +75,14 @@ def kind_of(part: JsonObject) -> MediaKind | None:
     if (named := str(part.get("type") or list(part))) == "text":
         return None
     return next((kind for word, kind in _WORDS.items() if word in named), None)
+
+
+def is_surely_media(part: JsonObject) -> bool:
+    """For where any JSON may stand, in which `kind_of` would take a `profile` for a file."""
+    named = str(part.get("type"))
+    word = named.removeprefix("input_").removesuffix("_url")
+    # A tool's own data may well have one of these as its type.
+    return word in _WORDS and (named not in (MediaKind.AUDIO, MediaKind.VIDEO) or named in part)
 
 
 def _media_parts(holder: JsonObject) -> Iterator[tuple[MediaKind, JsonObject]]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import IntEnum
 from itertools import chain
@@ -83,7 +83,7 @@ def said_key(message: JsonObject) -> list[Any]:
     """Equal for messages that say the same in any format's spelling, reasoning apart."""
     texts = [texts_in({"content": [p]}) or [_digested(p)] for p in objects(message.get("content"))]
     texts.append(texts_in(message | {"content": None} if texts else message))
-    key = message_key(message | {"content": "".join(chain(*texts))}, Strictness.CONTENT)
+    key = message_key(message | {"content": as_one_text(chain(*texts))}, Strictness.CONTENT)
     name = None if key.role == "tool" else message.get("name") or None
     return [*key, name, None if key.calls else message.get("function_call")]
 
@@ -120,6 +120,11 @@ def texts_in(message: JsonObject) -> list[str]:
     content = message.get("content")
     found = [part.get("text", part.get("refusal")) for part in objects(content)] or [content]
     return [text for text in (*found, message.get("refusal") or None) if isinstance(text, str)]
+
+
+def as_one_text(texts: Iterable[str]) -> str:
+    """Join a message's texts where a format has room for only one."""
+    return "\n".join(texts)
 
 
 def reasoning_in(reply: JsonObject) -> str:

@@ -9,6 +9,8 @@ import numpy as np
 from tokentape.engines.base import Engine
 from tokentape.engines.samples import Sample, samples_of
 from tokentape.formats.dump import Chat
+from tokentape.formats.openai_chat import Settings
+from tokentape.formats.trl_chat import with_plain_roles
 from tokentape.model import jsonio
 from tokentape.model.exchange import ARRAY_TYPES, Exchange, Generation
 from tokentape.model.jsonio import JsonObject, objects
@@ -45,15 +47,17 @@ def _ends(sample: Sample, chat: Chat, end: int, *, is_text: bool) -> bool:
         return False
     if reasoning_key(last) and not reasoning_key(sample.reply):
         return False
-    # `openai` does not write them, so a line without any says nothing of them.
-    arguments, stored = map(Engine.preprocessing.arguments, (chat.request, sample.chat_request))
-    asked, reply = objects(sample.messages), chat.replies[end]
-    tools = (request.get("tools") or None for request in (sample.chat_request, chat.request))
+    _, tools, arguments = Settings.of(sample)
+    given, reply = Engine.preprocessing.arguments(chat.request), chat.replies[end]
+    asked, said = (
+        with_plain_roles(m, {})[0] for m in (objects(sample.messages), chat.messages[:end])
+    )
     return (
-        len(asked) == end
-        and all(map(partial(_is_alike, is_text=is_text), asked, chat.messages))
-        and arguments in ({}, stored, sample.chat_request.get("chat_template_kwargs"))
-        and next(tools) == next(tools)
+        len(asked) == len(said)
+        and all(map(partial(_is_alike, is_text=is_text), asked, said))
+        # `openai` does not write them, so a line without any says nothing of them.
+        and given in ({}, arguments, Engine.preprocessing.arguments(sample.chat_request))
+        and (tools or None) == (chat.request.get("tools") or None)
         and (reply.token_ids is None or _are_equal(reply.token_ids, sample.generation.token_ids))
     )
 
@@ -65,7 +69,9 @@ def _trains(stored: Mapping[str, Exchange], last: Exchange, chat: Chat) -> bool:
         call = stored.get(call.parent_id or "")
     model = chat.replies[max(chat.replies)].model or chat.request.get("model", last.model)
     is_continued = any(call.parent_id == last.id for call in stored.values())
-    return places == chat.replies.keys() and model == last.model and not is_continued
+    # Counted from the end, since a format may have merged the system messages.
+    ours, theirs = ({max(each) - at for at in each} for each in (places, chat.replies))
+    return ours == theirs and model == last.model and not is_continued
 
 
 def _is_alike(one: JsonObject, other: JsonObject, *, is_text: bool) -> bool:

@@ -199,11 +199,6 @@ def tools_of(sample: Sample) -> bytes:
     return jsonio.dumps(sample.engine.preprocessing.tools(sample.exchange.chat_request) or None)
 
 
-def prompt_settings(sample: Sample) -> list[Any]:
-    """Return what must stay the same, beside the messages, for a call to continue another."""
-    return [sample.exchange.model, tools_of(sample), template_of(sample)]
-
-
 def template_of(sample: Sample) -> list[Any]:
     return [sample.exchange.chat_request.get(name) or None for name in TEMPLATE_FIELDS]
 
@@ -222,7 +217,7 @@ class _Transcript(NamedTuple):
         if not sample.is_raw:
             messages = map(as_object, [*sample.messages, sample.reply])
             whole = [message_key(message, Strictness.VERBATIM) for message in messages]
-            return cls(sample, prompt_settings(sample), whole[:-1], whole)
+            return cls(sample, (model, tools_of(sample), template_of(sample)), whole[:-1], whole)
         if isinstance(prompt := sample.raw_prompt, str):
             return cls(sample, model, prompt, prompt + text_of(sample.reply))
         return cls(sample, object(), "", "")
