@@ -419,3 +419,21 @@ def test_rows_have_the_template_arguments_that_the_engine_read(sqlite_store):
     assert document["agent"]["extra"]["tokentape"] == {
         "chat_template_kwargs": row["chat_template_kwargs"]
     }
+
+
+LOOK = {"type": "function", "function": {"name": "look", "description": "Looks."}}
+
+
+@pytest.mark.parametrize("format", ["openai", "trl-chat"])
+@pytest.mark.parametrize(
+    ("before", "after", "rows"), [([], None, 1), ([LOOK], [dict(reversed(LOOK.items()))], 2)]
+)
+def test_tools_begin_a_new_row_if_they_are_spelled_otherwise(
+    sqlite_store, format, before, after, rows
+):
+    messages = [ASKED, said("Noon."), user("And?")]
+    first = draw(*A, request={"messages": messages[:1], "tools": before}, reply=said("Noon."))
+    second = draw(*B, request={"messages": messages, "tools": after}, reply=said("No more."))
+    sqlite_store.add("t", first, second)
+
+    assert len(exported(sqlite_store, format)) == rows

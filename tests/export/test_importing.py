@@ -400,13 +400,16 @@ def test_a_turns_reward_beyond_a_float_is_refused_by_name(sqlite_store, jsonl):
     [
         [user([{"type": "text", "text": text} for text in ("Hi", "there")])],
         [*({"role": role, "content": role} for role in ("system", "developer")), user("Hi")],
+        [user("Hi"), HO, {"role": "developer", "content": "Be brief."}, user("On")],
+        [user([{"type": "text", "text": text} for text in ("Hi", "")])],
     ],
 )
 def test_a_chats_own_row_is_not_stored_beside_it(sqlite_store, jsonl, asked, format):
     sqlite_store.command(
-        "import", jsonl(FIRST | {"messages": [*asked, HO], "reasoning_effort": "low"})
+        "import", jsonl(FIRST | {"messages": [*asked, HO], "chat_template_kwargs": {"brief": True}})
     )
 
-    sqlite_store.command("import", jsonl(*exported(sqlite_store, format)))
+    printed = sqlite_store.command("import", jsonl(*exported(sqlite_store, format)))
 
-    assert [len(row["exchanges"]) for row in exported(sqlite_store, "exchanges")] == [1]
+    (row,) = exported(sqlite_store, "exchanges")
+    assert len(row["exchanges"]) == asked.count(HO) + 1, printed

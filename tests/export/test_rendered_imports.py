@@ -276,6 +276,14 @@ def test_lines_with_media_are_stored_with_a_tokenizer_too(sqlite_store, tmp_path
     assert exported(sqlite_store, "trl-sft", toy) == []
 
 
+def test_an_empty_field_hides_no_reasoning(rendered, tmp_path):
+    reply = said("x", reasoning="", reasoning_content="Hm")
+
+    _, trained = rendered({"messages": [SUM, reply]}, toy_tokenizer.save(tmp_path / "toy"))
+
+    assert trained == "<think>Hm</think>x<e>"
+
+
 def test_reasoning_may_be_dropped_on_request(rendered, tmp_path):
     messages = [SUM, said("x", reasoning="Hm"), SUM, said("y", reasoning="So")]
     removal = '--chat-template-kwargs={"preserve_thinking": false}'

@@ -3,6 +3,7 @@
 Its models refuse fields that they do not know, so ours stand under `extra.tokentape`.
 """
 
+import json
 from typing import Any
 
 from tokentape.engines.samples import COUNTS, Sample
@@ -10,7 +11,7 @@ from tokentape.formats.openai_chat import Conversation, Settings, arguments_of, 
 from tokentape.formats.selection import Material
 from tokentape.model import clock
 from tokentape.model.exchange import are_known
-from tokentape.model.jsonio import JsonObject, fields_set, objects, without_nulls
+from tokentape.model.jsonio import JsonObject, fields_set, without_nulls
 from tokentape.model.messages import (
     any_reasoning,
     arguments_text,
@@ -68,7 +69,7 @@ def _document(conversation: Conversation) -> JsonObject:
     agent = {
         **dict.fromkeys(("name", "version"), "unknown"),
         "model_name": model,
-        "tool_definitions": objects(tools) or None,
+        "tool_definitions": json.loads(tools) or None,
         "extra": _extra({"chat_template_kwargs": arguments} if arguments else {}),
     }
     counts = [step["metrics"] for step in steps if "metrics" in step]

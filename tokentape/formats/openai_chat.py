@@ -1,9 +1,10 @@
 """OpenAI's chat JSONL. It is made from messages alone, so it needs neither ids nor a tokenizer."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokentape.engines.samples import Sample
 from tokentape.formats.selection import (
@@ -110,7 +111,8 @@ class Settings(NamedTuple):
     """What a row says once for all its replies, so that a change of it begins a new row."""
 
     model: str | None
-    tools: Any
+    tools: str
+    """As JSON, since the order of keys reaches the prompt."""
     arguments: JsonObject
     """The template's, as the call's engine reads them from the request."""
 
@@ -118,7 +120,8 @@ class Settings(NamedTuple):
     def of(cls, sample: Sample) -> "Settings":
         request = sample.chat_request
         arguments = sample.engine.preprocessing.arguments(request)
-        return cls(sample.exchange.model, request.get("tools"), arguments)
+        tools = json.dumps(objects(request.get("tools")), ensure_ascii=False)
+        return cls(sample.exchange.model, tools, arguments)
 
 
 def _without_arguments(sample: Sample) -> Settings:

@@ -1,7 +1,7 @@
 """Conversations for TRL, which hands messages to a template with none of an engine's preparing."""
 
-import json
 from collections.abc import Iterator, Mapping
+from typing import TypeVar
 
 from tokentape.engines.samples import Sample
 from tokentape.formats.openai_chat import (
@@ -13,7 +13,7 @@ from tokentape.formats.openai_chat import (
     with_reasoning_spelled,
 )
 from tokentape.formats.selection import Material
-from tokentape.model.jsonio import JsonObject, fields_set, objects
+from tokentape.model.jsonio import JsonObject, fields_set
 from tokentape.model.messages import (
     any_reasoning,
     as_one_text,
@@ -24,6 +24,7 @@ from tokentape.model.messages import (
 )
 from tokentape.tokenization.completeness import with_known_roles
 
+_T = TypeVar("_T")
 _PLAIN_TEMPLATE = "{{ messages }}"
 """The trainer's is not known, so it is taken to lack the role `developer`."""
 
@@ -42,18 +43,15 @@ def for_templates(conversation: Conversation) -> Conversation:
 
 
 def with_plain_roles(
-    messages: list[JsonObject], trained: Mapping[int, Sample]
-) -> tuple[list[JsonObject], dict[int, Sample]]:
+    messages: list[JsonObject], trained: Mapping[int, _T]
+) -> tuple[list[JsonObject], dict[int, _T]]:
     return with_known_roles(messages, trained, _PLAIN_TEMPLATE)
 
 
 def template_columns(last: Sample) -> JsonObject:
     _, tools, arguments = Settings.of(last)
     # As text, so that loading the rows as a table cannot give a tool another's parameters.
-    return {
-        "tools": json.dumps(objects(tools), ensure_ascii=False),
-        "chat_template_kwargs": arguments,
-    }
+    return {"tools": tools, "chat_template_kwargs": arguments}
 
 
 def _plain(message: JsonObject) -> JsonObject:

@@ -122,9 +122,9 @@ def texts_in(message: JsonObject) -> list[str]:
     return [text for text in (*found, message.get("refusal") or None) if isinstance(text, str)]
 
 
-def as_one_text(texts: Iterable[str]) -> str:
+def as_one_text(texts: Iterable[str], separator: str = "\n") -> str:
     """Join a message's texts where a format has room for only one."""
-    return "\n".join(texts)
+    return separator.join(filter(None, texts))
 
 
 def reasoning_in(reply: JsonObject) -> str:

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, TypeVar
 
 from tokentape.model.jsonio import JsonObject, without_nulls
-from tokentape.model.messages import calls_of
+from tokentape.model.messages import as_one_text, calls_of
 from tokentape.protocols.base import UntranslatableError
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ def content_of(parts: list[JsonObject], separator: str = "\n") -> Content:
     """Return Chat parts as one string if all are text, since engines join parts differently."""
     if any(part["type"] != "text" for part in parts):
         return parts
-    return separator.join(part["text"] for part in parts if part["text"])
+    return as_one_text((part["text"] for part in parts), separator)
 
 
 def chat_tool(name: str, description: Any, parameters: Any, *, strict: bool = False) -> JsonObject:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from tokentape.engines.samples import Sample
 from tokentape.engines.vllm import Vllm
@@ -19,6 +19,7 @@ from tokentape.model.marked import escaped, plain
 from tokentape.model.messages import (
     REASONING_FIELDS,
     THINK_END,
+    any_reasoning,
     calls_of,
     name_and_arguments,
     text_of,
@@ -32,6 +33,7 @@ from tokentape.tokenization.templates.renderer import Rendering
 from tokentape.tokenization.templates.turns import AssistantTurn
 from tokentape.tokenization.templates.vocabulary import Vocabulary
 
+_T = TypeVar("_T")
 Render = Callable[[list[JsonObject]], Rendering]
 
 _SPACE = re.compile(r"\s+")
@@ -41,8 +43,8 @@ _MAY_DROP = "To train without it, set preserve_thinking to false in --chat-templ
 
 
 def with_known_roles(
-    messages: list[JsonObject], samples: Mapping[int, Sample], template: str | None
-) -> tuple[list[JsonObject], dict[int, Sample]]:
+    messages: list[JsonObject], samples: Mapping[int, _T], template: str | None
+) -> tuple[list[JsonObject], dict[int, _T]]:
     """Give a template that lacks the role `developer` those messages as vLLM would."""
     arranged = Vllm.preprocessing.arranged(messages, template or "")
     moved = dict(zip(_replies(messages), _replies(arranged), strict=True))
@@ -51,9 +53,16 @@ def with_known_roles(
 
 def as_templates_take(messages: list[JsonObject]) -> list[JsonObject]:
     return [
-        with_reasoning_apart(with_reasoning_once(m)) if m.get("role") == "assistant" else m
+        _with_reasoning_read(m) if m.get("role") == "assistant" else m
         for m in map(_with_arguments, messages)
     ]
+
+
+def _with_reasoning_read(reply: JsonObject) -> JsonObject:
+    """Rendering takes the first of its fields as an engine would, even an empty one."""
+    if any_reasoning(reply):
+        reply = {name: v for name, v in reply.items() if v != "" or name not in REASONING_FIELDS}
+    return with_reasoning_apart(with_reasoning_once(reply))
 
 
 def render_whole(

@@ -180,7 +180,10 @@ def tokenize_text(
 
 
 def _with_refusal(reply: JsonObject) -> JsonObject:
-    """Templates print a refusal only in place of content, and the model wrote both."""
+    """Templates print a refusal only in place of content, and the model wrote both.
+
+    Unlike in `as_one_text`, nothing stands between them: `recover` looks for the sampled bytes.
+    """
     has_both = reply.get("content") and isinstance(reply.get("refusal"), str)
     return reply | {"content": text_of(reply) + reply["refusal"]} if has_both else reply
 

@@ -1,6 +1,7 @@
 """Whether what a file says of a trajectory is what the store has under the same id."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,8 +16,11 @@ from tokentape.model import jsonio
 from tokentape.model.exchange import ARRAY_TYPES, Exchange, Generation
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.messages import (
+    SYSTEM_ROLES,
+    as_one_text,
     reasoning_key,
     said_key,
+    texts_in,
 )
 
 
@@ -49,15 +53,13 @@ def _ends(sample: Sample, chat: Chat, end: int, *, is_text: bool) -> bool:
         return False
     _, tools, arguments = Settings.of(sample)
     given, reply = Engine.preprocessing.arguments(chat.request), chat.replies[end]
-    asked, said = (
-        with_plain_roles(m, {})[0] for m in (objects(sample.messages), chat.messages[:end])
-    )
+    asked, said = (_merged(m)[0] for m in (objects(sample.messages), chat.messages[:end]))
     return (
         len(asked) == len(said)
         and all(map(partial(_is_alike, is_text=is_text), asked, said))
         # `openai` does not write them, so a line without any says nothing of them.
         and given in ({}, arguments, Engine.preprocessing.arguments(sample.chat_request))
-        and (tools or None) == (chat.request.get("tools") or None)
+        and json.loads(tools) == objects(chat.request.get("tools"))
         and (reply.token_ids is None or _are_equal(reply.token_ids, sample.generation.token_ids))
     )
 
@@ -69,9 +71,23 @@ def _trains(stored: Mapping[str, Exchange], last: Exchange, chat: Chat) -> bool:
         call = stored.get(call.parent_id or "")
     model = chat.replies[max(chat.replies)].model or chat.request.get("model", last.model)
     is_continued = any(call.parent_id == last.id for call in stored.values())
-    # Counted from the end, since a format may have merged the system messages.
-    ours, theirs = ({max(each) - at for at in each} for each in (places, chat.replies))
+    _, ours = _merged(Sample(last, last.generations[0]).conversation, places)
+    _, theirs = _merged(chat.messages, chat.replies)
     return ours == theirs and model == last.model and not is_continued
+
+
+def _merged(
+    messages: list[JsonObject], places: Iterable[int] = ()
+) -> tuple[list[JsonObject], set[int]]:
+    """`trl-chat` merges system and developer messages, which moves the replies."""
+    plain = [
+        m | {"content": as_one_text(texts_in(m))}
+        if m.get("role") in SYSTEM_ROLES
+        else {"role": None} | m
+        for m in messages
+    ]
+    merged, moved = with_plain_roles(plain, dict.fromkeys(places))
+    return merged, set(moved)
 
 
 def _is_alike(one: JsonObject, other: JsonObject, *, is_text: bool) -> bool:
