@@ -413,3 +413,30 @@ def test_a_chats_own_row_is_not_stored_beside_it(sqlite_store, jsonl, asked, for
 
     (row,) = exported(sqlite_store, "exchanges")
     assert len(row["exchanges"]) == asked.count(HO) + 1, printed
+
+
+def test_an_agents_step_takes_no_other_role(sqlite_store, jsonl):
+    sqlite_store.command("import", jsonl(FIRST))
+    (document,) = exported(sqlite_store, "atif")
+    document["steps"][-1]["extra"] = {"tokentape": {"role": "model"}}
+
+    with pytest.raises(CommandError, match="its role cannot be 'model'"):
+        sqlite_store.command("import", jsonl(document))
+
+
+def test_a_developers_last_word_does_not_make_a_chat_another(sqlite_store, jsonl):
+    line = FIRST | {"messages": [user("Hi"), HO, {"role": "developer", "content": "Stop."}]}
+    sqlite_store.command("import", jsonl(line))
+
+    sqlite_store.command("import", jsonl(line | {"run": "s2", "reward": None}))
+
+    assert rewards_by_run(sqlite_store) == {"s2": 1}
+
+
+def test_another_image_in_the_system_message_makes_another_chat(sqlite_store, jsonl):
+    for name in "ab":
+        image = {"type": "image_url", "image_url": {"url": f"https://example.com/{name}.png"}}
+        messages = [{"role": "system", "content": [image]}, user("Hi"), HO]
+        sqlite_store.command("import", jsonl(FIRST | {"messages": messages}))
+
+    assert len(exported(sqlite_store, "openai")) == 2

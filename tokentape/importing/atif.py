@@ -93,6 +93,8 @@ def _message(step: JsonObject, name: str) -> JsonObject:
     if "message" not in step:
         raise ValueError(f"{name} has no message")
     message = {"role": role, "content": _text(step["message"], name)} | _own_names(step, name)
+    if role == "assistant" != message["role"]:
+        raise ValueError(f"{name} is the agent's, so its role cannot be {message['role']!r}")
     if reasoning := _typed(step, "reasoning_content", str, name):
         message["reasoning_content"] = reasoning
     if calls := list_in(step, "tool_calls"):

@@ -79,11 +79,16 @@ def message_key(message: JsonObject, strictness: Strictness) -> MessageKey:
     return MessageKey(role, text, reasoning, calls, repr(details) if any(details) else "")
 
 
-def said_key(message: JsonObject) -> list[Any]:
-    """Equal for messages that say the same in any format's spelling, reasoning apart."""
+def flattened(message: JsonObject) -> JsonObject:
+    """Return a message with one text for its content and refusal. A key stands for each medium."""
     texts = [texts_in({"content": [p]}) or [_digested(p)] for p in objects(message.get("content"))]
     texts.append(texts_in(message | {"content": None} if texts else message))
-    key = message_key(message | {"content": as_one_text(chain(*texts))}, Strictness.CONTENT)
+    return message | {"content": as_one_text(chain(*texts)), "refusal": None}
+
+
+def said_key(message: JsonObject) -> list[Any]:
+    """Equal for messages that say the same in any format's spelling, reasoning apart."""
+    key = message_key(flattened(message), Strictness.CONTENT)
     name = None if key.role == "tool" else message.get("name") or None
     return [*key, name, None if key.calls else message.get("function_call")]
 

@@ -17,10 +17,9 @@ from tokentape.model.exchange import ARRAY_TYPES, Exchange, Generation
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.messages import (
     SYSTEM_ROLES,
-    as_one_text,
+    flattened,
     reasoning_key,
     said_key,
-    texts_in,
 )
 
 
@@ -72,7 +71,7 @@ def _trains(stored: Mapping[str, Exchange], last: Exchange, chat: Chat) -> bool:
     model = chat.replies[max(chat.replies)].model or chat.request.get("model", last.model)
     is_continued = any(call.parent_id == last.id for call in stored.values())
     _, ours = _merged(Sample(last, last.generations[0]).conversation, places)
-    _, theirs = _merged(chat.messages, chat.replies)
+    _, theirs = _merged(chat.messages[: max(chat.replies) + 1], chat.replies)
     return ours == theirs and model == last.model and not is_continued
 
 
@@ -81,10 +80,7 @@ def _merged(
 ) -> tuple[list[JsonObject], set[int]]:
     """`trl-chat` merges system and developer messages, which moves the replies."""
     plain = [
-        m | {"content": as_one_text(texts_in(m))}
-        if m.get("role") in SYSTEM_ROLES
-        else {"role": None} | m
-        for m in messages
+        flattened(m) if m.get("role") in SYSTEM_ROLES else {"role": None} | m for m in messages
     ]
     merged, moved = with_plain_roles(plain, dict.fromkeys(places))
     return merged, set(moved)
