@@ -293,3 +293,15 @@ def test_the_card_names_the_files_of_each_split_and_keeps_text_as_text(sqlite_st
 def test_a_fraction_lies_between_0_and_1(sqlite_store, fraction):
     with pytest.raises(CommandError, match="--eval-fraction"):
         sqlite_store.export(f"--eval-fraction={fraction}")
+
+
+def test_a_prompt_is_in_one_split_whether_it_comes_in_parts_or_not(sqlite_store):
+    for number in range(12):
+        texts = "Read this.", f"What is {number}?"
+        sqlite_store.add(f"parts{number}", chat([{"type": "text", "text": t} for t in texts]))
+        sqlite_store.add(f"whole{number}", chat("\n".join(texts)))
+
+    found = splits(sqlite_store.export("--format=openai", HALF))
+
+    assert [found[f"parts{n}"] for n in range(12)] == [found[f"whole{n}"] for n in range(12)]
+    assert len(set(found.values())) == 2
