@@ -440,3 +440,16 @@ def test_another_image_in_the_system_message_makes_another_chat(sqlite_store, js
         sqlite_store.command("import", jsonl(FIRST | {"messages": messages}))
 
     assert len(exported(sqlite_store, "openai")) == 2
+
+
+PARTS = [{"type": "text", "text": text} for text in ("A.", "B.")]
+
+
+@pytest.mark.parametrize("system", [PARTS, "A.\nB."])
+def test_system_text_in_both_a_field_and_parts_is_stored_once(sqlite_store, jsonl, system):
+    messages = [{"role": "system", "content": PARTS}, user("Hi"), HO]
+
+    sqlite_store.command("import", jsonl({"system": system, "messages": messages}))
+
+    (row,) = exported(sqlite_store, "openai")
+    assert [message["role"] for message in row["messages"]] == ["system", "user", "assistant"]

@@ -305,3 +305,11 @@ def test_a_prompt_is_in_one_split_whether_it_comes_in_parts_or_not(sqlite_store)
 
     assert [found[f"parts{n}"] for n in range(12)] == [found[f"whole{n}"] for n in range(12)]
     assert len(set(found.values())) == 2
+
+
+def test_the_order_of_an_images_keys_makes_no_other_conversation(sqlite_store):
+    image = {"url": "https://example.com/a.png", "detail": "low"}
+    for name, given in (("a", image), ("b", dict(reversed(image.items())))):
+        sqlite_store.add(name, chat([{"type": "image_url", "image_url": given}]))
+
+    assert names(sqlite_store.export("--format=openai", "--dedupe")) == ["a"]

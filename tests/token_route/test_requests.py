@@ -9,6 +9,8 @@ from tests.support.token_engine import END, text_of
 from tests.support.toy import user
 from tests.support.upstream import Upstream
 from tokentape.app.settings import ServerSettings
+from tokentape.engines.sampling import GRAMMARS
+from tokentape.token_route.grammars import _answer_format
 
 HI = [user("Hi")]
 AUDIO = {"type": "audio_url", "audio_url": {"url": "data:,"}}
@@ -277,3 +279,11 @@ def test_a_silent_engine_ends_the_call(engine, start_route, stream):
     reply = start_route(upstream_timeout=0.1).post("/v1/responses", json=request)
 
     assert ("sent nothing for 0.1 s" in reply.text, len(engine.seen)) == (True, 1)
+
+
+# SGLang has `json_schema` only on Completions, and no engine's Chat reads it.
+@pytest.mark.parametrize("name", [name for name in GRAMMARS if name != "json_schema"])
+def test_each_field_that_marks_a_row_as_constrained_is_applied(name):
+    value = {"structured_outputs": {"regex": "yes"}, "regex": "yes", "ebnf": 'root ::= "yes"'}[name]
+
+    assert "yes" in json.dumps(_answer_format({name: value}))

@@ -18,6 +18,7 @@ from tokentape.model.messages import (
     REASONING_FIELDS,
     arguments_text,
     calls_of,
+    flattened,
     text_of,
     with_reasoning_apart,
 )
@@ -458,4 +459,4 @@ def _without_filling(arguments: Any, name: Any, tools: list[JsonObject]) -> Any:
 
 
 def _is_same_system(one: JsonObject, other: JsonObject) -> bool:
-    return other["role"] == "system" and text_of(one) == text_of(other)
+    return other["role"] == "system" and text_of(flattened(one)) == text_of(flattened(other))

@@ -221,7 +221,10 @@ def _digested(part: JsonObject) -> str:
     """A tree keeps a key for each copy of a message, and an image is megabytes of text."""
     if "image_url" not in part:
         return _text(part)
-    return sha256_of(jsonio.dumps({k: part[k] for k in sorted(part) if k != "cache_control"}))
+    fields = {k: part[k] for k in sorted(part) if k != "cache_control"}
+    if isinstance(image := part["image_url"], dict):
+        fields["image_url"] = dict(sorted(image.items()))
+    return sha256_of(jsonio.dumps(fields))
 
 
 def _id(*place: Any) -> str:

@@ -37,6 +37,7 @@ class Sensitive(StrEnum):
 
 
 _PUBLIC_FILTERS = ("model", "run", "since", "until")
+_CALL_LABELS = ("metadata", "error", "thread")
 _HIDDEN = "[HIDDEN]"
 
 
@@ -67,7 +68,7 @@ class Cleaner:
         info, calls = source.trajectory, self._calls(source)
         conversations = [part for call in calls for part in self._conversation(call)]
         labels: list[Any] = [info.metrics, info.metadata, info.set_aside, info.build_error]
-        labels += [[call.metadata, call.error, call.thread] for call in calls]
+        labels += [[getattr(call, name) for name in _CALL_LABELS] for call in calls]
         # A pattern for numbers would find some in any long hash.
         ids = [call.id for call in calls if not is_made(call.id)]
         names = [name for name in (info.id, info.run, info.group) if name and not is_made(name)]
@@ -203,9 +204,7 @@ def _relabelled(source: TrajectoryData, redactor: Redactor) -> TrajectoryData:
     if not redactor.counts:
         return source
     calls = {
-        c.id: replace(
-            c, metadata=redact(c.metadata), error=redact(c.error), thread=redact(c.thread)
-        )
+        c.id: replace(c, **{name: redact(getattr(c, name)) for name in _CALL_LABELS})
         for c in source.exchanges.values()
     }
     return replace(source, exchanges=calls)
