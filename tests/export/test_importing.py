@@ -445,7 +445,7 @@ def test_another_image_in_the_system_message_makes_another_chat(sqlite_store, js
 PARTS = [{"type": "text", "text": text} for text in ("A.", "B.")]
 
 
-@pytest.mark.parametrize("system", [PARTS, "A.\nB."])
+@pytest.mark.parametrize("system", [PARTS, "A.\nB.", "A.B.", "A.\n\nB."])
 def test_system_text_in_both_a_field_and_parts_is_stored_once(sqlite_store, jsonl, system):
     messages = [{"role": "system", "content": PARTS}, user("Hi"), HO]
 

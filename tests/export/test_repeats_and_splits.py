@@ -307,9 +307,21 @@ def test_a_prompt_is_in_one_split_whether_it_comes_in_parts_or_not(sqlite_store)
     assert len(set(found.values())) == 2
 
 
-def test_the_order_of_an_images_keys_makes_no_other_conversation(sqlite_store):
-    image = {"url": "https://example.com/a.png", "detail": "low"}
-    for name, given in (("a", image), ("b", dict(reversed(image.items())))):
-        sqlite_store.add(name, chat([{"type": "image_url", "image_url": given}]))
+def test_the_spelling_of_an_image_makes_no_other_conversation(sqlite_store):
+    url = "https://example.com/a.png"
+    parts = {
+        "plain": {"image_url": {"url": url}},
+        "string": {"image_url": url},
+        "nulls": {"image_url": {"url": url, "detail": None}, "text": None},
+        "low": {"image_url": {"url": url, "detail": "low"}},
+        "reordered": {"image_url": {"detail": "low", "url": url}},
+        "other": {"image_url": {"url": f"{url}?2"}},
+    }
+    for name, part in parts.items():
+        sqlite_store.add(name, chat([{"type": "image_url"} | part]))
 
-    assert names(sqlite_store.export("--format=openai", "--dedupe")) == ["a"]
+    assert set(names(sqlite_store.export("--format=openai", "--dedupe"))) == {
+        "plain",
+        "low",
+        "other",
+    }

@@ -459,4 +459,6 @@ def _without_filling(arguments: Any, name: Any, tools: list[JsonObject]) -> Any:
 
 
 def _is_same_system(one: JsonObject, other: JsonObject) -> bool:
-    return other["role"] == "system" and text_of(flattened(one)) == text_of(flattened(other))
+    """Whoever wrote the field may have joined the parts with any white space, or none."""
+    ours, theirs = ("".join(text_of(flattened(m)).split()) for m in (one, other))
+    return other["role"] == "system" and ours == theirs

@@ -2,12 +2,13 @@
 
 import base64
 import hashlib
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from tokentape.model.jsonio import JsonObject, as_object, objects, without_nulls
+from tokentape.model.jsonio import JsonObject, as_object, objects, text_bytes, without_nulls
 
 UNKNOWN_TYPE = "application/octet-stream"
 # Only formats that hold nothing but pixels, since a browser is given these types.
@@ -75,6 +76,13 @@ def kind_of(part: JsonObject) -> MediaKind | None:
     if (named := str(part.get("type") or list(part))) == "text":
         return None
     return next((kind for word, kind in _WORDS.items() if word in named), None)
+
+
+def image_key(part: JsonObject) -> str:
+    """Equal for the parts that show the model the same, however they are spelled."""
+    image = _medium(0, MediaKind.IMAGE, part, {})
+    rest = json.dumps([image.settings, image.payload], sort_keys=True)
+    return sha256_of(text_bytes(rest + (image.url or "")))
 
 
 def is_surely_media(part: JsonObject) -> bool:

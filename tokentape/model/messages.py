@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from tokentape.model import jsonio
-from tokentape.model.images import sha256_of
+from tokentape.model.images import MediaKind, image_key, kind_of, sha256_of
 from tokentape.model.jsonio import JsonObject, as_object, objects
 
 SYSTEM_ROLES = ("system", "developer")
@@ -219,12 +219,7 @@ def _joined(message: JsonObject, spell: Callable[[JsonObject], str]) -> str:
 
 def _digested(part: JsonObject) -> str:
     """A tree keeps a key for each copy of a message, and an image is megabytes of text."""
-    if "image_url" not in part:
-        return _text(part)
-    fields = {k: part[k] for k in sorted(part) if k != "cache_control"}
-    if isinstance(image := part["image_url"], dict):
-        fields["image_url"] = dict(sorted(image.items()))
-    return sha256_of(jsonio.dumps(fields))
+    return image_key(part) if kind_of(part) is MediaKind.IMAGE else _text(part)
 
 
 def _id(*place: Any) -> str:
