@@ -437,3 +437,9 @@ def test_tools_begin_a_new_row_if_they_are_spelled_otherwise(
     sqlite_store.add("t", first, second)
 
     assert len(exported(sqlite_store, format)) == rows
+
+
+def test_a_part_that_is_no_medium_is_not_counted_under_images(sqlite_store):
+    sqlite_store.add("t", answer("Noon.", user([{"type": "thinking", "thinking": "Hm"}])))
+
+    assert manifest_of(sqlite_store.export("--format=trl-chat"))["left_out"] == {"no_chat_form": 1}

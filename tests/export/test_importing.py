@@ -453,3 +453,11 @@ def test_system_text_in_both_a_field_and_parts_is_stored_once(sqlite_store, json
 
     (row,) = exported(sqlite_store, "openai")
     assert [message["role"] for message in row["messages"]] == ["system", "user", "assistant"]
+
+
+def test_text_under_its_types_name_is_text(sqlite_store, jsonl):
+    asked = user([{"type": "input_text", "input_text": "Hi"}])
+
+    sqlite_store.command("import", jsonl({"messages": [asked, HO]}))
+
+    assert exported(sqlite_store, "trl-chat")[0]["messages"][0]["content"] == "Hi"

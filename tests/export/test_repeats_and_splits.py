@@ -295,11 +295,12 @@ def test_a_fraction_lies_between_0_and_1(sqlite_store, fraction):
         sqlite_store.export(f"--eval-fraction={fraction}")
 
 
-def test_a_prompt_is_in_one_split_whether_it_comes_in_parts_or_not(sqlite_store):
+@pytest.mark.parametrize("between", ["\n", ""])
+def test_a_prompt_is_in_one_split_whether_it_comes_in_parts_or_not(sqlite_store, between):
     for number in range(12):
         texts = "Read this.", f"What is {number}?"
         sqlite_store.add(f"parts{number}", chat([{"type": "text", "text": t} for t in texts]))
-        sqlite_store.add(f"whole{number}", chat("\n".join(texts)))
+        sqlite_store.add(f"whole{number}", chat(between.join(texts)))
 
     found = splits(sqlite_store.export("--format=openai", HALF))
 
@@ -316,12 +317,11 @@ def test_the_spelling_of_an_image_makes_no_other_conversation(sqlite_store):
         "low": {"image_url": {"url": url, "detail": "low"}},
         "reordered": {"image_url": {"detail": "low", "url": url}},
         "other": {"image_url": {"url": f"{url}?2"}},
+        **{name: {"type": "image", "url": f"{url}?{name}"} for name in "xy"},
     }
     for name, part in parts.items():
         sqlite_store.add(name, chat([{"type": "image_url"} | part]))
 
-    assert set(names(sqlite_store.export("--format=openai", "--dedupe"))) == {
-        "plain",
-        "low",
-        "other",
-    }
+    written = names(sqlite_store.export("--format=openai", "--dedupe"))
+
+    assert set(written) == {"plain", "low", "other", "x", "y"}

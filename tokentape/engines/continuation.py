@@ -9,11 +9,11 @@ from tokentape.model import jsonio
 from tokentape.model.exchange import NATURAL_FINISHES, Generation
 from tokentape.model.images import MediaKind, is_data_url, kind_of
 from tokentape.model.jsonio import JsonObject, as_object, objects
-from tokentape.model.messages import calls_of, name_and_arguments
+from tokentape.model.messages import TEXT_PARTS, calls_of, name_and_arguments
 
 # With these, the prompt is not simply the messages and an opening for the next reply.
 _RESHAPING = ("continue_final_message", "truncate_prompt_tokens", "add_special_tokens")
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_TEXT_PARTS = [kind for kind, field in TEXT_PARTS.items() if field == "text"]
 
 
 class Miss(StrEnum):

@@ -14,7 +14,7 @@ from tokentape.engines.samples import samples_of
 from tokentape.export.notes import Notes, digest
 from tokentape.formats.selection import TrajectoryData
 from tokentape.model.jsonio import objects
-from tokentape.model.messages import flattened, text_of
+from tokentape.model.messages import without_spaces
 
 
 class Split(StrEnum):
@@ -35,7 +35,7 @@ def ties_of(source: TrajectoryData, masked: Callable[[Any], Any]) -> list[str]:
     messages = objects(next(samples_of(first)).messages)
     asked = masked([message for message in messages if message.get("role") == "user"] or messages)
     info = source.trajectory
-    prompt = digest([" ".join(text_of(flattened(message)).split()) for message in asked])
+    prompt = digest(list(map(without_spaces, asked)))
     return [prompt, digest({"group": [info.run, info.group]})] if info.group else [prompt]
 
 

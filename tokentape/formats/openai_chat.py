@@ -16,6 +16,7 @@ from tokentape.formats.selection import (
 )
 from tokentape.model import jsonio
 from tokentape.model.exchange import Generation
+from tokentape.model.images import kind_of
 from tokentape.model.jsonio import JsonObject, objects
 from tokentape.model.messages import (
     Strictness,
@@ -100,8 +101,8 @@ def text_conversations(
 def why_not_text(conversation: Conversation) -> LeftOut | None:
     """Return why a format of plain turns and texts cannot hold a conversation."""
     for message in conversation.messages:
-        if not all(texts_in({"content": [part]}) for part in objects(message.get("content"))):
-            return LeftOut.IMAGES
+        if others := [p for p in objects(message.get("content")) if not texts_in({"content": [p]})]:
+            return LeftOut.IMAGES if any(map(kind_of, others)) else LeftOut.NO_CHAT_FORM
         if message.get("function_call") or any("function" not in c for c in calls_of(message)):
             return LeftOut.NO_CHAT_FORM
     return LeftOut.NO_CHAT_FORM if conversation.last.is_prefilled else None

@@ -16,11 +16,12 @@ from tokentape.model.images import is_surely_media, kind_of
 from tokentape.model.jsonio import JsonObject, as_object, objects, without_nulls
 from tokentape.model.messages import (
     REASONING_FIELDS,
+    TEXT_PARTS,
     arguments_text,
     calls_of,
-    flattened,
     text_of,
     with_reasoning_apart,
+    without_spaces,
 )
 from tokentape.protocols.base import UntranslatableError
 from tokentape.protocols.messages.request import chat_messages, chat_tools
@@ -61,7 +62,6 @@ _LIKE_CALLS = re.compile(r"(?:tool|function)_?(?:calls?|uses?)")
 _TOOL_RESPONSE = "<tool_response>"
 _NOT_JSON = "its text is not JSON. Python's spelling, with single quotes, is not read"
 
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _IN_TEXT_PARTS = {"type", "text", "value", "refusal", "cache_control"}
 _BLOCKS = ("tool_use", "tool_result", "redacted_thinking", "document", "search_result")
 """Only Anthropic's messages have these."""
@@ -153,7 +153,7 @@ def _unread_in(number: int, turn: JsonObject) -> set[str]:
             raise ValueError(f"message {number} has no content, and {others[0]} cannot be read")
         for name in filter(_LIKE_CALLS.fullmatch, others):
             raise ValueError(f"message {number} has {name}, which cannot be read. Give tool_calls")
-    texts = (part for part in objects(turn["content"]) if part.get("type") in _TEXT_PARTS)
+    texts = (part for part in objects(turn["content"]) if part.get("type") in TEXT_PARTS)
     in_parts = {
         f"a text part's {key}" for part in texts for key in filled_keys(part, _IN_TEXT_PARTS)
     }
@@ -235,7 +235,7 @@ def _quoted(value: Any) -> str | None:
 
 
 def _are_parts(value: Any) -> bool:
-    known = (*_TEXT_PARTS, *_BLOCKS, "thinking", "reasoning", "tool_call")
+    known = (*TEXT_PARTS, *_BLOCKS, "thinking", "reasoning", "tool_call")
     is_list = isinstance(value, list) and bool(value)
     return is_list and all(
         p.get("type") in known or is_surely_media(p) for p in map(as_object, value)
@@ -343,8 +343,9 @@ def _from_parts(number: int, message: JsonObject, calls: list[Any]) -> JsonObjec
         value = next(iter(jsonio.fields_set(part, kind, "text", "value").values()), None)
         if kind == "thinking" and objects(value):  # Mistral nests text parts in it.
             value = text_of({"content": value})
-        if kind in _TEXT_PARTS and isinstance(value, str):
-            kept.append(part if part.get("value") is None else text_part(value))
+        if kind in TEXT_PARTS and isinstance(value, str):
+            is_usual = part.get(TEXT_PARTS[kind]) == value and part.get("value") is None
+            kept.append(part if is_usual else text_part(value))
         elif kind in ("thinking", "reasoning") and isinstance(value, str):
             thoughts.append(value)
         elif kind == "tool_call" and value is not None:
@@ -459,6 +460,4 @@ def _without_filling(arguments: Any, name: Any, tools: list[JsonObject]) -> Any:
 
 
 def _is_same_system(one: JsonObject, other: JsonObject) -> bool:
-    """Whoever wrote the field may have joined the parts with any white space, or none."""
-    ours, theirs = ("".join(text_of(flattened(m)).split()) for m in (one, other))
-    return other["role"] == "system" and ours == theirs
+    return other["role"] == "system" and without_spaces(one) == without_spaces(other)

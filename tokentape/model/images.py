@@ -8,7 +8,14 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from tokentape.model.jsonio import JsonObject, as_object, objects, text_bytes, without_nulls
+from tokentape.model.jsonio import (
+    JsonObject,
+    as_object,
+    fields_set,
+    objects,
+    text_bytes,
+    without_nulls,
+)
 
 UNKNOWN_TYPE = "application/octet-stream"
 # Only formats that hold nothing but pixels, since a browser is given these types.
@@ -109,7 +116,9 @@ def _medium(message: int, kind: MediaKind, part: JsonObject, settings: JsonObjec
     own = {k: v for k, v in (part | as_object(given)).items() if k not in _NOT_FOR_THE_MODEL}
     payload = {k: v for k, v in own.items() if not _is_setting(v)}
     own = without_nulls({k: v for k, v in own.items() if k not in payload})
-    return Medium(message, kind, url if isinstance(url, str) else None, settings | own, payload)
+    if not isinstance(url, str):  # An address in another spelling still tells two images apart.
+        url, payload = None, payload | fields_set(part, "url", "image_url")
+    return Medium(message, kind, url, settings | own, payload)
 
 
 def _is_setting(value: Any) -> bool:

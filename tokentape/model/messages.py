@@ -16,6 +16,8 @@ SYSTEM_ROLES = ("system", "developer")
 THINK_END = "</think>"
 REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 
+TEXT_PARTS = dict.fromkeys(("text", "input_text", "output_text"), "text") | {"refusal": "refusal"}
+"""The types of content parts that are text, each with the field that holds it."""
 TEMPLATE_FIELDS = (
     *("chat_template", "chat_template_kwargs", "documents"),
     *("reasoning_effort", "reasoning", "thinking"),
@@ -86,6 +88,11 @@ def flattened(message: JsonObject) -> JsonObject:
     return message | {"content": as_one_text(chain(*texts)), "refusal": None}
 
 
+def without_spaces(message: JsonObject) -> str:
+    """Return a text that is equal however the message's parts were joined, or its lines broken."""
+    return "".join(text_of(flattened(message)).split())
+
+
 def said_key(message: JsonObject) -> list[Any]:
     """Equal for messages that say the same in any format's spelling, reasoning apart."""
     key = message_key(flattened(message), Strictness.CONTENT)
@@ -123,7 +130,8 @@ def any_reasoning(message: JsonObject) -> str:
 def texts_in(message: JsonObject) -> list[str]:
     """Return the texts of the content and of a refusal, without the parts that are no text."""
     content = message.get("content")
-    found = [part.get("text", part.get("refusal")) for part in objects(content)] or [content]
+    parts = objects(content)
+    found = [part.get(TEXT_PARTS.get(str(part.get("type")), "text")) for part in parts] or [content]
     return [text for text in (*found, message.get("refusal") or None) if isinstance(text, str)]
 
 

@@ -9,7 +9,7 @@ from tokentape.model import jsonio
 from tokentape.model.images import MediaKind, kind_of
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.marked import Label, label_of, mark, mark_json
-from tokentape.model.messages import REASONING_FIELDS, arguments_text
+from tokentape.model.messages import REASONING_FIELDS, TEXT_PARTS, arguments_text
 from tokentape.model.record import SpanKind
 from tokentape.tokenization.failures import AttributionError, AttributionFailure
 
@@ -20,13 +20,7 @@ _KINDS = {
     "tool": SpanKind.TOOL_RESULT,
     "function": SpanKind.TOOL_RESULT,
 }
-_TEXT_FIELDS = {
-    "text": "text",
-    "input_text": "text",
-    "output_text": "text",
-    "refusal": "refusal",
-    "thinking": "thinking",
-}
+_TEXT_FIELDS = TEXT_PARTS | {"thinking": "thinking"}
 SCHEMA = Label(SpanKind.TOOL_SCHEMA)
 
 
