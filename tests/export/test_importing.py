@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import toy_tokenizer
 from tests.support.draws import A, B, draw
-from tests.support.exports import command, rows_of
+from tests.support.exports import command, manifest_of, rows_of
 from tests.support.toy import tool_call, user
 from tokentape.capture_store.schema import tombstones
 from tokentape.capture_store.trajectories import delete_trajectories
@@ -461,3 +461,19 @@ def test_text_under_its_types_name_is_text(sqlite_store, jsonl):
     sqlite_store.command("import", jsonl({"messages": [asked, HO]}))
 
     assert exported(sqlite_store, "trl-chat")[0]["messages"][0]["content"] == "Hi"
+
+
+def test_an_image_with_an_empty_text_is_an_image(sqlite_store, jsonl):
+    image = {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}, "text": ""}
+
+    sqlite_store.command("import", jsonl({"messages": [user([image]), HO]}))
+
+    assert manifest_of(sqlite_store.export("--format=trl-chat"))["left_out"] == {"images": 1}
+
+
+def test_a_part_may_lack_its_type_but_not_have_a_list_for_it(sqlite_store, jsonl):
+    untyped, listed = ["Hi", {"image_url": "https://example.com/a.png"}], [{"type": ["text"]}]
+
+    assert "1 call" in sqlite_store.command("import", jsonl({"messages": [user(untyped), HO]}))
+    with pytest.raises(CommandError, match="line 1: message 1"):
+        sqlite_store.command("import", jsonl({"messages": [user(listed), HO]}))

@@ -167,6 +167,14 @@ def test_the_same_prompt_with_a_new_screenshot_is_no_retry():
     assert [bool(mask.any()) for mask in masks] == [True, True, False]
 
 
+def test_images_of_which_records_keep_no_name_are_not_taken_for_one():
+    records = [Record._of(*build(call(shows("Act", picture)))) for picture in (A, B)]
+    for record in records:
+        record.images[0] = replace(record.images[0], sha256=None)
+
+    assert [bool(mask.any()) for mask in first_occurrence_masks(records)] == [True, True]
+
+
 def test_an_image_whose_range_is_unproved_is_still_the_same_image():
     proved, unproved = (Record._of(*build(call(shows("Act", A)))) for _ in range(2))
     unproved.images[0] = replace(unproved.images[0], start=None, end=None)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -28,7 +27,6 @@ from tokentape.model.record import (
 from tokentape.model.split import SplitReason
 
 _ARRAY_TYPES = ARRAY_TYPES | {"flags": "u1"}
-_AS_SEEN = attrgetter("sha256", "url", "settings", "processor_kwargs", "background")
 _LABELS = ("reward", "metrics", "metadata")
 
 
@@ -107,6 +105,13 @@ def _shared_length(one: Record, other: Record) -> int:
     def start_of(image: int) -> int:
         return one.images[image].start or other.images[image].start or 0
 
-    ours, theirs = map(_AS_SEEN, one.images), map(_AS_SEEN, other.images)
+    ours, theirs = map(_as_seen, one.images), map(_as_seen, other.images)
     shared = shared_prefix_length(one.token_ids, other.token_ids)
     return shared_with_media(shared, ours, theirs, start_of)
+
+
+def _as_seen(image: RecordImage) -> object:
+    """A record keeps less of an image than its call does. Without a name, it equals no other."""
+    if not (image.sha256 or image.url):
+        return object()
+    return image.sha256, image.url, image.settings, image.processor_kwargs, image.background

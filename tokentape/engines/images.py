@@ -24,6 +24,8 @@ def image_urls(token_call: type[TokenCall] | None, request: JsonObject) -> tuple
         return ()
     if token_call is None or token_call.processor_fields is None:
         raise UnservableError("The token route takes no images for this upstream.")
+    if not all(image.url for image in images):
+        raise UnservableError("The token route takes an image only as an image_url with a url.")
     named = {*fields_set(request, *IMAGE_SETTINGS)}.difference(token_call.processor_fields)
     named |= {
         name for image in images for name in image.settings | image.payload if name != "detail"
@@ -32,8 +34,6 @@ def image_urls(token_call: type[TokenCall] | None, request: JsonObject) -> tuple
         raise UnservableError(
             f"With images, the token route cannot honour {', '.join(sorted(named))}."
         )
-    if not all(image.url for image in images):
-        raise UnservableError("The token route takes an image only as an image_url with a url.")
     return tuple(str(image.url) for image in images)
 
 

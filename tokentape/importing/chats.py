@@ -153,7 +153,7 @@ def _unread_in(number: int, turn: JsonObject) -> set[str]:
             raise ValueError(f"message {number} has no content, and {others[0]} cannot be read")
         for name in filter(_LIKE_CALLS.fullmatch, others):
             raise ValueError(f"message {number} has {name}, which cannot be read. Give tool_calls")
-    texts = (part for part in objects(turn["content"]) if part.get("type") in TEXT_PARTS)
+    texts = (part for part in objects(turn["content"]) if str(part.get("type")) in TEXT_PARTS)
     in_parts = {
         f"a text part's {key}" for part in texts for key in filled_keys(part, _IN_TEXT_PARTS)
     }
@@ -360,7 +360,7 @@ def _from_parts(number: int, message: JsonObject, calls: list[Any]) -> JsonObjec
         raise ValueError(f"message {number} has reasoning both in its content and beside it")
     if kept == message["content"]:
         return {}
-    is_text = all(part["type"] == "text" for part in kept)
+    is_text = all(part.get("type") == "text" for part in kept)
     reasoning = {"reasoning_content": "".join(thoughts)} if thoughts else {}
     return {"content": content_of(kept) if is_text else kept} | reasoning
 

@@ -130,7 +130,7 @@ def any_reasoning(message: JsonObject) -> str:
 def texts_in(message: JsonObject) -> list[str]:
     """Return the texts of the content and of a refusal, without the parts that are no text."""
     content = message.get("content")
-    parts = objects(content)
+    parts = (part for part in objects(content) if not kind_of(part))
     found = [part.get(TEXT_PARTS.get(str(part.get("type")), "text")) for part in parts] or [content]
     return [text for text in (*found, message.get("refusal") or None) if isinstance(text, str)]
 

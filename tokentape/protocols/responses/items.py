@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, objects
-from tokentape.model.messages import SYSTEM_ROLES, arguments_text
+from tokentape.model.messages import SYSTEM_ROLES, TEXT_PARTS, arguments_text
 from tokentape.protocols.base import UntranslatableError
 from tokentape.protocols.responses.tools import CALL_TYPES, CUSTOM_ARGUMENT, Callee, Toolbox
 from tokentape.protocols.translating import (
@@ -23,9 +23,8 @@ from tokentape.protocols.translating import (
 REASONING_PREFIX = "tokentape:"
 """Begins the `encrypted_content` that we write. The rest is the reasoning or summary, as text."""
 
-_TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 # What one agent sends another was written by the upstream's model, so it is not encrypted.
-_AGENT_TEXT_KEYS = _TEXT_KEYS | {"encrypted_content": "encrypted_content"}
+_AGENTTEXT_PARTS = TEXT_PARTS | {"encrypted_content": "encrypted_content"}
 _ADVICE = {
     "item_reference": "It names no stored item. Clients send items whole when `store` is false.",
     "compaction_trigger": "It can only be the last item.",
@@ -127,7 +126,7 @@ def _message(kind: str, item: Field) -> JsonObject:
         case "agent_message", _:
             return {
                 "role": "user",
-                "content": content_of(_parts(item, "content", _AGENT_TEXT_KEYS)),
+                "content": content_of(_parts(item, "content", _AGENTTEXT_PARTS)),
             }
         case "function_call_output" | "custom_tool_call_output", _:
             return _result(item, content_of(_parts(item, "output")))
@@ -152,7 +151,7 @@ def _text(item: Field, separator: str) -> str:
     return content
 
 
-def _parts(item: Field, key: str, text_keys: dict[str, str] = _TEXT_KEYS) -> list[JsonObject]:
+def _parts(item: Field, key: str, text_keys: dict[str, str] = TEXT_PARTS) -> list[JsonObject]:
     return [
         text_part(part.need(text_keys[part.tag], str)) if part.tag in text_keys else _image(part)
         for part in item.blocks(key)
