@@ -477,3 +477,12 @@ def test_a_part_may_lack_its_type_but_not_have_a_list_for_it(sqlite_store, jsonl
     assert "1 call" in sqlite_store.command("import", jsonl({"messages": [user(untyped), HO]}))
     with pytest.raises(CommandError, match="line 1: message 1"):
         sqlite_store.command("import", jsonl({"messages": [user(listed), HO]}))
+
+
+def test_an_atif_image_with_an_empty_text_is_refused(sqlite_store, jsonl):
+    sqlite_store.command("import", jsonl(FIRST))
+    (document,) = exported(sqlite_store, "atif")
+    document["steps"][0]["message"] = [{"type": "image", "source": {"path": "a.png"}, "text": ""}]
+
+    with pytest.raises(CommandError, match="holds something other than text"):
+        sqlite_store.command("import", jsonl(document))

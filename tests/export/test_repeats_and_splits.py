@@ -318,10 +318,11 @@ def test_the_spelling_of_an_image_makes_no_other_conversation(sqlite_store):
         "reordered": {"image_url": {"detail": "low", "url": url}},
         "other": {"image_url": {"url": f"{url}?2"}},
         **{name: {"type": "image", "url": f"{url}?{name}"} for name in "xy"},
+        **{name: {"type": "audio_url", "audio_url": name, "text": ""} for name in "vw"},
     }
     for name, part in parts.items():
         sqlite_store.add(name, chat([{"type": "image_url"} | part]))
 
     written = names(sqlite_store.export("--format=openai", "--dedupe"))
 
-    assert set(written) == {"plain", "low", "other", "x", "y"}
+    assert set(written) == {"plain", "low", "other", *"vwxy"}

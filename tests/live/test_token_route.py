@@ -119,6 +119,8 @@ def test_the_settings_of_a_call_hold(route, stream):
     assert "temperature" in ask(route, "ok", temperature=-1, stream=stream)[0]["error"]["message"]
 
 
+# The lab's vLLM ignores `logit_bias`, and so cannot be made to sample one.
+@pytest.mark.parametrize("engine", ["sglang"])
 def test_ids_that_the_tokenizer_lacks_are_sampled_and_have_no_text(route):
     tokenizer = vocabularies.tokenizer("qwen3")
     (known,), unknown = tokenizer.encode("One"), len(tokenizer)

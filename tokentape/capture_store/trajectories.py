@@ -37,6 +37,7 @@ MAX_LABEL_BYTES = 1 << 20
 _MAX_LABEL_KEYS = 1000
 _MAX_LABEL_DEPTH = 32
 _ID_KEPT = 200
+_MERGED_FLAGS = ("finished", "has_gap")
 _MERGED_BY_KEY = ("metrics", "metadata")
 
 _NAME = sa.bindparam("name", type_=sa.Text)
@@ -233,15 +234,20 @@ def exchanges_named(connection: Connection, name: str) -> Sequence[sa.Row[Any, A
     return own or connection.execute(query.filter_by(response_id=column_text(name))).all()
 
 
-def merge_labels(write: Write, source: str, target: str) -> None:
-    """Give `target` what was set on `source`, where it has no value of its own."""
-    query = trajectories.select().where(trajectories.c.id.in_([source, target]))
+def merge_labels(write: Write, source: Row, target: str) -> None:
+    """Give `target` what was set on `source`, where it has no value of its own.
+
+    What calls bring with them, such as the run, is merged where they are stored.
+    """
+    others = (getattr(source, name) for name in (*_MERGED_FLAGS, *_MERGED_BY_KEY))
+    if source.reward is None and not any(others):
+        return
+    query = trajectories.select().where(trajectories.c.id.in_([source.id, target]))
     rows = {row.id: row._asdict() for row in write.connection.execute(query)}
-    old, new = rows[source], rows[target]
-    labels = {name: old[name] for name in ("reward", "run", "group_name") if new[name] is None}
-    labels |= {name: old[name] or new[name] for name in ("finished", "has_gap")}
+    old, new = rows[source.id], rows[target]
+    labels = {"reward": old["reward"]} if new["reward"] is None else {}
+    labels |= {name: old[name] or new[name] for name in _MERGED_FLAGS}
     labels |= {name: load_labels(old[name]) | load_labels(new[name]) for name in _MERGED_BY_KEY}
-    labels["created_at"] = min(old["created_at"], new["created_at"])
     # Both halves were accepted, so their sum is not held to the limits.
     _set_labels(write, target, labels, _unchecked)
 

@@ -10,7 +10,7 @@ from tokentape.formats.dump import Chat, Reply
 from tokentape.importing.chats import fields_of, list_in, parsed, read_tools
 from tokentape.model import clock
 from tokentape.model.jsonio import JsonObject, as_object, fields_set, objects, without_nulls
-from tokentape.model.messages import arguments_text
+from tokentape.model.messages import arguments_text, texts_in
 from tokentape.model.trajectory import is_reward
 from tokentape.protocols.translating import chat_call, text_part
 
@@ -171,9 +171,9 @@ def _text(content: Any, name: str) -> str | list[JsonObject]:
     if isinstance(content, str):
         return content
     parts = objects(content)
-    if parts != content or any(not isinstance(part.get("text"), str) for part in parts):
+    if parts != content or not all(texts_in({"content": [part]}) for part in parts):
         raise ValueError(f"{name} holds something other than text, such as an image's path")
-    return [text_part(part["text"]) for part in parts]
+    return list(map(text_part, texts_in({"content": parts})))
 
 
 def _own_names(item: JsonObject, name: str) -> JsonObject:

@@ -85,11 +85,11 @@ def kind_of(part: JsonObject) -> MediaKind | None:
     return next((kind for word, kind in _WORDS.items() if word in named), None)
 
 
-def image_key(part: JsonObject) -> str:
+def medium_key(part: JsonObject) -> str:
     """Equal for the parts that show the model the same, however they are spelled."""
-    image = _medium(0, MediaKind.IMAGE, part, {})
-    rest = json.dumps([image.settings, image.payload], sort_keys=True)
-    return sha256_of(text_bytes(rest + (image.url or "")))
+    medium = _medium(0, MediaKind.IMAGE, part, {})
+    rest = json.dumps([kind_of(part), medium.settings, medium.payload], sort_keys=True)
+    return sha256_of(text_bytes(rest + (medium.url or "")))
 
 
 def is_surely_media(part: JsonObject) -> bool:

@@ -294,8 +294,7 @@ class _Plan:
         merged = self._linker.merged
         gone = sorted(merged.keys() & stored, key=lambda key: stored[key].created_at)
         for row in map(stored.__getitem__, gone):
-            if row.reward is not None or row.metrics or row.metadata or row.finished or row.has_gap:
-                merge_labels(write, row.id, merged[row.id])
+            merge_labels(write, row, merged[row.id])
         if gone:
             note_departures(write, gone)
             replace_records(write, gone)

@@ -24,7 +24,7 @@ REASONING_PREFIX = "tokentape:"
 """Begins the `encrypted_content` that we write. The rest is the reasoning or summary, as text."""
 
 # What one agent sends another was written by the upstream's model, so it is not encrypted.
-_AGENTTEXT_PARTS = TEXT_PARTS | {"encrypted_content": "encrypted_content"}
+_AGENT_TEXT_PARTS = TEXT_PARTS | {"encrypted_content": "encrypted_content"}
 _ADVICE = {
     "item_reference": "It names no stored item. Clients send items whole when `store` is false.",
     "compaction_trigger": "It can only be the last item.",
@@ -126,7 +126,7 @@ def _message(kind: str, item: Field) -> JsonObject:
         case "agent_message", _:
             return {
                 "role": "user",
-                "content": content_of(_parts(item, "content", _AGENTTEXT_PARTS)),
+                "content": content_of(_parts(item, "content", _AGENT_TEXT_PARTS)),
             }
         case "function_call_output" | "custom_tool_call_output", _:
             return _result(item, content_of(_parts(item, "output")))
