@@ -1,6 +1,9 @@
 import tracemalloc
 
+import pytest
+
 from tokentape.protocols.chat import ChatAssembler
+from tokentape.protocols.choices import choice_count
 
 
 def message_from(*deltas):
@@ -70,3 +73,10 @@ def test_a_long_reply_keeps_every_logprob_in_little_memory():
     entries = assembler.response()["choices"][0]["logprobs"]["content"]
     assert entries == [chunk(n)["choices"][0]["logprobs"]["content"][0] for n in range(count)]
     assert held / count < 200
+
+
+@pytest.mark.parametrize(
+    ("n", "count"), [(2, 2), (2.0, 2), ("2", 2), (None, 1), (0, 1), ("two", 1), ("nan", 1)]
+)
+def test_choices_are_counted_as_an_engine_reads_n(n, count):
+    assert choice_count({"n": n}) == count

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from tokentape.model import jsonio
-from tokentape.model.images import MediaKind, kind_of, medium_key, sha256_of
+from tokentape.model.images import kind_of, medium_key, sha256_of
 from tokentape.model.jsonio import JsonObject, as_object, objects
 
 SYSTEM_ROLES = ("system", "developer")
@@ -83,7 +83,7 @@ def message_key(message: JsonObject, strictness: Strictness) -> MessageKey:
 
 def flattened(message: JsonObject) -> JsonObject:
     """Return a message with one text for its content and refusal. A key stands for each medium."""
-    texts = [texts_in({"content": [p]}) or [_other(p)] for p in objects(message.get("content"))]
+    texts = [texts_in({"content": [p]}) or [_digested(p)] for p in objects(message.get("content"))]
     texts.append(texts_in(message | {"content": None} if texts else message))
     return message | {"content": as_one_text(chain(*texts)), "refusal": None}
 
@@ -225,13 +225,9 @@ def _joined(message: JsonObject, spell: Callable[[JsonObject], str]) -> str:
     return content if isinstance(content, str) else "".join(map(spell, objects(content)))
 
 
-def _other(part: JsonObject) -> str:
-    return medium_key(part) if kind_of(part) else _text(part)
-
-
 def _digested(part: JsonObject) -> str:
     """A tree keeps a key for each copy of a message, and an image is megabytes of text."""
-    return medium_key(part) if kind_of(part) is MediaKind.IMAGE else _text(part)
+    return medium_key(part) if kind_of(part) else _text(part)
 
 
 def _id(*place: Any) -> str:

@@ -1,5 +1,7 @@
 """What Chat Completions and Completions share: a stream of chunks with numbered choices."""
 
+import sys
+from contextlib import suppress
 from typing import Any
 
 from tokentape.model.jsonio import JsonObject, as_object, load_object, objects
@@ -72,8 +74,15 @@ def _append(target: JsonObject, key: str, items: Any) -> None:
 
 def choice_count(request: JsonObject) -> int:
     """Return `n`: how many choices the request wants for each prompt."""
-    count = request.get("n")
-    return count if isinstance(count, int) and count > 0 else 1
+    return as_count(request.get("n"))
+
+
+def as_count(given: Any) -> int:
+    """Engines take "4" and 4.0 for 4. What is no number counts as 1."""
+    if isinstance(given, str):
+        with suppress(ValueError):
+            given = float(given)
+    return int(min(max(1, given), sys.maxsize)) if isinstance(given, int | float) else 1
 
 
 def output_limit_of(request: JsonObject) -> Any:

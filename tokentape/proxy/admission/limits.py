@@ -2,12 +2,12 @@
 
 import asyncio
 import time
-from contextlib import suppress
 from typing import Any
 
 from starlette.types import Receive
 
 from tokentape.model.jsonio import JsonObject
+from tokentape.protocols.choices import as_count, choice_count
 from tokentape.protocols.completions import prompts_of
 from tokentape.protocols.compression import ZLIB_ENCODINGS, decompress
 from tokentape.proxy.asgi import ClientLeftError, RefusalError, interrupt
@@ -108,21 +108,13 @@ def check_counts(request: JsonObject) -> None:
         if isinstance(items := request.get(name), list) and len(items) > MAX_MESSAGES:
             message = f"`{name}` has {len(items):,} items, and the limit is {MAX_MESSAGES:,}."
             raise RefusalError(400, "too_many_messages", message)
-    each = max(_count(request.get("n")), _count(request.get("best_of")))
+    each = max(choice_count(request), as_count(request.get("best_of")))
     if each * len(prompts_of(request)) > MAX_CHOICES:
         message = (
             f"The request asks for more than {MAX_CHOICES:,} choices: `n` or `best_of`, times "
             "the number of prompts."
         )
         raise RefusalError(400, "too_many_choices", message)
-
-
-def _count(given: Any) -> float:
-    """Engines take "4" and 4.0 for 4."""
-    if isinstance(given, str):
-        with suppress(ValueError):
-            given = float(given)
-    return max(1, given) if isinstance(given, int | float) else 1
 
 
 async def _decompressed(body: bytes, header: bytes) -> bytes:
