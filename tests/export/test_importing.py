@@ -402,6 +402,7 @@ def test_a_turns_reward_beyond_a_float_is_refused_by_name(sqlite_store, jsonl):
         [*({"role": role, "content": role} for role in ("system", "developer")), user("Hi")],
         [user("Hi"), HO, {"role": "developer", "content": "Be brief."}, user("On")],
         [user([{"type": "text", "text": text} for text in ("Hi", "")])],
+        [user([{"type": "text", "text": text} for text in ("Hi", "what does </think> end?")])],
     ],
 )
 def test_a_chats_own_row_is_not_stored_beside_it(sqlite_store, jsonl, asked, format):

@@ -147,6 +147,8 @@ def reasoning_in(reply: JsonObject) -> str:
 
 def reasoning_key(message: JsonObject) -> str:
     """Equal for the same reasoning, under any name or in the text. Keys of content leave it out."""
+    if message.get("role") not in (None, "assistant"):
+        return ""
     once = with_reasoning_once(message)
     return any_reasoning(once).strip() + _thought({"content": once.get("content")})
 
