@@ -47,6 +47,7 @@ def redact():
         (f"{AWS} {letters(chance, 40)}", "[CREDENTIAL_1] [CREDENTIAL_2]"),
         ({"api_key": TOKEN}, {"api_key": "[CREDENTIAL_1]"}),
         ("请联系ann@mail.example谢谢", "请联系[EMAIL_1]谢谢"),
+        *((f"{w * 20}ann@mail.example{w}", f"{w * 20}[EMAIL_1]{w}") for w in ("ภาษา", "ᥖᥭᥰᥘ")),
         ("'ann@mail.example', Ann&#64;mail.example", "'[EMAIL_1]', [EMAIL_1]"),
         ("ann@mail\u200b.example", "[EMAIL_1]"),
         ("(415) 555-2671 or +1 415 555 2671", "[PHONE_1] or [PHONE_1]"),

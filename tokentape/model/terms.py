@@ -27,11 +27,12 @@ _DIGEST, _TAG = "\uff44", "\uff54"
 _SIGNS = {ord(sign): ord(sign) + 0xFEE0 for sign in string.punctuation}
 _LOOKALIKES = str.maketrans("øłđ\u0131\u2018\u2019\u201c\u201d", "oldi''\"\"")
 
-_NO_SPACES = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Line_Break=SA}\u30fc]"
-_UNITS = rf"[[\p{{L}}\p{{N}}\p{{M}}]--{_NO_SPACES}]+|[^\s\p{{Cc}}\p{{Cs}}]"
+NO_SPACES = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Line_Break=SA}\u30fc]"
+"""The characters of scripts that put no spaces between words, as a class for `regex`."""
+_UNITS = rf"[[\p{{L}}\p{{N}}\p{{M}}]--{NO_SPACES}]+|[^\s\p{{Cc}}\p{{Cs}}]"
 _UNIT = regex.compile(_UNITS, regex.V1)
 _UNIT_BACKWARDS = regex.compile(_UNITS, regex.V1 | regex.REVERSE)
-_UNSPACED = regex.compile(_NO_SPACES)
+_UNSPACED = regex.compile(NO_SPACES)
 # Accents, Hebrew and Arabic vowel points, and what is invisible. Other marks are letters in effect.
 _IGNORED = regex.compile(
     r"[\u0300-\u0337\u0339-\u036f\u0591-\u05bd\u05bf\u05c1\u05c2\u05c7\u0640\u064b-\u0652\u0670"

@@ -17,6 +17,7 @@ from tokentape.export.files import ExportError
 from tokentape.export.sensitive.escapes import Unescaped
 from tokentape.export.sensitive.patterns import Patterns
 from tokentape.model.libraries import LibraryVersionError, require
+from tokentape.model.terms import NO_SPACES
 
 
 class Kind(StrEnum):
@@ -41,14 +42,13 @@ class Find(NamedTuple):
     """The same for all spellings of it. Of a phone or a card, digits."""
 
 
-# Prose in these scripts touches an address, so they are part of one only where nothing else is.
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]"
-_LETTER = rf"[[\p{{L}}\p{{M}}]--{_UNSPACED}]"
+# Prose without spaces touches an address, so it is part of one only where nothing else is.
+_LETTER = rf"[[\p{{L}}\p{{M}}]--{NO_SPACES}]"
 _LOCAL = rf"(?<![{_LETTER}0-9_])[{_LETTER}0-9_][{_LETTER}0-9._%+'\-]{{0,63}}"
 _LABEL, _TOP = rf"[{_LETTER}0-9\-]{{1,63}}", rf"{_LETTER}{{2,24}}"
 _EMAIL = regex.compile(
-    rf"(?V1)(?:{_LOCAL}|{_UNSPACED}{{1,16}})@"
-    rf"(?:(?:{_LABEL}|{_UNSPACED}{{1,16}})\.){{1,8}}(?:{_TOP}|{_UNSPACED}{{2,4}})"
+    rf"(?V1)(?:{_LOCAL}|{NO_SPACES}{{1,16}})@"
+    rf"(?:(?:{_LABEL}|{NO_SPACES}{{1,16}})\.){{1,8}}(?:{_TOP}|{NO_SPACES}{{2,4}})"
 )
 _AT, _DOT = r" ?[\[({](?i:at)[\])}] ?", r"(?: ?[\[({](?i:dot)[\])}] ?| (?i:dot) )"
 _SPELLED_EMAIL = regex.compile(
