@@ -29,6 +29,7 @@ _LOOKALIKES = str.maketrans("øłđ\u0131\u2018\u2019\u201c\u201d", "oldi''\"\""
 
 NO_SPACES = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Line_Break=SA}\u30fc]"
 """The characters of scripts that put no spaces between words, as a class for `regex`."""
+INVISIBLE = r"\p{Default_Ignorable_Code_Point}"
 _UNITS = rf"[[\p{{L}}\p{{N}}\p{{M}}]--{NO_SPACES}]+|[^\s\p{{Cc}}\p{{Cs}}]"
 _UNIT = regex.compile(_UNITS, regex.V1)
 _UNIT_BACKWARDS = regex.compile(_UNITS, regex.V1 | regex.REVERSE)
@@ -36,7 +37,7 @@ _UNSPACED = regex.compile(NO_SPACES)
 # Accents, Hebrew and Arabic vowel points, and what is invisible. Other marks are letters in effect.
 _IGNORED = regex.compile(
     r"[\u0300-\u0337\u0339-\u036f\u0591-\u05bd\u05bf\u05c1\u05c2\u05c7\u0640\u064b-\u0652\u0670"
-    r"\p{Default_Ignorable_Code_Point}]+"
+    rf"{INVISIBLE}]+"
 )
 _ENCODED = re.compile(r"[A-Za-z0-9+/]{256,}")
 _DATA_URL = re.compile(r";base64,[A-Za-z0-9+/]*")

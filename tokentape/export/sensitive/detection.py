@@ -44,11 +44,12 @@ class Find(NamedTuple):
 
 # Prose without spaces touches an address, so it is part of one only where nothing else is.
 _LETTER = rf"[[\p{{L}}\p{{M}}]--{NO_SPACES}]"
-_LOCAL = rf"(?<![{_LETTER}0-9_])[{_LETTER}0-9_][{_LETTER}0-9._%+'\-]{{0,63}}"
-_LABEL, _TOP = rf"[{_LETTER}0-9\-]{{1,63}}", rf"{_LETTER}{{2,24}}"
+_UNSPACED_NAME = rf"[{NO_SPACES}[\d--0-9]]{{1,16}}"
+_LOCAL = rf"(?<![{_LETTER}\d_])[{_LETTER}\d_][{_LETTER}\d._%+'\-]{{0,63}}"
+_LABEL, _TOP = rf"[{_LETTER}\d\-]{{1,63}}", rf"{_LETTER}{{2,24}}"
 _EMAIL = regex.compile(
-    rf"(?V1)(?:{_LOCAL}|{NO_SPACES}{{1,16}})@"
-    rf"(?:(?:{_LABEL}|{NO_SPACES}{{1,16}})\.){{1,8}}(?:{_TOP}|{NO_SPACES}{{2,4}})"
+    rf"(?V1)(?:{_LOCAL}|{_UNSPACED_NAME})@"
+    rf"(?:(?:{_LABEL}|{_UNSPACED_NAME})\.){{1,8}}(?:{_TOP}|{NO_SPACES}{{2,4}})"
 )
 _AT, _DOT = r" ?[\[({](?i:at)[\])}] ?", r"(?: ?[\[({](?i:dot)[\])}] ?| (?i:dot) )"
 _SPELLED_EMAIL = regex.compile(

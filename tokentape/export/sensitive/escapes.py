@@ -9,13 +9,18 @@ import unicodedata
 from bisect import bisect_right
 from urllib.parse import unquote
 
+import regex
+
+from tokentape.model.terms import INVISIBLE
+
 _ESCAPE = re.compile(
     r"""(?<!\\)\\+(?:u[0-9a-fA-F]{4}|[nrt"'/_@])|%(?:25){0,3}(?:[2-7][0-9A-Fa-f]|0[9ADad])"""
     r"|%[C-Fc-f][0-9A-Fa-f](?:%[89ABab][0-9A-Fa-f]){1,3}"
-    r"|&(?:#\d{2,5}|#x[0-9a-fA-F]{2,4}|[A-Za-z]{2,8});|[\xad\u200b-\u200d\u2060\ufeff]"
+    r"|&(?:#\d{2,5}|#x[0-9a-fA-F]{2,4}|[A-Za-z]{2,8});"
 )
 # macOS spells an accent apart from its letter. Looking for those is slower.
-_ESCAPE_OR_ACCENT = re.compile(rf"{_ESCAPE.pattern}|[^\W\d_][\u0300-\u036f]+")
+_BEYOND_ASCII = regex.compile(rf"{_ESCAPE.pattern}|{INVISIBLE}|\p{{L}}[\u0300-\u036f]+")
+_INVISIBLE = regex.compile(INVISIBLE)
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 _LOOKALIKES = {
     **{wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)},
@@ -29,8 +34,10 @@ class Unescaped:
         parts, at, length = [], 0, 0
         # After each escape: the position in the text, and the one in its spelling.
         self._ours, self._theirs = [0], [0]
-        for escape in (_ESCAPE if spelled.isascii() else _ESCAPE_OR_ACCENT).finditer(spelled):
-            parts += [spelled[at : escape.start()], meant := _meaning(escape[0])]
+        for escape in (_ESCAPE if spelled.isascii() else _BEYOND_ASCII).finditer(spelled):
+            if not (meant := _meaning(escape[0])).isascii():
+                meant = _INVISIBLE.sub("", meant)
+            parts += [spelled[at : escape.start()], meant]
             length += escape.start() - at + len(meant)
             self._ours.append(length)
             self._theirs.append(at := escape.end())
@@ -50,4 +57,4 @@ def _meaning(escape: str) -> str:
         return unquote(escape if "%" in escape[1:] else f"%{escape[-2:]}")
     if escape[0] == "&":
         return html.unescape(escape)
-    return unicodedata.normalize("NFC", escape) if escape[1:] else ""
+    return unicodedata.normalize("NFC", escape)
