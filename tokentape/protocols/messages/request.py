@@ -18,6 +18,7 @@ from tokentape.protocols.translating import (
     text_part,
 )
 
+TOOL_LOADED = "Tool loaded: "
 _IGNORED = (
     *("container", "mcp_servers", "diagnostics", "fallbacks", "resumption"),
     "server_timeout_minutes",
@@ -264,7 +265,7 @@ def _parts(blocks: list[Field]) -> list[JsonObject]:
             case "search_result":
                 parts += _headings(block, "title", "source") + _parts(block.blocks("content"))
             case "tool_reference":
-                parts.append(text_part(f"Tool loaded: {block.need('tool_name', str)}"))
+                parts.append(text_part(TOOL_LOADED + block.need("tool_name", str)))
             case other:
                 raise block.refusal(f"a {other!r} block")
     return parts

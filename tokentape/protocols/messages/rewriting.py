@@ -1,6 +1,7 @@
 """Stand-ins for the Messages blocks that have no Chat form."""
 
 from tokentape.model.jsonio import JsonObject
+from tokentape.protocols.messages.request import TOOL_LOADED
 from tokentape.protocols.stand_ins import StandIns
 from tokentape.protocols.translating import SUMMARY_HEADING, Field, text_part
 
@@ -117,4 +118,4 @@ class _Rewriter:
         self._tools = [
             t | {"defer_loading": False} if t.get("name") == name else t for t in self._tools
         ]
-        return f"Tool loaded: {name}"
+        return f"{TOOL_LOADED}{name}"

@@ -14,9 +14,9 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 
 from tokentape.model import jsonio
 from tokentape.model.jsonio import JsonObject, as_object, objects
+from tokentape.model.messages import REASONING_FIELDS
 
 _CALLS = "tool_calls"
-_REASONING = ("thinking", "reasoning", "reasoning_content")
 _DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
 # Their values are all text, so only a tool's schema says which is a number.
 _UNTYPED = ("xml-inline", "kv-lines")
@@ -118,7 +118,7 @@ class ReplyParser:
         # The parser may hold back the end of a prefill. One more character shows how much.
         shown = ResponseParser(frames, prefix=begun).feed("\0")
         held = [event for event in shown if event["type"] == "region_chunk"]
-        self.begins_in_reasoning = bool(held) and held[-1]["field"] in _REASONING
+        self.begins_in_reasoning = bool(held) and held[-1]["field"] in REASONING_FIELDS
         self._prefilled = sum(len(event["text"]) for event in held) - 1 if held else 0
         self._blank = ""
         """White space that is dropped if only calls stand beside it."""
@@ -131,7 +131,7 @@ class ReplyParser:
         events = self._parser.feed(text)
         # Nearly every token only adds to the newest text.
         if len(events) == 1 and (text := events[0].get("text", "")) and not self._prefilled:
-            if (field := events[0]["field"]) in _REASONING:
+            if (field := events[0]["field"]) in REASONING_FIELDS:
                 return [("reasoning", text)]
             if self._is_in_text and field != _CALLS:
                 return [("content", text)]
@@ -170,7 +170,9 @@ class ReplyParser:
                         max(self._prefilled - len(text), 0),
                     )
                 if text:
-                    parts += [("reasoning", text)] if field in _REASONING else self._text(text)
+                    parts += (
+                        [("reasoning", text)] if field in REASONING_FIELDS else self._text(text)
+                    )
         return parts
 
     def _text(self, text: str) -> list[Part]:
