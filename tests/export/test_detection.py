@@ -1,3 +1,4 @@
+import base64
 import json
 import random
 import string
@@ -52,6 +53,9 @@ def redact():
         ("ann@mail\u200b.example", "[EMAIL_1]"),
         ("ann\u200e@mail.example, ann&lrm;@mail\\u200b.example", "[EMAIL_1], [EMAIL_1]"),
         ("4111 \u200e1111 \u200e1111 \u200e1111", "[CARD_1]"),
+        ("Visa&lrm;4111111111111111\u200b12/26", "Visa&lrm;[CARD_1]\u200b12/26"),
+        (f"key\u200e{KEY}", "key\u200e[CREDENTIAL_1]"),
+        (["pwd: k9!xQ2zr\u200b", "so k9!xQ2zr"], ["pwd: [CREDENTIAL_1]", "so [CREDENTIAL_1]"]),
         ("สม๑ชาย๒@mail.example, ann@ร้าน๒๔.com", "[EMAIL_1], [EMAIL_2]"),
         ("ann\u0661@mail.example, 请联系12@mail.example", "[EMAIL_1], 请联系[EMAIL_2]"),
         ("(415) 555-2671 or +1 415 555 2671", "[PHONE_1] or [PHONE_1]"),
@@ -109,3 +113,19 @@ def test_a_pattern_finds_an_accent_however_either_spells_it(pattern, name):
     (find,) = Detector(Patterns((pattern,))).find(f"To {name}.")[:1]
 
     assert (find.start, find.end) == (3, 3 + len(name))
+
+
+def test_a_direction_mark_ends_a_number_that_other_digits_follow():
+    (find,) = Detector(Patterns()).find("\u202a+44 20 7946 0958\u202c 10:30")
+
+    assert (find.start, find.end, find.value) == (1, 17, "2079460958")
+
+
+@pytest.mark.parametrize("head", ["data:application/octet-stream", "data:", "DATA:text/plain"])
+@pytest.mark.parametrize(("start", "is_searched"), [(b"\x89PNG\r\n\x1a\n.", False), (b"", True)])
+def test_an_image_is_known_by_its_bytes_whatever_type_it_names(head, start, is_searched):
+    redactor = Redactor(Detector(Patterns(("AB1234",))))
+
+    redactor.learn(f"{head};base64,{base64.b64encode(start).decode()}AB1234AA")
+
+    assert bool(redactor.counts) == is_searched

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import regex
 
 from tokentape.export.files import ExportError
-from tokentape.export.sensitive.escapes import Unescaped
+from tokentape.export.sensitive.escapes import readings, visible
 from tokentape.export.sensitive.patterns import Patterns
 from tokentape.model.libraries import LibraryVersionError, require
 from tokentape.model.terms import NO_SPACES
@@ -134,24 +134,24 @@ class Detector:
 
     def _find(self, spelled: str, key: str) -> Sequence[Find]:
         before = f'{key}: "' if _TELLING_KEY.search(key) else ""
-        read = Unescaped(before + spelled)
-        text, shift = read.text, len(before)
-        finds = [
+        shift, kept = len(before), set[Find]()
+        for read in readings(before + spelled):
+            for find in self._all_in(read.text):
+                start, end = (at - shift for at in read.span(find.start, find.end))
+                if end > 0 and not self._is_harmless(read.text[find.start : find.end]):
+                    kept.add(Find(max(start, 0), end, find.kind, visible(find.value)))
+            if read.text != spelled:
+                kept |= {f for f in self._custom(spelled) if not self._is_harmless(f.value)}
+        return sorted(kept)
+
+    def _all_in(self, text: str) -> list[Find]:
+        return [
             *(Find(a, b, Kind.CREDENTIAL, text[a:b]) for a, b in self._credentials(text)),
             *_emails(text),
             *_cards(text),
             *self._phones(text),
             *self._custom(text),
         ]
-        kept = {
-            find._replace(start=max(read.spelled_at(find.start) - shift, 0), end=end)
-            for find in finds
-            if (end := read.spelled_at(find.end) - shift) > 0
-            and not self._is_harmless(text[find.start : find.end])
-        }
-        if text != spelled:
-            kept |= {find for find in self._custom(spelled) if not self._is_harmless(find.value)}
-        return sorted(kept)
 
     def _is_harmless(self, value: str) -> bool:
         return any(pattern.fullmatch(value) for pattern in self._harmless)

@@ -7,6 +7,7 @@ import html
 import re
 import unicodedata
 from bisect import bisect_right
+from collections.abc import Iterator
 from urllib.parse import unquote
 
 import regex
@@ -30,23 +31,39 @@ _LOOKALIKES = {
 
 
 class Unescaped:
-    def __init__(self, spelled: str) -> None:
+    def __init__(self, spelled: str, *, keeps_invisible: bool) -> None:
         parts, at, length = [], 0, 0
-        # After each escape: the position in the text, and the one in its spelling.
+        # At both ends of each escape: the position in the text, and the one in its spelling.
         self._ours, self._theirs = [0], [0]
         for escape in (_ESCAPE if spelled.isascii() else _BEYOND_ASCII).finditer(spelled):
-            if not (meant := _meaning(escape[0])).isascii():
-                meant = _INVISIBLE.sub("", meant)
+            meant = _meaning(escape[0]) if keeps_invisible else visible(_meaning(escape[0]))
             parts += [spelled[at : escape.start()], meant]
-            length += escape.start() - at + len(meant)
-            self._ours.append(length)
-            self._theirs.append(at := escape.end())
+            start = length + escape.start() - at
+            self._ours += [start, length := start + len(meant)]
+            self._theirs += [escape.start(), at := escape.end()]
         text = "".join([*parts, spelled[at:]])
         self.text = text if text.isascii() else text.translate(_LOOKALIKES)
 
-    def spelled_at(self, position: int) -> int:
-        step = bisect_right(self._ours, position) - 1
-        return self._theirs[step] + position - self._ours[step]
+    def span(self, start: int, end: int) -> tuple[int, int]:
+        """Return where a part of the text is spelled, without what is invisible around it."""
+        first, last = bisect_right(self._ours, start) - 1, bisect_right(self._ours, end - 1)
+        if last == len(self._ours) or self._ours[last] > end:
+            last -= 1
+        return (
+            self._theirs[first] + start - self._ours[first],
+            self._theirs[last] + end - self._ours[last],
+        )
+
+
+def readings(spelled: str) -> Iterator[Unescaped]:
+    """An invisible character may stand inside a value, or be all that ends one."""
+    yield (kept := Unescaped(spelled, keeps_invisible=True))
+    if visible(kept.text) != kept.text:
+        yield Unescaped(spelled, keeps_invisible=False)
+
+
+def visible(text: str) -> str:
+    return text if text.isascii() else _INVISIBLE.sub("", text)
 
 
 def _meaning(escape: str) -> str:

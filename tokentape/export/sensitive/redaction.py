@@ -10,13 +10,16 @@ from typing import Any
 from cachetools import LRUCache, cached
 
 from tokentape.export.sensitive.detection import DIGITS, Detector, Find, Kind, digits_of
-from tokentape.export.sensitive.escapes import Unescaped
+from tokentape.export.sensitive.escapes import Unescaped, readings
 from tokentape.model import jsonio
+from tokentape.model.images import UNKNOWN_TYPE, image_bytes, is_data_url, media_type_of
 
 _Change = Callable[[tuple[str, ...], str], Sequence[str]]
 """Takes texts that are read as one, and their key."""
 
-_MEDIA_URL = re.compile(r"data:(?:image|audio|video|application/pdf)[^,]{0,100};base64,[\w+/=\s]*")
+_BASE64_URL = re.compile(
+    r"(?i:data:(?P<medium>image|audio|video|application/pdf)?)[^,]{0,100};base64,[\w+/=\s]*"
+)
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{64,}=*")
 _SMALLEST_NUMBER = 1_000_000
 _LONGEST_DIALLING_PREFIX = 5
@@ -81,7 +84,8 @@ class Redactor:
     def _redact(self, texts: tuple[str, ...], key: str) -> Sequence[str]:
         if (texts, key) not in self._redacted:
             whole = "".join(texts)
-            finds = _merged([*self._found(texts, key), *self._recurring(whole)])
+            recurring = (find for read in readings(whole) for find in self._recurring(read))
+            finds = _merged([*self._found(texts, key), *recurring])
             changed = self._replaced(texts, finds)
             if finds and len(texts) == 1 and _parsed(changed[0]) is None and _parsed(whole):
                 # A number has become a placeholder, which needs quotes.
@@ -89,14 +93,13 @@ class Redactor:
             self._redacted[texts, key] = changed
         return self._redacted[texts, key]
 
-    def _recurring(self, spelled: str) -> Iterator[Find]:
-        read = Unescaped(spelled)
-        text, at = read.text, read.spelled_at
+    def _recurring(self, read: Unescaped) -> Iterator[Find]:
+        text = read.text
         for value in [value for value in self._texts if value in text]:
             edge = "" if len(value) >= _SHORTEST_INSIDE_WORDS else "[A-Za-z0-9]"
             pattern = f"(?<!{edge}){re.escape(value)}(?!{edge})" if edge else re.escape(value)
             for match in re.finditer(pattern, text):
-                yield Find(at(match.start()), at(match.end()), self._texts[value], value)
+                yield Find(*read.span(*match.span()), self._texts[value], value)
         for run in DIGITS.finditer(text) if self._numbers else ():
             digits = digits_of(run[0])
             places = [run.start() + n for n, sign in enumerate(run[0]) if sign.isdecimal()]
@@ -106,7 +109,9 @@ class Redactor:
                         # Other numbers in the run stay, but not a phone's country code.
                         has_code = kind is Kind.PHONE and start <= _LONGEST_DIALLING_PREFIX
                         first = run.start() if has_code else places[start]
-                        yield Find(at(first), at(places[start + len(value) - 1] + 1), kind, value)
+                        yield Find(
+                            *read.span(first, places[start + len(value) - 1] + 1), kind, value
+                        )
 
     def _replaced(self, texts: tuple[str, ...], finds: list[Find]) -> list[str]:
         """A placeholder stands in the part where its value began."""
@@ -165,15 +170,16 @@ def _mapped(value: Any, key: str, change: _Change) -> Any:
 
 def _is_media(text: str, key: str) -> bool:
     """Its letters say nothing about what it shows, and changing them would break it."""
-    if text.startswith("data:"):
-        return _is_all(_MEDIA_URL, text)
-    return key in ("data", "file_data") and len(text) > 1024 and _is_all(_BASE64, text)
+    may_be = is_data_url(text) or (key in ("data", "file_data") and len(text) > 1024)
+    return may_be and _is_encoded_medium(text)
 
 
 # Each call repeats the images before it. The key keeps none of them in memory.
-@cached(LRUCache(4096), key=lambda pattern, text: (pattern, hash(text), len(text)))
-def _is_all(pattern: re.Pattern[str], text: str) -> bool:
-    return bool(pattern.fullmatch(text))
+@cached(LRUCache(4096), key=lambda text: (hash(text), len(text)))
+def _is_encoded_medium(text: str) -> bool:
+    if url := _BASE64_URL.fullmatch(text):
+        return bool(url["medium"]) or media_type_of(image_bytes(text)) != UNKNOWN_TYPE
+    return bool(_BASE64.fullmatch(text))
 
 
 def _parsed(text: str) -> Any:
