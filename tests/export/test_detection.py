@@ -55,7 +55,12 @@ def redact():
         ("4111 \u200e1111 \u200e1111 \u200e1111", "[CARD_1]"),
         ("Visa&lrm;4111111111111111\u200b12/26", "Visa&lrm;[CARD_1]\u200b12/26"),
         (f"key\u200e{KEY}", "key\u200e[CREDENTIAL_1]"),
-        (["pwd: k9!xQ2zr\u200b", "so k9!xQ2zr"], ["pwd: [CREDENTIAL_1]", "so [CREDENTIAL_1]"]),
+        *(
+            ([f"pwd: k9!xQ2zr{end}", "k9!xQ2zr"], [f"pwd: [CREDENTIAL_1]{end}", "[CREDENTIAL_1]"])
+            for end in ("\u200b", ".\u200e")
+        ),
+        (json.dumps(f"page\f{CARD}"), json.dumps("page\f[CARD_1]")),
+        (json.dumps(json.dumps("To 𠮷田@mail.example")), json.dumps(json.dumps("To [EMAIL_1]"))),
         ("สม๑ชาย๒@mail.example, ann@ร้าน๒๔.com", "[EMAIL_1], [EMAIL_2]"),
         ("ann\u0661@mail.example, 请联系12@mail.example", "[EMAIL_1], 请联系[EMAIL_2]"),
         ("(415) 555-2671 or +1 415 555 2671", "[PHONE_1] or [PHONE_1]"),
@@ -95,6 +100,7 @@ def test_a_value_is_replaced_and_the_rest_stays_as_it_was_spelled(redact, given,
     [
         "The password is incorrect. Reset the token: see settings.",
         'password = os.environ["DB_PASSWORD"]; api_key: ${OPENAI_API_KEY}',
+        'password: \u200b${DB_PASS1}, pwd: "changeme\u200b"',
         "Visit us at shop dot com, or look at page.html. 你好@小明",
         "max_tokens: 1048576, token=[CREDENTIAL_1]",
         "git@github.com:org/repo.git logo@2x.png left-pad@1.3.0",

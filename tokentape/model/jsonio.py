@@ -13,6 +13,9 @@ import orjson
 
 JsonObject = dict[str, Any]
 
+ESCAPE = r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})'
+"""The pattern of one escape in a JSON string."""
+
 _CONTAINERS = (dict, list)
 
 
@@ -43,6 +46,11 @@ def loads_exact(data: bytes | str) -> Any:
         return json.loads(data, parse_constant=_NonFinite)
     except RecursionError:
         raise TooDeepError("JSON is nested too deeply") from None
+
+
+def unescaped(escapes: str) -> str:
+    """Return what a run of escapes means. A surrogate pair becomes one character."""
+    return str(loads(f'"{escapes}"'))
 
 
 def may_be_rounded(value: Any) -> bool:

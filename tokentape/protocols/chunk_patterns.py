@@ -21,7 +21,7 @@ _HOLE = re.compile(rb'"\\u0000(text|logprobs|ids)"')
 # Thousands of streams hold this much each, and parse it in one turn of the event loop.
 _MAX_MERGED_BYTES = 64 << 10
 
-_STRING = rb'"(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+"'
+_STRING = rb'"(?:[^"\\\x00-\x1f]++|%b)*+"' % jsonio.ESCAPE.encode()
 _LIST = rb'\[(?:[^"\[\]\r\n]++|%b|%%b)*+\]' % _STRING
 _NUMBERS = rb"\[[0-9,]*+\]"
 # An entry holds its bytes, and its top logprobs hold theirs.

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 _READ_TOGETHER = 8
 _BATCH_SECONDS = 0.25
-_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
+_ESCAPES = re.compile(f"(?:{jsonio.ESCAPE})+")
 _CODE_POINT = re.compile(r"\\u[0-9a-fA-F]{4}")
 _MOST_ENCODINGS = 3
 _TEXT_FIELDS = (*REASONING_FIELDS, "summary", "refusal", "output", "text", "content")
@@ -151,7 +151,7 @@ def _readings(text: str) -> Iterator[str]:
     for _ in range(_MOST_ENCODINGS):
         if not (has_escapes and _ESCAPES.search(text)):
             return
-        yield (text := _ESCAPES.sub(lambda run: jsonio.loads(f'"{run[0]}"'), text))
+        yield (text := _ESCAPES.sub(lambda run: jsonio.unescaped(run[0]), text))
         has_escapes = _CODE_POINT.search(text)
 
 

@@ -178,7 +178,8 @@ class Detector:
         for match in _AUTHORIZATION.finditer(text):
             if _looks_random(value := match[1].rstrip(".")):
                 yield match.start(1), match.start(1) + len(value)
-        for match in _ASSIGNED.finditer(text):
+        # An invisible character would become part of the value, so the other reading has those.
+        for match in (m for m in _ASSIGNED.finditer(text) if visible(m[0]) == m[0]):
             value = match["value"] if match["quote"] else _NEXT_FIELD.sub("", match["value"])
             if _is_secret(value, is_password=bool(match["password"]), quoted=bool(match["quote"])):
                 yield match.start("value"), match.start("value") + len(value)

@@ -8,21 +8,27 @@ import re
 import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterator
+from functools import lru_cache
 from urllib.parse import unquote
 
 import regex
 
+from tokentape.model import jsonio
 from tokentape.model.terms import INVISIBLE
 
+# JSON inside JSON doubles each backslash, so their number does not count.
+_JSON = rf"(?:\\+u[dD][89abAB][0-9a-fA-F]{{2}})?\\*(?!\\\\){jsonio.ESCAPE}"
 _ESCAPE = re.compile(
-    r"""(?<!\\)\\+(?:u[0-9a-fA-F]{4}|[nrt"'/_@])|%(?:25){0,3}(?:[2-7][0-9A-Fa-f]|0[9ADad])"""
+    rf"(?=\\)(?<!\\)(?:{_JSON}|\\+['_@])"
+    r"|%(?:25){0,3}(?:[2-7][0-9A-Fa-f]|0[9ADad])"
+    ""
     r"|%[C-Fc-f][0-9A-Fa-f](?:%[89ABab][0-9A-Fa-f]){1,3}"
     r"|&(?:#\d{2,5}|#x[0-9a-fA-F]{2,4}|[A-Za-z]{2,8});"
 )
 # macOS spells an accent apart from its letter. Looking for those is slower.
 _BEYOND_ASCII = regex.compile(rf"{_ESCAPE.pattern}|{INVISIBLE}|\p{{L}}[\u0300-\u036f]+")
 _INVISIBLE = regex.compile(INVISIBLE)
-_CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
+_BACKSLASHES = re.compile(r"\\+")
 _LOOKALIKES = {
     **{wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)},
     **dict.fromkeys((0xA0, 0x2007, 0x2009, 0x202F, 0x3000), ord(" ")),
@@ -66,10 +72,11 @@ def visible(text: str) -> str:
     return text if text.isascii() else _INVISIBLE.sub("", text)
 
 
+@lru_cache(1024)
 def _meaning(escape: str) -> str:
     if escape[0] == "\\":
-        code = escape.lstrip("\\")
-        return chr(int(code[1:], 16)) if code[0] == "u" else _CONTROLS.get(code, code)
+        once = _BACKSLASHES.sub(r"\\", escape)
+        return once[1] if once[1] in "'_@" else jsonio.unescaped(once)
     if escape[0] == "%":
         return unquote(escape if "%" in escape[1:] else f"%{escape[-2:]}")
     if escape[0] == "&":
