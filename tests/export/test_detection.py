@@ -59,6 +59,9 @@ def redact():
             ([f"pwd: k9!xQ2zr{end}", "k9!xQ2zr"], [f"pwd: [CREDENTIAL_1]{end}", "[CREDENTIAL_1]"])
             for end in ("\u200b", ".\u200e")
         ),
+        (r"pwd: k9!x\fQ2zr C:\bob@mail.example", r"pwd: [CREDENTIAL_1] C:\[EMAIL_1]"),
+        (json.dumps(r"C:\frank@mail.example"), json.dumps(r"C:\[EMAIL_1]")),
+        (r"\ud83d\u0061nn@mail.example", r"\ud83d[EMAIL_1]"),
         (json.dumps(f"page\f{CARD}"), json.dumps("page\f[CARD_1]")),
         (json.dumps(json.dumps("To 𠮷田@mail.example")), json.dumps(json.dumps("To [EMAIL_1]"))),
         ("สม๑ชาย๒@mail.example, ann@ร้าน๒๔.com", "[EMAIL_1], [EMAIL_2]"),

@@ -8,7 +8,7 @@ from tests.support.draws import draw
 from tests.support.messages import text
 from tests.support.pictures import image_part, png
 from tests.support.vocabularies import chat_model, tokenizer
-from tokentape.model.images import image_bytes, media_of
+from tokentape.model.images import bytes_in, media_of
 from tokentape.tokenization.records import build_records
 from tokentape.tokenization.templates.catalog import Tokenizers
 
@@ -25,7 +25,7 @@ def shows(*parts):
 
 
 def _size(url):
-    data = image_bytes(url)
+    data = bytes_in(url)
     return struct.unpack(">I", data[16:20])[0] // 32 if data.startswith(b"\x89PNG") else 4
 
 

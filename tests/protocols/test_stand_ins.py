@@ -185,6 +185,22 @@ def test_an_unknown_block_is_refused_also_beside_one_that_has_a_stand_in():
         from_messages(turn("user", text("Hi"), upload, {"type": "hologram"}))
 
 
+@pytest.mark.parametrize(
+    ("url", "read"),
+    [
+        ("DATA:text/plain;base64,aGkg\naGk=\n", "hi hi"),
+        ("data:text/plain;base64,", ""),
+        ("data:text/plain;base64,aGk", None),
+        ("data:text/plain;base64,!!", None),
+    ],
+)
+def test_a_text_file_may_be_wrapped_or_empty_but_not_broken(url, read):
+    file = {"type": "input_file", "filename": "a", "file_data": url}
+
+    said = "[A file (a) cannot be shown to you here.]" if read is None else f"a\n{read}"
+    assert contents(from_responses(user([file]))) == [("user", said)]
+
+
 def test_a_text_file_is_read_and_any_other_is_named():
     notes = {"type": "input_file", "filename": "a.txt", "file_data": "data:text/plain;base64,w6k="}
     pdf = notes | {"filename": "b.pdf", "file_data": "data:application/pdf;base64,JVBERi0="}

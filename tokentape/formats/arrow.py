@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokentape.model import jsonio
-from tokentape.model.images import data_url, image_bytes
+from tokentape.model.images import bytes_in, data_url
 from tokentape.model.jsonio import JsonObject, without_nulls
 from tokentape.model.names import printable
 
@@ -135,7 +135,7 @@ def _typed(value: Any, kind: Any) -> Any:
     if isinstance(kind, list):
         return [_typed(item, kind[0]) for item in value]
     if kind == "image":
-        return {"bytes": image_bytes(value), "path": None}
+        return {"bytes": bytes_in(value), "path": None}
     return jsonio.dumps_strict(value).decode() if kind == "json" else value
 
 

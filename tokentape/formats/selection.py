@@ -20,7 +20,7 @@ from tokentape.engines.samples import Sample
 from tokentape.engines.sampling import truncates
 from tokentape.formats.images import Carrier
 from tokentape.model.exchange import GRAMMAR, Exchange
-from tokentape.model.images import MediaKind, Medium, data_url, image_bytes, is_data_url
+from tokentape.model.images import MediaKind, Medium, bytes_in, data_url, is_data_url
 from tokentape.model.jsonio import JsonObject
 from tokentape.model.names import is_of_model
 from tokentape.model.record import (
@@ -179,7 +179,7 @@ class Material:
         if self.wanted.carrier is None:
             return {}
         urls = sent_urls(self.source.last_sample(record)) if record.images else []
-        pictures = [data_url(data) if data else None for data in map(image_bytes, urls)]
+        pictures = [data_url(data) if data else None for data in map(bytes_in, urls)]
         return self.wanted.carrier.values(record, pictures)
 
 

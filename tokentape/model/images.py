@@ -133,7 +133,7 @@ def is_data_url(url: str) -> bool:
     return url[:5].lower() == "data:"
 
 
-def image_bytes(url: str | None) -> bytes:
+def bytes_in(url: str | None) -> bytes:
     """Return what a data URL holds. An address holds nothing, and nor does bad base64."""
     head, _, text = (url or "").partition(",")
     try:

@@ -48,6 +48,14 @@ def loads_exact(data: bytes | str) -> Any:
         raise TooDeepError("JSON is nested too deeply") from None
 
 
+def is_json(text: str) -> bool:
+    try:
+        loads(text)
+    except ValueError:
+        return False
+    return True
+
+
 def unescaped(escapes: str) -> str:
     """Return what a run of escapes means. A surrogate pair becomes one character."""
     return str(loads(f'"{escapes}"'))

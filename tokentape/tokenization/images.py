@@ -1,7 +1,7 @@
 """Describing the images that a generation was asked with."""
 
 from tokentape.engines.samples import Sample
-from tokentape.model.images import MediaKind, image_bytes, is_data_url, media_type_of, sha256_of
+from tokentape.model.images import MediaKind, bytes_in, is_data_url, media_type_of, sha256_of
 from tokentape.model.record import RecordImage
 
 _LONGEST_ADDRESS = 8192
@@ -31,7 +31,7 @@ class ImageDescriber:
 
     def _identify(self, url: str | None) -> tuple[str | None, str | None]:
         if url not in self._known:
-            data = image_bytes(url)
+            data = bytes_in(url)
             self._known[url] = (sha256_of(data), media_type_of(data)) if data else (None, None)
         return self._known[url]
 

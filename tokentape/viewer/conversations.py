@@ -8,7 +8,7 @@ from itertools import chain, takewhile
 from tokentape.engines.samples import samples_of
 from tokentape.model import jsonio
 from tokentape.model.exchange import Exchange, Status
-from tokentape.model.images import image_bytes, is_data_url, media_of, sha256_of
+from tokentape.model.images import bytes_in, is_data_url, media_of, sha256_of
 from tokentape.model.jsonio import JsonObject, as_object, objects
 from tokentape.model.messages import (
     calls_of,
@@ -79,7 +79,7 @@ class Step:
         found: list[str | Picture] = []
         for part in self._parts:
             media = media_of([{"content": [part]}])
-            if media and (data := image_bytes(media[0].url)):
+            if media and (data := bytes_in(media[0].url)):
                 found.append(Picture(sha256_of(data)))
             elif found and isinstance(found[-1], str):
                 found[-1] += f"\n{_spelled(part)}"

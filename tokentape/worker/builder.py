@@ -16,7 +16,7 @@ from tokentape.capture_store.trajectories import find_row
 from tokentape.engines.base import version_names
 from tokentape.engines.samples import Sample
 from tokentape.model.exchange import Exchange
-from tokentape.model.images import image_bytes
+from tokentape.model.images import bytes_in
 from tokentape.tokenization.failures import AttributionFailure
 from tokentape.tokenization.images import sent_urls
 from tokentape.tokenization.outlines import Outline
@@ -75,7 +75,7 @@ def _images_to_store(
         urls = sent_urls(Sample.of(calls[last.exchange_id], last.index))
         for image, url in zip(outline.images, urls, strict=True):
             if image.sha256 and (key := bytes.fromhex(image.sha256)) not in stored:
-                uses[key] = Use(last.exchange_id, key, partial(image_bytes, url))
+                uses[key] = Use(last.exchange_id, key, partial(bytes_in, url))
     return list(uses.values())
 
 

@@ -146,21 +146,13 @@ def _readings(text: str) -> Iterator[str]:
     JSON is read without them. What may only hold some, cut short or quoted, is read both ways.
     """
     has_escapes = "\\" in text and (text[0] in '{["' or _CODE_POINT.search(text))
-    if not (has_escapes and _is_json(text)):
+    if not (has_escapes and jsonio.is_json(text)):
         yield text
     for _ in range(_MOST_ENCODINGS):
         if not (has_escapes and _ESCAPES.search(text)):
             return
         yield (text := _ESCAPES.sub(lambda run: jsonio.unescaped(run[0]), text))
         has_escapes = _CODE_POINT.search(text)
-
-
-def _is_json(text: str) -> bool:
-    try:
-        jsonio.loads(text)
-    except ValueError:
-        return False
-    return True
 
 
 def _request_tags(call: Exchange) -> Iterator[str]:

@@ -17,17 +17,19 @@ from tokentape.model import jsonio
 from tokentape.model.terms import INVISIBLE
 
 # JSON inside JSON doubles each backslash, so their number does not count.
-_JSON = rf"(?:\\+u[dD][89abAB][0-9a-fA-F]{{2}})?\\*(?!\\\\){jsonio.ESCAPE}"
+_HIGH_SURROGATE = r"\\+u[dD][89abAB][0-9a-fA-F]{2}(?=\\+u[dD][c-fC-F])"
+_JSON = rf"(?:{_HIGH_SURROGATE})?\\*(?!\\\\){jsonio.ESCAPE}"
 _ESCAPE = re.compile(
     rf"(?=\\)(?<!\\)(?:{_JSON}|\\+['_@])"
     r"|%(?:25){0,3}(?:[2-7][0-9A-Fa-f]|0[9ADad])"
-    ""
     r"|%[C-Fc-f][0-9A-Fa-f](?:%[89ABab][0-9A-Fa-f]){1,3}"
     r"|&(?:#\d{2,5}|#x[0-9a-fA-F]{2,4}|[A-Za-z]{2,8});"
 )
 # macOS spells an accent apart from its letter. Looking for those is slower.
 _BEYOND_ASCII = regex.compile(rf"{_ESCAPE.pattern}|{INVISIBLE}|\p{{L}}[\u0300-\u036f]+")
 _INVISIBLE = regex.compile(INVISIBLE)
+# Outside JSON these are more often part of a path or a password.
+_RARE = ("\\b", "\\f")
 _BACKSLASHES = re.compile(r"\\+")
 _LOOKALIKES = {
     **{wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)},
@@ -41,7 +43,10 @@ class Unescaped:
         parts, at, length = [], 0, 0
         # At both ends of each escape: the position in the text, and the one in its spelling.
         self._ours, self._theirs = [0], [0]
+        has_rare = any(rare in spelled for rare in _RARE) and jsonio.is_json(spelled)
         for escape in (_ESCAPE if spelled.isascii() else _BEYOND_ASCII).finditer(spelled):
+            if escape[0].endswith(_RARE) and not (has_rare and escape[0] in _RARE):
+                continue
             meant = _meaning(escape[0]) if keeps_invisible else visible(_meaning(escape[0]))
             parts += [spelled[at : escape.start()], meant]
             start = length + escape.start() - at

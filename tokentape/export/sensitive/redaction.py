@@ -12,7 +12,7 @@ from cachetools import LRUCache, cached
 from tokentape.export.sensitive.detection import DIGITS, Detector, Find, Kind, digits_of
 from tokentape.export.sensitive.escapes import Unescaped, readings
 from tokentape.model import jsonio
-from tokentape.model.images import UNKNOWN_TYPE, image_bytes, is_data_url, media_type_of
+from tokentape.model.images import UNKNOWN_TYPE, bytes_in, is_data_url, media_type_of
 
 _Change = Callable[[tuple[str, ...], str], Sequence[str]]
 """Takes texts that are read as one, and their key."""
@@ -178,7 +178,7 @@ def _is_media(text: str, key: str) -> bool:
 @cached(LRUCache(4096), key=lambda text: (hash(text), len(text)))
 def _is_encoded_medium(text: str) -> bool:
     if url := _BASE64_URL.fullmatch(text):
-        return bool(url["medium"]) or media_type_of(image_bytes(text)) != UNKNOWN_TYPE
+        return bool(url["medium"]) or media_type_of(bytes_in(text)) != UNKNOWN_TYPE
     return bool(_BASE64.fullmatch(text))
 
 

@@ -1,8 +1,8 @@
 """Stand-ins for the Responses items and parts that have no Chat form."""
 
-import base64
 from contextlib import suppress
 
+from tokentape.model.images import bytes_in
 from tokentape.model.jsonio import JsonObject, as_object
 from tokentape.model.messages import arguments_text
 from tokentape.protocols.responses.items import chat_messages, is_sealed_elsewhere
@@ -157,9 +157,9 @@ def _call(kind: str, item: Field, result_keys: tuple[str, ...]) -> JsonObject:
     return call | {"name": name, "arguments": arguments}
 
 
-def _plain_text(data_url: str) -> str | None:
-    header, _, data = data_url.partition(",")
-    if header.startswith(("data:text/", "data:application/json")) and header.endswith(";base64"):
+def _plain_text(url: str) -> str | None:
+    is_text = url[:32].lower().startswith(("data:text/", "data:application/json"))
+    if is_text and ((data := bytes_in(url)) or url.endswith(";base64,")):
         with suppress(ValueError):
-            return base64.b64decode(data, validate=True).decode()
+            return data.decode()
     return None
