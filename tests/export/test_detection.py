@@ -63,6 +63,8 @@ def redact():
         (json.dumps(r"C:\frank@mail.example"), json.dumps(r"C:\[EMAIL_1]")),
         (r"\ud83d\u0061nn@mail.example", r"\ud83d[EMAIL_1]"),
         (json.dumps(f"page\f{CARD}"), json.dumps("page\f[CARD_1]")),
+        (rf'Got {{"t": "a\\\f{CARD} and', r'Got {"t": "a\\\f[CARD_1] and'),
+        (json.dumps([json.dumps([f"\f{CARD}"])]), json.dumps([json.dumps(["\f[CARD_1]"])])),
         (json.dumps(json.dumps("To 𠮷田@mail.example")), json.dumps(json.dumps("To [EMAIL_1]"))),
         ("สม๑ชาย๒@mail.example, ann@ร้าน๒๔.com", "[EMAIL_1], [EMAIL_2]"),
         ("ann\u0661@mail.example, 请联系12@mail.example", "[EMAIL_1], 请联系[EMAIL_2]"),

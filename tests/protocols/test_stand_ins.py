@@ -192,6 +192,7 @@ def test_an_unknown_block_is_refused_also_beside_one_that_has_a_stand_in():
         ("data:text/plain;base64,", ""),
         ("data:text/plain;base64,aGk", None),
         ("data:text/plain;base64,!!", None),
+        ("data:text/plain;base64,aGk=aGk=", None),
     ],
 )
 def test_a_text_file_may_be_wrapped_or_empty_but_not_broken(url, read):

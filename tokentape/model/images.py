@@ -133,11 +133,16 @@ def is_data_url(url: str) -> bool:
     return url[:5].lower() == "data:"
 
 
-def bytes_in(url: str | None) -> bytes:
-    """Return what a data URL holds. An address holds nothing, and nor does bad base64."""
+def bytes_in(url: str | None, *, strict: bool = False) -> bytes:
+    """Return what a data URL holds. An address holds nothing, and nor does bad base64.
+
+    Stray characters are passed over. With `strict`, only whitespace is.
+    """
     head, _, text = (url or "").partition(",")
+    if not (is_data_url(head) and head.endswith(";base64")):
+        return b""
     try:
-        return base64.b64decode(text) if is_data_url(head) and head.endswith(";base64") else b""
+        return base64.b64decode("".join(text.split()) if strict else text, validate=strict)
     except ValueError:
         return b""
 

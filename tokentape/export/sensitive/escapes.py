@@ -28,7 +28,7 @@ _ESCAPE = re.compile(
 # macOS spells an accent apart from its letter. Looking for those is slower.
 _BEYOND_ASCII = regex.compile(rf"{_ESCAPE.pattern}|{INVISIBLE}|\p{{L}}[\u0300-\u036f]+")
 _INVISIBLE = regex.compile(INVISIBLE)
-# Outside JSON these are more often part of a path or a password.
+# As often part of a path or a password as an escape, so they are read both ways.
 _RARE = ("\\b", "\\f")
 _BACKSLASHES = re.compile(r"\\+")
 _LOOKALIKES = {
@@ -39,13 +39,12 @@ _LOOKALIKES = {
 
 
 class Unescaped:
-    def __init__(self, spelled: str, *, keeps_invisible: bool) -> None:
+    def __init__(self, spelled: str, *, keeps_invisible: bool, keeps_rare: bool) -> None:
         parts, at, length = [], 0, 0
         # At both ends of each escape: the position in the text, and the one in its spelling.
         self._ours, self._theirs = [0], [0]
-        has_rare = any(rare in spelled for rare in _RARE) and jsonio.is_json(spelled)
         for escape in (_ESCAPE if spelled.isascii() else _BEYOND_ASCII).finditer(spelled):
-            if escape[0].endswith(_RARE) and not (has_rare and escape[0] in _RARE):
+            if keeps_rare and escape[0].endswith(_RARE):
                 continue
             meant = _meaning(escape[0]) if keeps_invisible else visible(_meaning(escape[0]))
             parts += [spelled[at : escape.start()], meant]
@@ -68,9 +67,10 @@ class Unescaped:
 
 def readings(spelled: str) -> Iterator[Unescaped]:
     """An invisible character may stand inside a value, or be all that ends one."""
-    yield (kept := Unescaped(spelled, keeps_invisible=True))
-    if visible(kept.text) != kept.text:
-        yield Unescaped(spelled, keeps_invisible=False)
+    for keeps_rare in (True, False) if any(rare in spelled for rare in _RARE) else (True,):
+        yield (kept := Unescaped(spelled, keeps_invisible=True, keeps_rare=keeps_rare))
+        if visible(kept.text) != kept.text:
+            yield Unescaped(spelled, keeps_invisible=False, keeps_rare=keeps_rare)
 
 
 def visible(text: str) -> str:

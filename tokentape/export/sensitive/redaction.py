@@ -109,9 +109,8 @@ class Redactor:
                         # Other numbers in the run stay, but not a phone's country code.
                         has_code = kind is Kind.PHONE and start <= _LONGEST_DIALLING_PREFIX
                         first = run.start() if has_code else places[start]
-                        yield Find(
-                            *read.span(first, places[start + len(value) - 1] + 1), kind, value
-                        )
+                        end = places[start + len(value) - 1] + 1
+                        yield Find(*read.span(first, end), kind, value)
 
     def _replaced(self, texts: tuple[str, ...], finds: list[Find]) -> list[str]:
         """A placeholder stands in the part where its value began."""
