@@ -140,3 +140,14 @@ def test_an_image_is_known_by_its_bytes_whatever_type_it_names(head, start, is_s
     redactor.learn(f"{head};base64,{base64.b64encode(start).decode()}AB1234AA")
 
     assert bool(redactor.counts) == is_searched
+
+
+@pytest.mark.parametrize(
+    ("told", "value", "placeholder"),
+    [
+        ("Phone: \u202a{}\u202c 10:30", "5551234567", "[PHONE_1]"),
+        ("Bearer {}\u200eand", TOKEN, "[CREDENTIAL_1]"),
+    ],
+)
+def test_a_value_that_only_a_mark_ends_is_known_where_it_recurs(redact, told, value, placeholder):
+    assert redact([told.format(value), f"use {value}"])[1] == f"use {placeholder}"

@@ -2,9 +2,11 @@
 
 import json
 import re
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 from cachetools import LRUCache, cached
@@ -69,17 +71,25 @@ class Redactor:
             for text, at in zip(texts, accumulate(map(len, texts), initial=0), strict=False):
                 own = self._detector.find(text)
                 finds += (f._replace(start=f.start + at, end=f.end + at) for f in own)
-        self._finds[texts, key] = finds = _merged(finds)
-        for _, _, kind, value in finds:
+        self._finds[texts, key] = merged = _merged(finds)
+        for _, _, kind, value in merged:
             if (kind, value) not in self._placeholders:
                 self.counts[kind.value] += 1
-                self._placeholders[kind, value] = kind.placeholder(self.counts[kind.value])
-                self._redacted.clear()
-                if kind in (Kind.PHONE, Kind.CARD):
-                    self._numbers[value] = kind
-                elif kind is not Kind.EMAIL and len(value) >= _SHORTEST_KNOWN:
-                    self._texts[value] = kind
-        return finds
+                self._remember(kind, value, kind.placeholder(self.counts[kind.value]))
+        # Two readings may disagree on where a value ends, and either may recur.
+        for start, _, kind, value in finds:
+            whole = merged[bisect_right(merged, start, key=attrgetter("start")) - 1]
+            if kind is whole.kind and (kind, value) not in self._placeholders:
+                self._remember(kind, value, self._placeholders[kind, whole.value])
+        return merged
+
+    def _remember(self, kind: Kind, value: str, placeholder: str) -> None:
+        self._placeholders[kind, value] = placeholder
+        self._redacted.clear()
+        if kind in (Kind.PHONE, Kind.CARD):
+            self._numbers[value] = kind
+        elif kind is not Kind.EMAIL and len(value) >= _SHORTEST_KNOWN:
+            self._texts[value] = kind
 
     def _redact(self, texts: tuple[str, ...], key: str) -> Sequence[str]:
         if (texts, key) not in self._redacted:
