@@ -151,3 +151,11 @@ def test_an_image_is_known_by_its_bytes_whatever_type_it_names(head, start, is_s
 )
 def test_a_value_that_only_a_mark_ends_is_known_where_it_recurs(redact, told, value, placeholder):
     assert redact([told.format(value), f"use {value}"])[1] == f"use {placeholder}"
+
+
+def test_values_that_touch_keep_their_own_placeholders(redact):
+    ann, bob = "ann@mail.example", "bob@mail.example"
+
+    _, scores = redact([[{"text": ann}, {"text": bob}], {ann: 1, bob: 2}])
+
+    assert scores == {"[EMAIL_1]": 1, "[EMAIL_2]": 2}

@@ -192,6 +192,8 @@ def test_an_unknown_block_is_refused_also_beside_one_that_has_a_stand_in():
         ("data:text/plain;base64,", ""),
         ("data:text/plain;base64,aGk", None),
         ("data:text/plain;base64,!!", None),
+        ("data:text/plain;base64", None),
+        ("data:text/plain,hi;base64,", None),
         ("data:text/plain;base64,aGk=aGk=", None),
     ],
 )

@@ -2,11 +2,9 @@
 
 import json
 import re
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
-from operator import attrgetter
 from typing import Any
 
 from cachetools import LRUCache, cached
@@ -77,10 +75,10 @@ class Redactor:
                 self.counts[kind.value] += 1
                 self._remember(kind, value, kind.placeholder(self.counts[kind.value]))
         # Two readings may disagree on where a value ends, and either may recur.
+        placed = {(f.start, f.kind): self._placeholders[f.kind, f.value] for f in merged}
         for start, _, kind, value in finds:
-            whole = merged[bisect_right(merged, start, key=attrgetter("start")) - 1]
-            if kind is whole.kind and (kind, value) not in self._placeholders:
-                self._remember(kind, value, self._placeholders[kind, whole.value])
+            if (start, kind) in placed and (kind, value) not in self._placeholders:
+                self._remember(kind, value, placed[start, kind])
         return merged
 
     def _remember(self, kind: Kind, value: str, placeholder: str) -> None:

@@ -159,7 +159,7 @@ def _call(kind: str, item: Field, result_keys: tuple[str, ...]) -> JsonObject:
 
 def _plain_text(url: str) -> str | None:
     is_text = url[:32].lower().startswith(("data:text/", "data:application/json"))
-    if is_text and ((data := bytes_in(url, strict=True)) or not url.partition(",")[2]):
+    if is_text and ((data := bytes_in(url, strict=True)) or url.partition(",")[1:] == (",", "")):
         with suppress(ValueError):
             return data.decode()
     return None
