@@ -159,3 +159,9 @@ def test_values_that_touch_keep_their_own_placeholders(redact):
     _, scores = redact([[{"text": ann}, {"text": bob}], {ann: 1, bob: 2}])
 
     assert scores == {"[EMAIL_1]": 1, "[EMAIL_2]": 2}
+
+
+def test_a_value_that_another_covers_is_known_where_it_recurs(redact):
+    parts = [{"text": "DB_PASSWORD=hunter2abc"}, {"text": f"API_TOKEN={TOKEN}"}]
+
+    assert redact([parts, f"use {TOKEN}"])[1] == "use [CREDENTIAL_2]"

@@ -2,9 +2,11 @@
 
 import json
 import re
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 from cachetools import LRUCache, cached
@@ -33,6 +35,8 @@ class Redactor:
         self._detector = detector
         self.counts: Counter[str] = Counter()
         """Distinct values by kind."""
+        self._counted: set[str] = set()
+        self._issued: Counter[Kind] = Counter()
         self._placeholders: dict[tuple[Kind, str], str] = {}
         self._texts: dict[str, Kind] = {}
         self._numbers: dict[str, Kind] = {}
@@ -72,14 +76,22 @@ class Redactor:
         self._finds[texts, key] = merged = _merged(finds)
         for _, _, kind, value in merged:
             if (kind, value) not in self._placeholders:
+                self._remember(kind, value, self._new_placeholder(kind))
+            if (placeholder := self._placeholders[kind, value]) not in self._counted:
+                self._counted.add(placeholder)
                 self.counts[kind.value] += 1
-                self._remember(kind, value, kind.placeholder(self.counts[kind.value]))
-        # Two readings may disagree on where a value ends, and either may recur.
-        placed = {(f.start, f.kind): self._placeholders[f.kind, f.value] for f in merged}
+        # A value that one of its kind covers may recur alone. Two that begin together are one
+        # value, on whose end two readings disagree.
         for start, _, kind, value in finds:
-            if (start, kind) in placed and (kind, value) not in self._placeholders:
-                self._remember(kind, value, placed[start, kind])
+            whole = merged[bisect_right(merged, start, key=attrgetter("start")) - 1]
+            if kind is whole.kind and (kind, value) not in self._placeholders:
+                shared = start == whole.start and self._placeholders[kind, whole.value]
+                self._remember(kind, value, shared or self._new_placeholder(kind))
         return merged
+
+    def _new_placeholder(self, kind: Kind) -> str:
+        self._issued[kind] += 1
+        return kind.placeholder(self._issued[kind])
 
     def _remember(self, kind: Kind, value: str, placeholder: str) -> None:
         self._placeholders[kind, value] = placeholder
