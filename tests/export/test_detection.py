@@ -165,3 +165,9 @@ def test_a_value_that_another_covers_is_known_where_it_recurs(redact):
     parts = [{"text": "DB_PASSWORD=hunter2abc"}, {"text": f"API_TOKEN={TOKEN}"}]
 
     assert redact([parts, f"use {TOKEN}"])[1] == "use [CREDENTIAL_2]"
+
+
+def test_the_end_of_a_value_in_a_part_of_its_own_takes_no_number(redact):
+    parts = [{"text": "To ann.l"}, {"text": "ee@mail.example"}]
+
+    assert redact([parts, "cc bob@mail.example"])[1] == "cc [EMAIL_2]"

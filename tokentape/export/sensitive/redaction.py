@@ -35,8 +35,7 @@ class Redactor:
         self._detector = detector
         self.counts: Counter[str] = Counter()
         """Distinct values by kind."""
-        self._counted: set[str] = set()
-        self._issued: Counter[Kind] = Counter()
+        self._same_as: dict[tuple[Kind, str], str] = {}
         self._placeholders: dict[tuple[Kind, str], str] = {}
         self._texts: dict[str, Kind] = {}
         self._numbers: dict[str, Kind] = {}
@@ -75,26 +74,28 @@ class Redactor:
                 finds += (f._replace(start=f.start + at, end=f.end + at) for f in own)
         self._finds[texts, key] = merged = _merged(finds)
         for _, _, kind, value in merged:
-            if (kind, value) not in self._placeholders:
-                self._remember(kind, value, self._new_placeholder(kind))
-            if (placeholder := self._placeholders[kind, value]) not in self._counted:
-                self._counted.add(placeholder)
-                self.counts[kind.value] += 1
+            self._remember(kind, value, value)
+            self._placeholder(kind, value)
         # A value that one of its kind covers may recur alone. Two that begin together are one
         # value, on whose end two readings disagree.
         for start, _, kind, value in finds:
             whole = merged[bisect_right(merged, start, key=attrgetter("start")) - 1]
-            if kind is whole.kind and (kind, value) not in self._placeholders:
-                shared = start == whole.start and self._placeholders[kind, whole.value]
-                self._remember(kind, value, shared or self._new_placeholder(kind))
+            if kind is whole.kind:
+                same = self._same_as[kind, whole.value] if start == whole.start else value
+                self._remember(kind, value, same)
         return merged
 
-    def _new_placeholder(self, kind: Kind) -> str:
-        self._issued[kind] += 1
-        return kind.placeholder(self._issued[kind])
+    def _placeholder(self, kind: Kind, value: str) -> str:
+        """Numbered on first use, so that how a text was cut into parts shifts no number."""
+        if (key := (kind, self._same_as[kind, value])) not in self._placeholders:
+            self.counts[kind.value] += 1
+            self._placeholders[key] = kind.placeholder(self.counts[kind.value])
+        return self._placeholders[key]
 
-    def _remember(self, kind: Kind, value: str, placeholder: str) -> None:
-        self._placeholders[kind, value] = placeholder
+    def _remember(self, kind: Kind, value: str, same_as: str) -> None:
+        if (kind, value) in self._same_as:
+            return
+        self._same_as[kind, value] = same_as
         self._redacted.clear()
         if kind in (Kind.PHONE, Kind.CARD):
             self._numbers[value] = kind
@@ -139,7 +140,7 @@ class Redactor:
             pieces, at = [], 0
             for start, end, kind, value in finds:
                 if offset < end and start < offset + len(text):
-                    placeholder = self._placeholders[kind, value] if start >= offset else ""
+                    placeholder = self._placeholder(kind, value) if start >= offset else ""
                     pieces += [text[at : max(start - offset, 0)], placeholder]
                     at = end - offset
             changed.append("".join([*pieces, text[at:]]))
